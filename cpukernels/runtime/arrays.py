@@ -133,3 +133,16 @@ def broadcast_strides(
     """The strides with which an array reads as one of a higher rank that it broadcasts to."""
     own = (0 if extent == 1 else stride for extent, stride in zip(shape, strides, strict=True))
     return (0,) * (rank - len(shape)) + tuple(own)
+
+
+def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    """Whether `numpy.broadcast_to` would allow it."""
+    tails = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(own in (1, wanted) for own, wanted in tails)
+
+
+def stretched(name: str, x: Array, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The strides of the argument `x` when it is broadcast to `shape`."""
+    if not broadcasts_to(x.shape, shape):
+        raise ValueError(f"{name} has shape {x.shape}, which does not broadcast to {shape}")
+    return broadcast_strides(x.shape, x.strides, len(shape))

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from cpukernels.runtime.arrays import Array, element_of
+from cpukernels.simd import ELEMENTS
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 
@@ -29,6 +30,12 @@ def as_dtype(op: str, dtype: Any) -> np.dtype[Any]:
 def optional_dtype(op: str, dtype: Any) -> np.dtype[Any] | None:
     """As `as_dtype`, but None stays None, which NumPy would take for float64."""
     return None if dtype is None else as_dtype(op, dtype)
+
+
+def kind_of(dtype: np.dtype[Any]) -> str:
+    """NumPy's letter, which is "f" for bfloat16 too; empty for an exotic dtype."""
+    element = element_of(dtype)
+    return ELEMENTS[element].kind if element else ""
 
 
 def element_among(op: str, name: str, x: Array, allowed: tuple[str, ...]) -> str:

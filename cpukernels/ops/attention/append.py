@@ -10,8 +10,8 @@ from cpukernels.dispatch.family import Family
 from cpukernels.dispatch.settings import Settings
 from cpukernels.ops.attention.pages import Use, check_paging, table_checker
 from cpukernels.ops.attention.problem import match_axes
-from cpukernels.ops.matmul.copy import Conversion, convert_block, copy_block
-from cpukernels.ops.matmul.matrix import Matrix, corner
+from cpukernels.ops.blocks.copy import Conversion, convert_block, copy_block
+from cpukernels.ops.blocks.matrix import Matrix, corner
 from cpukernels.runtime.arrays import Array, Result, as_array, element_of
 from cpukernels.runtime.dtypes import common_float
 from cpukernels.runtime.kernel import Launch, kernel

@@ -31,7 +31,7 @@ from cpukernels.ops.attention.step import (
     weight,
 )
 from cpukernels.ops.attention.strategy import Strategy, schedule
-from cpukernels.ops.matmul.matrix import Matrix, at, corner
+from cpukernels.ops.blocks.matrix import Matrix, at, corner
 from cpukernels.ops.matmul.tile import (
     Sums,
     Tile,

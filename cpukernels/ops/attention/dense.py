@@ -17,7 +17,7 @@ from cpukernels.ops.attention.problem import (
     operand,
     scoring_of,
 )
-from cpukernels.runtime.arrays import Array, element_of, result_for
+from cpukernels.runtime.arrays import Array, broadcasts_to, element_of, result_for
 from cpukernels.runtime.dtypes import common_float
 
 ALGORITHMS = (
@@ -31,8 +31,7 @@ def _check_mask(mask: Array, scores: tuple[int, ...]) -> None:
     if element_of(mask.dtype) not in ("bool", "float16", "bfloat16", "float32", "float64"):
         expected = "expected bool (True attends) or a float that is added to the scores"
         raise TypeError(f"attention: mask has dtype {mask.dtype}, {expected}")
-    pairs = zip(mask.shape[::-1], scores[::-1], strict=False)
-    if mask.ndim > len(scores) or any(own not in (1, wanted) for own, wanted in pairs):
+    if not broadcasts_to(mask.shape, scores):
         raise ValueError(
             f"attention: mask has shape {mask.shape}, expected to broadcast to {scores}"
         )

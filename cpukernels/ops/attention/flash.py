@@ -31,7 +31,7 @@ from cpukernels.ops.attention.step import (
     weight,
 )
 from cpukernels.ops.attention.strategy import Strategy, schedule
-from cpukernels.ops.matmul.matrix import Matrix, at, corner, flipped
+from cpukernels.ops.blocks.matrix import Matrix, at, corner, flipped
 from cpukernels.ops.matmul.tile import Sums, Tile, add_outer_product, load_row, store_tile, zeros
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.workspace import ceil_div

@@ -17,7 +17,7 @@ from cpukernels.ops.attention.step import (
     weight,
 )
 from cpukernels.ops.attention.strategy import Strategy, schedule
-from cpukernels.ops.matmul.matrix import at
+from cpukernels.ops.blocks.matrix import at
 from cpukernels.ops.matmul.tile import Tile
 from cpukernels.simd import Span, cast, inline
 

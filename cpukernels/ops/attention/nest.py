@@ -24,7 +24,7 @@ from cpukernels.ops.attention.panels import (
 from cpukernels.ops.attention.parameters import Call, Nest
 from cpukernels.ops.attention.splits import cut, merge, partials_of
 from cpukernels.ops.attention.step import STATISTICS, Rows, Sight, Step, attend
-from cpukernels.ops.matmul.matrix import Matrix
+from cpukernels.ops.blocks.matrix import Matrix
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.tasks import Team, parallel, shared_workspace
 from cpukernels.simd import Span, cast, inline, maximum, minimum, traced, view

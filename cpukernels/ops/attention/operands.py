@@ -9,8 +9,8 @@ import numpy as np
 
 from cpukernels.ops.attention.parameters import Room, Source
 from cpukernels.ops.attention.problem import UNBOUNDED, Attention, Operand
-from cpukernels.ops.matmul.copy import copy_block
-from cpukernels.ops.matmul.matrix import Matrix, at, corner
+from cpukernels.ops.blocks.copy import copy_block
+from cpukernels.ops.blocks.matrix import Matrix, at, corner
 from cpukernels.runtime.arrays import Array
 from cpukernels.simd import Span, address_of, inline, minimum, traced, view
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from cpukernels.ops.attention.operands import Heads, head_of, matrix_in
 from cpukernels.ops.attention.parameters import Nest
 from cpukernels.ops.attention.step import MASS, PEAK
-from cpukernels.ops.matmul.copy import copy_block
-from cpukernels.ops.matmul.matrix import Matrix, at, corner
+from cpukernels.ops.blocks.copy import copy_block
+from cpukernels.ops.blocks.matrix import Matrix, at, corner
 from cpukernels.simd import Span, inline, lanes, load, minimum, select, store, traced
 
 

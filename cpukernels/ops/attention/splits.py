@@ -10,8 +10,8 @@ from cpukernels.ops.attention.operands import Heads, dense_length, head_of, item
 from cpukernels.ops.attention.panels import normalise
 from cpukernels.ops.attention.parameters import Call, Nest
 from cpukernels.ops.attention.step import MASS, PEAK, higher, weight
-from cpukernels.ops.matmul.copy import copy_block
-from cpukernels.ops.matmul.matrix import Matrix, at
+from cpukernels.ops.blocks.copy import copy_block
+from cpukernels.ops.blocks.matrix import Matrix, at
 from cpukernels.simd import Span, fma, inline, lanes, load, maximum, splat, store, traced
 
 

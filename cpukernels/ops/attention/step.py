@@ -13,7 +13,7 @@ The result is `totals / mass`, and no more than one block of scores ever exists.
 import math
 from typing import Any, NamedTuple
 
-from cpukernels.ops.matmul.matrix import Matrix
+from cpukernels.ops.blocks.matrix import Matrix
 from cpukernels.runtime.compiled import interface
 from cpukernels.simd import Span, fma, like, select, span_at, traced, view
 from cpukernels.simd.maths import tanh

@@ -11,7 +11,7 @@ from cpukernels.ops.attention.operands import geometry_of
 from cpukernels.ops.attention.parameters import Form, Nest, Room, Source, Splits
 from cpukernels.ops.attention.problem import Attention, Operand
 from cpukernels.ops.attention.step import STATISTICS
-from cpukernels.ops.matmul.copy import Conversion, convert_block
+from cpukernels.ops.blocks.copy import Conversion, convert_block
 from cpukernels.ops.matmul.tile import Tile
 from cpukernels.runtime.compiled import Routine, Static
 from cpukernels.runtime.kernel import Launch

@@ -8,7 +8,7 @@ from typing import Any
 from cpukernels.ops.conv.options import pad_pairs, per_axis
 from cpukernels.ops.conv.problem import Convolution, Index, Slide, Tensor, index_of
 from cpukernels.ops.matmul.activations import check_activation
-from cpukernels.runtime.arrays import Array, broadcast_strides, element_of, result_for
+from cpukernels.runtime.arrays import Array, element_of, result_for, stretched
 from cpukernels.runtime.dtypes import common_dtype
 from cpukernels.runtime.workspace import ceil_div
 from cpukernels.simd import ELEMENTS, size_of
@@ -83,13 +83,6 @@ def tensor(element: str, shape: Any, strides: Any, rank: int, channels_last: boo
     return Tensor(element, index_of([n, *[0] * (3 - rank), *space], c))
 
 
-def _broadcast(name: str, x: Array, shape: tuple[int, ...]) -> tuple[int, ...]:
-    fits = all(own in (1, want) for own, want in zip(x.shape[::-1], shape[::-1], strict=False))
-    if x.ndim > len(shape) or not fits:
-        raise ValueError(f"{name} has shape {x.shape}, which does not broadcast to {shape}")
-    return broadcast_strides(x.shape, x.strides, len(shape))
-
-
 def _elements(op: str, arrays: dict[str, Array | None]) -> tuple[dict[str, str], Any]:
     """Each argument's element type, and the result's dtype."""
     given = {name: each for name, each in arrays.items() if each is not None}
@@ -120,7 +113,7 @@ def state(
             raise ValueError(f"a result of shape {shape} is too large")
         if bias is not None and bias.shape != (filters,):
             raise ValueError(f"bias has shape {bias.shape}, expected ({filters},)")
-        skip = None if residual is None else _broadcast("residual", residual, shape)
+        skip = None if residual is None else stretched("residual", residual, shape)
     result, items = result_for(op, shape, dtype, out), math.prod(batch)
     channel_axis = -1 if channels_last else -rank - 1
     return Convolution(

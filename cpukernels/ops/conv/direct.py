@@ -9,10 +9,10 @@ from typing import Any
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.ops.blocks.matrix import corner
 from cpukernels.ops.conv.blocking import cheapest, strategies, tile_for
 from cpukernels.ops.conv.problem import Convolution
 from cpukernels.ops.conv.tiles import Job, Stencil, tap
-from cpukernels.ops.matmul.matrix import corner
 from cpukernels.ops.matmul.tile import Sums, Tile, add_outer_product, load_row, row_starts
 from cpukernels.runtime.machine import machine
 from cpukernels.simd import Span, advance, size_of, traced

@@ -16,11 +16,12 @@ This kernel sees only bytes, and calls routines by address. It is compiled once 
 
 from typing import Any, NamedTuple
 
+from cpukernels.ops.blocks.matrix import Matrix, at
 from cpukernels.ops.conv.patch import Patch, clear, clear_padding, gather, has_padding
 from cpukernels.ops.conv.problem import Index, index_of
 from cpukernels.ops.conv.tiles import Job, convolve_block
 from cpukernels.ops.conv.views import View, copy_box, divide, dot, moved
-from cpukernels.ops.matmul.matrix import Finish, Matrix, at
+from cpukernels.ops.matmul.block import Finish
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.simd import Span, inline, minimum, span_at, traced

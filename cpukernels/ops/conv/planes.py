@@ -8,6 +8,7 @@ tile that reads it. Masks leave out the padding at the sides; zeros stand in for
 from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
+from cpukernels.ops.blocks.matrix import Matrix, corner
 from cpukernels.ops.conv import weights
 from cpukernels.ops.conv.cost import overlapped, streaming_cycles
 from cpukernels.ops.conv.patch import clear
@@ -15,7 +16,7 @@ from cpukernels.ops.conv.problem import Convolution, Index, Slide
 from cpukernels.ops.conv.sliding import Slider, prefetch_lines, tile_length
 from cpukernels.ops.conv.views import divide, dot
 from cpukernels.ops.matmul.activations import activation_code
-from cpukernels.ops.matmul.matrix import Finish, Matrix, activate, corner
+from cpukernels.ops.matmul.block import Finish, activate
 from cpukernels.ops.matmul.strategy import even_block
 from cpukernels.ops.matmul.tile import Sums, Tile, finish_tile
 from cpukernels.runtime.compiled import Static

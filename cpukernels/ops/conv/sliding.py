@@ -15,13 +15,14 @@ holds the address of each pixel of the strip, or of zeros where that is padding.
 from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
+from cpukernels.ops.blocks.matrix import Matrix, at, corner
 from cpukernels.ops.conv import weights
 from cpukernels.ops.conv.cost import overlapped, streaming_cycles
 from cpukernels.ops.conv.patch import clear
 from cpukernels.ops.conv.problem import Convolution, Index, Slide
 from cpukernels.ops.conv.views import dot
 from cpukernels.ops.matmul.activations import activation_code
-from cpukernels.ops.matmul.matrix import Finish, Matrix, activate, at, corner
+from cpukernels.ops.matmul.block import Finish, activate
 from cpukernels.ops.matmul.strategy import even_block
 from cpukernels.ops.matmul.tile import Sums, Tile, finish_tile, load_row, zeros
 from cpukernels.runtime.compiled import Static

@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cpukernels.dispatch.family import public
+from cpukernels.ops.blocks.copy import Conversion, convert_block, copy_block
+from cpukernels.ops.blocks.matrix import Matrix
 from cpukernels.ops.conv.arguments import check_groups
 from cpukernels.ops.conv.options import whole
 from cpukernels.ops.conv.problem import Convolution
-from cpukernels.ops.matmul.copy import Conversion, convert_block, copy_block
-from cpukernels.ops.matmul.matrix import Matrix
 from cpukernels.ops.matmul.weights import Packed
 from cpukernels.runtime.arrays import Array, intake, merge_axes
 from cpukernels.runtime.dtypes import float_element

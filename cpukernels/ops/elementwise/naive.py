@@ -4,6 +4,7 @@ from typing import Any
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.ops.blocks.matrix import at
 from cpukernels.ops.elementwise.constants import read_constants
 from cpukernels.ops.elementwise.nest import (
     Strategy,
@@ -13,7 +14,6 @@ from cpukernels.ops.elementwise.nest import (
 )
 from cpukernels.ops.elementwise.problem import Map
 from cpukernels.ops.elementwise.program import Program, evaluate
-from cpukernels.ops.matmul.matrix import at
 from cpukernels.simd import Span, traced
 
 _CALL = 1000  # so that a tie never goes to this

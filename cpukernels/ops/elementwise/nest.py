@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cpukernels.dispatch.algorithm import Schedule
+from cpukernels.ops.blocks.copy import Conversion, convert_block, copy_block
+from cpukernels.ops.blocks.matrix import Matrix, at
 from cpukernels.ops.elementwise.problem import MAX_OPERANDS, Map
 from cpukernels.ops.elementwise.program import (
     NEGATIVE_POWER,
     Program,
     signed_exponents,
 )
-from cpukernels.ops.matmul.copy import Conversion, convert_block, copy_block
-from cpukernels.ops.matmul.matrix import Matrix, at
 from cpukernels.runtime.arrays import Array
 from cpukernels.runtime.compiled import Routine, interface
 from cpukernels.runtime.kernel import Launch, kernel

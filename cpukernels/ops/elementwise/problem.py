@@ -12,6 +12,7 @@ from cpukernels.runtime.arrays import (
     Array,
     Result,
     broadcast_strides,
+    broadcasts_to,
     by_stride,
     merge_axes,
     result_for,
@@ -109,9 +110,8 @@ def analyse(op: str, _constants: Any, *arguments: Any) -> Map:
     inputs, given = arrays[:count], arrays[count:]
     program, dtypes = typing_of(op, formula, [x.dtype for x in inputs])
     shape = broadcast(op, [x.shape for x in inputs])
-    if out is not None and out.ndim >= len(shape):  # the inputs may be stretched to fit it
-        tails = zip(shape[::-1], out.shape[::-1], strict=False)
-        shape = out.shape if all(own in (1, wanted) for own, wanted in tails) else shape
+    if out is not None and broadcasts_to(shape, out.shape):
+        shape = out.shape  # the inputs are stretched to fit it
     written = math.prod(shape) * sum(dtype.itemsize for dtype in dtypes)
     if written > sys.maxsize:
         raise ValueError(f"{op}: the result, of shape {shape}, is too big for any memory")

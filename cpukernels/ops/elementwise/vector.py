@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.ops.blocks.matrix import Matrix, at
 from cpukernels.ops.elementwise.constants import read_constants
 from cpukernels.ops.elementwise.nest import Strategy, map_block, read_operands, schedule
 from cpukernels.ops.elementwise.problem import Map
 from cpukernels.ops.elementwise.program import Program, evaluate
-from cpukernels.ops.matmul.matrix import Matrix, at
 from cpukernels.runtime.workspace import ceil_div
 from cpukernels.simd import (
     ALL,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cpukernels.dispatch.algorithm import CYCLES_PER_THREAD, Schedule
+from cpukernels.ops.blocks.matrix import at
 from cpukernels.ops.index.indexed import Bounds, Indexed
 from cpukernels.ops.index.walk import (
     Cells,
@@ -18,7 +19,6 @@ from cpukernels.ops.index.walk import (
     visit_block,
     wrapped,
 )
-from cpukernels.ops.matmul.matrix import at
 from cpukernels.runtime.arrays import Array
 from cpukernels.runtime.compiled import Routine
 from cpukernels.runtime.kernel import Launch

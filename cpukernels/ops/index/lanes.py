@@ -5,12 +5,12 @@ The cells are loaded one by one. With the gather instruction, an Ice Lake took h
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.ops.blocks.matrix import at
 from cpukernels.ops.index.bounds import Kinds, walking
 from cpukernels.ops.index.combine import kinds_of
 from cpukernels.ops.index.indexed import Indexed
 from cpukernels.ops.index.naive import gather_cell, table_is_not_packed
 from cpukernels.ops.index.walk import Cells, Lookup, is_outside, visit_block
-from cpukernels.ops.matmul.matrix import at
 from cpukernels.simd import Span, advance, cast, load, opaque, prefetch, size_of, traced
 from cpukernels.simd.compress import any_true
 

@@ -2,11 +2,11 @@
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.ops.blocks.matrix import at
 from cpukernels.ops.index.bounds import Kinds, walking
 from cpukernels.ops.index.combine import combined, kinds_of
 from cpukernels.ops.index.indexed import Indexed
 from cpukernels.ops.index.walk import Cells, Lookup, is_outside, position_at, visit_block
-from cpukernels.ops.matmul.matrix import at
 from cpukernels.simd import advance, inline
 
 

@@ -6,12 +6,12 @@ the same part of a later one is prefetched.
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.ops.blocks.matrix import Matrix, at
 from cpukernels.ops.index.bounds import Kinds, walking
 from cpukernels.ops.index.combine import combine_row, kinds_of
 from cpukernels.ops.index.indexed import Indexed
 from cpukernels.ops.index.naive import table_is_not_packed
 from cpukernels.ops.index.walk import Cells, Lookup, is_outside, position_at, visit_block
-from cpukernels.ops.matmul.matrix import Matrix, at
 from cpukernels.simd import (
     CACHE_LINE,
     Span,

@@ -19,11 +19,12 @@ from cpukernels.runtime.arrays import (
     Array,
     Result,
     as_array,
-    broadcast_strides,
     c_strides,
     element_of,
     overlaps_itself,
+    stretched,
 )
+from cpukernels.runtime.dtypes import kind_of
 from cpukernels.runtime.kernel import Launch
 from cpukernels.runtime.options import checked_axis, whole_number
 from cpukernels.runtime.workspace import Workspace
@@ -65,11 +66,7 @@ def _analyse(
 
     pairing = paired(target.strides)
     shape = pairing.shape
-    extents = zip(values.shape[::-1], shape[::-1], strict=False)
-    if values.ndim > len(shape) or any(own not in (1, wanted) for own, wanted in extents):
-        given = f"values has shape {values.shape}"
-        raise ValueError(f"{op}: {given}, which does not broadcast to {shape}")
-    dense = broadcast_strides(values.shape, values.strides, len(shape))
+    dense = stretched(f"{op}: values", values, shape)
     bounds, step = bounds_of(op, indices, axis, target.shape[axis]), target.strides[axis]
     element, source = (element_of(each.dtype) or "uint8" for each in (target, values))
     update = Indexed((), pairing.axes(dense), bounds, step, element, source, reduce)
@@ -149,14 +146,9 @@ SCATTER, SCATTER_ALONG_AXIS = (
 )
 
 
-def _kind(dtype: np.dtype[Any]) -> str:
-    element = element_of(dtype)
-    return ELEMENTS[element].kind if element else ""
-
-
 def _converted(op: str, values: Array, dtype: np.dtype[Any], reduce: Any) -> Array:
     """In the target's type, except that the kernels add floats of any type as they are."""
-    given, wanted = _kind(values.dtype), _kind(dtype)
+    given, wanted = kind_of(values.dtype), kind_of(dtype)
     if given and wanted == "f" and isinstance(reduce, str) and reduce == "sum":
         return values if given == "f" else values.astype(np.float64)
     fits = wanted == "f" or given != "f" or not values.size

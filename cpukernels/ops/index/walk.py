@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cpukernels.ops.blocks.matrix import Matrix, at
 from cpukernels.ops.index.indexed import Axis, Indexed
-from cpukernels.ops.matmul.matrix import Matrix, at
 from cpukernels.runtime.arrays import Array
 from cpukernels.runtime.compiled import interface
 from cpukernels.runtime.kernel import Launch, kernel

@@ -7,7 +7,8 @@ import numpy as np
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
-from cpukernels.ops.matmul.matrix import Block, Finish, Matrix, at, block_at
+from cpukernels.ops.blocks.matrix import Matrix, at
+from cpukernels.ops.matmul.block import Block, Finish, block_at
 from cpukernels.ops.matmul.nest import item_of
 from cpukernels.ops.matmul.product import Product
 from cpukernels.ops.matmul.strategy import is_ready

@@ -16,10 +16,11 @@ from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.ops.blocks.copy import Conversion, copy_block
+from cpukernels.ops.blocks.matrix import Matrix, at
+from cpukernels.ops.matmul.block import Block, Lookahead, block_at, multiply_block
 from cpukernels.ops.matmul.coded_tile import finish_sums
-from cpukernels.ops.matmul.copy import Conversion, copy_block
 from cpukernels.ops.matmul.cost import MEMORY_BYTES
-from cpukernels.ops.matmul.matrix import Block, Lookahead, Matrix, at, block_at, multiply_block
 from cpukernels.ops.matmul.product import Product
 from cpukernels.ops.matmul.strategy import Strategy, even_block, fitted, schedule
 from cpukernels.ops.matmul.tile import Sums, Tile, finish_tile, load_row, row_starts, store_tile

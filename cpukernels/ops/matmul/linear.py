@@ -13,17 +13,9 @@ from cpukernels.ops.matmul.coded_weights import TABLE, WIDTH, table_of
 from cpukernels.ops.matmul.product import Operand, Product, arithmetic_for, batch_axes, operand
 from cpukernels.ops.matmul.table import CODED_PRODUCTS, PRODUCTS, refusing
 from cpukernels.ops.matmul.weights import Packed, PackedLinear, PackedQuantized
-from cpukernels.runtime.arrays import Array, broadcast_strides, element_of, result_for
+from cpukernels.runtime.arrays import Array, element_of, result_for, stretched
 from cpukernels.runtime.dtypes import common_dtype
 from cpukernels.simd import ELEMENTS
-
-
-def _stretched(name: str, x: Array, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """The strides of `x` when broadcast to `shape`."""
-    fits = all(own in (1, want) for own, want in zip(x.shape[::-1], shape[::-1], strict=False))
-    if x.ndim > len(shape) or not fits:
-        raise ValueError(f"linear: {name} has shape {x.shape}, which does not broadcast to {shape}")
-    return broadcast_strides(x.shape, x.strides, len(shape))
 
 
 def _analyse(
@@ -49,8 +41,12 @@ def _analyse(
         b = Operand(elements["weight"], nr * size, k * size)
     else:
         nr, b = 0, operand(elements["weight"], k, n, *weight.strides[::-1])
-    skip = _stretched("residual", residual, shape) if residual is not None else (0,) * len(shape)
-    step = _stretched("bias", bias, (n,))[0] if bias is not None else 0
+    skip = (
+        stretched("linear: residual", residual, shape)
+        if residual is not None
+        else (0,) * len(shape)
+    )
+    step = stretched("linear: bias", bias, (n,))[0] if bias is not None else 0
 
     # Every row starts as an item of a batch, and as many as the strides allow are folded back.
     rows = shape[:-1]

@@ -17,17 +17,9 @@ This kernel sees only bytes, and calls routines by address. It is compiled once 
 
 from typing import NamedTuple
 
-from cpukernels.ops.matmul.copy import copy_block
-from cpukernels.ops.matmul.matrix import (
-    Block,
-    Finish,
-    Lookahead,
-    Matrix,
-    at,
-    block_at,
-    corner,
-    multiply_block,
-)
+from cpukernels.ops.blocks.copy import copy_block
+from cpukernels.ops.blocks.matrix import Matrix, at, corner
+from cpukernels.ops.matmul.block import Block, Finish, Lookahead, block_at, multiply_block
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.simd import Span, address_of, inline, maximum, minimum, span_at, traced

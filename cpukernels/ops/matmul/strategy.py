@@ -9,8 +9,8 @@ import numpy as np
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.ops.blocks.copy import Conversion, convert_block
 from cpukernels.ops.matmul.activations import activation_code
-from cpukernels.ops.matmul.copy import Conversion, convert_block
 from cpukernels.ops.matmul.nest import Access, Nest, run_nest
 from cpukernels.ops.matmul.product import Operand, Product
 from cpukernels.ops.matmul.tile import Tile

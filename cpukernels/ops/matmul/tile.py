@@ -15,17 +15,8 @@ vector width or the element's place. That is what keeps results the same for any
 
 from typing import Any, NamedTuple
 
-from cpukernels.ops.matmul.matrix import (
-    Block,
-    Finish,
-    Lookahead,
-    Matrix,
-    activate,
-    at,
-    block_at,
-    multiply_block,
-    present,
-)
+from cpukernels.ops.blocks.matrix import Matrix, at, present
+from cpukernels.ops.matmul.block import Block, Finish, Lookahead, activate, block_at, multiply_block
 from cpukernels.simd import (
     ALL,
     CACHE_LINE,

@@ -8,9 +8,9 @@ from numpy.typing import ArrayLike
 from cpukernels.dispatch.family import public
 from cpukernels.dispatch.settings import current_settings
 from cpukernels.formats.quantized import Quantized, assemble, grid_of
+from cpukernels.ops.blocks.copy import Conversion, convert_block, copy_block
+from cpukernels.ops.blocks.matrix import Matrix
 from cpukernels.ops.matmul.coded_weights import check_matrix, pack_codes, tabulate, unpack_codes
-from cpukernels.ops.matmul.copy import Conversion, convert_block, copy_block
-from cpukernels.ops.matmul.matrix import Matrix
 from cpukernels.ops.quantize.dequantize import dequantize
 from cpukernels.runtime.arrays import Array, intake
 from cpukernels.runtime.dtypes import float_element

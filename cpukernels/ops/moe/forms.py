@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Algorithm, Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.ops.blocks.copy import Conversion, convert_block
 from cpukernels.ops.matmul.blocking import depth
 from cpukernels.ops.matmul.coded import Method, coded_cycles, coded_strategy
-from cpukernels.ops.matmul.copy import Conversion, convert_block
 from cpukernels.ops.matmul.cost import best, cycles
 from cpukernels.ops.matmul.float_dot import FLOAT_DOT
 from cpukernels.ops.matmul.integer_dot import INTEGER_DOT, codes_are_integers

@@ -11,6 +11,7 @@ from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.family import Family
 from cpukernels.dispatch.settings import Settings
 from cpukernels.formats.quantized import Quantized
+from cpukernels.ops.blocks.matrix import Matrix, corner
 from cpukernels.ops.index.arguments import as_indices, check_integers
 from cpukernels.ops.matmul.activations import (
     Activation,
@@ -18,7 +19,7 @@ from cpukernels.ops.matmul.activations import (
     activation_key,
     check_activation,
 )
-from cpukernels.ops.matmul.matrix import Block, Finish, Matrix, corner
+from cpukernels.ops.matmul.block import Block, Finish
 from cpukernels.ops.matmul.weights import Packed
 from cpukernels.ops.moe.forms import Chooser, Load, grouped_algorithms
 from cpukernels.ops.moe.groups import (

@@ -15,15 +15,13 @@ weight where it lies, and many pack it into panels first.
 
 from typing import NamedTuple
 
-from cpukernels.ops.matmul.copy import copy_block
-from cpukernels.ops.matmul.matrix import (
+from cpukernels.ops.blocks.copy import copy_block
+from cpukernels.ops.blocks.matrix import Matrix, at, corner
+from cpukernels.ops.matmul.block import (
     Block,
     Finish,
     Lookahead,
-    Matrix,
-    at,
     block_at,
-    corner,
     multiply_block,
     read_ahead,
 )

@@ -6,7 +6,8 @@ stream. So the steps of k are taken in turn from a few stretches of it.
 
 from typing import Any
 
-from cpukernels.ops.matmul.matrix import Block, Lookahead, at, block_at, multiply_block
+from cpukernels.ops.blocks.matrix import at
+from cpukernels.ops.matmul.block import Block, Lookahead, block_at, multiply_block
 from cpukernels.ops.matmul.tile import (
     Sums,
     Tile,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from cpukernels.dispatch.algorithm import Algorithm, Schedule
 from cpukernels.dispatch.settings import Settings
-from cpukernels.ops.matmul.matrix import Matrix, at
+from cpukernels.ops.blocks.matrix import Matrix, at
 from cpukernels.ops.move.copy import Copy, copy_of, innermost, ordered_axes
 from cpukernels.ops.move.join import Join, Piece
 from cpukernels.ops.move.walk import move_block, side, walk

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cpukernels.dispatch.algorithm import Schedule
-from cpukernels.ops.matmul.matrix import Matrix, corner
+from cpukernels.ops.blocks.matrix import Matrix, corner
 from cpukernels.runtime.compiled import Routine, interface
 from cpukernels.runtime.kernel import Launch, kernel
 from cpukernels.runtime.tasks import Team, parallel

@@ -8,10 +8,11 @@ import numpy as np
 
 from cpukernels.ops.norm.apply import writer
 from cpukernels.ops.norm.formulas import Formula, keep_coefficients
-from cpukernels.ops.reduce.problem import DType, kind_of
+from cpukernels.ops.reduce.problem import DType
 from cpukernels.ops.reduce.rows import Axis, Elements, Reader, Rows
 from cpukernels.ops.reduce.summary import Summary
 from cpukernels.runtime.arrays import Array, Result, element_of
+from cpukernels.runtime.dtypes import kind_of
 from cpukernels.simd import ELEMENTS
 
 

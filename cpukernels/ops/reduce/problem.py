@@ -14,16 +14,11 @@ from cpukernels.ops.reduce.rows import AxisLike, Elements, Reader, Rows, axes_of
 from cpukernels.ops.reduce.summary import Summary
 from cpukernels.ops.reduce.table import ACROSS, ALONG, NAIVE
 from cpukernels.runtime.arrays import Array, element_of, result_for
+from cpukernels.runtime.dtypes import kind_of
 from cpukernels.runtime.kernel import Launch
 from cpukernels.simd import ELEMENTS
 
 DType = np.dtype[Any]
-
-
-def kind_of(dtype: DType) -> str:
-    """NumPy's letter, which is "f" for bfloat16 too; empty for an exotic dtype."""
-    element = element_of(dtype)
-    return ELEMENTS[element].kind if element else ""
 
 
 def sum_dtype(x: Array, dtype: DType | None, out: Array | None) -> DType:

@@ -3,7 +3,7 @@ each block: no running sum grows long, and each result is rounded once."""
 
 from typing import Any, NamedTuple
 
-from cpukernels.ops.matmul.matrix import at
+from cpukernels.ops.blocks.matrix import at
 from cpukernels.ops.reduce.across import for_each_strip
 from cpukernels.ops.reduce.blocks import (
     MOST_LANES,

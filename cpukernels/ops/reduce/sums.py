@@ -11,7 +11,6 @@ from cpukernels.ops.reduce.problem import (
     DType,
     exotic_dtype,
     family,
-    kind_of,
     mean_dtype,
     reader,
     reduction,
@@ -29,7 +28,7 @@ from cpukernels.ops.reduce.rows import (
 from cpukernels.ops.reduce.scan import SCAN
 from cpukernels.ops.reduce.summaries import IntegerProduct, Product, Sum
 from cpukernels.runtime.arrays import Array, c_strides, element_of, result_for
-from cpukernels.runtime.dtypes import optional_dtype
+from cpukernels.runtime.dtypes import kind_of, optional_dtype
 from cpukernels.runtime.options import flag
 
 

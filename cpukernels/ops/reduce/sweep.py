@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from cpukernels.ops.matmul.copy import copy_block
-from cpukernels.ops.matmul.matrix import Matrix, corner
+from cpukernels.ops.blocks.copy import copy_block
+from cpukernels.ops.blocks.matrix import Matrix, corner
 from cpukernels.ops.reduce.blocks import Block, Progress, State, visit
 from cpukernels.runtime.compiled import interface
 from cpukernels.simd import Span, inline, minimum, traced, view

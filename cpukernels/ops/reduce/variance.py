@@ -8,17 +8,10 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from cpukernels.ops.reduce import results
 from cpukernels.ops.reduce.moments import Moments
-from cpukernels.ops.reduce.problem import (
-    DType,
-    family,
-    kind_of,
-    mean_dtype,
-    reader,
-    reduction,
-)
+from cpukernels.ops.reduce.problem import DType, family, mean_dtype, reader, reduction
 from cpukernels.ops.reduce.rows import AxisLike, Rows, plain_axis
 from cpukernels.runtime.arrays import Array
-from cpukernels.runtime.dtypes import optional_dtype
+from cpukernels.runtime.dtypes import kind_of, optional_dtype
 from cpukernels.runtime.options import flag, real_number
 
 

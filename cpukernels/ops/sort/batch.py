@@ -7,7 +7,7 @@ Without tags the keys are the words, and the words lie in the target if they hav
 
 from typing import NamedTuple
 
-from cpukernels.ops.matmul.matrix import Matrix
+from cpukernels.ops.blocks.matrix import Matrix
 from cpukernels.runtime.compiled import interface
 from cpukernels.simd import Span
 

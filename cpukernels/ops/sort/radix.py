@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cpukernels.ops.matmul.matrix import Matrix, at
+from cpukernels.ops.blocks.matrix import Matrix, at
 from cpukernels.ops.sort.words import Method, Word, copy_words, sort_words
 from cpukernels.runtime.workspace import ceil_div
 from cpukernels.simd import Span, cast, inline, maximum, minimum, stack, traced, view

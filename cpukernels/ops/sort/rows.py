@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cpukernels.ops.matmul.copy import Conversion, convert_block, copy_block
-from cpukernels.ops.matmul.matrix import Matrix, corner
+from cpukernels.ops.blocks.copy import Conversion, convert_block, copy_block
+from cpukernels.ops.blocks.matrix import Matrix, corner
 from cpukernels.runtime.arrays import Array, Result, element_of, merge_axes
 from cpukernels.runtime.kernel import Kernel, Launch
 from cpukernels.runtime.workspace import Workspace, ceil_div, round_up

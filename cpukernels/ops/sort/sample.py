@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from cpukernels.dispatch.algorithm import Algorithm, Schedule
 from cpukernels.dispatch.family import Family
 from cpukernels.dispatch.settings import Settings, current_settings
-from cpukernels.ops.matmul.matrix import at
+from cpukernels.ops.blocks.matrix import at
 from cpukernels.ops.sort.bisection import (
     LANES,
     NO_TOKEN,

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
-from cpukernels.ops.matmul.matrix import Matrix, at, corner
+from cpukernels.ops.blocks.matrix import Matrix, at, corner
 from cpukernels.ops.sort import tags
 from cpukernels.ops.sort.batch import Order
 from cpukernels.ops.sort.keys import Coding, keys_of, load_bits

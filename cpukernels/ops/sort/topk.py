@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from cpukernels.dispatch.algorithm import Algorithm, Schedule
 from cpukernels.dispatch.family import Family
 from cpukernels.dispatch.settings import Settings
-from cpukernels.ops.matmul.matrix import at
+from cpukernels.ops.blocks.matrix import at
 from cpukernels.ops.sort.rows import (
     Buffer,
     Rows,

@@ -7,7 +7,7 @@ in ascending order, so a stable algorithm need not look at the tags.
 from collections.abc import Callable
 from typing import NamedTuple
 
-from cpukernels.ops.matmul.matrix import Matrix
+from cpukernels.ops.blocks.matrix import Matrix
 from cpukernels.runtime.compiled import interface
 from cpukernels.simd import Span, address_of, inline, lanes, load, native_lanes, size_of, store
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cpukernels.ops.blocks.copy import copy_block
+from cpukernels.ops.blocks.matrix import Matrix, corner
 from cpukernels.ops.index.buckets import first_group
-from cpukernels.ops.matmul.copy import copy_block
-from cpukernels.ops.matmul.matrix import Matrix, corner
 from cpukernels.ops.sparse.product import Compressed, SparseProduct, multiply_rows
 from cpukernels.runtime.arrays import Array
 from cpukernels.runtime.kernel import Launch, kernel

@@ -8,7 +8,7 @@ repeat: nothing here relies on either.
 import math
 from typing import NamedTuple
 
-from cpukernels.ops.matmul.matrix import Matrix
+from cpukernels.ops.blocks.matrix import Matrix
 from cpukernels.ops.matmul.product import Operand
 from cpukernels.runtime.arrays import Result
 from cpukernels.runtime.compiled import interface

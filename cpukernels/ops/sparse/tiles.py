@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.ops.blocks.copy import Conversion, convert_block
+from cpukernels.ops.blocks.matrix import Matrix, at
 from cpukernels.ops.index.walk import is_outside
-from cpukernels.ops.matmul.copy import Conversion, convert_block
-from cpukernels.ops.matmul.matrix import Matrix, at
 from cpukernels.ops.matmul.tile import Sums
 from cpukernels.ops.sparse.driver import Panels, bind_sparse, workspace_for
 from cpukernels.ops.sparse.product import Compressed, SparseProduct, multiply_rows

@@ -15,6 +15,7 @@ The transforms read and write pixels with contiguous channels. Other operands pa
 
 from typing import Any, NamedTuple
 
+from cpukernels.ops.blocks.matrix import Matrix
 from cpukernels.ops.conv.nest import Access
 from cpukernels.ops.conv.patch import clear
 from cpukernels.ops.conv.problem import Index, Slide
@@ -26,11 +27,7 @@ from cpukernels.ops.conv.winograd.transforms import (
     transform_inputs,
     transform_outputs,
 )
-from cpukernels.ops.matmul.matrix import (
-    Finish,
-    Matrix,
-    activate,
-)
+from cpukernels.ops.matmul.block import Finish, activate
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.simd import Span, address_of, cast, inline, minimum, span_at, traced

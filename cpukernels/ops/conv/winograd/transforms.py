@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from cpukernels.ops.matmul.matrix import Matrix, at
+from cpukernels.ops.blocks.matrix import Matrix, at
 from cpukernels.runtime.compiled import interface
 from cpukernels.simd import (
     ALL,

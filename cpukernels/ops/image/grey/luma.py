@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.ops.blocks.matrix import Matrix, at
 from cpukernels.ops.image.pixels import to_pixel
-from cpukernels.ops.matmul.matrix import Matrix, at
 from cpukernels.ops.move.copy import innermost
 from cpukernels.ops.move.walk import Axis, move_block, side, walk
 from cpukernels.runtime.arrays import Result

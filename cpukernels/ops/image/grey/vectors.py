@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.ops.blocks.matrix import Matrix, at
 from cpukernels.ops.image.grey.luma import (
     THOUSANDTHS,
     Grey,
@@ -13,7 +14,6 @@ from cpukernels.ops.image.grey.luma import (
     over_pixels,
 )
 from cpukernels.ops.image.pixels import arithmetic_of
-from cpukernels.ops.matmul.matrix import Matrix, at
 from cpukernels.ops.move.copy import innermost
 from cpukernels.ops.move.walk import move_block
 from cpukernels.simd import (

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from cpukernels.ops.matmul.matrix import Matrix, at, corner, flipped
+from cpukernels.ops.blocks.matrix import Matrix, at, corner, flipped
 from cpukernels.runtime.compiled import interface
 from cpukernels.simd import (
     inline,
