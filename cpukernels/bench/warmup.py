@@ -20,9 +20,9 @@ from numpy.typing import DTypeLike
 
 import cpukernels
 from cpukernels.dispatch.settings import changed_settings, get_num_threads
-from cpukernels.runtime import tasks
-from cpukernels.runtime.compiled import compile_listeners, freeze
+from cpukernels.runtime.compiled import compile_listeners
 from cpukernels.runtime.disk_cache import cache_folder
+from cpukernels.runtime.pool import worker_loop
 
 Report = Callable[[str, float], None]  # what is being done, and the share that is finished
 
@@ -145,7 +145,7 @@ def compile_ahead(
     for done, op in enumerate(rest):
         report(f"loading {op}", done / len(rest))
         _run(op, dtype)
-    tasks.serve.entry_point(freeze(tasks.Shift(0, 0))[0], "int64")  # the workers' loop
+    worker_loop()
     return missing
 
 

@@ -6,13 +6,14 @@ from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from operator import attrgetter, is_
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from cpukernels.dispatch.algorithm import Algorithm, P, Plan, Schedule, choose
 from cpukernels.dispatch.profiling import record
 from cpukernels.dispatch.settings import Settings, changed_settings, current_settings
+from cpukernels.dispatch.shortcuts import Shortcut, hazards_of, runner
 from cpukernels.dispatch.signature import OPERATORS, Signature, signature_of
 from cpukernels.dispatch.tunings import Key, key_for, store
 from cpukernels.runtime.arrays import (
@@ -23,13 +24,13 @@ from cpukernels.runtime.arrays import (
     intake,
     same_view,
 )
-from cpukernels.runtime.fingerprint import fingerprinter
 from cpukernels.runtime.kernel import Launch
 from cpukernels.runtime.pool import pool
 from cpukernels.runtime.results import maker
 
 Inputs = tuple[Any, ...]
 Call = Callable[[Inputs, Any], Any]  # of the inputs and `out`
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 _REMEMBERED = 2048  # calls in a family; a model has a few hundred
@@ -39,6 +40,15 @@ _families: "weakref.WeakSet[Family[Any]]" = weakref.WeakSet()
 
 class _Explained(Exception):
     """Carries a plan and its tuning's key out of the operator, in place of running it."""
+
+
+class _Bound(NamedTuple):
+    """A plan that is ready to run."""
+
+    call: Call
+    algo: str
+    launch: Launch
+    result: Result | None  # if there is just one, and it has axes
 
 
 def public(function: F) -> F:
@@ -68,9 +78,10 @@ class Family(Generic[P]):
     ) -> None:
         self.op, self.table, self._optional = op, table, optional
         self._analyse, self._in_place, self._any_strides = analyse, in_place, any_strides
-        self._calls: dict[Any, tuple[Call, str]] = {}
-        self._shortcuts: dict[Any, tuple[Call, str]] = {}  # to those calls, by fingerprint
-        self._fingerprint: Callable[[Inputs, Any], bytes] = lambda inputs, out: b""
+        self._calls: dict[Any, _Bound] = {}
+        self._shortcuts: dict[Any, Shortcut] = {}  # to those calls
+        # Takes a tuple of array-likes or None, a hashable tuple of options, `out` and `algo`.
+        self.run: Callable[[Inputs, tuple[Any, ...], Any, Any], Any] = self._run_first
         _families.add(self)
 
     def operator(self, function: F) -> F:
@@ -105,24 +116,24 @@ class Family(Generic[P]):
         self._calls.clear()
         self._shortcuts.clear()
 
-    def run(self, inputs: Inputs, options: tuple[Any, ...], out: Any, algo: Any) -> Any:
-        """Run the operator. `inputs` holds array-likes or None; `options` is hashable."""
-        settings = current_settings()
-        try:
-            arrays = self._fingerprint(tuple(inputs), out)
-            known = self._shortcuts.get((arrays, options, algo, settings.key, pool.threads))
-        except TypeError:  # an unhashable argument
-            known = None
-        if known is None:
-            return self._run_slowly(inputs, options, out, algo, settings)
-        if settings.logs:
-            return self._run_logged(known, inputs, out, settings)
-        return known[0](inputs, out)
+    def outline(self, inputs: Inputs) -> tuple[Any, ...]:
+        """All of the inputs that a plan depends on."""
+        return tuple(x is None or _describe(x) for x in inputs)
+
+    def narrowed(self, launch: Launch, *arrays: Array | None) -> Launch:
+        """A launch that need only serve inputs and a result with these shapes and strides."""
+        return launch
+
+    def _run_first(self, inputs: Inputs, options: tuple[Any, ...], out: Any, algo: Any) -> Any:
+        """Neither `explain` nor a mistake compiles anything."""
+        result = self._run_slowly(inputs, options, out, algo, None)
+        self.run = runner(self._shortcuts, self._run_slowly)
+        return result
 
     def _run_slowly(
-        self, given: Inputs, options: tuple[Any, ...], out: Any, algo: Any, settings: Settings
+        self, given: Inputs, options: tuple[Any, ...], out: Any, algo: Any, shortcut_key: Any
     ) -> Any:
-        op, strides = self.op, self._any_strides
+        op, strides, settings = self.op, self._any_strides, current_settings()
         inputs = tuple(
             x if x is None and position in self._optional else intake(x, op, any_strides=strides)
             for position, x in enumerate(given)
@@ -131,46 +142,46 @@ class Family(Generic[P]):
             (out,) = out
         if out is not None and not isinstance(out, np.ndarray):
             raise TypeError(f"{op}: out must be an ndarray, got {type(out).__name__}")
-        target, threads = out if out is None else as_array(out, op), pool.threads
-        described = (x is None or _describe(x) for x in (target, *inputs))
-        key = (options, algo, settings.key, threads, *described)
-        try:
-            known = self._calls.get(key)
-        except TypeError:  # an unhashable argument, which the checks below will name
-            known = None
-        if known is None:
-            problem = self._analyse(*inputs, target, *options)
-            plan, schedule = self.plan(problem, settings, algo)
-            if settings.explaining:
-                raise _Explained(plan, self._tuning_key(settings))
-            call = _allocating(schedule.bind(plan.threads), problem.results)
-            if target is not None:
-                call = self._into_out(call, problem.results[0].in_out, options, algo)
-            if len(self._calls) >= _REMEMBERED:
-                self._calls.clear()
-            known = self._calls[key] = call, plan.algo
-        if all(map(is_, (*given, out), (*inputs, target))) and not wrapped:
-            self._add_shortcut(inputs, out, key[:4], known)
-        result = self._run_logged(known, inputs, target, settings)
+        target = out if out is None else as_array(out, op)
+        bound = self._bound(inputs, options, target, algo, settings)
+        start = time.perf_counter()
+        result = bound.call(inputs, target)
+        if settings.logs:
+            record(settings, op, bound.algo, inputs, start)
+        elif shortcut_key and not wrapped and all(map(is_, (*given, out), (*inputs, target))):
+            self._add_shortcut(shortcut_key, bound, inputs, out, result)
         return result if out is None else out
 
-    def _add_shortcut(self, inputs: Inputs, out: Any, rest: Any, known: tuple[Call, str]) -> None:
-        """For a call whose arrays needed no converting."""
-        if all(x is None or element_of(x.dtype) for x in (out, *inputs)):
-            self._fingerprint = fingerprinter()
-            if len(self._shortcuts) >= _REMEMBERED:
-                self._shortcuts.clear()
-            if arrays := self._fingerprint(inputs, out):
-                self._shortcuts[arrays, *rest] = known
+    def _bound(
+        self, inputs: Inputs, options: tuple[Any, ...], out: Any, algo: Any, settings: Settings
+    ) -> _Bound:
+        arrays = self.outline(inputs), out is None or _describe(out)
+        key = options, algo, settings.key, pool.threads, arrays
+        with suppress(KeyError, TypeError):  # the checks below will name what is unhashable
+            return self._calls[key]
+        problem = self._analyse(*inputs, out, *options)
+        plan, schedule = self.plan(problem, settings, algo)
+        if settings.explaining:
+            raise _Explained(plan, self._tuning_key(settings))
+        launch, results = schedule.bind(plan.threads), problem.results
+        call = _allocating(launch, results)
+        if out is not None:
+            call = self._into_out(call, results[0].in_out, options, algo)
+        only = results[0] if len(results) == 1 and results[0].shape else None
+        return _remember(self._calls, key, _Bound(call, plan.algo, launch, only))
 
-    def _run_logged(
-        self, known: tuple[Call, str], inputs: Inputs, out: Any, settings: Settings
-    ) -> Any:
-        start = time.perf_counter()
-        result = known[0](inputs, out)
-        if settings.logs:
-            record(settings, self.op, known[1], inputs, start)
-        return result
+    def _add_shortcut(self, key: Any, bound: _Bound, inputs: Inputs, out: Any, result: Any) -> None:
+        """For a call whose arrays needed no converting."""
+        if not all(x is None or element_of(x.dtype) for x in (out, *inputs)):
+            return
+        launch, make, hazards = bound.launch, None, None
+        if bound.result and (out is None or bound.result.in_out):
+            launch = self.narrowed(launch, *inputs, result)
+            if out is None:
+                make = maker(bound.result)
+            else:
+                hazards = hazards_of(inputs, out, self._in_place)
+        _remember(self._shortcuts, key, Shortcut(bound.call, launch, make, hazards))
 
     def _into_out(self, call: Call, in_out: bool, options: tuple[Any, ...], algo: Any) -> Call:
         """Write straight into `out` where that is safe, and else through a new array."""
@@ -197,6 +208,13 @@ class Family(Generic[P]):
         return False
 
 
+def _remember(memory: dict[Any, T], key: Any, value: T) -> T:
+    if len(memory) >= _REMEMBERED:
+        memory.clear()
+    memory[key] = value
+    return value
+
+
 def _allocating(launch: Launch, results: tuple[Result, ...]) -> Call:
     """Add to a launch the making of its results. One without axes becomes a NumPy scalar."""
     if not results:  # it works in place, or only the data tell its result's shape
@@ -209,18 +227,9 @@ def _allocating(launch: Launch, results: tuple[Result, ...]) -> Call:
         made = tuple(array if array.ndim else array[()] for array in arrays)
         return made[0] if len(made) == 1 else made
 
-    if len(results) != 1:
-        return general
-    if results[0].in_out:
+    if len(results) == 1 and results[0].in_out:
         return lambda inputs, out: launch(*inputs, out)
-    (make,) = makers
-
-    def one_array(inputs: Inputs, out: None) -> Array:
-        result = make()
-        launch(*inputs, result)
-        return result
-
-    return one_array if results[0].shape else general
+    return general
 
 
 def family_of(op: Any, caller: str) -> Family[Any]:

@@ -23,10 +23,12 @@ class Settings:
     explaining: bool = False
     logs: tuple[list[Any], ...] = ()  # of the profiles that are open
     key: str = field(init=False)  # all that a plan depends on; a str remembers its hash
+    shortcut_key: str | None = field(init=False)  # a call that is logged takes no shortcut
 
     def __post_init__(self) -> None:
         layout = self.chosen_layout and self.chosen_layout.sections
         self.key = repr((self.mode, self.threads, self.workspace_limit, layout, self.explaining))
+        self.shortcut_key = None if self.logs else self.key
 
     @property
     def layout(self) -> Layout:
@@ -37,18 +39,18 @@ class Settings:
         return self.mode == "reproducible"
 
 
-_settings = ContextVar("cpukernels.settings", default=Settings())  # noqa: B039
-current_settings = _settings.get
+SETTINGS = ContextVar("cpukernels.settings", default=Settings())  # noqa: B039
+current_settings = SETTINGS.get
 
 
 @contextmanager
 def changed_settings(**changes: Any) -> Iterator[None]:
     """Within the block, these fields of `Settings` have new values."""
-    token = _settings.set(replace(current_settings(), **changes))
+    token = SETTINGS.set(replace(current_settings(), **changes))
     try:
         yield
     finally:
-        _settings.reset(token)
+        SETTINGS.reset(token)
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import os
 import struct
 import typing
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +12,9 @@ from numba.core import types
 from cpukernels.runtime.disk_cache import Entry
 from cpukernels.simd import Span
 from cpukernels.simd.calls import call_routine
-from cpukernels.simd.compiler import COMPILER_LOCK, MachineCode
+from cpukernels.simd.compiler import COMPILER_LOCK, Caller, MachineCode
 from cpukernels.simd.tracing import Traced
-from cpukernels.simd.types import FrozenType, SpanType, StaticType
+from cpukernels.simd.types import SpanType, StaticType
 
 if hasattr(os, "register_at_fork"):  # a child must not inherit a compiler caught in mid-work
     os.register_at_fork(
@@ -69,59 +69,52 @@ def _numba_type(outline: Any) -> Any:
 
 
 class Compiled:
-    """A function and its machine code for each signature so far."""
+    """A function, and its machine code for each signature so far. A subclass says who calls it."""
+
+    caller: Caller
 
     def __init__(self, function: Callable[..., Any], fastmath: Iterable[str] = ()) -> None:
         self.function, self._fastmath = function, tuple(fastmath)
-        self._code: dict[tuple[Any, ...], MachineCode] = {}
-        self._entry_points: dict[tuple[Any, ...], Callable[..., Any]] = {}
+        self._loaded: dict[tuple[Any, ...], tuple[MachineCode, int]] = {}
         self.__doc__ = function.__doc__
 
-    def code(
-        self, signature: tuple[Any, ...], *, for_python: bool, holds_gil: bool = False
-    ) -> MachineCode:
-        with COMPILER_LOCK:
-            if signature not in self._code:
-                self._code[signature] = self._load_or_compile(signature, for_python, holds_gil)
-            return self._code[signature]
+    def load(self, *outlines: Any) -> tuple[MachineCode, int]:
+        """The code and its address, for an outline, an element or an annotation per argument."""
+        if outlines not in self._loaded:
+            with COMPILER_LOCK:
+                if outlines not in self._loaded:
+                    code = self._read_or_compile(tuple(map(_numba_type, outlines)))
+                    self._loaded[outlines] = code, code.address()
+        return self._loaded[outlines]
 
-    def _load_or_compile(
-        self, signature: tuple[Any, ...], for_python: bool, holds_gil: bool
-    ) -> MachineCode:
+    def _read_or_compile(self, signature: tuple[Any, ...]) -> MachineCode:
         entry = Entry(self.function, repr(signature))
         if dumped := entry.read():
             return MachineCode.load(dumped)
         for listener in compile_listeners:
             listener(self.function.__name__)
-        code = MachineCode.compile(
-            self.function,
-            signature,
-            for_python=for_python,
-            holds_gil=holds_gil,
-            fastmath=self._fastmath,
-        )
+        code = MachineCode.compile(self.function, signature, self.caller, self._fastmath)
         entry.write(code.dump())
         return code
 
-    def entry_point(self, *outlines: Any) -> Callable[..., Any]:
-        """A builtin that takes frozen bytes for each outline and an array for each element name.
-
-        It checks nothing: the arrays must be what the kernel was told to expect.
-        """
-        if outlines not in self._entry_points:
-            with COMPILER_LOCK:
-                if outlines not in self._entry_points:
-                    code = self.code(tuple(_python_arguments(outlines)), for_python=True)
-                    self._entry_points[outlines] = code.entry_point()
+    def _use(self, static: Any, *outlines: Any) -> int:
+        code, address = self.load(*outlines)
         for listener in use_listeners:
-            listener(self.function.__name__, None, self._code[tuple(_python_arguments(outlines))])
-        return self._entry_points[outlines]
+            listener(self.function.__name__, static, code)
+        return address
 
 
-def _python_arguments(outlines: tuple[Any, ...]) -> Iterator[Any]:
-    for outline in outlines:
-        plain = _numba_type(outline)
-        yield FrozenType(plain.types, outline[0]) if isinstance(outline, tuple) else plain
+class Native(Compiled):
+    """A function of integers and arrays that Python calls itself, without threads or workspace."""
+
+    def __init__(self, function: Callable[..., Any], *, holds_gil: bool) -> None:
+        super().__init__(function)
+        self.caller = "Python" if holds_gil else "Python without the GIL"
+
+    def entry_point(self, *outlines: Any) -> Callable[..., Any]:
+        """A builtin that checks nothing: the arrays must be what the function expects."""
+        with COMPILER_LOCK:
+            return self.load(*outlines)[0].entry_point()
 
 
 class Interface(Traced):
@@ -132,16 +125,16 @@ class Interface(Traced):
     """
 
     def __init__(self, prototype: Callable[..., None]) -> None:
-        annotations = list(typing.get_type_hints(prototype).values())[1:-1]
-        self.parameters = tuple(map(_numba_type, annotations))
-        super().__init__(lambda address, *rest: call_routine(address, self.parameters, rest))
+        self._annotations = tuple(typing.get_type_hints(prototype).values())[1:-1]
+        parameters = tuple(map(_numba_type, self._annotations))
+        super().__init__(lambda address, *rest: call_routine(address, parameters, rest))
         self.__doc__ = prototype.__doc__
 
     def routine(
         self, *, fastmath: Iterable[str] = ()
     ) -> Callable[[Callable[..., None]], "Routine"]:
         """Decorate a function that has this signature."""
-        return lambda function: Routine(function, fastmath, self.parameters)
+        return lambda function: Routine(function, fastmath, self._annotations)
 
 
 def interface(prototype: Callable[..., None]) -> Interface:
@@ -152,21 +145,17 @@ def interface(prototype: Callable[..., None]) -> Interface:
 class Routine(Compiled):
     """One implementation of an `Interface`."""
 
+    caller = "kernel"
+
     def __init__(
-        self, function: Callable[..., None], fastmath: Iterable[str], parameters: tuple[Any, ...]
+        self, function: Callable[..., None], fastmath: Iterable[str], annotations: tuple[Any, ...]
     ) -> None:
         super().__init__(function, fastmath)
-        self._parameters = parameters
-        self._addresses: dict[Any, int] = {}
+        self._annotations = annotations
 
     def specialise(self, static: Any) -> MachineCode:
-        return self.code((StaticType(static), *self._parameters), for_python=False)
+        return self.load(Static(static), *self._annotations)[0]
 
     def address(self, static: Any) -> int:
         """Where the code for this compile-time value is."""
-        if static not in self._addresses:
-            with COMPILER_LOCK:
-                self._addresses[static] = self.specialise(static).address()
-        for listener in use_listeners:
-            listener(self.function.__name__, static, self.specialise(static))
-        return self._addresses[static]
+        return self._use(static, Static(static), *self._annotations)

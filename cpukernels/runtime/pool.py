@@ -7,6 +7,7 @@ forked child and changes PyTorch's thread count, and workqueue aborts under conc
 
 import atexit
 import ctypes
+import functools
 import operator
 import os
 import sys
@@ -18,7 +19,7 @@ from typing import Any
 import threadpoolctl
 
 from cpukernels.runtime import tasks
-from cpukernels.runtime.compiled import freeze
+from cpukernels.runtime.compiled import Native
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.workspace import aligned_empty
 
@@ -52,6 +53,12 @@ def _yield_address() -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
+@functools.cache
+def worker_loop() -> Callable[..., None]:
+    """`tasks.serve`, compiled."""
+    return Native(tasks.serve, holds_gil=False).entry_point(int, int, "int64")
+
+
 class _Pool:
     def __init__(self) -> None:
         self.threads = _default_threads()
@@ -71,10 +78,12 @@ class _Pool:
         """Have this many workers look at the board.
 
         An alarm left unlocked makes a worker that is about to sleep look once more, so that none
-        misses a job. Correctness never depends on it: a caller takes the tasks that others leave.
+        misses a job. Until one has used its alarm up, `RUNG` tells the launcher to skip this.
+        Correctness never depends on it: a caller takes the tasks that others leave.
         """
         if workers > len(self._alarms):
             self._hire(workers)
+        self._board[tasks.RUNG] = workers
         for alarm in self._alarms[:workers]:
             if alarm.locked():
                 try:  # noqa: SIM105 (`suppress` costs a third of a microsecond)
@@ -83,14 +92,14 @@ class _Pool:
                     pass
 
     def _hire(self, workers: int) -> None:
-        serve = tasks.serve.entry_point(freeze(tasks.Shift(0, 0))[0], "int64")
+        serve = worker_loop()
         with self._hiring:
             patience = self._patience(serve)
             while len(self._alarms) < workers and not self._board[tasks.STOP]:
                 number, alarm = len(self._alarms) + 1, threading.Lock()
-                shift = freeze(tasks.Shift(number, patience))[1]
+                shift = functools.partial(serve, number, patience, self._board)
                 worker = threading.Thread(
-                    None, self._work, f"cpukernels-{number}", (serve, shift, alarm), daemon=True
+                    None, self._work, f"cpukernels-{number}", (shift, alarm), daemon=True
                 )
                 try:
                     worker.start()
@@ -101,17 +110,17 @@ class _Pool:
 
     def _patience(self, serve: Callable[..., None]) -> int:
         """Spins in `_SPIN_SECONDS`. One `pause` takes 10 to 140 cycles, depending on the CPU."""
-        trial = tasks.Shift(tasks.MAX_THREADS, 1000)  # a number that no job admits
-        fastest = float("inf")
+        spins, fastest = 1000, float("inf")
         for _ in range(3):
             start = time.perf_counter()
-            serve(freeze(trial)[1], self._board)
+            serve(tasks.MAX_THREADS, spins, self._board)  # as a thread that no job admits
             fastest = min(fastest, time.perf_counter() - start)
-        return max(int(trial.patience * _SPIN_SECONDS / max(fastest, 2e-6)), trial.patience)
+        return max(int(spins * _SPIN_SECONDS / max(fastest, 2e-6)), spins)
 
-    def _work(self, serve: Callable[..., None], shift: bytes, alarm: threading.Lock) -> None:
+    def _work(self, shift: Callable[[], None], alarm: threading.Lock) -> None:
         while alarm.acquire() and not self._board[tasks.STOP]:
-            serve(shift, self._board)
+            self._board[tasks.RUNG] = 0
+            shift()
 
     def stop(self) -> None:
         """Get the workers out of compiled code before the interpreter frees it."""

@@ -12,7 +12,6 @@ neighbouring tasks, and finds the same data in its cache when a call is repeated
 
 from typing import Any, NamedTuple
 
-from cpukernels.runtime.compiled import Compiled
 from cpukernels.simd import (
     Span,
     atomic_add,
@@ -26,9 +25,10 @@ from cpukernels.simd import (
 )
 from cpukernels.simd.calls import call_c, make_task, run_task
 
-# Cells of the board. The three groups have different writers, so they lie 128 bytes apart.
+# Cells of the board. The four groups have different writers, so they lie 128 bytes apart.
 TICKET, ENTRY, ARGUMENTS, FIRST, YIELD, STOP = range(6)
-UNFINISHED, TAKEN, BOARD_CELLS = 16, 32, 48
+UNFINISHED, TAKEN, BOARD_CELLS = 16, 32, 64
+RUNG = 48  # this many workers need no waking; see `pool.wake`
 
 _BITS = 26
 _MASK = (1 << _BITS) - 1
@@ -103,21 +103,14 @@ def _work_or_spin(board: Span, thread: int, spins: int) -> int:
     return 0
 
 
-class Shift(NamedTuple):
-    """A worker's number, and how many idle spins it makes before it goes to sleep."""
+def serve(thread: int, patience: int, board: Span) -> None:
+    """A worker's loop, which it leaves after `patience` idle spins in a row.
 
-    thread: int
-    patience: int
-
-
-@Compiled
-def serve(shift: Shift, board: Span) -> None:
-    """A worker's loop. It stays to the end of a job that it may join, since another may follow.
-
-    Only Python can wake it, so a kernel's serial stretch should be shorter than its patience.
+    Only Python can wake it, so a kernel's serial stretch should be shorter than that.
     """
     spins = 0
-    while spins < shift.patience and not atomic_load(board, STOP):
-        spins = _work_or_spin(board, shift.thread, spins)
-        if spins == shift.patience // 2 and atomic_load(board, TAKEN):
-            spins *= shift.thread >= atomic_load(board, TICKET) >> 2 * _BITS
+    while spins < patience and not atomic_load(board, STOP):
+        spins = _work_or_spin(board, thread, spins)
+        in_a_job = spins == patience // 2 and atomic_load(board, TAKEN)
+        if in_a_job and thread < atomic_load(board, TICKET) >> 2 * _BITS:
+            spins = 0  # stay to its end, since another may follow

@@ -1,5 +1,6 @@
 """Aligned memory for kernels to work in."""
 
+import struct
 import threading
 from typing import NamedTuple
 
@@ -37,21 +38,32 @@ def aligned_empty(nbytes: int) -> NDArray[np.uint8]:
     return block[start : start + nbytes]
 
 
+class Block(NamedTuple):
+    """Aligned bytes for a kernel call."""
+
+    array: NDArray[np.uint8]
+    extent: bytes  # its address and size, for the launcher
+
+
+def _block(nbytes: int) -> Block:
+    array = aligned_empty(nbytes)
+    return Block(array, struct.pack("2q", array.ctypes.data, nbytes))
+
+
 class _Arena(threading.local):
     """Each calling thread's own block, kept so that its pages stay mapped and warm."""
 
-    block = aligned_empty(0), 0, 0  # array, address, size
+    block = _block(0)
 
 
-_arena = _Arena()
+arena = _Arena()
 
 
-def borrow(nbytes: int) -> tuple[NDArray[np.uint8], int, int]:
-    """An aligned array, its address and its size, for this thread's next kernel call."""
-    block = _arena.block
-    if nbytes > block[2]:
-        array = aligned_empty(nbytes)
-        block = array, array.ctypes.data, nbytes
+def borrow(nbytes: int) -> Block:
+    """At least so many bytes, for this thread's next kernel call."""
+    block = arena.block
+    if nbytes > block.array.nbytes:
+        block = _block(nbytes)
         if nbytes <= _KEPT_BYTES:
-            _arena.block = block
+            arena.block = block
     return block

@@ -7,7 +7,16 @@ from llvmlite import ir
 from numba.core import cgutils, types
 
 from cpukernels.simd.convert import cast
-from cpukernels.simd.tracing import Callee, Value, emit, from_numba, to_numba, traced, value_of
+from cpukernels.simd.tracing import (
+    Callee,
+    Value,
+    call_llvm,
+    emit,
+    from_numba,
+    to_numba,
+    traced,
+    value_of,
+)
 from cpukernels.simd.types import BYTE_POINTER, VOID, llvm_type
 
 _INT64 = llvm_type("int64")
@@ -32,9 +41,16 @@ def call_routine(address: Any, parameters: Sequence[Any], arguments: Sequence[An
 
 
 @traced
-def call_c(address: int) -> None:
-    """Call a C function without arguments, and ignore its result."""
-    emit.builder.call(_function_at(address, ir.FunctionType(VOID, [])), [])
+def call_c(function: int | str, *arguments: int) -> Value:
+    """Call a C function, by its address or by its name in this process.
+
+    Its arguments and its result, if any, must be integers or pointers. Here they are all int64.
+    """
+    words = [cast(each, "int64").llvm for each in arguments]
+    if isinstance(function, str):
+        return value_of("int64", None, call_llvm(function, _INT64, *words))
+    callee = _function_at(function, ir.FunctionType(_INT64, [_INT64] * len(words)))
+    return value_of("int64", None, emit.builder.call(callee, words))
 
 
 @traced

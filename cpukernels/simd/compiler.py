@@ -6,8 +6,9 @@ is whole. The calls into Numba's private interface for code libraries all stand 
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, overload
+from typing import Any, Literal, NamedTuple, overload
 
+from llvmlite import ir
 from numba import _dynfunc
 from numba.core import compiler, cpu, types
 from numba.core.codegen import JITCodeLibrary
@@ -18,8 +19,13 @@ from numba.core.runtime import rtsys
 from numba.core.typing.templates import signature
 
 from cpukernels.simd.tracing import DRY_RUN, Callee, emit, from_numba, to_numba
+from cpukernels.simd.types import BYTE_POINTER, VOID, SpanType
 
 COMPILER_LOCK = global_compiler_lock
+
+# Who calls a compiled function: other compiled code, the launcher (see `_add_launch_entry`), C,
+# or Python, which either keeps the GIL or lets go of it.
+Caller = Literal["kernel", "launcher", "C", "Python", "Python without the GIL"]
 
 
 class _KernelLibrary(JITCodeLibrary):
@@ -52,7 +58,7 @@ def _compile(
 ) -> Any:
     flags: Any = compiler.Flags()
     flags.error_model = "numpy"  # an exception on a worker thread would be lost
-    flags.no_compile = flags.no_cfunc_wrapper = True
+    flags.no_compile = flags.no_cfunc_wrapper = flags.no_cpython_wrapper = True
     for name, value in options.items():
         setattr(flags, name, value)
     typing, target = cpu_target.typing_context, cpu_target.target_context
@@ -91,7 +97,6 @@ class Inline(Callee):
                 library,
                 fastmath=self._fastmath,
                 forceinline=True,
-                no_cpython_wrapper=True,
             )
         return self._compiled[argument_types].signature.return_type
 
@@ -111,12 +116,31 @@ def inline(function: Any = None, /, *, fastmath: Iterable[str] = ()) -> Any:
     return Inline(function, fastmath) if function else lambda each: Inline(each, fastmath)
 
 
+def _add_launch_entry(library: Any, compiled: Any) -> str:
+    """A C function of one array of pointers: each is a span, or the place of a tuple's numbers."""
+    context, call = compiled.target_context, compiled.signature
+    module, name = library.create_ir_module("launch"), f"launch.{compiled.fndesc.mangled_name}"
+    entry = ir.Function(module, ir.FunctionType(VOID, [BYTE_POINTER.as_pointer()]), name)
+    builder, arguments = ir.IRBuilder(entry.append_basic_block()), []
+    for position, kind in enumerate(call.args):
+        value = builder.load(builder.gep(entry.args[0], [ir.IntType(32)(position)]))
+        if not isinstance(kind, SpanType):
+            value = builder.load(builder.bitcast(value, context.get_value_type(kind).as_pointer()))
+        arguments.append(value)
+    body = context.declare_function(module, compiled.fndesc)
+    context.call_conv.call_function(
+        builder, body, call.return_type, call.args, arguments, attrs=("noinline",)
+    )
+    builder.ret_void()
+    library.add_ir_module(module)
+    return name
+
+
 class MachineCode(NamedTuple):
     """A compiled function, loaded and ready to run."""
 
     library: Any
-    symbol: str  # takes Numba's calling convention
-    wrapper: str  # takes Python objects; empty if there is none
+    symbol: str  # of the entry for its `Caller`
     environment: str
 
     @classmethod
@@ -124,24 +148,28 @@ class MachineCode(NamedTuple):
         cls,
         function: Callable[..., Any],
         arguments: Sequence[Any],
-        *,
-        for_python: bool,
-        holds_gil: bool = False,
+        caller: Caller,
         fastmath: Iterable[str] = (),
     ) -> "MachineCode":
         library = _KernelLibrary(cpu_target.target_context.codegen(), function.__qualname__)
         library.enable_object_caching()
-        names = _compile(
+        compiled = _compile(
             function,
             tuple(arguments),
             library,
             fastmath=_fastmath(fastmath),
-            no_cpython_wrapper=not for_python,
-            release_gil=for_python and not holds_gil,
-        ).fndesc
+            no_cfunc_wrapper=caller != "C",
+            no_cpython_wrapper=not caller.startswith("Python"),
+            release_gil=caller == "Python without the GIL",
+        )
+        names = compiled.fndesc
+        if caller == "launcher":
+            symbol = _add_launch_entry(library, compiled)
+        else:
+            symbols = {"kernel": names.mangled_name, "C": names.llvm_cfunc_wrapper_name}
+            symbol = symbols.get(caller, names.llvm_cpython_wrapper_name)
         library.finalize()
-        wrapper = names.llvm_cpython_wrapper_name if for_python else ""
-        return cls(library, names.mangled_name, wrapper, names.env_name)
+        return cls(library, symbol, names.env_name)
 
     def dump(self) -> tuple[Any, ...]:
         """Strings and bytes from which `load` rebuilds this in another process."""
@@ -155,11 +183,11 @@ class MachineCode(NamedTuple):
         return int(self.library.get_pointer_to_function(self.symbol))
 
     def entry_point(self) -> Callable[..., Any]:
-        """A builtin that unboxes its arguments, unchecked, and runs the code."""
+        """For Python: a builtin that unboxes its arguments, unchecked, and runs the code."""
         environment = Environment(globals())
         self.library.codegen.set_env(self.environment, environment)
-        address = self.library.get_pointer_to_function(self.wrapper)
-        return _dynfunc.make_function(types, "kernel", "", address, environment, (self.library,))
+        kept = (self.library,)
+        return _dynfunc.make_function(types, "kernel", "", self.address(), environment, kept)
 
     def assembly(self) -> str:
         """With LLVM's comments, which mark each spill and reload."""

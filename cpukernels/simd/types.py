@@ -1,4 +1,4 @@
-"""The Numba types of kernels: vectors, spans, compile-time constants and frozen arguments."""
+"""The Numba types of kernels: vectors, spans and compile-time constants."""
 
 from typing import Any
 
@@ -49,10 +49,6 @@ class StaticType(types.Type):
         super().__init__(f"Static[{value!r}]")
 
 
-class FrozenType(types.NamedTuple):
-    """A named tuple of 8-byte numbers that arrives from Python packed in one `bytes`."""
-
-
 def constant_type(value: Any) -> Any:
     """The type that carries a compile-time value into a kernel."""
     if value is None:
@@ -76,9 +72,6 @@ class _SpanModel(models.PrimitiveModel):
 class _StaticModel(models.StructModel):
     def __init__(self, manager: Any, static: StaticType) -> None:
         super().__init__(manager, static, [])
-
-
-register_model(FrozenType)(models.TupleModel)
 
 
 @lower_constant(StaticType)
@@ -109,9 +102,3 @@ def _unbox_span(span: SpanType, array: Any, c: Any) -> Any:
         field = cgutils.pointer_add(builder, array, object.__basicsize__, address.type)
         builder.store(builder.load(field), address)
     return NativeValue(builder.load(address))
-
-
-@unbox(FrozenType)
-def _unbox_frozen(frozen: FrozenType, packed: Any, c: Any) -> Any:
-    pointer = c.context.get_value_type(frozen).as_pointer()
-    return NativeValue(c.builder.load(c.builder.bitcast(c.pyapi.bytes_as_string(packed), pointer)))

@@ -7,10 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numba.core import types
 
-from cpukernels.runtime.compiled import Compiled
-from cpukernels.simd.types import SpanType
+from cpukernels.runtime.compiled import Native
 
 if TYPE_CHECKING:
     from cpukernels.simt.lanes import Batch, Group
@@ -62,12 +60,11 @@ def native(function: Callable[..., Any]) -> Callable[..., Any]:
 
     The arrays arrive flat, and nothing is checked.
     """
-    compiled = Compiled(function)
+    compiled = Native(function, holds_gil=True)
 
     @functools.cache
     def entry_point(*dtypes: Any) -> Callable[..., Any]:
-        signature = tuple(types.int64 if x is None else SpanType(x.name) for x in dtypes)
-        return compiled.code(signature, for_python=True, holds_gil=True).entry_point()
+        return compiled.entry_point(*(int if x is None else x.name for x in dtypes))
 
     def call(*args: Any) -> Any:
         return entry_point(*[x.dtype if type(x) is np.ndarray else None for x in args])(*args)

@@ -43,7 +43,7 @@ def test_code_is_kept_and_never_stale_or_damaged(run, tmp_path):
     assert [run(), run()] == ["1 compiled", "1 loaded"]
     (tmp_path / "mine/helper.py").write_text(HELPER.format(2))
     assert run() == "2 compiled"
-    (file,) = (tmp_path / "cache/kernels").iterdir()
+    (file,) = (tmp_path / "cache/kernels").glob("write-*")
     file.write_bytes(file.read_bytes()[:-100])
     assert [run(), run(NUMBA_OPT=1), run()] == ["2 compiled", "2 compiled", "2 loaded"]
     assert len(list((tmp_path / "mine").iterdir())) == 3  # nothing is written beside the source

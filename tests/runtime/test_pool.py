@@ -55,6 +55,20 @@ def test_threads_run_at_once_each_with_its_own_aligned_workspace():
     assert not (places % ALIGNMENT).any()
 
 
+def test_one_launch_wakes_workers_that_have_gone_to_sleep_since():
+    run = count.bind(Job(3, 3), ("int64", "int64"), 3)
+    for rest in (0, 0, 0.05, 0, 0.05, 0.001):
+        time.sleep(rest)
+        runs = np.zeros(4, np.int64)
+        run(runs, np.zeros(3, np.int64))
+        assert runs.tolist() == [3, 1, 1, 1]
+
+
+def test_a_launch_refuses_the_wrong_number_of_arrays():
+    with pytest.raises(TypeError):
+        count.bind(Job(0, 0), ("int64", "int64"))(None)
+
+
 def test_callers_never_share_workspace():
     with ThreadPoolExecutor(1) as other:
         theirs, mine = other.submit(borrow, 1000).result()[0], borrow(1000)[0]

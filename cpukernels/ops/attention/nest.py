@@ -115,14 +115,14 @@ def run_nest(
     team: Team,
     nest: Nest,
     geometry: Span,
+    rotary: Span,
+    page_table: Span,
+    lengths: Span,
     q: Span,
     k: Span,
     v: Span,
     mask: Span,
-    rotary: Span,
     out: Span,
-    page_table: Span,
-    lengths: Span,
 ) -> None:
     """Without pages, `page_table` and `lengths` are None."""
     call = Call(geometry, (q, k, v, mask, rotary, out), page_table, lengths, shared_workspace(team))

@@ -36,6 +36,7 @@ class Rope(NamedTuple):
     pairs: int
     base: float
     interleaved: bool
+    ready: bool  # whether the positions are contiguous int64, and any frequencies float64
     exotic: bool = False
 
     @property
@@ -58,6 +59,10 @@ class Rope(NamedTuple):
 def _check_real(name: str, x: Array) -> None:
     if element_of(x.dtype) in (None, "bool"):
         raise TypeError(f"rope: {name} has dtype {x.dtype}, expected an integer or a real float")
+
+
+def _is_dense(x: Array, dtype: type) -> bool:
+    return x.dtype == dtype and x.flags.c_contiguous
 
 
 def _analyse(
@@ -86,7 +91,9 @@ def _analyse(
     sequences = axes.pop(0) if positions.ndim == 2 and len(positions) != 1 else (1, 0, 0)
     heads = merge_axes(*(tuple(axis[i] for axis in axes) for i in range(3)))
     element = element_of(dtype) or ""
-    return Rope((result,), element, sequences, heads, rows, columns, turned // 2, base, interleaved)
+    ready = _is_dense(positions, np.int64) and (inv_freq is None or _is_dense(inv_freq, np.float64))
+    axes_of_x = sequences, heads, rows, columns
+    return Rope((result,), element, *axes_of_x, turned // 2, base, interleaved, ready)
 
 
 def _rows_are_contiguous(p: Rope) -> str | None:
@@ -107,18 +114,18 @@ def _schedule(p: Rope, lanes: int) -> Schedule:
         rotation = Rotation(
             Static(Pairing(p.element, lanes, p.interleaved)),
             *(p.sequences, p.positions, p.columns, p.head_count, len(p.heads), p.pairs, table),
-            *(_TASK_POSITIONS, _TASK_HEADS, position_tasks, head_tasks),
+            *(_TASK_POSITIONS, _TASK_HEADS, position_tasks, head_tasks, p.ready),
         )
-        elements = "int64", "float64", "float64", "uint8", "uint8"
+        elements = "int64", "float64", "uint8", "float64", "float64", "uint8"
         launch = rotate.bind(rotation, elements, threads, workspace)
-        run = functools.partial(launch, np.array(p.heads[::-1], np.int64))
         usual = p.base ** -(np.arange(p.pairs) / max(p.pairs, 1))
+        run = functools.partial(launch, np.array(p.heads[::-1], np.int64), usual)
 
         def with_wide_angles(x: Array, positions: Array, inv_freq: Any, out: Array) -> None:
-            frequencies = usual if inv_freq is None else np.ascontiguousarray(inv_freq, np.float64)
-            run(np.ascontiguousarray(positions, np.float64), frequencies, x, out)
+            given = None if inv_freq is None else np.ascontiguousarray(inv_freq, np.float64)
+            run(x, np.ascontiguousarray(positions, np.float64), given, out)
 
-        return with_wide_angles
+        return run if p.ready else with_wide_angles
 
     angles = p.sequences[0] * p.positions[0] * head_tasks * p.pairs / native_lanes("float64")
     cost = angles * _ANGLE_CYCLES + p.bytes / 12 + p.rows * (8 + 2 * p.columns[0] / lanes)

@@ -12,6 +12,8 @@ from cpukernels.simd import (
     ALL,
     ELEMENTS,
     Span,
+    address_of,
+    cast,
     fma,
     inline,
     lanes,
@@ -52,6 +54,7 @@ class Rotation(NamedTuple):
     task_heads: int
     position_tasks: int
     head_tasks: int
+    whole: int  # whether the positions are int64, and not float64
 
 
 @traced
@@ -100,7 +103,7 @@ def _turn_row(r: Rotation, rows: tuple[Span, Span], table: Span) -> None:
 
 @inline
 def _task(
-    index: int, workspace: Span, r: Rotation, axes: Span, at: Span, frequencies: Span, whole: Any
+    index: int, workspace: Span, r: Rotation, axes: Span, at: Span, frequencies: Span, starts: Any
 ) -> None:
     index, first_head = index // r.head_tasks, index % r.head_tasks * r.task_heads
     sequence, first = index // r.position_tasks, index % r.position_tasks * r.task_positions
@@ -109,14 +112,15 @@ def _task(
         view(workspace, r.pairing.register),
     )
     for t in range(count):
-        position, table = at[sequence * r.positions[0] + first + t], tables + 2 * t * r.table
+        place, table = at + (sequence * r.positions[0] + first + t), tables + 2 * t * r.table
+        position = cast(view(place, "int64")[0], "float64") if r.whole else place[0]
         for i in range(0, r.pairs, lanes(frequencies)):
             angles = load(frequencies, i, r.pairs - i) * position
             store(table, i, cos(angles))
             store(table, r.table + i, sin(angles))
 
     for head in range(first_head, minimum(first_head + r.task_heads, r.heads)):
-        rows, rest = _along(whole, r.sequences, sequence), head
+        rows, rest = _along(starts, r.sequences, sequence), head
         for each in range(r.head_axes):
             axis = axes + 3 * each
             rows, rest = _along(rows, axis, rest % axis[0]), rest // axis[0]
@@ -126,8 +130,16 @@ def _task(
 
 @kernel
 def rotate(
-    team: Team, r: Rotation, axes: Span, positions: Span, frequencies: Span, x: Span, out: Span
+    team: Team,
+    r: Rotation,
+    axes: Span,
+    usual: Span,
+    x: Span,
+    positions: Span,
+    given: Span,
+    out: Span,
 ) -> None:
-    """`axes` holds the axes of the heads, innermost first."""
+    """`axes` holds the axes of the heads, innermost first. `given` frequencies may be None."""
+    frequencies = given if address_of(given) else usual
     tasks = r.sequences[0] * r.position_tasks * r.head_tasks
     parallel(team, tasks, _task, (r, axes, positions, frequencies, (x, out)))

@@ -2,6 +2,8 @@
 
 import functools
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
@@ -21,7 +23,7 @@ from cpukernels.simd import CACHE_LINE, size_of
 _ENOUGH_TASKS = 32  # a context is split until there are this many, whatever the thread count
 _MEMORY_BYTES = 8  # a cycle, for a cache that may lie anywhere from L2 to memory
 _TASK_CYCLES = 400
-_ELEMENTS = ("int64", *["uint8"] * 6, "int64", "int64")  # of the kernel's spans
+_ELEMENTS = ("int64", "uint8", "int64", "int64", *["uint8"] * 5)  # of the kernel's spans
 
 
 class Strategy(NamedTuple):
@@ -170,17 +172,18 @@ def _nest(s: Strategy) -> Nest:
     )
 
 
-def _bind(s: Strategy, threads: int) -> Launch:
+@dataclass(frozen=True)
+class _Launch:
     """A function of (q, k, v, mask, out), and maybe of (rotary, page_table, lengths) too."""
-    p = s.problem
-    if not math.prod(p.out.shape):
-        return lambda *arrays: None
-    if threads > 1 and s.transposed:  # several tasks a thread let fast cores make up for slow ones
-        blocks = ceil_div(4 * threads, p.items * p.kv_heads * s.splits.most)
-        s = s._replace(query_block=min(s.task_panels, ceil_div(s.panels, blocks)) * s.panel_rows)
-    run, geometry = run_nest.bind(_nest(s), _ELEMENTS, threads, _workspace(s)), geometry_of(p)
 
-    def launch(
+    run: Launch
+    geometry: Callable[..., Any]
+
+    def __call__(self, q: Any, k: Any, v: Any, mask: Any, out: Any, *rare: Any) -> None:
+        self.narrowed(q, k, v, mask, out, *rare)(q, k, v, mask, out)
+
+    def narrowed(
+        self,
         q: Any,
         k: Any,
         v: Any,
@@ -189,12 +192,20 @@ def _bind(s: Strategy, threads: int) -> Launch:
         rotary: Any = None,
         page_table: Any = None,
         lengths: Any = None,
-    ) -> None:
+    ) -> Launch:
         pages = 0 if page_table is None else page_table.shape[1]
-        strides = geometry(q, k, v, mask, rotary, out, pages)
-        run(strides, q, k, v, mask, rotary, out, page_table, lengths)
+        strides = self.geometry(q, k, v, mask, rotary, out, pages)
+        return functools.partial(self.run, strides, rotary, page_table, lengths)
 
-    return launch
+
+def _bind(s: Strategy, threads: int) -> Launch:
+    p = s.problem
+    if not math.prod(p.out.shape):
+        return lambda *arrays: None
+    if threads > 1 and s.transposed:  # several tasks a thread let fast cores make up for slow ones
+        blocks = ceil_div(4 * threads, p.items * p.kv_heads * s.splits.most)
+        s = s._replace(query_block=min(s.task_panels, ceil_div(s.panels, blocks)) * s.panel_rows)
+    return _Launch(run_nest.bind(_nest(s), _ELEMENTS, threads, _workspace(s)), geometry_of(p))
 
 
 def _cost(s: Strategy, cycles: float) -> float:

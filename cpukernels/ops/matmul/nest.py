@@ -153,7 +153,7 @@ def _task(index: int, workspace: Span, nest: Nest, axes: Span, whole: Block) -> 
         # A load across two cache lines costs double. Where a column lies changes none of its bits.
         end = -address_of(part.b.data) & nest.align
         end = minimum(end // part.b.column_stride, n) if end else 0
-        while start < n:
+        while start < n:  # the columns before `end`, then the rest: two calls would compile twice
             if start < end:
                 _multiply(nest, m, end - start, k, block_at(part, 0, start), workspace)
             start, end = end, n

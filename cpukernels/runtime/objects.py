@@ -1,0 +1,130 @@
+"""Compiled code that holds the GIL and handles Python objects, as a C extension would.
+
+It is for the path that every call takes. Between two large kernels the interpreter has left the
+caches, and a line of Python then costs several times what it does in a loop.
+
+An object is its address. Fields are read from the structures that CPython's headers and NumPy's
+`ndarraytypes.h` declare; NumPy keeps its layout for all of version 2.
+"""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from cpukernels.runtime.compiled import Compiled
+from cpukernels.simd import Span, cast, span_at, traced
+from cpukernels.simd.calls import call_c
+
+_HEADER = object.__basicsize__ // 8  # words; the last is the object's type
+_DATA, _RANK, _SHAPE, _STRIDES, _BASE, _DTYPE, _FLAGS = range(_HEADER, _HEADER + 7)
+_WRITEABLE = 0x400
+_FASTCALL = 0x80
+
+
+@traced
+def _field(x: int, word: int, element: str = "int64") -> Any:
+    return span_at(x + 8 * word, element)[0]
+
+
+@traced
+def type_of(x: int) -> int:
+    """`type(x)`."""
+    return _field(x, _HEADER - 1)
+
+
+@traced
+def length_of(a_tuple: int) -> int:
+    """`len(a_tuple)`."""
+    return _field(a_tuple, _HEADER)
+
+
+@traced
+def items_of(a_tuple: int) -> Span:
+    """The objects in a tuple. The references are the tuple's."""
+    return span_at(a_tuple + tuple.__basicsize__, "int64")
+
+
+@traced
+def words_of(some_bytes: int) -> Span:
+    """The contents of a `bytes`."""
+    return span_at(some_bytes + (bytes.__basicsize__ - 1), "int64")
+
+
+@traced
+def data_of(array: int, none: int) -> int:
+    """The address of an array's first element, or 0 if `array` is the object `none`."""
+    present = cast(array != none, "int64")
+    return present * _field(array, present * _DATA)
+
+
+@traced
+def axes_of(array: int) -> tuple[int, Span, Span]:
+    """An array's rank, shape and strides."""
+    shape, strides = (span_at(_field(array, word), "int64") for word in (_SHAPE, _STRIDES))
+    return _field(array, _RANK, "int32"), shape, strides
+
+
+@traced
+def dtype_word(array: int) -> int:
+    """The kind, character, byte order and number of an array's dtype."""
+    return _field(_field(array, _DTYPE), _HEADER + 1)
+
+
+@traced
+def is_writeable(array: int) -> Any:
+    """`array.flags.writeable`."""
+    return _field(array, _FLAGS, "int32") & _WRITEABLE != 0
+
+
+@traced
+def retain(x: int) -> int:
+    """One more reference to `x`."""
+    call_c("Py_IncRef", x)
+    return x
+
+
+@traced
+def release(x: int) -> None:
+    """Give up a reference. 0 is allowed."""
+    call_c("Py_DecRef", x)
+
+
+@traced
+def call_object(function: int, arguments: int = 0, count: int = 0) -> int:
+    """A new reference to the result, or 0 after an exception. `arguments` is a C array."""
+    return call_c("PyObject_Vectorcall", function, arguments, count, 0)
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+_new_builtin = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.POINTER(_MethodDef), ctypes.py_object, ctypes.c_void_p
+)(("PyCFunction_NewEx", ctypes.pythonapi))
+
+
+class Builtin(Compiled):
+    """A function `(state, arguments, count)` that returns a new reference, or 0 to raise.
+
+    `arguments` is the address of a C array of `count` objects.
+    """
+
+    caller = "C"
+
+    @functools.cached_property
+    def _definition(self) -> _MethodDef:
+        name, address = self.function.__name__.encode(), self.load(int, int, int)[1]
+        definition = _MethodDef(name, address, _FASTCALL)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # a builtin reads it as it dies
+        return definition
+
+    def bind(self, *state: Any) -> Callable[..., Any]:
+        """A builtin for Python, whose `state` is this tuple."""
+        return _new_builtin(self._definition, state, None)
