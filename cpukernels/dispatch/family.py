@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter, is_
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -13,7 +14,7 @@ import numpy as np
 from cpukernels.dispatch.algorithm import Algorithm, P, Plan, Schedule, choose
 from cpukernels.dispatch.profiling import record
 from cpukernels.dispatch.settings import Settings, changed_settings, current_settings
-from cpukernels.dispatch.shortcuts import Shortcut, hazards_of, runner
+from cpukernels.dispatch.shortcuts import Shortcut, Shortcuts, hazards_of
 from cpukernels.dispatch.signature import OPERATORS, Signature, signature_of
 from cpukernels.dispatch.tunings import Key, key_for, store
 from cpukernels.runtime.arrays import (
@@ -24,7 +25,7 @@ from cpukernels.runtime.arrays import (
     intake,
     same_view,
 )
-from cpukernels.runtime.kernel import Launch
+from cpukernels.runtime.kernel import MOST_ARRAYS, Launch
 from cpukernels.runtime.pool import pool
 from cpukernels.runtime.results import maker
 
@@ -79,7 +80,7 @@ class Family(Generic[P]):
         self.op, self.table, self._optional = op, table, optional
         self._analyse, self._in_place, self._any_strides = analyse, in_place, any_strides
         self._calls: dict[Any, _Bound] = {}
-        self._shortcuts: dict[Any, Shortcut] = {}  # to those calls
+        self._shortcuts = Shortcuts()  # to those calls
         # Takes a tuple of array-likes or None, a hashable tuple of options, `out` and `algo`.
         self.run: Callable[[Inputs, tuple[Any, ...], Any, Any], Any] = self._run_first
         _families.add(self)
@@ -127,7 +128,7 @@ class Family(Generic[P]):
     def _run_first(self, inputs: Inputs, options: tuple[Any, ...], out: Any, algo: Any) -> Any:
         """Neither `explain` nor a mistake compiles anything."""
         result = self._run_slowly(inputs, options, out, algo, None)
-        self.run = runner(self._shortcuts, self._run_slowly)
+        self.run = self._shortcuts.runner(self._run_slowly)
         return result
 
     def _run_slowly(
@@ -181,7 +182,10 @@ class Family(Generic[P]):
                 make = maker(bound.result)
             else:
                 hazards = hazards_of(inputs, out, self._in_place)
-        _remember(self._shortcuts, key, Shortcut(bound.call, launch, make, hazards))
+        leading: tuple[Any, ...] = ()
+        if type(launch) is partial and not launch.keywords and len(launch.args) < MOST_ARRAYS:
+            launch, leading = launch.func, launch.args
+        _remember(self._shortcuts.table, key, Shortcut(bound.call, launch, leading, make, hazards))
 
     def _into_out(self, call: Call, in_out: bool, options: tuple[Any, ...], algo: Any) -> Call:
         """Write straight into `out` where that is safe, and else through a new array."""

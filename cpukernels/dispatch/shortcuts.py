@@ -1,7 +1,11 @@
 """The way that a repeated call takes: one look-up, one allocation and one launch, all compiled.
 
-A call is known by its options, its settings, and a fingerprint: the types, dtypes, shapes and
-strides of its arrays. That tells apart the dtypes that have kernels, but not two exotic ones.
+A call is known by a fingerprint of its arrays (types, dtypes, shapes and strides) and by its
+context: options, `algo`, settings and threads. The fingerprint tells apart the dtypes that have
+kernels, but not two exotic ones.
+
+Hashing the context would be a third of a small call, and it is mostly the very same objects each
+time. So before the table stands a list of recent calls, which compares only their addresses.
 """
 
 import struct
@@ -22,29 +26,38 @@ from cpukernels.runtime.objects import (
     is_writeable,
     items_of,
     length_of,
+    list_items_of,
+    new_bytes,
+    new_tuple,
     release,
     retain,
     type_of,
     words_of,
 )
 from cpukernels.runtime.pool import pool
+from cpukernels.runtime.tasks import THREADS
 from cpukernels.simd import Span, address_of, inline, span_at, stack
 from cpukernels.simd.calls import call_c
 
 _ROOM, _LARGEST = 400, 3 + 2 * 64  # words in a fingerprint, and for an array with 64 axes
+_ARGUMENTS = 2 * MOST_ARRAYS  # leading ones, inputs and a result
+_SLOT_BITS = 8
+_MIX = 0x5851F42D4C957F2D  # any odd number with well-mixed bits
 
 
 class Shortcut(NamedTuple):
-    """How to repeat a call. With `make` or `hazards`, one result is written by `launch`."""
+    """How to repeat a call. With `make` or `hazards`, it is `launch(*leading, *inputs, result)`."""
 
     call: Callable[[tuple[Any, ...], Any], Any]  # of the inputs and `out`; it serves every case
     launch: Launch
+    leading: tuple[Any, ...]
     make: Callable[[], Array] | None  # a new result
     hazards: bytes | None  # for `out`; see `hazards_of`
 
 
-_CALL, _LAUNCH, _MAKE, _HAZARDS = range(4)
-_TABLE, _MISSED, _NDARRAY, _TUPLE, _NONE, _SETTINGS, _KEY, _POOL, _THREADS = range(9)
+_CALL, _LAUNCH, _LEADING, _MAKE, _HAZARDS = range(5)
+_INPUTS, _OPTIONS, _OUT, _ALGO = range(4)
+_TABLE, _RECENT, _MISSED, _BOARD, _NDARRAY, _TUPLE, _NONE, _SETTINGS, _KEY = range(9)
 
 
 def hazards_of(inputs: tuple[Any, ...], out: Array, in_place: Container[int]) -> bytes:
@@ -70,15 +83,18 @@ def _reach(x: Array) -> tuple[int, int]:
 
 
 @inline
-def _key(state: Span, inputs: int, options: int, out: int, algo: int) -> int:
-    """A new tuple, or 0 if there are too many arrays or no memory."""
-    if type_of(inputs) != state[_TUPLE] or length_of(inputs) >= MOST_ARRAYS:
+def _fingerprint(state: Span, given: Span, words: Span) -> int:
+    """Write it, and return its length: 0 if there are too many arrays or options."""
+    inputs, options, used = given[_INPUTS], given[_OPTIONS], 1
+    if type_of(inputs) != state[_TUPLE] or type_of(options) != state[_TUPLE]:
         return 0
-    words, used = stack("int64", _ROOM), 0
+    if length_of(inputs) >= MOST_ARRAYS:
+        return 0
+    words[0] = span_at(data_of(state[_BOARD], 0), "int64")[THREADS]
     for position in range(length_of(inputs) + 1):
-        if used + _LARGEST > _ROOM:
+        if used + _LARGEST + length_of(options) + 3 > _ROOM:
             return 0
-        x = items_of(inputs)[position - 1] if position else out
+        x = items_of(inputs)[position - 1] if position else given[_OUT]
         words[used] = type_of(x)
         used += 1
         if type_of(x) == state[_NDARRAY]:
@@ -88,19 +104,61 @@ def _key(state: Span, inputs: int, options: int, out: int, algo: int) -> int:
             for axis in range(rank):
                 words[used], words[used + 1] = shape[axis], strides[axis]
                 used += 2
-    key = call_c("PyTuple_New", 5)
-    if key:
-        items, settings = items_of(key), stack("int64", 1)
-        call_c("PyContextVar_Get", state[_SETTINGS], 0, address_of(settings))
-        items[0] = call_c("PyBytes_FromStringAndSize", address_of(words), 8 * used)
-        items[1], items[2] = retain(options), retain(algo)
-        items[3] = call_c("PyObject_GetAttr", settings[0], state[_KEY])
-        items[4] = call_c("PyObject_GetAttr", state[_POOL], state[_THREADS])
-        release(settings[0])
-        if not items[0]:
-            release(key)
-            key = 0
-    return key
+    return used
+
+
+@inline
+def _with_addresses(words: Span, used: int, given: Span, settings: int) -> tuple[int, int]:
+    """Append the context's addresses. Return the new length, and a slot among the recent calls."""
+    count, mixed = length_of(given[_OPTIONS]), 0
+    for i in range(count):
+        words[used + i] = items_of(given[_OPTIONS])[i]
+    used += count + 3
+    words[used - 3], words[used - 2], words[used - 1] = count, given[_ALGO], settings
+    for i in range(used):
+        mixed = (mixed << 5) - mixed + words[i]
+    return used, (mixed * _MIX >> 64 - _SLOT_BITS) & (1 << _SLOT_BITS) - 1
+
+
+@inline
+def _holds(some_bytes: int, words: Span, count: int) -> bool:
+    if length_of(some_bytes) != 8 * count:
+        return False
+    differences = 0
+    for i in range(count):
+        differences |= words_of(some_bytes)[i] ^ words[i]
+    return differences == 0
+
+
+@inline
+def _find(state: Span, given: Span) -> tuple[int, int]:
+    """New references to the call's shortcut, and to its key if that was made. Either may be 0."""
+    words, found = stack("int64", _ROOM), stack("int64", 1)
+    arrays = _fingerprint(state, given, words)
+    if not arrays:
+        return 0, 0
+    call_c("PyContextVar_Get", state[_SETTINGS], 0, address_of(found))
+    settings, options, algo = found[0], given[_OPTIONS], given[_ALGO]
+    used, slot = _with_addresses(words, arrays, given, settings)
+    recent = list_items_of(state[_RECENT])[slot]
+    if recent != state[_NONE] and _holds(items_of(recent)[0], words, used):
+        shortcut = retain(items_of(recent)[1])
+        release(settings)
+        return shortcut, 0
+    name = call_c("PyObject_GetAttr", settings, state[_KEY])
+    key = new_tuple(new_bytes(words, arrays), retain(options), retain(algo), name)
+    shortcut = retain(call_c("PyDict_GetItemWithError", state[_TABLE], key)) if key else 0
+    if shortcut:  # an entry keeps its objects alive, so that no others get their addresses
+        known = new_bytes(words, used)
+        recent = new_tuple(known, retain(shortcut), retain(options), retain(algo), retain(settings))
+        if recent:
+            call_c("PyList_SetItem", state[_RECENT], slot, recent)
+    release(settings)
+    if call_c("PyErr_Occurred"):  # an option is unhashable, which the checks will name
+        call_c("PyErr_Clear")
+        release(key)
+        key = 0
+    return shortcut, key
 
 
 @inline
@@ -115,7 +173,7 @@ def _is_free(out: int, inputs: int, hazards: Span, none: int) -> bool:
 
 @inline
 def _take(shortcut: Span, inputs: int, out: int, none: int) -> int:
-    arrays, count, hazards = stack("int64", MOST_ARRAYS), length_of(inputs), shortcut[_HAZARDS]
+    arrays, hazards = stack("int64", _ARGUMENTS), shortcut[_HAZARDS]
     if shortcut[_MAKE] != none:
         result = call_object(shortcut[_MAKE])
     elif hazards != none and _is_free(out, inputs, words_of(hazards), none):
@@ -123,14 +181,17 @@ def _take(shortcut: Span, inputs: int, out: int, none: int) -> int:
     else:
         arrays[0], arrays[1] = inputs, out
         return call_object(shortcut[_CALL], address_of(arrays), 2)
-    if result:
-        for i in range(count):
-            arrays[i] = items_of(inputs)[i]
-        arrays[count] = result
-        launched = call_object(shortcut[_LAUNCH], address_of(arrays), count + 1)
-        release(launched if launched else result)
-        result = result if launched else 0
-    return result
+    if not result:
+        return 0
+    count = 0
+    for group in (shortcut[_LEADING], inputs):
+        for i in range(length_of(group)):
+            arrays[count] = items_of(group)[i]
+            count += 1
+    arrays[count] = result
+    launched = call_object(shortcut[_LAUNCH], address_of(arrays), count + 1)
+    release(launched if launched else result)
+    return result if launched else 0
 
 
 @Builtin
@@ -139,27 +200,36 @@ def _run(state: int, arguments: int, count: int) -> int:
         call_c("PyErr_BadArgument")
         return 0
     own, given = items_of(state), span_at(arguments, "int64")
-    key = _key(own, given[0], given[1], given[2], given[3])
-    shortcut = call_c("PyDict_GetItemWithError", own[_TABLE], key) if key else 0
+    shortcut, key = _find(own, given)
     if shortcut:
-        retain(shortcut)  # another thread may clear the table
-        result = _take(items_of(shortcut), given[0], given[2], own[_NONE])
+        result = _take(items_of(shortcut), given[_INPUTS], given[_OUT], own[_NONE])
         release(shortcut)
     else:
-        longer, hashable = stack("int64", 5), call_c("PyErr_Occurred") == 0
-        call_c("PyErr_Clear")
+        longer = stack("int64", 5)
         for i in range(4):
             longer[i] = given[i]
-        longer[4] = key if key != 0 and hashable else own[_NONE]
+        longer[4] = key if key else own[_NONE]
         result = call_object(own[_MISSED], address_of(longer), 5)
-    release(key)
+    if key:
+        release(key)
     return result
 
 
-def runner(table: dict[Any, Shortcut], missed: Callable[..., Any]) -> Callable[..., Any]:
-    """A function of (inputs, options, out, algo).
+class Shortcuts:
+    """Those of one family."""
 
-    A call that is not in the table goes to `missed`, with one more argument: its key, or None.
-    """
-    constants = np.ndarray, tuple, None, SETTINGS, "shortcut_key", pool, "threads"
-    return _run.bind(table, missed, *constants)
+    def __init__(self) -> None:
+        self.table: dict[Any, Shortcut] = {}
+        self._recent: list[Any] = [None] * (1 << _SLOT_BITS)
+
+    def runner(self, missed: Callable[..., Any]) -> Callable[..., Any]:
+        """A function of (inputs, options, out, algo).
+
+        A call that is not in the table goes to `missed` with one more argument: its key, or None.
+        """
+        constants = pool.board, np.ndarray, tuple, None, SETTINGS, "shortcut_key"
+        return _run.bind(self.table, self._recent, missed, *constants)
+
+    def clear(self) -> None:
+        self.table.clear()
+        self._recent[:] = [None] * len(self._recent)

@@ -9,11 +9,12 @@ An object is its address. Fields are read from the structures that CPython's hea
 
 import ctypes
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 from cpukernels.runtime.compiled import Compiled
-from cpukernels.simd import Span, cast, span_at, traced
+from cpukernels.simd import Span, address_of, cast, select, span_at, traced, when
 from cpukernels.simd.calls import call_c
 
 _HEADER = object.__basicsize__ // 8  # words; the last is the object's type
@@ -34,15 +35,21 @@ def type_of(x: int) -> int:
 
 
 @traced
-def length_of(a_tuple: int) -> int:
-    """`len(a_tuple)`."""
-    return _field(a_tuple, _HEADER)
+def length_of(x: int) -> int:
+    """`len(x)`, for a tuple or a `bytes`."""
+    return _field(x, _HEADER)
 
 
 @traced
 def items_of(a_tuple: int) -> Span:
     """The objects in a tuple. The references are the tuple's."""
     return span_at(a_tuple + tuple.__basicsize__, "int64")
+
+
+@traced
+def list_items_of(a_list: int) -> Span:
+    """The objects in a list, until it next changes."""
+    return span_at(_field(a_list, _HEADER + 1), "int64")
 
 
 @traced
@@ -79,7 +86,7 @@ def is_writeable(array: int) -> Any:
 
 @traced
 def retain(x: int) -> int:
-    """One more reference to `x`."""
+    """One more reference to `x`. 0 is allowed."""
     call_c("Py_IncRef", x)
     return x
 
@@ -88,6 +95,26 @@ def retain(x: int) -> int:
 def release(x: int) -> None:
     """Give up a reference. 0 is allowed."""
     call_c("Py_DecRef", x)
+
+
+@traced
+def new_tuple(*references: int) -> int:
+    """It takes the references over. Like each of them, it is 0 if memory ran out."""
+    made = call_c("PyTuple_New", len(references))
+    complete = functools.reduce(operator.and_, (each != 0 for each in (made, *references)))
+    with when(complete):
+        for i, each in enumerate(references):
+            items_of(made)[i] = each
+    with when(~complete):
+        for each in (made, *references):
+            release(each)
+    return select(complete, made, 0)
+
+
+@traced
+def new_bytes(words: Span, count: int) -> int:
+    """A `bytes` of so many words, or 0 if memory ran out."""
+    return call_c("PyBytes_FromStringAndSize", address_of(words), 8 * count)
 
 
 @traced

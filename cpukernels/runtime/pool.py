@@ -61,15 +61,23 @@ def worker_loop() -> Callable[..., None]:
 
 class _Pool:
     def __init__(self) -> None:
+        self.board = aligned_empty(8 * tasks.BOARD_CELLS).view("int64")
+        self.board_address: int = self.board.ctypes.data
         self.threads = _default_threads()
-        self._board = aligned_empty(8 * tasks.BOARD_CELLS).view("int64")
-        self.board_address: int = self._board.ctypes.data
         self.reset()
+
+    @property
+    def threads(self) -> int:
+        return self.board.item(tasks.THREADS)
+
+    @threads.setter
+    def threads(self, count: int) -> None:
+        self.board[tasks.THREADS] = count
 
     def reset(self) -> None:
         """Start with no workers, as a forked child must."""
-        self._board[:] = 0
-        self._board[tasks.YIELD] = _yield_address()
+        self.board[: tasks.THREADS] = 0
+        self.board[tasks.YIELD] = _yield_address()
         self._hiring = threading.Lock()
         self._workers: list[threading.Thread] = []
         self._alarms: list[threading.Lock] = []
@@ -83,7 +91,7 @@ class _Pool:
         """
         if workers > len(self._alarms):
             self._hire(workers)
-        self._board[tasks.RUNG] = workers
+        self.board[tasks.RUNG] = workers
         for alarm in self._alarms[:workers]:
             if alarm.locked():
                 try:  # noqa: SIM105 (`suppress` costs a third of a microsecond)
@@ -95,9 +103,9 @@ class _Pool:
         serve = worker_loop()
         with self._hiring:
             patience = self._patience(serve)
-            while len(self._alarms) < workers and not self._board[tasks.STOP]:
+            while len(self._alarms) < workers and not self.board[tasks.STOP]:
                 number, alarm = len(self._alarms) + 1, threading.Lock()
-                shift = functools.partial(serve, number, patience, self._board)
+                shift = functools.partial(serve, number, patience, self.board)
                 worker = threading.Thread(
                     None, self._work, f"cpukernels-{number}", (shift, alarm), daemon=True
                 )
@@ -113,19 +121,19 @@ class _Pool:
         spins, fastest = 1000, float("inf")
         for _ in range(3):
             start = time.perf_counter()
-            serve(tasks.MAX_THREADS, spins, self._board)  # as a thread that no job admits
+            serve(tasks.MAX_THREADS, spins, self.board)  # as a thread that no job admits
             fastest = min(fastest, time.perf_counter() - start)
         return max(int(spins * _SPIN_SECONDS / max(fastest, 2e-6)), spins)
 
     def _work(self, shift: Callable[[], None], alarm: threading.Lock) -> None:
-        while alarm.acquire() and not self._board[tasks.STOP]:
-            self._board[tasks.RUNG] = 0
+        while alarm.acquire() and not self.board[tasks.STOP]:
+            self.board[tasks.RUNG] = 0
             shift()
 
     def stop(self) -> None:
         """Get the workers out of compiled code before the interpreter frees it."""
         with self._hiring:
-            self._board[tasks.STOP] = 1
+            self.board[tasks.STOP] = 1
         self.wake(len(self._alarms))
         for worker in self._workers:
             worker.join(timeout=0.1)

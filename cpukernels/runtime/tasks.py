@@ -29,6 +29,7 @@ from cpukernels.simd.calls import call_c, make_task, run_task
 TICKET, ENTRY, ARGUMENTS, FIRST, YIELD, STOP = range(6)
 UNFINISHED, TAKEN, BOARD_CELLS = 16, 32, 64
 RUNG = 48  # this many workers need no waking; see `pool.wake`
+THREADS = 49  # the most that a call may use, unless `config` says otherwise
 
 _BITS = 26
 _MASK = (1 << _BITS) - 1

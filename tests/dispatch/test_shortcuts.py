@@ -6,14 +6,15 @@ import weakref
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_limits
 
 import cpukernels as ck
-from cpukernels.dispatch.shortcuts import Shortcut, hazards_of, runner
+from cpukernels.dispatch.shortcuts import Shortcut, Shortcuts, hazards_of
 from cpukernels.simd import ELEMENTS
 
 
 def key_of(inputs, out=None, options=()):
-    return runner({}, lambda *arguments: arguments[-1])(inputs, options, out, None)
+    return Shortcuts().runner(lambda *arguments: arguments[-1])(inputs, options, out, None)
 
 
 def test_a_key_tells_apart_whatever_a_plan_depends_on():
@@ -43,18 +44,40 @@ def test_some_calls_have_no_key():
 @pytest.mark.parametrize("in_place", [(), (0,)])
 @pytest.mark.parametrize(("step", "out_step"), [(1, 1), (-1, -1), (1, -2), (3, 1)])
 def test_out_is_written_directly_only_if_it_lies_apart(step, out_step, in_place):
-    memory, table = np.zeros(60), {}
-    x, run = memory[30::step][:4], runner(table, None)
+    memory = np.zeros(60)
+    x = memory[30::step][:4]
     for start in range(10, 50):
-        out = memory[start::out_step][:4]
-        hazards, launched = hazards_of((None, x), out, [1 + i for i in in_place]), []
-        shortcut = Shortcut(
-            lambda *_: None, lambda *all, to=launched: to.append(all), None, hazards
+        out, known, launched = memory[start::out_step][:4], Shortcuts(), []
+        hazards = hazards_of((None, x), out, [1 + i for i in in_place])
+        launch = lambda into, *arrays: into.append(arrays)  # noqa: E731
+        known.table[key_of((None, x), out)] = Shortcut(
+            lambda *_: 0, launch, (launched,), None, hazards
         )
-        table[key_of((None, x), out)] = shortcut
+        run = known.runner(None)
         run((None, x), (), out, None)
         same = bool(in_place) and start == 30 and step == out_step
         assert len(launched) == (same or not np.may_share_memory(x, out))
+
+
+def test_an_option_at_a_dead_ones_address_is_not_taken_for_it():
+    x = np.ones((1, 4), np.float32)
+    for trial in range(600):
+        eps = float(trial % 3)
+        assert ck.rms_norm(x, eps=eps + 0.0)[0, 0] == pytest.approx((1 + eps) ** -0.5)
+
+
+def test_a_shortcut_holds_only_for_its_settings_threads_and_time():
+    known, x = Shortcuts(), np.zeros(3)
+    run, threads = known.runner(lambda *_: "missed"), ck.get_num_threads()
+    known.table[key_of((x,))] = Shortcut(lambda *_: "taken", None, (), None, None)
+    outcomes = [run((x,), (), None, None), run((x,), (), None, None), run((x,), (), None, "naive")]
+    for context in (ck.profile(), ck.config(workspace_limit=1), threadpool_limits(threads + 1)):
+        with context:
+            outcomes.append(run((x,), (), None, None))
+    outcomes.append(run((x,), (), None, None))
+    known.clear()
+    outcomes.append(run((x,), (), None, None))
+    assert outcomes == ["taken"] * 2 + ["missed"] * 4 + ["taken", "missed"]
 
 
 def test_no_reference_is_leaked_or_lost():

@@ -108,7 +108,7 @@ def test_remembered_calls_are_bounded(monkeypatch):
     monkeypatch.setattr(family, "_REMEMBERED", 8)
     for n in range(1, 30):
         assert ck.matmul(np.ones((1, n), "f4"), np.ones((n, 13), "f4"))[0, 0] == n
-    assert max(len(MATMUL._calls), len(MATMUL._shortcuts)) <= 8
+    assert max(len(MATMUL._calls), len(MATMUL._shortcuts.table)) <= 8
 
 
 def test_a_remembered_call_still_checks_out():
