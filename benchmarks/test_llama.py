@@ -14,12 +14,16 @@ from benchmarks.models.llama import DEFAULT, Llama, perplexity
 from benchmarks.models.llama_files import write_gguf
 from cpukernels.bench.case import OURS, Case
 from cpukernels.bench.timing import race
-from cpukernels.runtime.compiled import Compiled
+from cpukernels.runtime.kernel import Kernel
+from cpukernels.runtime.objects import Builtin, call_object, data_of, items_of
+from cpukernels.simd import address_of, span_at, stack
+from cpukernels.simd.calls import call_c
 from tests.support.checks import run_python
 
 KINDS = ("Q8_0", "Q4_0", "Q4_K_M", "BF16")
 PASSAGE = (Path(__file__).parent / "models" / "passage.txt").read_text()
 PROMPT, DECODED = 128, 8  # tokens
+MONOTONIC = getattr(time, "CLOCK_MONOTONIC", 0)
 
 
 @pytest.fixture(scope="session")
@@ -115,32 +119,34 @@ def test_perplexity_of_each_format(note, tokens):
     assert max(found.values()) < 2.5 * found["float32"]  # mxfp4 about doubles it
 
 
-@pytest.mark.parametrize("format", ["q8_0", "q4_0"])
-def test_time_outside_compiled_code(note, monkeypatch, tokens, threads, format):
-    """An upper bound, since the clock around each kernel counts as outside."""
-    inside, shares, entry_point = [0.0], [], Compiled.entry_point
+@Builtin
+def _timed(state, arrays, count):
+    """Adds a launch's nanoseconds to a total. Python would add as much as it measures."""
+    launch, total, clock = items_of(state)[0], items_of(state)[1], stack("int64", 4)
+    call_c("clock_gettime", MONOTONIC, address_of(clock))
+    result = call_object(launch, arrays, count)
+    call_c("clock_gettime", MONOTONIC, address_of(clock + 2))
+    span_at(data_of(total, 0), "int64")[0] += (clock[2] - clock[0]) * 10**9 + clock[3] - clock[1]
+    return result
 
-    def timed_entry_point(compiled, *outlines):
-        entry, clock = entry_point(compiled, *outlines), time.perf_counter
 
-        def timed(*arguments):
-            start = clock()
-            entry(*arguments)
-            inside[0] += clock() - start
-
-        return entry if compiled.function.__name__ == "serve" else timed
+@pytest.mark.skipif(not hasattr(time, "CLOCK_MONOTONIC"), reason="it reads the POSIX clock")
+@pytest.mark.parametrize("format", ["q8_0", "q4_0", "bfloat16"])
+def test_time_outside_kernels(note, monkeypatch, tokens, threads, format):
+    """The model's Python, the operators' checks, and dispatch."""
+    inside, shares, bind = np.zeros(1, np.int64), [], Kernel.bind
 
     def decode():
-        start, inside[0] = time.perf_counter(), 0.0
+        start, inside[0] = time.perf_counter_ns(), 0
         step()
-        shares.append(1 - inside[0] / (time.perf_counter() - start))
+        shares.append(1 - inside[0] / (time.perf_counter_ns() - start))
 
-    monkeypatch.setattr(Compiled, "entry_point", timed_entry_point)
+    monkeypatch.setattr(Kernel, "bind", lambda *arguments: _timed.bind(bind(*arguments), inside))
     with ck.config(threads=threads, workspace_limit=id(inside)):  # a setting that no plan has yet
         step = stepper(our_reader(Llama(format=format)), tokens, "decode")
         step()
         race({OURS: decode})
-    note(f"SmolLM2 {format}, threads={threads}: {np.median(shares):.1%} of decoding is in Python")
+    note(f"SmolLM2 {format}, threads={threads}: {np.median(shares):.1%} is outside kernels")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

@@ -50,10 +50,31 @@ class Layer(NamedTuple):
     down: ck.Packed
 
 
-def _project(x: Array, parts: list[ck.Packed]) -> Array:
+class Room(NamedTuple):
+    """The activations, and views of them. All layers, and all steps of decoding, share these."""
+
+    x: Array
+    normed: Array
+    qkv: Array
+    q: Array  # this and the next three are (heads, tokens, head size)
+    qk: Array
+    kv: Array
+    attended: Array
+    mixed: Array
+    both: Array
+    gate: Array
+    up: Array
+    gated: Array
+
+
+def _project(x: Array, parts: list[ck.Packed], out: Array) -> None:
     if len(parts) == 1:
-        return ck.linear(x, parts[0])
-    return ck.concatenate([ck.linear(x, each) for each in parts], 1)
+        ck.linear(x, parts[0], out=out)
+        return
+    end = 0
+    for part in parts:
+        start, end = end, end + part.shape[0]
+        ck.linear(x, part, out=out[:, start:end])
 
 
 class Llama:
@@ -93,8 +114,18 @@ class Llama:
         ]
         self.context, self.length = min(context, self.settings["context"]), 0
         self.head_size = self.layers[0].output.shape[1] // self.settings["heads"]
-        shape = 2, len(self.layers), self.settings["kv_heads"], self.context, self.head_size
-        self.cache = np.empty(shape, np.float32)  # keys and values
+        shape = len(self.layers), 2 * self.settings["kv_heads"], self.context, self.head_size
+        self.cache = np.empty(shape, np.float32)  # the heads of the keys, then of the values
+        self._room = self._room_for(1)
+
+    def _room_for(self, tokens: int) -> Room:
+        heads, kv_heads, wide = (self.settings[x] for x in ("heads", "kv_heads", "hidden"))
+        size, model = self.head_size, len(self.norm)
+        widths = model, model, (heads + 2 * kv_heads) * size, heads * size, 2 * wide, wide
+        x, normed, qkv, mixed, both, gated = (np.empty((tokens, n), np.float32) for n in widths)
+        split, attended = (each.reshape(tokens, -1, size).swapaxes(0, 1) for each in (qkv, mixed))
+        views = split[:heads], split[:-kv_heads], split[heads:], attended
+        return Room(x, normed, qkv, *views, mixed, both, both[:, :wide], both[:, wide:], gated)
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -105,23 +136,21 @@ class Llama:
         count, start, end = len(tokens), self.length, self.length + len(tokens)
         if not start < end <= self.context:
             raise ValueError(f"the model takes 1 to {self.context} tokens, got {end}")
-        heads, kv_heads, wide = (self.settings[x] for x in ("heads", "kv_heads", "hidden"))
-        eps, base, positions = (
-            self.settings["eps"],
-            self.settings["rope_base"],
-            np.arange(start, end),
-        )
-        keys, values = self.cache[:, :, :, :end]
-        x = ck.take(self.embedding, tokens, axis=0)
-        for layer, k, v in zip(self.layers, keys, values, strict=True):
-            qkv = _project(ck.rms_norm(x, layer.attention_norm, eps=eps), layer.qkv)
-            qkv = qkv.reshape(count, -1, self.head_size).swapaxes(0, 1)
-            qk = ck.rope(qkv[:-kv_heads], positions, base=base, interleaved=self.interleaved)
-            k[:, start:], v[:, start:] = qk[heads:], qkv[-kv_heads:]
-            mixed = ck.attention(qk[:heads], k, v, causal=True).swapaxes(0, 1).reshape(count, -1)
-            x = ck.linear(mixed, layer.output, residual=x)
-            both = _project(ck.rms_norm(x, layer.ffn_norm, eps=eps), layer.gate_up)
-            x = ck.linear(ck.swiglu(both[:, :wide], both[:, wide:]), layer.down, residual=x)
+        if count != len(self._room.x):
+            self._room = self._room_for(count)
+        x, normed, qkv, q, qk, kv, attended, mixed, both, gate, up, gated = self._room
+        eps, base, kv_heads = (self.settings[name] for name in ("eps", "rope_base", "kv_heads"))
+        positions, seen = np.arange(start, end), self.cache[:, :, :end]
+        caches = seen[:, :kv_heads], seen[:, kv_heads:], seen[:, :, start:]
+        x[...] = ck.take(self.embedding, tokens, axis=0)
+        for layer, k, v, latest in list(zip(self.layers, *caches, strict=True)):
+            _project(ck.rms_norm(x, layer.attention_norm, eps=eps, out=normed), layer.qkv, qkv)
+            ck.rope(qk, positions, base=base, interleaved=self.interleaved, out=qk)
+            latest[...] = kv
+            ck.attention(q, k, v, causal=True, out=attended)
+            ck.linear(mixed, layer.output, residual=x, out=x)
+            _project(ck.rms_norm(x, layer.ffn_norm, eps=eps, out=normed), layer.gate_up, both)
+            ck.linear(ck.swiglu(gate, up, out=gated), layer.down, residual=x, out=x)
         self.length = end
         return ck.rms_norm(x, self.norm, eps=eps)
 
