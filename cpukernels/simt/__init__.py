@@ -14,11 +14,11 @@ from cpukernels.simt.errors import CompileError, KernelError
 from cpukernels.simt.installing import install
 from cpukernels.simt.kernel import run
 from cpukernels.simt.report import Finding, Report
+from cpukernels.simt.residency import occupancy
 from cpukernels.simt.settings import config, record
 
 if TYPE_CHECKING:
     from cpukernels.simt import kernels, tile, wmma
-    from cpukernels.simt.residency import occupancy
     from cpukernels.simt.tuning import autotune
 
 __all__ = [
@@ -38,18 +38,11 @@ __all__ = [
     "wmma",
 ]
 
-# Loaded on first use: each name's module, and whether the name means the module itself.
-_LAZY = {
-    "autotune": ("tuning", False),
-    "occupancy": ("residency", False),
-    "kernels": ("kernels", True),
-    "tile": ("tile", True),
-    "wmma": ("wmma", True),
-}
-
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = importlib.import_module(f"{__name__}.{_LAZY[name][0]}")
-    return module if _LAZY[name][1] else getattr(module, name)
+    """These are loaded on first use."""
+    if name in ("kernels", "tile", "wmma"):
+        return importlib.import_module(f"{__name__}.{name}")
+    if name == "autotune":
+        return importlib.import_module(f"{__name__}.tuning").autotune
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

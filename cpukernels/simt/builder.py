@@ -151,6 +151,16 @@ class Builder:
         operands = list(map(self.cast, args, signature[1:]))
         return self.compute(name, function, operands, signature[0], flops)
 
+    def require(self, test: Rule, args: Sequence[Number], message: str) -> None:
+        """Raise ValueError from the launch unless `test(*args)` holds in every lane."""
+        site = self.site
+
+        def run(group: Any, *values: Any) -> None:
+            if not np.all(test(*values)):
+                raise ValueError(f"{site.file}:{site.line}: {message}\n    {site.text}")
+
+        self.emit("require", run, args)
+
     def allocate(self, key: Any, allocation: Allocation) -> Const:
         """The number of the memory that `key` names."""
         if key not in self._allocations:

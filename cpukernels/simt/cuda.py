@@ -16,7 +16,7 @@ from cpukernels.simt.host import (
     select_device,
     synchronize,
 )
-from cpukernels.simt.intrinsics import arrays as _arrays
+from cpukernels.simt.intrinsics import spaces as _spaces
 from cpukernels.simt.intrinsics import threads as _threads
 from cpukernels.simt.intrinsics import vectors as _vectors
 from cpukernels.simt.intrinsics.atomics import atomic
@@ -62,9 +62,9 @@ from cpukernels.simt.intrinsics.warp import (
 from cpukernels.simt.kernel import jit
 from cpukernels.simt.kernel import no_compiler as _no_compiler
 
-shared = SimpleNamespace(array=_arrays.shared_array)
-local = SimpleNamespace(array=_arrays.local_array)
-const = SimpleNamespace(array_like=_arrays.array_like)
+shared = SimpleNamespace(array=_spaces.shared_array)
+local = SimpleNamespace(array=_spaces.local_array)
+const = SimpleNamespace(array_like=_spaces.array_like)
 cg = SimpleNamespace(this_grid=_threads.this_grid)
 globals().update(_vectors.CONSTRUCTORS)
 

@@ -44,6 +44,8 @@ class Frame:
 
 
 class Expressions(Flow):
+    """`visit` finds each method by the name of its node."""
+
     frames: list[Frame]
 
     def inline(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cpukernels.simt import settings
-from cpukernels.simt.device import find_device
 from cpukernels.simt.device_array import DeviceNDArray, order_of
 
 
@@ -68,7 +67,7 @@ class GPU(contextlib.nullcontext[None]):
 
     def __init__(self) -> None:
         super().__init__()
-        device = find_device(settings.current().device)
+        device = settings.current().device
         self.name = f"Simulated {device.name}".encode()
         self.compute_capability = device.compute_capability
         self.WARP_SIZE, self.MULTIPROCESSOR_COUNT = device.warp_size, device.multiprocessors

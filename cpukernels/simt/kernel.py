@@ -4,20 +4,20 @@ import functools
 import inspect
 import operator
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from types import FunctionType
-from typing import Any
+from typing import Any, overload
 
 from numba.core import types
 
 from cpukernels.simt import counters, races, settings, undefined  # noqa: F401 (observers)
 from cpukernels.simt.arguments import Arguments, declared_type, parameter
 from cpukernels.simt.builder import Builder
-from cpukernels.simt.device import Device, Dim3, find_device
+from cpukernels.simt.device import DeviceLike, Dim3, find_device
 from cpukernels.simt.errors import KernelError, KernelWarning
 from cpukernels.simt.launch import Launch
 from cpukernels.simt.lowering import lower
-from cpukernels.simt.observer import OBSERVERS, Observer
+from cpukernels.simt.observer import OBSERVERS
 from cpukernels.simt.program import Program
 from cpukernels.simt.promotion import parse_signature
 from cpukernels.simt.report import Report
@@ -48,8 +48,7 @@ class Kernel:
         for kinds, result in [] if options.get("device") else self.declared:
             if result not in (None, types.void):
                 raise TypeError("CUDA kernel must have void return type.")
-            warp_size = find_device(settings.current().device).warp_size
-            self._program(tuple(map(declared_type, kinds)), warp_size)
+            self._program(tuple(map(declared_type, kinds)), settings.current().device.warp_size)
 
     def _program(self, kinds: tuple[Any, ...], warp_size: int) -> Program:
         def arguments(b: Builder) -> list[Any]:
@@ -106,8 +105,7 @@ class Kernel:
 
     def specialize(self, *args: Any) -> "Kernel":
         """Lower the kernel for these arguments now."""
-        warp_size = find_device(settings.current().device).warp_size
-        self._program(self._arguments(args).types, warp_size)
+        self._program(self._arguments(args).types, settings.current().device.warp_size)
         return self
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
@@ -127,6 +125,10 @@ class Kernel:
         return f"<simulated kernel {self.py_func.__qualname__}>"
 
 
+@overload
+def jit(func_or_sig: Callable[..., Any], device: bool = False, **options: Any) -> Any: ...
+@overload
+def jit(func_or_sig: Any = None, device: bool = False, **options: Any) -> Callable[[Any], Any]: ...
 def jit(func_or_sig: Any = None, device: bool = False, **options: Any) -> Any:
     """Make a kernel or a device function, as `numba.cuda.jit` does."""
     for name, value in options.items():
@@ -159,8 +161,7 @@ def run(
     block: Any,
     *args: Any,
     shared_bytes: int = 0,
-    device: str | Device | None = None,
-    observers: Iterable[type[Observer]] = (),
+    device: DeviceLike | None = None,
 ) -> Report:
     """Launch a kernel, and report its counters and its bugs instead of raising them.
 
@@ -172,10 +173,8 @@ def run(
         Host arrays are copied to the device and back.
     shared_bytes : int
         Dynamic shared memory for each block.
-    device : str
+    device : str or path
         "h100", unless `config` has chosen another.
-    observers : iterable
-        Private.
 
     Raises
     ------
@@ -208,7 +207,7 @@ def run(
         shared_bytes=operator.index(shared_bytes),
         device=chosen,
         step_limit=now.step_limit,
-        observers=[*OBSERVERS, *observers],
+        observers=OBSERVERS,
     ).run()
     arguments.copy_back(program.written)
     for reports in now.recorders:

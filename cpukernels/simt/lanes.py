@@ -133,9 +133,7 @@ class Group(dict[Number, Any]):
         for side, length in enumerate((count, size - count)):
             part, positions = Group(batch, table[2 + side, :length]), table[side, :length]
             part._warps = warps[side]
-            if (
-                16 * length < size
-            ):  # lanes that leave a loop a few at a time must keep nothing large
+            if 16 * length < size:  # a few that leave a loop must keep nothing large alive
                 part.lanes = part.lanes.copy()
             else:
                 part._origin = (self.lanes, self.warps, positions)

@@ -2,17 +2,17 @@
 
 import contextlib
 import contextvars
-import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from cpukernels.simt.device import Device, find_device
+from cpukernels.runtime.options import whole_between
+from cpukernels.simt.device import DEVICES, Device, DeviceLike, find_device
 from cpukernels.simt.report import Report
 
 
 @dataclass(frozen=True)
 class Settings:
-    device: str | Device = "h100"
+    device: Device = DEVICES["h100"]
     step_limit: int = 2**17
     on_finding: str = "raise"
     recorders: tuple[list[Report], ...] = ()
@@ -33,7 +33,7 @@ def _using(settings: Settings) -> Iterator[None]:
 
 def config(
     *,
-    device: str | Device | None = None,
+    device: DeviceLike | None = None,
     step_limit: int | None = None,
     on_finding: str | None = None,
 ) -> contextlib.AbstractContextManager[None]:
@@ -41,7 +41,7 @@ def config(
 
     Parameters
     ----------
-    device : str
+    device : str or path
         The GPU to simulate. The default is "h100".
     step_limit : int
         The trips that a `while` loop may make without any thread leaving it, before it is reported
@@ -53,9 +53,9 @@ def config(
     if device is not None:
         settings = replace(settings, device=find_device(device))
     if step_limit is not None:
-        if operator.index(step_limit) < 1:
-            raise ValueError(f"step_limit is {step_limit}: expected 1 or more")
-        settings = replace(settings, step_limit=step_limit)
+        settings = replace(
+            settings, step_limit=whole_between("config", "step_limit", step_limit, 1)
+        )
     if on_finding is not None:
         if on_finding not in ("raise", "warn", "ignore"):
             raise ValueError(f"on_finding is {on_finding!r}: expected raise, warn or ignore")

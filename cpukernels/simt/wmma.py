@@ -81,7 +81,7 @@ def _pieces(b: Builder, name: str, array: Any, row: Any, col: Any) -> tuple[list
     if not isinstance(array, arrays.Array) or len(array.shape) != 2:
         raise TypeError(f"{name} takes an array of two dimensions")
     size, site, length = _checked_dtype(name, array.dtype).itemsize, b.site, _run_length(b)
-    arrays.require(b, lambda x: x == size, array.strides[1:], f"{name} needs contiguous rows")
+    b.require(lambda x: x == size, array.strides[1:], f"{name} needs contiguous rows")
     row, col = integer(row), integer(col)
     same = [array.buffer, array.offset, row, col]
     collective(b, name, lambda g, _, *x: _check_warps(name, site, g, *x), _ALL_LANES, same, None)

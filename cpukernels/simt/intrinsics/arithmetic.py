@@ -37,9 +37,8 @@ def _floor_divide(x: Any, y: Any) -> Any:
 
 def _remainder(x: Any, y: Any) -> Any:
     if x.dtype.kind in "iu" and not y.ndim and (n := int(y)) > 0:
-        return (
-            x - x // y * y if n & n - 1 else x & n - 1
-        )  # `//` by a scalar is much faster than `%`
+        # `//` by a scalar is much faster than `%`.
+        return x - x // y * y if n & n - 1 else x & n - 1
     return x % y
 
 

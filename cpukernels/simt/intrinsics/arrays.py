@@ -1,4 +1,4 @@
-"""Arrays and records in a kernel: loads, stores, views, and the memory that a kernel declares."""
+"""Arrays and records in a kernel: loads, stores and views."""
 
 import functools
 import math
@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.simt.builder import Builder, constant, known
+from cpukernels.simt.builder import Builder, constant
 from cpukernels.simt.intrinsics.arithmetic import dtype_argument
 from cpukernels.simt.intrinsics.containers import Slice, integer, steps_between
-from cpukernels.simt.memory import Buffer, Reference, gather, locate
-from cpukernels.simt.program import Allocation, Compound, Const, DType, Number, describe
-from cpukernels.simt.registry import Intrinsic, Method, Rule, implements
+from cpukernels.simt.memory import Reference, gather, locate
+from cpukernels.simt.program import Compound, Const, DType, Number, describe
+from cpukernels.simt.registry import Method, Rule
 
 _ZERO, _ONE, _NONE = constant(0), constant(1), constant(-1)
 
@@ -36,9 +36,8 @@ class Array(Compound):
         if name in ("ndim", "itemsize"):
             return len(self.shape) if name == "ndim" else self.dtype.itemsize
         if name in ("size", "nbytes"):
-            return _product(
-                b, [*self.shape, constant(self.dtype.itemsize if name != "size" else 1)]
-            )
+            unit = _ONE if name == "size" else constant(self.dtype.itemsize)
+            return _product(b, [*self.shape, unit])
         if name == "T":
             return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
         if name in ("real", "imag") and self.dtype.kind == "c":
@@ -76,7 +75,7 @@ class Array(Compound):
 
     def _inner(self, b: Builder, dtype: DType, offset: int) -> "Array":
         """The part of each element that starts at this offset. It may itself be an array."""
-        shape, strides = _dense(dtype.shape, dtype.base.itemsize)
+        shape, strides = dense(dtype.shape, dtype.base.itemsize)
         moved = b.apply(operator.add, self.offset, constant(offset))
         return Array(
             dtype.base, self.buffer, moved, self.shape + shape, self.strides + strides, self.stray
@@ -146,7 +145,8 @@ def _product(b: Builder, factors: Sequence[Number]) -> Any:
     return functools.reduce(functools.partial(b.apply, operator.mul), factors, _ONE)
 
 
-def _dense(shape: Sequence[int], itemsize: int) -> tuple[tuple[Number, ...], tuple[Number, ...]]:
+def dense(shape: Sequence[int], itemsize: int) -> tuple[tuple[Number, ...], tuple[Number, ...]]:
+    """The shape and the strides of a C-contiguous array."""
     strides = (math.prod(shape[k + 1 :]) * itemsize for k in range(len(shape)))
     return tuple(map(constant, shape)), tuple(map(constant, strides))
 
@@ -211,24 +211,13 @@ def _fill(b: Any, target: Array, value: Any) -> None:
         extent, by_item = target.shape[0], rank == len(target.shape)
         if by_item:
             given = b.apply(len, value)
-            require(b, lambda x, y: (x == y) | (x == 1), [given, extent], "the shapes differ")
+            b.require(lambda x, y: (x == y) | (x == 1), [given, extent], "the shapes differ")
 
         def body(k: Number) -> None:
             at = b.apply(operator.mod, k, given) if by_item else None
             target.set_item(b, k, b.apply(operator.getitem, value, at) if by_item else value)
 
         b.repeat(extent, body)
-
-
-def require(b: Builder, test: Rule, args: Sequence[Number], message: str) -> None:
-    """Raise ValueError from the launch unless `test(*args)` holds in every lane."""
-    site = b.site
-
-    def run(group: Any, *values: Any) -> None:
-        if not np.all(test(*values)):
-            raise ValueError(f"{site.file}:{site.line}: {message}\n    {site.text}")
-
-    b.emit("require", run, args)
 
 
 def _view(b: Builder, array: Array, kind: Any) -> Array:
@@ -238,7 +227,7 @@ def _view(b: Builder, array: Array, kind: Any) -> Array:
         return replace(array, dtype=dtype)
     extent, stride = array.shape[-1], array.strides[-1]
     message = f"to be viewed as {dtype}, the last axis must be contiguous and divide evenly"
-    require(b, lambda n, step: (step == old) & (n * old % new == 0), [extent, stride], message)
+    b.require(lambda n, step: (step == old) & (n * old % new == 0), [extent, stride], message)
     extent = b.compute("view", lambda n: n * old // new, [extent], np.int64)
     shape, strides = (*array.shape[:-1], extent), (*array.strides[:-1], constant(new))
     return replace(array, dtype=dtype, shape=shape, strides=strides)
@@ -254,51 +243,9 @@ def _reshape(b: Builder, array: Array, *sizes: Any) -> Array:
 
     shape = [b.compute("reshape", infer, [each, size, asked], np.int64) for each in shape]
     message = "reshape needs a C-contiguous array and a shape of the same size"
-    require(b, operator.eq, [size, _product(b, shape)], message)
+    b.require(operator.eq, [size, _product(b, shape)], message)
     for k, (extent, stride) in enumerate(zip(array.shape, array.strides, strict=True)):
-        dense = _product(b, [*array.shape[k + 1 :], constant(itemsize)])
-        require(b, lambda n, x, y: (n <= 1) | (x == y), [extent, stride, dense], message)
+        packed = _product(b, [*array.shape[k + 1 :], constant(itemsize)])
+        b.require(lambda n, x, y: (n <= 1) | (x == y), [extent, stride, packed], message)
     strides = (_product(b, [*shape[k + 1 :], constant(itemsize)]) for k in range(len(shape)))
     return replace(array, shape=tuple(shape), strides=tuple(strides))
-
-
-def _declare(space: str, b: Builder, shape: Any, dtype: Any, alignment: Any = None) -> Array:
-    sizes = known(shape if isinstance(shape, tuple) else (shape,), f"a {space} array's shape")
-    dtype, aligned = dtype_argument(dtype), known(alignment, "alignment") or 0
-    if not all(isinstance(each, int) and each >= 0 for each in sizes):
-        raise TypeError(f"a {space} array's shape must be whole numbers, not {sizes}")
-    if not isinstance(aligned, int) or aligned < 0 or aligned & aligned - 1:
-        raise ValueError(f"alignment must be a power of two, not {aligned!r}")
-    nbytes = math.prod(sizes) * dtype.itemsize
-    extents, strides = _dense(sizes, dtype.itemsize)
-    key: Any = (b.occurrence, sizes, dtype)
-    if space == "shared" and nbytes == 0:
-        if len(sizes) != 1:
-            raise ValueError("a dynamic shared array has one dimension")
-        key, size = "dynamic", dtype.itemsize
-        extents = (
-            b.emit("size", lambda g: np.int64(g.batch.launch.shared_bytes // size), [], np.int64),
-        )
-    number = b.allocate(key, Allocation(space, nbytes))
-    return Array(dtype, number, _ZERO, extents, strides)
-
-
-shared_array = Intrinsic(functools.partial(_declare, "shared"), "shared.array")
-local_array = Intrinsic(functools.partial(_declare, "local"), "local.array")
-
-
-@Intrinsic
-def array_like(b: Builder, ndarray: Any) -> Array:
-    """A global array as constant memory."""
-    if not isinstance(ndarray, Array):
-        raise TypeError(f"const.array_like takes an array, not {describe(ndarray)}")
-    return ndarray
-
-
-@implements(np.ndarray)
-def _frozen_array(b: Builder, array: Any) -> Array:
-    """A global or a closure's array is copied into constant memory when the kernel is compiled."""
-    buffer, view = Buffer.holding("constant", array)
-    number = b.allocate(buffer.data.tobytes(), Allocation("constant", array.nbytes, content=buffer))
-    shape, strides = (tuple(map(constant, each)) for each in (view.shape, view.strides))
-    return Array(dtype_argument(array.dtype), number, _ZERO, shape, strides)

@@ -1,5 +1,6 @@
 """`cuda.atomic`. The lanes of one instruction take their turns in order."""
 
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -56,6 +57,11 @@ def _update_bits(
         data[at[i]] = new[i]
 
 
+def updater(code: int) -> Callable[..., None]:
+    """The loop for an operation. Those on bits stand apart, since floats would not compile."""
+    return _update if code < AND else _update_bits
+
+
 def _atomic(name: str, b: Builder, array: Any, index: Any, *operands: Any) -> Any:
     kinds = _KINDS.get(name, "iu")
     if not isinstance(array, Array):
@@ -65,7 +71,6 @@ def _atomic(name: str, b: Builder, array: Any, index: Any, *operands: Any) -> An
         offered = ", ".join(f"{names[kind]}{size}" for kind in kinds for size in (32, 64))
         raise TypeError(f"atomic.{name} takes an array of {offered}, not of {array.dtype}")
     block, code = b.block, _NAMES.index(name)
-    update = _update if code < AND else _update_bits
 
     def perform(each: Access, *columns: Any) -> Any:
         if not each.is_aligned:
@@ -78,7 +83,7 @@ def _atomic(name: str, b: Builder, array: Any, index: Any, *operands: Any) -> An
             each.check_set()
         each.unset(clear=True)
         values, expected = np.ascontiguousarray(columns[-1]), np.ascontiguousarray(columns[0])
-        update(data, each.key, len(old), code, values, expected, old, new)
+        updater(code)(data, each.key, len(old), code, values, expected, old, new)
         each.written = bits(new)
         each.changed = each.written != bits(old)
         if not each.changed.any() and result not in step.dead:

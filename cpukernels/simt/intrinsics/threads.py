@@ -178,7 +178,7 @@ popc = _on_bits("popc", _count_ones, ",".join(f"{x} {x}" for x in _INTEGERS))
 clz = _on_bits("clz", _leading_zeros, ",".join(f"{x} {x}" for x in _INTEGERS))
 ffs = _on_bits("ffs", _first_set, ",".join(f"u4 {x}" for x in _INTEGERS))
 brev = _on_bits("brev", _reverse_bits, "u4 u4, u8 u8")
-laneid = Register(
+laneid: Any = Register(  # to a kernel, and to its type checker, these two are numbers
     lambda b: b.emit("laneid", lambda group: group.laneid.astype(np.int32), [], np.int32), "laneid"
 )
-warpsize = Register(lambda b: constant(np.int32(b.program.warp_size)), "warpsize")
+warpsize: Any = Register(lambda b: constant(np.int32(b.program.warp_size)), "warpsize")

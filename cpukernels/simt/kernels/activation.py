@@ -1,4 +1,3 @@
-# mypy: disable-error-code="untyped-decorator"
 """ReLU, sigmoid and SwiGLU. A thread takes eight elements; the rungs differ in which eight."""
 
 import math

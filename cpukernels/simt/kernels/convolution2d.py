@@ -1,4 +1,3 @@
-# mypy: disable-error-code="untyped-decorator,operator"
 """Convolution of images (N, C, H, W) with filters (K, C, R, S), at stride 1."""
 
 import numpy as np
@@ -133,10 +132,8 @@ def conv2d(x: ArrayLike, weight: ArrayLike, *, padding: int = 0, algo: str = "co
     >>> simt.kernels.conv2d(np.ones((1, 1, 3, 4)), np.ones((1, 1, 3, 3))).tolist()
     [[[[9.0, 9.0]]]]
     """
-    kernel, padding = (
-        rung("conv2d", RUNGS, algo),
-        whole_between("conv2d", "padding", padding, 0, MOST_TAPS),
-    )
+    kernel = rung("conv2d", RUNGS, algo)
+    padding = whole_between("conv2d", "padding", padding, 0, MOST_TAPS)
     x, weight = floats("conv2d", "x", x, 4), floats("conv2d", "weight", weight, 4)
     images, count, rows, cols = shape = convolved_shape("conv2d", x, weight, padding, MOST_TAPS)
     if not (x.size and weight.size):

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="untyped-decorator"
 """Convolution of volumes (N, C, D, H, W) with filters (K, C, T, R, S), at stride 1.
 
 A block is 32 columns by 8 rows of threads, and blockIdx.z counts volumes, filters and planes.
@@ -10,14 +9,7 @@ from numpy.typing import ArrayLike
 
 from cpukernels.runtime.options import whole_between
 from cpukernels.simt import cuda
-from cpukernels.simt.kernels.host import (
-    Array,
-    Floats,
-    convolved_shape,
-    floats,
-    rung,
-    tiles,
-)
+from cpukernels.simt.kernels.host import Array, Floats, convolved_shape, floats, rung, tiles
 
 MOST_TAPS = 5  # a side; it sizes the patch in shared memory
 FILTERS, PLANES = 4, 4  # the results that a thread of the top rung keeps

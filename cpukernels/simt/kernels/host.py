@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from cpukernels.simt import settings
-from cpukernels.simt.device import find_device
 
 Array = Any  # inside a kernel: global, shared or local
 Floats = NDArray[np.float32]
@@ -46,7 +45,7 @@ def tiles(length: int, tile: int) -> int:
 
 
 def warp_size() -> int:
-    return find_device(settings.current().device).warp_size
+    return settings.current().device.warp_size
 
 
 def convolved_shape(op: str, x: Floats, weight: Floats, padding: int, most: int) -> tuple[int, ...]:

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="untyped-decorator"
 """Greyscale and box blur: what staging a tile in shared memory buys an image filter."""
 
 import numpy as np

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="untyped-decorator,operator"
 """Multiplying matrices: each rung reuses what it has loaded more often than the one before."""
 
 import numpy as np

@@ -16,7 +16,7 @@ __all__ = ["load4", "store4"]
 def _row(b: Builder, name: str, array: Any) -> arrays.Array:
     if not isinstance(array, arrays.Array) or array.dtype != np.float32 or len(array.shape) != 1:
         raise TypeError(f"{name} takes a float32 array of one dimension")
-    arrays.require(b, lambda stride: stride == 4, array.strides, f"{name} needs a contiguous array")
+    b.require(lambda stride: stride == 4, array.strides, f"{name} needs a contiguous array")
     return array
 
 

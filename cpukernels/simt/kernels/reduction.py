@@ -1,4 +1,3 @@
-# mypy: disable-error-code="untyped-decorator,operator,comparison-overlap"
 """Sum and maximum. A launch leaves one number for each block, until one number is left."""
 
 from typing import Any

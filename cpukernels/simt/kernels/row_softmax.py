@@ -1,4 +1,3 @@
-# mypy: disable-error-code="untyped-decorator"
 """Softmax of each row: a thread, a block or a warp to a row."""
 
 import math

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="untyped-decorator,operator"
 """Sorting unsigned keys: a network of comparisons, and a radix sort that makes fewer passes."""
 
 from typing import Any

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from cpukernels.simt.builder import Builder
-from cpukernels.simt.intrinsics import atomics
+from cpukernels.simt.intrinsics import atomics, threads
 from cpukernels.simt.lanes import Group
 from cpukernels.simt.memory import VERBS, Access, Reference, bits
 from cpukernels.simt.registry import Intrinsic
@@ -149,11 +149,6 @@ def _atomic(b: Builder, name: str, pointer: Any, mask: Any, sem: Any, *operands:
     if sem not in (None, "acq_rel", "release", "acquire", "relaxed"):
         raise ValueError(f"sem is {sem!r}: expected acq_rel, release, acquire or relaxed")
     reference = Reference("atomic", b.site, "", kind.stored, operation=name)
-    update = atomics._update_bits if bitwise else atomics._update
-
-    def fence(group: Group) -> None:
-        for observer in group.batch.launch.observers:
-            observer.fence(group, True)
 
     def run(group: Group, pointers: Any, allowed: Any, *tiles: Any) -> Any:
         result = np.zeros(pointers.size, kind.held)
@@ -165,7 +160,7 @@ def _atomic(b: Builder, name: str, pointer: Any, mask: Any, sem: Any, *operands:
             memory = each.elements(each.buffer.data, kind.stored)
             cells, at = np.unique(each.key, return_inverse=True)
             data, (old, new) = memory[cells].astype(kind.held), np.empty((2, len(at)), kind.held)
-            update(data, at, len(at), code, columns[-1], columns[0], old, new)
+            atomics.updater(code)(data, at, len(at), code, columns[-1], columns[0], old, new)
             memory[cells], result[each.positions], each.written = data, old, bits(new)
             each.changed = each.written != bits(old)
             if not each.changed.any() and target not in step.dead:  # it waits for a lock
@@ -174,7 +169,7 @@ def _atomic(b: Builder, name: str, pointer: Any, mask: Any, sem: Any, *operands:
         return kind.round(result.reshape(pointers.shape))
 
     if sem not in ("acquire", "relaxed"):
-        b.emit("fence", fence, [])
+        threads.threadfence.rule(b)
     target = variable(kind, pointer.shape)
     b.emit(f"atomic.{name}", run, _operands(b, pointer, mask, *operands), target)
     step = block.instructions[-1]

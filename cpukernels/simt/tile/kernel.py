@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from cpukernels.simt import settings
-from cpukernels.simt.device import Dim3, find_device
+from cpukernels.simt.device import Dim3
 from cpukernels.simt.kernel import heed_findings
 from cpukernels.simt.launch import Launch
 from cpukernels.simt.program import Program
@@ -40,7 +40,7 @@ class _TileLaunch(Launch):
         super().__init__(
             *(program, (x or 1, y or 1, z or 1), (1, 1, 1), values, [r.buffer for r in regions]),
             shared_bytes=0,
-            device=find_device(now.device),
+            device=now.device,
             step_limit=now.step_limit,
             observers=[Races, TileCounters],
         )

@@ -1,5 +1,9 @@
 """What a tile kernel may call: the counterpart of `triton.language`."""
 
+# ruff: noqa: F401
+
+import typing as _typing
+
 from cpukernels.simt.tile import maths as math
 from cpukernels.simt.tile.access import (
     atomic_add,
@@ -26,7 +30,6 @@ from cpukernels.simt.tile.checks import (
 )
 from cpukernels.simt.tile.dtypes import (
     bfloat16,
-    constexpr,
     dtype,
     float16,
     float32,
@@ -93,90 +96,10 @@ from cpukernels.simt.tile.shapes import (
     zeros_like,
 )
 
-__all__ = [
-    "PropagateNan",
-    "abs",
-    "arange",
-    "argmax",
-    "argmin",
-    "assume",
-    "atomic_add",
-    "atomic_and",
-    "atomic_cas",
-    "atomic_max",
-    "atomic_min",
-    "atomic_or",
-    "atomic_xchg",
-    "atomic_xor",
-    "bfloat16",
-    "broadcast",
-    "broadcast_to",
-    "cast",
-    "cdiv",
-    "ceil",
-    "clamp",
-    "constexpr",
-    "cos",
-    "cumsum",
-    "debug_barrier",
-    "device_assert",
-    "device_print",
-    "dot",
-    "dtype",
-    "erf",
-    "exp",
-    "exp2",
-    "expand_dims",
-    "float16",
-    "float32",
-    "float64",
-    "floor",
-    "fma",
-    "full",
-    "int1",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "join",
-    "load",
-    "log",
-    "log2",
-    "math",
-    "max",
-    "max_constancy",
-    "max_contiguous",
-    "maximum",
-    "min",
-    "minimum",
-    "multiple_of",
-    "num_programs",
-    "permute",
-    "pointer_type",
-    "program_id",
-    "range",
-    "ravel",
-    "reshape",
-    "rsqrt",
-    "sigmoid",
-    "sin",
-    "split",
-    "sqrt",
-    "sqrt_rn",
-    "static_assert",
-    "static_print",
-    "static_range",
-    "store",
-    "sum",
-    "trans",
-    "uint8",
-    "uint16",
-    "uint32",
-    "uint64",
-    "where",
-    "zeros",
-    "zeros_like",
-]  # fmt: skip
+if _typing.TYPE_CHECKING:  # a parameter with this annotation is whatever was passed
+    constexpr: _typing.TypeAlias = _typing.Any
+else:
+    from cpukernels.simt.tile.dtypes import constexpr
 
 
 def __getattr__(name: str) -> object:

@@ -15,9 +15,10 @@ import numpy as np
 
 from cpukernels.simt.builder import Builder, Conflict, variable_for, zip_numbers
 from cpukernels.simt.flow import Path
-from cpukernels.simt.lowering import Lowering, _assigned
+from cpukernels.simt.lowering import Lowering
 from cpukernels.simt.program import Const, Number, Program, Var, describe
 from cpukernels.simt.registry import Intrinsic, Method
+from cpukernels.simt.statements import assigned_in
 from cpukernels.simt.tile import dtypes
 from cpukernels.simt.tile.arguments import parameter
 from cpukernels.simt.tile.checks import device_assert
@@ -181,7 +182,7 @@ class TileLowering(Lowering):
         """What a loop defines ends with it. What it changes must keep its type."""
         if node.orelse:
             raise TypeError("Triton has no else after a loop")
-        before = {k: self.names[k] for k in (*_assigned(node), *counters) if k in self.names}
+        before = {k: self.names[k] for k in (*assigned_in(node), *counters) if k in self.names}
 
         def trip() -> list[Path]:
             finished = test()

@@ -2,7 +2,7 @@
 
 # Triton reads a kernel's annotations, so they are not Python's types.
 # ruff: noqa: ANN001, ANN201
-# mypy: disable-error-code="no-untyped-def, comparison-overlap, operator, call-overload"
+# mypy: disable-error-code="no-untyped-def"
 
 from typing import Any
 
