@@ -95,18 +95,24 @@ def _pairs(table: Mapping[str, Any]) -> list[str]:
     return [f"{key} = {_as_toml(value)}" for key, value in table.items()]
 
 
-def _read(path: Path) -> Layout:
+def read_toml(path: Path) -> dict[str, Any]:
+    """A file as editors save it. A mistake raises ValueError, to which the caller adds the path."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(_LARGEST_FILE + 1)
         if len(text) > _LARGEST_FILE:
             raise ValueError("it is longer than the limit of 1 MiB")
-        return _check(path, tomllib.loads(text))
+        return tomllib.loads(text)
     except UnicodeDecodeError:
-        raise ValueError(f"layout {path}: it is not UTF-8 text; save it as UTF-8") from None
+        raise ValueError("it is not UTF-8 text; save it as UTF-8") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ValueError(f"layout {path}: it is not valid TOML: {error}") from None
-    except ValueError as error:
+        raise ValueError(f"it is not valid TOML: {error}") from None
+
+
+def _read(path: Path) -> Layout:
+    try:
+        return _check(path, read_toml(path))
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"layout {path}: {error}") from None
 
 

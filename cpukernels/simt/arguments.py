@@ -96,7 +96,7 @@ class Arguments:
         ):
             given = f"a {host.ndim}-d array of {host.dtype} with strides {host.strides}"
             raise TypeError(f"the signature has {declared}, not {given}")
-        buffer, offset = array._place()
+        buffer, offset = array.gpu_data
         self.buffers.append(buffer)
         self.values += map(np.int64, (offset, *array.shape, *array.strides))
         return kind

@@ -3,12 +3,12 @@
 import dataclasses
 import math
 import os
-import tomllib
 from pathlib import Path
 from typing import Any
 
+from cpukernels.dispatch.layouts import read_toml
+
 Dim3 = tuple[int, int, int]
-_MOST_FILE_BYTES = 1 << 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,9 +78,8 @@ DeviceLike = str | os.PathLike[str] | Device
 
 def _check_field(name: str, value: object) -> None:
     def whole(x: object) -> bool:
-        return (
-            type(x) is int and (name not in ("shared_reserved", "compute_capability")) <= x < 2**32
-        )
+        least = 0 if name in ("shared_reserved", "compute_capability") else 1
+        return type(x) is int and least <= x < 2**32
 
     if name in ("name", "model"):
         good, expected = isinstance(value, str), "text"
@@ -102,18 +101,19 @@ def _check_field(name: str, value: object) -> None:
 
 
 def _read(path: Path) -> Device:
-    with path.open("rb") as file:
-        content = file.read(_MOST_FILE_BYTES + 1)
     try:
-        if len(content) > _MOST_FILE_BYTES:
-            raise ValueError(f"a device file has at most {_MOST_FILE_BYTES} bytes")
-        table = {"name": path.stem} | tomllib.loads(content.decode())
+        table = {"name": path.stem} | read_toml(path)
         names = {field.name for field in dataclasses.fields(Device)}
-        if wrong := sorted(names ^ table.keys()):
-            raise ValueError(f"{wrong[0]} is {'missing' if wrong[0] in names else 'unknown'}")
+        if wrong := [
+            *(f"{key} is unknown" for key in table if key not in names),
+            *(f"{key} is missing" for key in sorted(names - table.keys())),
+        ]:
+            raise ValueError(
+                ", ".join(wrong[:4]) + f", and {len(wrong) - 4} more" * (len(wrong) > 4)
+            )
         values: Any = {key: tuple(x) if isinstance(x, list) else x for key, x in table.items()}
         return Device(**values)
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 
 
@@ -127,8 +127,8 @@ def find_device(device: DeviceLike) -> Device:
     """A device by its name, or from a `.toml` file laid out as those in `devices/`."""
     if isinstance(device, Device):
         return device
-    if isinstance(device, str | os.PathLike) and Path(device).suffix == ".toml":
-        return _read(Path(device))
+    if isinstance(device, str | os.PathLike) and Path(device).suffix.lower() == ".toml":
+        return _read(Path(device).expanduser())
     if not isinstance(device, str) or device.lower() not in DEVICES:
         raise ValueError(
             f"device is {device!r}: expected one of {', '.join(DEVICES)}, or a .toml file"

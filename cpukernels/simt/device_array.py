@@ -14,30 +14,33 @@ class DeviceNDArray:
 
     __cuda_ndarray__ = True
     stream = 0
+    gpu_data: tuple[Buffer, int]
 
-    def __init__(self, buffer: Buffer, view: Any) -> None:
-        self._buffer, self._view = buffer, view
+    def __init__(
+        self, shape: Any, strides: Any, dtype: Any, stream: Any = 0, gpu_data: Any = None
+    ) -> None:
+        """Numba's constructor. `gpu_data` is a buffer, and the byte at which the view starts."""
+        if gpu_data is None:
+            gpu_data = device_array(shape, dtype, strides).gpu_data
+        buffer, start = gpu_data
+        view: Any = np.ndarray(shape, dtype, buffer.data, start, strides)
+        self.gpu_data, self._view = gpu_data, view
         self.shape, self.strides, self.dtype = view.shape, view.strides, view.dtype
         self.ndim, self.size, self.nbytes = view.ndim, view.size, view.nbytes
         self.alloc_size = view.nbytes
 
-    def _place(self) -> tuple[Buffer, int]:
-        """The buffer, and the byte in it at which this view starts."""
-        start = self._view.ctypes.data - self._buffer.data.ctypes.data
-        return self._buffer, start if self.size else 0
-
     def _unset(self) -> Any:
         """The flags of this view's bytes, with a last axis over those of an element."""
-        buffer, start = self._place()
+        buffer, start = self.gpu_data
         if buffer.unset is None:
             return None
         shape, strides = (*self.shape, self.dtype.itemsize), (*self.strides, 1)
         return np.ndarray(shape, np.uint8, buffer.unset, start, strides)
 
     def _derive(self, view: Any) -> "DeviceNDArray":
-        if view.size and not np.may_share_memory(view, self._buffer.data):
+        if view.size and not np.may_share_memory(view, self.gpu_data[0].data):
             raise NotImplementedError("a device array cannot do this without a copy")
-        return DeviceNDArray(self._buffer, view)
+        return _viewing(self.gpu_data[0], view)
 
     def _check_like(self, other: Any) -> None:
         if other.dtype != self.dtype:
@@ -126,6 +129,11 @@ class DeviceNDArray:
         return self
 
 
+def _viewing(buffer: Buffer, view: Any) -> DeviceNDArray:
+    start = view.ctypes.data - buffer.data.ctypes.data if view.size else 0
+    return DeviceNDArray(view.shape, view.strides, view.dtype, gpu_data=(buffer, start))
+
+
 def _plain(dtype: Any) -> Any:
     if np.dtype(dtype).hasobject:
         raise TypeError(f"a device array cannot hold {np.dtype(dtype)}")
@@ -144,7 +152,7 @@ def device_array(
     if strides is not None and nbytes:
         nbytes = dtype.itemsize + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
     buffer = Buffer("global", nbytes)
-    return DeviceNDArray(buffer, np.ndarray(shape, dtype, buffer.data, 0, strides, order))
+    return _viewing(buffer, np.ndarray(shape, dtype, buffer.data, 0, strides, order))
 
 
 def device_array_like(ary: Any, stream: Any = 0) -> DeviceNDArray:
@@ -170,4 +178,4 @@ def to_device(obj: Any, stream: Any = 0, copy: bool = True, to: Any = None) -> A
         raise TypeError("a masked array cannot be copied to the device")
     array = np.asarray(obj)
     _plain(array.dtype)
-    return DeviceNDArray(*Buffer.holding("global", array)) if copy else device_array_like(array)
+    return _viewing(*Buffer.holding("global", array)) if copy else device_array_like(array)

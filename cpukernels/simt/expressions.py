@@ -7,17 +7,17 @@ import operator
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from types import FunctionType, ModuleType
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from cpukernels.simt.builder import Conflict, constant
 from cpukernels.simt.errors import CompileError
-from cpukernels.simt.flow import Flow, Path
+from cpukernels.simt.flow import Flow, Names, Path
 from cpukernels.simt.program import Compound, Site, describe
-from cpukernels.simt.promotion import as_dtype
-from cpukernels.simt.registry import Intrinsic, Register
+from cpukernels.simt.promotion import as_dtype, is_jitable
+from cpukernels.simt.registry import Intrinsic, Register, invoke
 
 _NAMES = {
     **{"Add": "add", "Sub": "sub", "Mult": "mul", "Div": "truediv", "FloorDiv": "floordiv"},
@@ -27,6 +27,8 @@ _NAMES = {
     **{"Eq": "eq", "NotEq": "ne", "Lt": "lt", "LtE": "le", "Gt": "gt", "GtE": "ge"},
 }
 OPERATORS = {getattr(ast, node): getattr(operator, name) for node, name in _NAMES.items()}
+# `simt.install()` imports Numba's modules, such as `libdevice`, under the last name.
+_LIBRARIES = ("numba.", "numpy", "cpukernels.simt.cuda.")
 
 
 class UnboundError(CompileError):
@@ -39,8 +41,8 @@ class Frame:
 
     function: FunctionType
     lines: list[str]
-    is_kernel: bool
     returns: list[Path] = field(default_factory=list)
+    names: Names = field(default_factory=dict)  # as they were at its latest call of another
 
 
 class Expressions(Flow):
@@ -98,7 +100,11 @@ class Expressions(Flow):
         if name in code.co_varnames or name in code.co_cellvars:
             raise UnboundError.at(self.site, f"{name} is read before it is set")
         if function.__closure__ and name in code.co_freevars:
-            return self.freeze(function.__closure__[code.co_freevars.index(name)].cell_contents)
+            try:
+                value = function.__closure__[code.co_freevars.index(name)].cell_contents
+            except ValueError:
+                raise UnboundError.at(self.site, f"{name} is read before it is set") from None
+            return self.freeze(value)
         for table in (function.__globals__, vars(builtins)):
             if name in table:
                 return self.freeze(table[name])
@@ -215,20 +221,20 @@ class Expressions(Flow):
         self.occurrence = (self.frames[-1].function, node)
         self.subject = ast.unparse(node.args[0]) if node.args else ""
         if isinstance(callee, Intrinsic):
-            return callee.rule(self, *args, **kwargs)
+            return invoke(callee.rule, callee, self, args, kwargs)
         if isinstance(callee, Compound):
             return callee.call(self, *args, **kwargs)
         if isinstance(callee, Hashable) and callee in self.rules:
-            return self.rules[callee](self, *args, **kwargs)
+            return invoke(self.rules[callee], callee, self, args, kwargs)
         if (dtype := as_dtype(callee)) is not None and len(args) == 1:
             return self.cast(args[0], dtype)
         if isinstance(callee, type) and hasattr(callee, "_fields"):
             return callee(*args, **kwargs)
         if hasattr(callee, "py_func"):
             return self.inline(callee, args, kwargs)
-        if isinstance(callee, FunctionType) and not str(callee.__module__).startswith(
-            ("numba.", "numpy")
-        ):
+        if isinstance(callee, FunctionType) and not str(callee.__module__).startswith(_LIBRARIES):
+            if is_jitable(callee):
+                return self.inline(SimpleNamespace(py_func=callee), args, kwargs)
             raise TypeError(f"{callee.__name__} needs @cuda.jit or @njit to be called in a kernel")
         raise TypeError(f"{describe(callee)} is not supported in a kernel")
 

@@ -144,6 +144,21 @@ class Flow(Builder):
 
         return self.loop("for", [*assigned, trips], trip)
 
+    def fold(self, sequence: Any, combine: Callable[[Any, Any], Any]) -> Any:
+        """Lower `functools.reduce(combine, sequence)`, for an array or a range."""
+        self.names["$total"] = self.apply(operator.getitem, sequence, constant(0))
+
+        def body(index: Number) -> None:
+            item = self.apply(
+                operator.getitem, sequence, self.apply(operator.add, index, constant(1))
+            )
+            self.names["$total"] = combine(self.names["$total"], item)
+
+        self.repeat(
+            self.apply(operator.sub, self.apply(len, sequence), constant(1)), body, "$total"
+        )
+        return self.names.pop("$total")
+
     def retract(self, blocks: int) -> None:
         """Forget what refers to the blocks from this position on, before they are lowered again."""
 

@@ -134,14 +134,17 @@ def is_cuda_array(obj: Any) -> bool:
 
 
 def host_array(
-    shape: Any, dtype: Any = np.float64, strides: Any = None, order: Any = "C", **placement: Any
+    shape: Any, dtype: Any = np.float64, strides: Any = None, order: Any = "C", *_: Any, **__: Any
 ) -> Any:
-    """Pinned, mapped or managed memory: an ordinary array, which each launch copies."""
+    """Pinned, mapped or managed memory: an ordinary array, which each launch copies.
+
+    The further arguments, such as `stream` and `portable`, only say where the memory lies.
+    """
     array = np.zeros(shape, dtype, order)
     return array if strides is None else np.ndarray(shape, dtype, array, 0, strides)
 
 
-def host_array_like(ary: Any, **placement: Any) -> Any:
+def host_array_like(ary: Any, *_: Any, **__: Any) -> Any:
     return host_array(ary.shape, ary.dtype, order=order_of(ary))
 
 

@@ -2,10 +2,11 @@
 
 import functools
 import inspect
+import math
 import operator
 import warnings
 from collections.abc import Callable, Sequence
-from types import FunctionType
+from types import FunctionType, SimpleNamespace
 from typing import Any, overload
 
 from numba.core import types
@@ -21,6 +22,7 @@ from cpukernels.simt.observer import OBSERVERS
 from cpukernels.simt.program import Program
 from cpukernels.simt.promotion import parse_signature
 from cpukernels.simt.report import Report
+from cpukernels.simt.residency import resident_blocks
 
 # They steer Numba's compiler, and change nothing that the simulator can see.
 _IGNORED_OPTIONS = {
@@ -58,6 +60,24 @@ class Kernel:
         if (kinds, warp_size) not in self._programs:
             self._programs[kinds, warp_size] = lower(self.py_func, arguments)
         return self._programs[kinds, warp_size]
+
+    @property
+    def overloads(self) -> dict[Any, Any]:
+        """For each declared signature, what `vectorize` and cooperative launches ask of it."""
+
+        def most_blocks(kinds: Sequence[Any], blockdim: Any, dynsmemsize: int = 0) -> int:
+            device = settings.current().device
+            program = self._program(tuple(map(declared_type, kinds)), device.warp_size)
+            shared = program.bytes_in("shared") + dynsmemsize
+            return resident_blocks(math.prod(_dim3("blockdim", blockdim)), shared, device)
+
+        return {
+            tuple(kinds): SimpleNamespace(
+                signature=SimpleNamespace(args=kinds, return_type=result),
+                max_cooperative_grid_blocks=functools.partial(most_blocks, kinds),
+            )
+            for kinds, result in self.declared
+        }
 
     def _arguments(self, args: Sequence[Any]) -> Arguments:
         name = self.py_func.__name__

@@ -13,6 +13,7 @@ from cpukernels.simt.memory import Buffer
 from cpukernels.simt.observer import Observer
 from cpukernels.simt.program import Program, Site
 from cpukernels.simt.report import Finding, Report, Thread
+from cpukernels.simt.residency import resident_blocks
 
 BATCH_LANES = 16384  # enough to hide NumPy's call overhead; a variable still fits in L2
 _BATCH_SHARED_BYTES = 2**22  # the race checks need several times as much
@@ -42,7 +43,7 @@ class Launch:
         self.shared_bytes, self.device, self.step_limit = shared_bytes, device, step_limit
         self.parameters = list(zip(program.parameters, values, strict=True))
         self.buffers = buffers
-        self.resident = device.multiprocessors * min(32, device.threads_per_sm // self.block_size)
+        self.resident = resident_blocks(self.block_size, static + shared_bytes, device)
         self.batch_blocks = max(
             1,
             min(

@@ -3,17 +3,19 @@
 import ast
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from cpukernels.simt.builder import Builder, Conflict
 from cpukernels.simt.errors import CompileError
 from cpukernels.simt.expressions import Frame
-from cpukernels.simt.flow import Path
+from cpukernels.simt.flow import Names, Path
 from cpukernels.simt.fusing import contract
 from cpukernels.simt.program import Block, Program, Site, describe
 from cpukernels.simt.promotion import as_dtype, best_signature
 from cpukernels.simt.registry import RULES, Rule
-from cpukernels.simt.source import definition
+from cpukernels.simt.source import defines, definition
 from cpukernels.simt.statements import Statements
 
 
@@ -28,13 +30,24 @@ def lower(
     `builder.program.parameters`. Another language passes its own `rules`.
     """
     lowering = Lowering(function, rules)
-    lowering.run_body(function, arguments(lowering), {}, is_kernel=True)
+    lowering.run_body(function, arguments(lowering), {}, {})
     if lowering.unbound:
         raise lowering.unbound[0]
     lowering.program.finish()
     contract(lowering.program)
     lowering.program.finish()
     return lowering.program
+
+
+@dataclass(eq=False, repr=False)
+class _Inner:
+    """A function that a kernel defines. It reads the variables around it when it is called."""
+
+    py_func: FunctionType
+    home: Frame
+
+    def __repr__(self) -> str:
+        return self.py_func.__name__
 
 
 class Lowering(Statements):
@@ -45,17 +58,23 @@ class Lowering(Statements):
         self.site = Site(code.co_filename, code.co_firstlineno, code.co_name, code.co_firstlineno)
 
     def run_body(
-        self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], is_kernel: bool = False
+        self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], around: Names
     ) -> list[Path]:
-        """Lower a function's body, and return the paths that leave it."""
+        """Lower a function's body, and return the paths that leave it.
+
+        `around` has the variables of the function that it is defined in, if that is lowered too.
+        """
         try:
             node, lines = definition(function)
             bound = inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs)
         except TypeError as error:
             raise CompileError.at(self.site, f"{function.__name__}: {error}") from None
         bound.apply_defaults()
-        self.names = {name: self.freeze(value) for name, value in bound.arguments.items()}
-        self.frames.append(frame := Frame(function, lines, is_kernel))
+        self.names = {
+            name: around[name] for name in function.__code__.co_freevars if name in around
+        }
+        self.names |= {name: self.freeze(value) for name, value in bound.arguments.items()}
+        self.frames.append(frame := Frame(function, lines))
         try:
             if isinstance(node, ast.Lambda):
                 self.visit(ast.copy_location(ast.Return(node.body), node))
@@ -74,7 +93,12 @@ class Lowering(Statements):
         if declared := _declared(function, args):
             args, result_type = list(map(self._as_declared, args, declared[0])), declared[1]
         caller, pending = self.names, len(self.unbound)
-        self.resume(self.run_body(function.py_func, args, kwargs))
+        self.frames[-1].names, around = caller, {}
+        if isinstance(function, _Inner):
+            if not any(frame is function.home for frame in self.frames):
+                raise TypeError(f"{function} is called after the function around it has returned")
+            around = function.home.names
+        self.resume(self.run_body(function.py_func, args, kwargs, around))
         if not self.reachable:
             if len(self.unbound) > pending:
                 raise self.unbound[pending]
@@ -84,6 +108,22 @@ class Lowering(Statements):
         if isinstance(result, Conflict):
             raise TypeError(f"the results of {function.py_func.__name__}: {result.reason}")
         return self._as_declared(result, result_type)
+
+    def _lambda(self, node: ast.Lambda | ast.FunctionDef) -> _Inner:
+        outer = self.frames[-1].function
+        codes = (each for each in outer.__code__.co_consts if isinstance(each, CodeType))
+        code = next((each for each in codes if defines(node, each)), None)
+        if code is None or getattr(node, "decorator_list", None) or node.args.kwonlyargs:
+            raise TypeError("an inner function must have no decorator or keyword-only parameter")
+        cells = dict(zip(outer.__code__.co_freevars, outer.__closure__ or (), strict=True))
+        closure = tuple(cells.get(name, CellType()) for name in code.co_freevars)
+        defaults = self._items(node.args.defaults)
+        return _Inner(
+            FunctionType(code, outer.__globals__, None, defaults, closure), self.frames[-1]
+        )
+
+    def _functiondef(self, node: ast.FunctionDef) -> None:
+        self.names[node.name] = self._lambda(node)
 
     def _as_declared(self, value: Any, numba_type: Any) -> Any:
         if isinstance(value, tuple) and hasattr(numba_type, "types"):

@@ -81,3 +81,14 @@ def unify(*dtypes: DType) -> DType:
 def parse_signature(signature: Any) -> tuple[Sequence[Any], Any]:
     """The types of the arguments, and of the result (None if it is not given)."""
     return sigutils.normalize_signature(signature)
+
+
+def is_jitable(function: Any) -> bool:
+    """Whether `register_jitable` has marked a function. Any other overload has another body."""
+    context = _context()
+    context.refresh()
+    templates = getattr(context._lookup_global(function), "templates", ())
+    overloads = (getattr(each, "_overload_func", None) for each in templates)
+    return any(
+        getattr(each, "__qualname__", "").startswith("register_jitable") for each in overloads
+    )

@@ -4,11 +4,12 @@ A rule runs while lowering. It takes the builder and the call's arguments, emits
 returns the result. It raises TypeError or ValueError to refuse, and lowering adds the source line.
 """
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cpukernels.simt.program import Compound
+from cpukernels.simt.program import Compound, describe
 
 Rule = Callable[..., Any]
 
@@ -22,6 +23,18 @@ def implements(*functions: Any) -> Callable[[Rule], Rule]:
         return rule
 
     return register
+
+
+def invoke(rule: Rule, callee: Any, b: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run a rule. If the arguments do not fit it, the error names what the kernel called."""
+    try:
+        return rule(b, *args, **kwargs)
+    except TypeError:
+        try:
+            inspect.signature(rule).bind(b, *args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{describe(callee)}: {error}") from None
+        raise
 
 
 class Intrinsic:

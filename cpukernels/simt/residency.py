@@ -3,7 +3,7 @@
 import dataclasses
 
 from cpukernels.runtime.options import whole_between
-from cpukernels.simt.device import DeviceLike, find_device
+from cpukernels.simt.device import Device, DeviceLike, find_device
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,3 +73,10 @@ def occupancy(
     limiter = min(limits, key=limits.__getitem__)
     blocks = limits[limiter]
     return Occupancy(blocks, blocks * warps, blocks * warps / gpu.warps_per_sm, limiter, limits)
+
+
+def resident_blocks(block_size: int, shared_bytes: int, device: Device) -> int:
+    """The most that run at once. Registers are left out, since their count is only an estimate."""
+    return device.multiprocessors * max(
+        occupancy(block_size, 0, shared_bytes, device).blocks_per_sm, 1
+    )

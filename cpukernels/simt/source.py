@@ -33,9 +33,9 @@ def _definitions(text: str) -> list[Definition]:
         return []
 
 
-def _defines(outer: CodeType, code: CodeType) -> bool:
+def _contains(outer: CodeType, code: CodeType) -> bool:
     inner = (each for each in outer.co_consts if isinstance(each, CodeType))
-    return outer == code or any(_defines(each, code) for each in inner)
+    return outer == code or any(_contains(each, code) for each in inner)
 
 
 def _text(function: FunctionType) -> str:
@@ -46,12 +46,13 @@ def _text(function: FunctionType) -> str:
     for each in (*reversed(_compiled), *sys.orig_argv[1:]):  # the latter for `python -c`
         text = each.decode() if isinstance(each, bytes) else each
         named = any(getattr(x, "name", "<lambda>") == code.co_name for x in _definitions(text))
-        if named and _defines(compile(text, "<kernel>", "exec", dont_inherit=True), code):
+        if named and _contains(compile(text, "<kernel>", "exec", dont_inherit=True), code):
             return text
     return ""
 
 
-def _matches(node: Definition, code: CodeType) -> bool:
+def defines(node: Definition, code: CodeType) -> bool:
+    """Whether Python compiled this code from this node."""
     if isinstance(node, ast.FunctionDef):
         first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
         return (node.name, first) == (code.co_name, code.co_firstlineno)
@@ -69,7 +70,7 @@ def definition(function: FunctionType) -> tuple[Definition, list[str]]:
     kept = function.__dict__.get("_simt_source")
     if kept is None or kept[0] is not function.__code__:
         text = _text(function)
-        nodes = [node for node in _definitions(text) if _matches(node, function.__code__)]
+        nodes = [node for node in _definitions(text) if defines(node, function.__code__)]
         if not nodes:
             raise TypeError(
                 f"the source of {function.__name__} cannot be found: define it in a file or a "

@@ -108,7 +108,8 @@ class Statements(Expressions):
         self._after_loop(node, self.loop("while", assigned_in(node), trip))
 
     def _for(self, node: ast.For) -> None:
-        sequence = self.visit(node.iter)
+        listed = node.iter
+        sequence = self._items(listed.elts) if isinstance(listed, ast.List) else self.visit(listed)
 
         def body(index: Number) -> None:
             self.subject = ast.unparse(node.iter)
@@ -129,7 +130,7 @@ class Statements(Expressions):
 
     def _return(self, node: ast.Return) -> None:
         result = self.visit(node.value) if node.value else None
-        if self.frames[-1].is_kernel and result is not None:
+        if len(self.frames) == 1 and result is not None:
             raise TypeError(f"a kernel must return nothing, not {describe(result)}")
         self.names = {"$result": result}
         self.frames[-1].returns += self.leave()

@@ -81,7 +81,7 @@ def _scratch(arg: Any, buffers: dict[int, Any]) -> Any:
     if isinstance(arg, InOut):
         return replace(arg, value=_scratch(arg.value, buffers))
     if isinstance(arg, DeviceNDArray):
-        buffer = arg._place()[0]
+        buffer = arg.gpu_data[0]
         unset = None if buffer.unset is None else buffer.unset.copy()
         buffers[id(buffer)] = (buffer, buffer.data.copy(), unset)
     return arg.copy("K") if isinstance(arg, np.ndarray | np.void) else arg

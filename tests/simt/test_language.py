@@ -9,6 +9,7 @@ import numba
 import numpy as np
 import pytest
 from numba import float32, int32
+from numba.extending import register_jitable
 
 from cpukernels import simt
 from cpukernels.simt import cuda
@@ -94,8 +95,41 @@ def numbers(t, a):
     return z.real - z.conjugate().imag + whole + max(t, 7, 2.5) + round(t / 4) + math.sqrt(t)
 
 
+def inner_functions(t, a):
+    def scaled(x, shift=t):
+        if x > 20:
+            return x
+        return x * factor + shift
+
+    def twice(f, x):
+        nudge = lambda: factor + x  # noqa: E731
+        return f(f(x)) + nudge()
+
+    total = factor = 2
+    for k in range(t % 4):
+        factor += k  # `scaled` sees the value at its call
+        total += twice(scaled, a[k, t % 8]) + twice(lambda x: x - k, t)  # noqa: B023
+    return total + scaled(1, shift=factor)
+
+
+@register_jitable
+def spread(row):
+    return max(row) - min(row[1:])
+
+
+def small_conveniences(t, a):
+    total = spread(a[t % 6, t % 5 :]) + max(a[::-1, t % 8]) + a[0, 1].item()
+    for dy, dx in [(0, t), (1, -1)]:
+        total += a[dy, dx % 8]
+    return total
+
+
 @pytest.mark.parametrize(
-    "function", [widening, nested_loops, set_on_an_earlier_trip, conditions, swaps, views, numbers]
+    "function",
+    [
+        *(widening, nested_loops, set_on_an_earlier_trip, conditions, swaps, views, numbers),
+        *(inner_functions, small_conveniences),
+    ],
 )
 def test_same_as_numba(function):
     device = cuda.jit(function, device=True)
@@ -161,7 +195,7 @@ def test_records_and_slice_assignment():
         item.weight += item["count"]
         item.corner[:] = (t, -t)
         grid[t, 1:] = item.corner
-        grid[t, :1] = 9
+        grid[t, :1].fill(9)
 
     items = np.ones(4, [("count", "i1"), ("weight", "f8"), ("corner", "i4", 2)])
     grid = np.zeros((4, 3))
@@ -284,6 +318,12 @@ def test_a_notebook_cell():
         ("cuda.syncthreads_count(a[0] > 0)", "takes an integer"),
         ("cuda.atomic.xor(a, 0, 1)", "not of float64"),
         ("x, y = a.shape", "cannot unpack"),
+        ("x, y = cuda.grid(1)", "cannot unpack int64 into 2 names"),
+        ("cuda.atomic.add(a[0], 1)", "atomic.add: missing a required argument: 'val'"),
+        ("a[0] = round(1.5, 1, 1)", "round: too many positional arguments"),
+        ("f = lambda: f(); f()", "recursion"),
+        ("f = (lambda x: lambda: x)(1); f()", "after the function around it has returned"),
+        ("f = lambda: x; f(); x = 1", "x is read before it is set"),
         ("plain(1, a)", "needs @cuda.jit"),
         ("kernel(a)", "recursion"),
         ("cuda.nonsense()", "no attribute 'nonsense'"),

@@ -113,18 +113,40 @@ def test_a_user_s_own_file(tmp_path):
     assert find_device(str(path)).name == "mine"
 
 
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_a_file_as_other_editors_save_it(tmp_path, monkeypatch, newline):
+    (tmp_path / "h100.TOML").write_text(H100_FILE.read_text(), "utf-8-sig", newline=newline)
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    assert find_device("~/h100.TOML") == DEVICES["h100"]
+
+
+@pytest.mark.parametrize(
+    ("device", "shared", "most"),
+    [("h100", 0, 132 * 32), ("rtx4090", 0, 128 * 24), ("h100", 49152, 132 * 4)],
+)
+def test_a_cooperative_grid_must_fit_the_device_at_once(device, shared, most):
+    with simt.config(device=device):
+        kernel = cuda.jit(())(lambda: cuda.cg.this_grid().sync())
+        assert kernel.overloads[()].max_cooperative_grid_blocks(1, shared) == most
+        kernel[most, 1, 0, shared]()
+        with pytest.raises(ValueError, match=f"at most {most} such blocks"):
+            kernel[most + 1, 1, 0, shared]()
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
         ("warp_size = 32", "warp_size = 48", "32 or 64"),
         ("warp_size = 32", "", "warp_size is missing"),
         ("warp_size = 32", "warp_size = 32\ncolour = 1", "colour is unknown"),
+        ("warp_size", "warpsize", "warpsize is unknown, warp_size is missing"),
         ("warp_size = 32", "warp_size =", "line"),
         ("shared_unit = 128", "shared_unit = 0", "positive integer"),
         ("clock_ghz = 1.98", "clock_ghz = nan", "positive number"),
         ("[1024, 1024, 64]", "[1024]", "3 whole numbers"),
         ("threads_per_sm = 2048", "threads_per_sm = 8", "a block or more"),
-        ("\n\n", "\n" * 70000, "at most 65536 bytes"),
+        ("\n\n", "\n" * 2**20, "limit of 1 MiB"),
     ],
     ids=lambda text: text[:20],
 )

@@ -193,8 +193,10 @@ def _round(b: Builder, x: Any, ndigits: Any = None) -> Any:
     return b.compute("round", run, [x, b.cast(ndigits, np.int64)], x.dtype)
 
 
-def _extreme(function: Any, b: Builder, *args: Any) -> Any:
+def _extreme(function: Any, b: Any, *args: Any) -> Any:
     """The GPU's minimum and maximum of floats ignore a NaN."""
+    if len(args) == 1 and isinstance(args[0], Compound):
+        return b.fold(args[0], functools.partial(_extreme, function, b))
     items = b.apply(tuple, args[0]) if len(args) == 1 else args
     result = items[0]
     for item in items[1:]:
@@ -238,6 +240,8 @@ def number_attribute(b: Builder, x: Number, name: str) -> Any:
         return b.compute(name, operator.attrgetter(name), [x], np.empty(0, x.dtype).real.dtype)
     if name == "conjugate":
         return Method(lambda b, z: b.compute(name, np.conjugate, [z], z.dtype), x)
+    if name == "item":
+        return Method(lambda b, number: number, x)
     if name == "view":
         return Method(reinterpret, x)
     raise TypeError(f"{describe(x)} has no attribute {name!r}")

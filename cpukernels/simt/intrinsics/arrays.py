@@ -45,7 +45,7 @@ class Array(Compound):
             return self._inner(b, part, part.itemsize * (name == "imag"))
         if name in (self.dtype.names or ()):
             return self.item(b, name)
-        methods: dict[str, Rule] = {"view": _view, "reshape": _reshape}
+        methods: dict[str, Rule] = {"view": _view, "reshape": _reshape, "fill": _fill}
         methods["ravel"] = lambda b, array: _reshape(b, array, _NONE)
         return Method(methods[name], self) if name in methods else super().attribute(b, name)
 

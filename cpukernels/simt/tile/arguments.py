@@ -58,7 +58,7 @@ def upload(arrays: list[tuple[str, Any]]) -> list[Region]:
         for number, (_, array) in enumerate(arrays)
         if isinstance(array, np.ndarray)
     )
-    places = {k: x._place() for k, (_, x) in enumerate(arrays) if isinstance(x, DeviceNDArray)}
+    places = {k: x.gpu_data for k, (_, x) in enumerate(arrays) if isinstance(x, DeviceNDArray)}
     while spans:
         low, high, number = spans.pop(0)
         members, owner = [number], arrays[number][1]

@@ -17,7 +17,7 @@ from cpukernels.simt.builder import Builder, Conflict, variable_for, zip_numbers
 from cpukernels.simt.flow import Path
 from cpukernels.simt.lowering import Lowering
 from cpukernels.simt.program import Const, Number, Program, Var, describe
-from cpukernels.simt.registry import Intrinsic, Method
+from cpukernels.simt.registry import Intrinsic, Method, invoke
 from cpukernels.simt.statements import assigned_in
 from cpukernels.simt.tile import dtypes
 from cpukernels.simt.tile.arguments import parameter
@@ -52,7 +52,7 @@ def static_range(b: Builder, arg1: Any, arg2: Any = None, step: Any = None) -> r
 def lower(function: FunctionType, kinds: Sequence[Any]) -> Program:
     """The program for arguments of these types, one for each of the function's parameters."""
     b, pointers = TileLowering(function, RULES | {range: loop_range.rule}), list[Var]()
-    b.run_body(function, [parameter(b, each, pointers) for each in kinds], {}, is_kernel=True)
+    b.run_body(function, [parameter(b, each, pointers) for each in kinds], {}, {})
     b.program.finish()
     targets = _written_through(b.program)
     b.program.written = {k for k, each in enumerate(pointers) if each in targets}
@@ -106,11 +106,11 @@ class TileLowering(Lowering):
         callee, args = self.visit(node.func), self._items(node.args)
         kwargs = {each.arg or "**": self.visit(each.value) for each in node.keywords}
         if isinstance(callee, Intrinsic):
-            return callee.rule(self, *args, **kwargs)
+            return invoke(callee.rule, callee, self, args, kwargs)
         if isinstance(callee, Method):
             return callee.call(self, *args, **kwargs)
         if isinstance(callee, Hashable) and callee in self.rules:
-            return self.rules[callee](self, *args, **kwargs)
+            return invoke(self.rules[callee], callee, self, args, kwargs)
         if isinstance(getattr(callee, "__self__", None), dtypes.dtype):
             return callee(*args, **kwargs)
         if not isinstance(getattr(callee, "fn", None), FunctionType):
@@ -131,7 +131,7 @@ class TileLowering(Lowering):
     def _refuse(self, node: Any) -> Any:
         raise TypeError(f"Triton does not support Python's {type(node).__name__}")
 
-    _break = _continue = _raise = _namedexpr = _delete = _refuse
+    _break = _continue = _raise = _namedexpr = _delete = _functiondef = _lambda = _refuse
 
     def _assert(self, node: ast.Assert) -> None:
         device_assert.rule(self, self.visit(node.test), self.visit(node.msg) if node.msg else "")
