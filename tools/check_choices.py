@@ -19,7 +19,7 @@ from typing import Any
 
 import cpukernels as ck
 from cpukernels.bench.calls import Call, make_call
-from cpukernels.bench.search import steered
+from cpukernels.bench.search import legal_costs, steered
 from cpukernels.bench.timing import race
 from cpukernels.cli._common import progress
 
@@ -84,14 +84,10 @@ def shapes(count: int, seed: int) -> Iterator[Shape]:
         yield next(shape for shape in drawn if FLOPS[0] <= _rough_flops(shape) <= FLOPS[1])
 
 
-def _call(shape: Shape) -> Call:
-    return make_call(**shape)
-
-
 def time_algorithms(call: Call) -> dict[str, float]:
     """Seconds. The clock drifts, so they are ratios within rounds times one algorithm's median."""
     plan = steered(None, call.plan)()
-    costs = {name: cost for name, cost in plan.candidates.items() if not isinstance(cost, str)}
+    costs = legal_costs(plan)
     names = [x for x in costs if x not in PLAIN or costs[x] < HOPELESS * costs[plan.algo]]
     runners = {name: partial(call.op, *call.args, **call.kwargs, algo=name) for name in names}
     for run in runners.values():
@@ -113,7 +109,7 @@ def judge(records: list[dict[str, Any]]) -> bool:
     losses: dict[str, list[float]] = {}
     for record in records:
         shape, seconds = record["call"], record["seconds"]
-        chosen, best = steered(None, _call(shape).plan)().algo, min(seconds, key=seconds.get)
+        chosen, best = steered(None, make_call(**shape).plan)().algo, min(seconds, key=seconds.get)
         loss = seconds.get(chosen, math.inf) / seconds[best]
         for family in (shape["name"].replace("linear", "matmul"), "all"):
             losses.setdefault(family, []).append(loss)
@@ -141,7 +137,7 @@ def main() -> int:
         with progress() as report:
             for shape in () if args.load else shapes(args.count, args.seed):
                 report(f"{shape['name']} {shape['shape']}", len(records) / args.count)
-                records.append({"call": shape, "seconds": time_algorithms(_call(shape))})
+                records.append({"call": shape, "seconds": time_algorithms(make_call(**shape))})
         if args.save:
             args.save.write_text(json.dumps(records), encoding="utf-8")
         return 0 if judge(records) else 1

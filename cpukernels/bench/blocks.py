@@ -66,3 +66,8 @@ def in_units(nbytes: int) -> str:
     """Such as "48 KiB"."""
     unit = min(max(nbytes.bit_length() - 1, 0) // 10, 3)
     return f"{float(f'{nbytes / 1024**unit:.3g}'):g} {('B', 'KiB', 'MiB', 'GiB')[unit]}"
+
+
+def caches_in_words() -> str:
+    """Such as "L1 48 KiB, L2 1.25 MiB"."""
+    return ", ".join(f"{name} {in_units(size)}" for name, size in cache_sizes().items())

@@ -1,11 +1,11 @@
 """From an operator's name and a shape such as 1024x1024x1024 to a call with random arguments."""
 
 import difflib
-import importlib
 import inspect
 import math
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +13,10 @@ import psutil
 
 import cpukernels
 from cpukernels.bench.case import random_array
+from cpukernels.bench.warmup import operator_names
 from cpukernels.dispatch.family import explain
 from cpukernels.runtime.arrays import Array, element_of
+from cpukernels.runtime.dtypes import as_dtype
 
 # A convolution has N items, C channels, F filters and a kernel of K taps along each axis.
 SHAPES = {
@@ -45,20 +47,19 @@ class Call(NamedTuple):
 
 def operator_named(name: str) -> Callable[..., Any]:
     """One of the public operators."""
-    names = [each for each in cpukernels.__all__ if hasattr(getattr(cpukernels, each), "_family")]
+    names = operator_names()
     if name not in names:
-        near = difflib.get_close_matches(name, names) or list(SHAPES)
+        near = difflib.get_close_matches(name.lower(), names) or list(SHAPES)
         raise ValueError(f"there is no operator {name!r}; try {', '.join(near)}")
     return getattr(cpukernels, name)
 
 
-def dtype_named(name: str) -> np.dtype[Any]:
-    """A dtype that has kernels."""
-    if name == "bfloat16":
-        importlib.import_module("ml_dtypes")
-    if name not in np.sctypeDict or not element_of(np.dtype(name)):
-        raise ValueError(f"dtype must be a real type such as float32 or bfloat16, got {name!r}")
-    return np.dtype(name)
+def dtype_with_kernels(name: str) -> np.dtype[Any]:
+    """A real type, by its name."""
+    with suppress(TypeError):
+        if isinstance(name, str) and element_of(dtype := as_dtype("", name)):
+            return dtype
+    raise ValueError(f"dtype must be a real type such as float32 or bfloat16, got {name!r}")
 
 
 def parse_shape(text: str) -> Shape:
@@ -76,11 +77,19 @@ def check_room(nbytes: int) -> None:
         raise ValueError(f"the arrays need {nbytes:,} bytes, and {free:,} are free")
 
 
+def _arrays_left(name: str, keywords: dict[str, Any]) -> list[str]:
+    """The required arguments that the keywords do not give. Only arrays can be made up."""
+    parameters = inspect.signature(operator_named(name)).parameters.values()
+    left = [p for p in parameters if p.default is p.empty and p.name not in keywords]
+    if options := [p.name for p in left if "array" not in str(p.annotation).lower()]:
+        raise ValueError(f"{name} needs {' '.join(f'--set {each}=VALUE' for each in options)}")
+    return [p.name for p in left]
+
+
 def _input_shapes(name: str, sizes: Shape, keywords: dict[str, Any]) -> list[Shape]:
     """Adds the keywords that the shape implies."""
     if name not in SHAPES:
-        parameters = inspect.signature(operator_named(name)).parameters.values()
-        return [sizes for p in parameters if p.default is p.empty and p.name not in keywords]
+        return [sizes] * len(_arrays_left(name, keywords))
     if len(sizes) not in (form.count("x") + 1 for form in SHAPES[name]):
         shown = "x".join(map(str, sizes))
         raise ValueError(f"the shape of {name} is {' or '.join(SHAPES[name])}, got {shown}")
@@ -130,6 +139,8 @@ def make_call(
             args[-1] = pack_for(name, args[-1], keywords.get("groups", 1))
         call = Call(op, tuple(args), keywords)
         check_room(call.plan().bytes)
-    except (TypeError, IndexError) as error:
-        raise ValueError(str(error)) from None
+    except (TypeError, ValueError, IndexError) as error:
+        made_up = [] if name in SHAPES else _arrays_left(name, keywords)
+        hint = f" ({', '.join(made_up)} each get --shape and --dtype)" * (len(made_up) > 1)
+        raise ValueError(f"{error}{hint}") from None
     return call

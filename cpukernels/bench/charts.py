@@ -5,13 +5,13 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from cpukernels.bench.blocks import cache_sizes, in_units
+from cpukernels.bench.blocks import caches_in_words, in_units
 from cpukernels.bench.limits import Limits
 from cpukernels.bench.report import counted, duration, figure
 from cpukernels.bench.selection import label
 from cpukernels.bench.sheets import ladder_of, peers_of, rate
 from cpukernels.bench.study import Study
-from cpukernels.bench.sweep import Point, Sweep
+from cpukernels.bench.sweep import Point, Sweep, spelled
 
 XY = tuple[float, float]
 
@@ -142,8 +142,7 @@ class HeatMap(NamedTuple):
 
 
 def _setting(key: str, value: Any) -> str:
-    text = str(value).lower() if isinstance(value, bool) else str(value)
-    return text if key == "layout" else f"{key}={text}"
+    return value if key == "layout" else f"{key}={spelled(value)}"
 
 
 def heat_map(sweep: Sweep) -> HeatMap:
@@ -166,8 +165,7 @@ def heat_map(sweep: Sweep) -> HeatMap:
     if others := list(sweep.axes)[2:]:
         note += f" Each cell is the best over {', '.join(others)}."
     if sweep.block:
-        caches = ", ".join(f"{name} {in_units(size)}" for name, size in cache_sizes().items())
-        note += f" Orange lines mark where {sweep.block} outgrows a cache: {caches}."
+        note += f" Orange lines mark where {sweep.block} outgrows a cache: {caches_in_words()}."
     rows = [_setting(down, value) for value in sweep.axes[down]]
     columns = [_setting(across, value) for value in sweep.axes[across]] if across else [""]
     return HeatMap(sweep.title, rows, columns, [list(map(cell, row)) for row in grid], note)

@@ -9,14 +9,11 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 from cpukernels.bench import charts
 from cpukernels.bench.conditions import conditions, summary
 from cpukernels.bench.limits import Limits
-from cpukernels.bench.plot import check_plot, write_plot
 from cpukernels.bench.report import Sheet
 from cpukernels.bench.selection import label
 from cpukernels.bench.study import Study
 from cpukernels.bench.sweep import Sweep
 from cpukernels.runtime.disk_cache import write_atomically
-
-__all__ = ["check_plot", "write_page", "write_plot"]
 
 _WIDTH, _HEIGHT = 900, 540
 _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 880, 15, 490  # of the plotted area

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 import cpukernels
-from cpukernels.bench.calls import Call, check_room, dtype_named, operator_named, pack_for
+from cpukernels.bench.calls import Call, check_room, dtype_with_kernels, operator_named, pack_for
 from cpukernels.bench.case import random_array
 from cpukernels.bench.search import strided_zeros
 from cpukernels.dispatch.family import family_of
@@ -139,13 +139,13 @@ def _value(op: str, name: str, outline: Any) -> Any:
         case "float":
             return float(outline["value"])
         case "dtype":
-            return dtype_named(outline["value"])
+            return dtype_with_kernels(outline["value"])
         case "Quantized":
             return _quantized(outline)
         case "Packed" if "format" in outline:
             return cpukernels.pack_linear(_quantized(outline))
         case "Packed":
-            weight = _random(outline["shape"], dtype_named(outline["dtype"]))
+            weight = _random(outline["shape"], dtype_with_kernels(outline["dtype"]))
             return pack_for(op, weight, outline.get("groups", 1))
     raise ValueError(f"{name} is a {outline['type']}, which a trace cannot rebuild; use ck.tune")
 
@@ -157,7 +157,11 @@ def _random(shape: list[int], dtype: np.dtype[Any]) -> Array:
 
 
 def _array(outline: dict[str, Any]) -> Array:
-    shape, strides, dtype = outline["shape"], outline["strides"], dtype_named(outline["dtype"])
+    shape, strides, dtype = (
+        outline["shape"],
+        outline["strides"],
+        dtype_with_kernels(outline["dtype"]),
+    )
     if len(shape) != len(strides) or not all(type(each) is int for each in (*shape, *strides)):
         raise ValueError(f"shape {shape} and strides {strides} are not of one array")
     distinct = [n if stride else min(n, 1) for n, stride in zip(shape, strides, strict=True)]

@@ -9,9 +9,11 @@ from typing import Any
 from cpukernels.bench import saved
 from cpukernels.bench.case import Case
 from cpukernels.bench.limits import measure_limits
-from cpukernels.bench.page import write_page, write_plot
+from cpukernels.bench.page import write_page
+from cpukernels.bench.plot import write_plot
 from cpukernels.bench.regression import REGRESSION, Change, compare, key_of
 from cpukernels.bench.report import Sheet
+from cpukernels.bench.search import Report
 from cpukernels.bench.selection import label
 from cpukernels.bench.sheets import sheets
 from cpukernels.bench.study import Options, Study, study
@@ -30,9 +32,7 @@ class Run:
     changes: dict[saved.Key, Change] = field(default_factory=dict)
     sweeps: list[Sweep] = field(default_factory=list)
 
-    def measure(self, cases: Sequence[Case], report: Callable[[str, float], None]) -> None:
-        """`report` is told what is being done, and the share that is finished."""
-
+    def measure(self, cases: Sequence[Case], report: Report) -> None:
         def advance(done: int, share: float) -> None:
             report(label(cases[done]), (done + share) / len(cases))
 

@@ -140,7 +140,7 @@ def flat_conditions(content: dict[str, Any]) -> dict[str, Any]:
 
 def load(path: Path) -> Baseline:
     """A file that this release or an earlier one saved."""
-    with path.open("rb") as file:
+    with path.expanduser().open("rb") as file:
         raw = file.read(_LARGEST)
     try:
         content = json.loads(raw)  # also in UTF-16, as PowerShell redirects it

@@ -156,10 +156,17 @@ class _Search:
         return (default, best) if losses <= 1 and default.over(best) > _GAIN else None
 
 
-def _algorithms(plan: Plan, layout: Layout) -> list[Tuning]:
+def legal_costs(plan: Plan) -> dict[str, float]:
+    """The modelled cost of each legal algorithm, the least first."""
     costs = {name: cost for name, cost in plan.candidates.items() if not isinstance(cost, str)}
-    names = sorted(costs, key=costs.__getitem__)
-    return [Tuning(name, layout) for name in names if costs[name] <= HOPELESS * costs[names[0]]]
+    return {name: costs[name] for name in sorted(costs, key=costs.__getitem__)}
+
+
+def _algorithms(plan: Plan, layout: Layout) -> list[Tuning]:
+    costs = legal_costs(plan)
+    return [
+        Tuning(x, layout) for x, cost in costs.items() if cost <= HOPELESS * min(costs.values())
+    ]
 
 
 def _neighbours(best: Tuning, shown: Mapping[str, Any], key: str) -> Iterator[Tuning]:

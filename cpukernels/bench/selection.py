@@ -78,7 +78,10 @@ def label(case: Case) -> str:
 def select(
     names: Sequence[str], *, everything: bool = False, dtype: str | None = None, match: str = ""
 ) -> list[Case]:
-    """Cases of the table, for these operators or families; for all if none is named."""
+    """Cases of the table, for these operators or families; for all if none is named.
+
+    A name that is both means the operator.
+    """
     families = cases_by_family()
     table = [case for cases in families.values() for case in cases]
     chosen: list[Case] = []
@@ -86,7 +89,10 @@ def select(
         found = [case for case in table if not name or operator_of(case) == name]
         found = found or families.get(name, [])
         if not found:
-            operator_named(name)  # refuses an unknown one
+            try:
+                operator_named(name)
+            except ValueError as error:
+                raise ValueError(f"{error}; the families are {', '.join(families)}") from None
         found = [case for case in found if dtype in (None, dtype_of(case))]
         found = [case for case in found if match.lower() in f"{case.group} {case.name}".lower()]
         if not (everything or match):
@@ -94,3 +100,11 @@ def select(
             found = [places[key] for key in SHORT if key in places] or found[:_FEW]
         chosen += found
     return list(dict.fromkeys(chosen))
+
+
+def relatives(names: Sequence[str]) -> list[str]:
+    """The other operators of each family that one of these operators shares its name with."""
+    families = cases_by_family() if names else {}
+    members = ({*map(operator_of, families.get(name, ()))} for name in names)
+    shared = (each for name, each in zip(names, members, strict=True) if name in each)
+    return sorted(set().union(*shared) - {*names})

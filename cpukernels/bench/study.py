@@ -11,6 +11,7 @@ from cpukernels.bench.calls import Call
 from cpukernels.bench.case import OURS, Case, Composite, Measurement, everyone_on, measure
 from cpukernels.bench.limits import fma_probe, read_probe
 from cpukernels.bench.phases import Phases, first_calls
+from cpukernels.bench.search import legal_costs
 from cpukernels.bench.selection import dtype_of, operator_of
 from cpukernels.bench.stress import Crowd, Soak, crowd, soak
 from cpukernels.bench.timing import Timing
@@ -108,7 +109,7 @@ def _main_call(ours: Any) -> Call | None:
 
 def _rungs(ours: Callable[..., Any], plan: Plan) -> dict[str, Callable[[], Any]]:
     """Each legal algorithm, compiled, from the one that should be slowest."""
-    costs = {name: cost for name, cost in plan.candidates.items() if not isinstance(cost, str)}
+    costs = legal_costs(plan)
     names = sorted(costs, key=lambda name: (name != "naive", -costs[name]))
     rungs: dict[str, Callable[[], Any]] = {name: partial(ours, algo=name) for name in names}
     for rung in rungs.values():

@@ -71,6 +71,11 @@ class Sweep:
         return [[cell(y, x) for x in self.axes.get(across, (None,))] for y in self.axes[down]]
 
 
+def spelled(value: Any) -> str:
+    """A value of an axis, as `--vary` takes it."""
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
 def shipped_layouts() -> dict[str, Path]:
     """The recipes and the instructive layouts, by name."""
     return {path.stem: path for path in sorted(shipped_folder().rglob("*.toml"))}

@@ -19,12 +19,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import cpukernels
+from cpukernels.bench.search import Report
 from cpukernels.dispatch.settings import changed_settings, get_num_threads
 from cpukernels.runtime.compiled import compile_listeners
 from cpukernels.runtime.disk_cache import cache_folder
 from cpukernels.runtime.pool import worker_loop
-
-Report = Callable[[str, float], None]  # what is being done, and the share that is finished
 
 _MOST_PROCESSES = 16  # each takes some 300 MB
 

@@ -36,5 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("\ncpukernels: stopped", file=sys.stderr)
         return 130
     except (OSError, ValueError, MemoryError) as error:
-        print(f"cpukernels: {error}", file=sys.stderr)
+        message = str(error)
+        if isinstance(error, OSError) and error.filename:
+            message = f"{error.filename}: {error.strerror}"
+        print(f"cpukernels: {message}", file=sys.stderr)
         return 2

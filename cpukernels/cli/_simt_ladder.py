@@ -1,23 +1,25 @@
 """`cpukernels simt ladder`: the rungs of a ladder side by side."""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
-from cpukernels.cli._common import print_json, progress
-from cpukernels.cli._simt_occupancy import add_simt_command
+from cpukernels.cli._common import add_command, print_json, progress
+from cpukernels.cli._options import add_device, new_file
 
 _LEFT_OUT = ("global_load_bytes", "global_store_bytes", "branches", "active_lanes")
 
 
 def register(commands: Any) -> None:
-    summary = "compare the rungs of a ladder of GPU kernels"
+    summary = "Compare the rungs of a ladder of GPU kernels."
     examples = ["", "transpose", "gemm --size 64 --report", "softmax --html softmax.html"]
-    parser = add_simt_command(commands, "ladder", run, summary, examples)
+    parser = add_command(commands, "ladder", run, summary, examples)
+    add_device(parser)
     parser.add_argument("name", nargs="?", help="such as transpose; with none, they are listed")
     parser.add_argument("--size", type=int, help="the input's side, or its length")
     parser.add_argument("--report", action="store_true", help="print each kernel's report too")
-    parser.add_argument("--html", type=Path, metavar="FILE", help="save those reports as a page")
+    parser.add_argument(
+        "--html", type=new_file, metavar="FILE", help="save those reports as a page"
+    )
 
 
 def _column(result: Any, first: Any) -> dict[str, str]:

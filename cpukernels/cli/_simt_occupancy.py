@@ -5,21 +5,14 @@ import dataclasses
 from typing import Any
 
 from cpukernels.cli._common import add_command, print_json
-
-
-def add_simt_command(commands: Any, name: str, *rest: Any) -> argparse.ArgumentParser:
-    """A subcommand's parser, with `--device`."""
-    parser = add_command(commands, name, *rest)
-    parser.epilog = (parser.epilog or "").replace("cpukernels ", "cpukernels simt ")
-    meaning = "h100 (the default), a100, rtx4090, mi250, or a .toml file"
-    parser.add_argument("--device", default="h100", help=meaning)
-    return parser
+from cpukernels.cli._options import add_device
 
 
 def register(commands: Any) -> None:
-    summary = "work out how many blocks share an SM, and what limits them"
+    summary = "Work out how many blocks share an SM, and what limits them."
     examples = ["--block-size 256 --registers 64", "--registers 40 --shared-bytes 16384"]
-    parser = add_simt_command(commands, "occupancy", run, summary, examples)
+    parser = add_command(commands, "occupancy", run, summary, examples)
+    add_device(parser)
     parser.add_argument("--block-size", "--block", type=int, help="threads (default: try several)")
     parser.add_argument("--registers", type=int, default=32, help="for each thread (default: 32)")
     parser.add_argument("--shared-bytes", "--shared", type=int, default=0, help="for each block")

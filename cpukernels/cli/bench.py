@@ -9,22 +9,29 @@ from typing import Any
 import numpy as np
 
 from cpukernels.bench import saved
-from cpukernels.bench.calls import SHAPES, Call, make_call, parse_shape
+from cpukernels.bench.calls import Call, make_call, parse_shape
 from cpukernels.bench.case import Case
 from cpukernels.bench.common_calls import common_calls
 from cpukernels.bench.conditions import pairs, summary
-from cpukernels.bench.page import check_plot
 from cpukernels.bench.peers import case_for
+from cpukernels.bench.plot import check_plot
 from cpukernels.bench.report import counted
 from cpukernels.bench.run import Run
 from cpukernels.bench.saved import Baseline
-from cpukernels.bench.selection import operator_of, select
+from cpukernels.bench.selection import operator_of, relatives, select
 from cpukernels.bench.sheets import sheets
 from cpukernels.bench.study import Options
 from cpukernels.bench.sweep import sweep
 from cpukernels.cli import _common
 from cpukernels.cli import sweep as sweeping
-from cpukernels.cli._options import new_file, number
+from cpukernels.cli._options import (
+    SHAPE_HELP,
+    add_dtype,
+    add_keywords,
+    add_threads,
+    new_file,
+    number,
+)
 from cpukernels.dispatch.settings import config, get_num_threads
 from cpukernels.runtime.disk_cache import write_atomically
 
@@ -47,20 +54,16 @@ def register(commands: Any) -> None:
     add("--all", action="store_true", help="every case, in place of a short selection")
     add("--match", default="", metavar="TEXT", help="every case whose group and name hold this")
     add("--list", action="store_true", help="name the cases, and time nothing")
-    shapes = "; ".join(f"{op} {' or '.join(forms)}" for op, forms in SHAPES.items())
-    add("--shape", action="append", help=f"may be repeated: {shapes}; else that of the input")
-    _common.add_dtype(parser, default=None)
-    meaning = "a keyword of the operator, such as stride=2 or causal=true"
-    keyword = _common.option(_common.keyword)
-    add("--set", type=keyword, action="append", default=[], metavar="NAME=VALUE", help=meaning)
-    add("--packed", action="store_true", help="pack the weight beforehand")
-    _common.add_threads(parser)
+    add("--shape", action="append", help=f"may be repeated: {SHAPE_HELP}")
+    add_dtype(parser, default=None)
+    add_keywords(parser)
+    add_threads(parser)
     turns = number(int, 1, 1000)
     add("--rounds", type=turns, default=5, metavar="N", help="turns for each contender (default 5)")
     add("--ladder", action="store_true", help="time every legal algorithm, from naive up")
-    meaning = "with --shape, also sweep a key of the layout; see `cpukernels sweep`"
-    axis = _common.option(sweeping.axis)
-    add("--vary", type=axis, action="append", default=[], metavar="KEY=A,B", help=meaning)
+    sweeping.add_vary(
+        parser, "with --shape, also sweep a key of the layout; see `cpukernels sweep`"
+    )
     add("--cold", action="store_true", help="empty the caches before each call")
     meaning = "then run each case this long, to show throttling and memory growth"
     add("--soak", type=number(float, 0.01, 86400), default=0.0, metavar="SECONDS", help=meaning)
@@ -145,6 +148,8 @@ def _print(done: Run, document: dict[str, Any], args: argparse.Namespace) -> Non
         console.print("", sheet, sep="\n")
     for each in done.sweeps:
         sweeping.show(each)
+    if others := [] if args.shape else relatives(args.ops):
+        console.print(f"The same family also has: cpukernels bench {' '.join(others)}")
     if done.baseline:
         then, now = done.baseline.conditions, saved.flat_conditions(document)
         for key in sorted(then.keys() | now.keys()):
@@ -171,7 +176,9 @@ def run(args: argparse.Namespace) -> int:
     try:
         with config(threads=threads), _common.progress() as report:
             for name, call in calls.items() if args.vary else ():
-                done.sweeps.append(sweep(call, dict(args.vary), name, args.rounds, report))
+                done.sweeps.append(
+                    sweep(call, sweeping.axes_of(args.vary), name, args.rounds, report)
+                )
         with _common.progress() as report:
             done.measure(cases, report)
     except KeyboardInterrupt:

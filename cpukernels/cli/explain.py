@@ -6,9 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from cpukernels.bench.assembly import Loop, loops_of
-from cpukernels.bench.blocks import Block, blocks_of, cache_sizes, in_units
+from cpukernels.bench.blocks import Block, blocks_of, cache_sizes, caches_in_words, in_units
+from cpukernels.bench.report import counted
+from cpukernels.bench.search import legal_costs
 from cpukernels.bench.sweep import layout_file
-from cpukernels.cli._common import add_call, add_command, call_of, print_json, progress
+from cpukernels.cli._common import add_command, print_json, progress
+from cpukernels.cli._options import add_call, call_of
 from cpukernels.dispatch.algorithm import Plan
 from cpukernels.dispatch.settings import config
 from cpukernels.simd import TARGET
@@ -43,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
             loops=[each.summary() | more for each, more in zip(loops, listings, strict=True)],
         )
         return
-    lines = [*_plan_lines(plan, bool(args.algo)), *_block_lines(blocks)]
+    lines = [*_plan_lines(plan, "algo" in call.kwargs), *_block_lines(blocks)]
     for loop in loops:
         lines += _loop_lines(loop)
         lines += ["", *(f"    {each}" for each in loop.body)] if args.asm else []
@@ -52,14 +55,14 @@ def run(args: argparse.Namespace) -> None:
 
 def _plan_lines(plan: Plan, asked: bool) -> Iterator[str]:
     why = "as asked" if asked else "as tuned" if plan.tuned else "the cheapest"
-    yield f"{plan.op}: {plan.algo} on {plan.threads} thread{'s' * (plan.threads > 1)}"
+    yield f"{plan.op}: {plan.algo} on {counted(plan.threads, 'thread')}"
     yield f"  layout     {', '.join(f'{key}={x}' for key, x in plan.layout.items()) or 'none'}"
     intensity = f"{plan.flops / max(plan.bytes, 1):.1f} flops a byte"
     yield f"  work       {plan.flops:,} flops over {in_units(plan.bytes)}: {intensity}"
     yield f"  workspace  {in_units(plan.workspace)}"
     yield "\nAlgorithms, by estimated cycles on one core"
-    costs = {name: x for name, x in plan.candidates.items() if not isinstance(x, str)}
-    for name in sorted(costs, key=costs.__getitem__):
+    costs = legal_costs(plan)
+    for name in costs:
         ratio = f"{costs[name] / max(costs[plan.algo], 1):.2f} times the cost"
         verdict = f"chosen: {why}" if name == plan.algo else ratio
         yield f"  {name:<12}{costs[name]:>16,.0f}  {verdict}"
@@ -71,7 +74,7 @@ def _plan_lines(plan: Plan, asked: bool) -> Iterator[str]:
 def _block_lines(blocks: list[Block]) -> Iterator[str]:
     caches = cache_sizes()
     if blocks:
-        yield f"\nBlocks ({', '.join(f'{name} has {in_units(x)}' for name, x in caches.items())})"
+        yield f"\nBlocks ({caches_in_words()})"
     for each in blocks:
         size = caches.get(each.cache)
         place = f"{each.nbytes / size:.0%} of {each.cache}" if size else "in no cache"

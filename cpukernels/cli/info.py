@@ -12,7 +12,8 @@ from cpukernels.bench.conditions import conditions, pairs
 from cpukernels.bench.limits import measure_limits
 from cpukernels.bench.report import counted
 from cpukernels.bench.sheets import limits_sheet
-from cpukernels.cli._common import add_command, add_threads, console, print_json, progress
+from cpukernels.cli._common import add_command, console, print_json, progress
+from cpukernels.cli._options import add_threads
 from cpukernels.dispatch.layouts import shipped_folder
 from cpukernels.dispatch.settings import get_num_threads
 from cpukernels.dispatch.tunings import store

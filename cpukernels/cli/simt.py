@@ -1,21 +1,26 @@
-"""`cpukernels simt`: the GPU simulator. Each module `_simt_*.py` beside this adds subcommands."""
+"""`cpukernels simt`: the GPU simulator. It is imported only once a subcommand runs."""
 
 import argparse
 import contextlib
-import importlib
-import pkgutil
 import runpy
 import sys
 import traceback
 from pathlib import Path
 from typing import Any
 
+from cpukernels.cli import _simt_ladder, _simt_occupancy
+from cpukernels.cli._common import add_command
+from cpukernels.cli._options import add_device
+
 
 def register(commands: Any) -> None:
-    parser = commands.add_parser("simt", help="run Numba-CUDA kernels on a simulated GPU")
+    about = "Run Numba-CUDA kernels on a simulated GPU."
+    parser = commands.add_parser("simt", help=about, description=about)
     subcommands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    script = subcommands.add_parser("run", help="run a script with the simulator as numba.cuda")
-    script.add_argument("--device", help="the GPU to simulate (default: h100)")
+    about = "Run a script with the simulator as numba.cuda."
+    examples = "script.py", "--report --device a100 script.py --its-own-option"
+    script = add_command(subcommands, "run", run_script, about, examples, as_json=False)
+    add_device(script)
     script.add_argument("--report", action="store_true", help="print a report of every launch")
     script.add_argument(
         "--on-finding",
@@ -25,10 +30,8 @@ def register(commands: Any) -> None:
     script.add_argument("--step-limit", type=int, help="trips after which a loop counts as endless")
     script.add_argument("script", type=Path)
     script.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own")
-    script.set_defaults(run=run_script)
-    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
-        if module.name.startswith("_simt_"):
-            importlib.import_module(f"cpukernels.cli.{module.name}").register(subcommands)
+    _simt_ladder.register(subcommands)
+    _simt_occupancy.register(subcommands)
 
 
 def run_script(args: argparse.Namespace) -> int:
@@ -52,6 +55,9 @@ def run_script(args: argparse.Namespace) -> int:
             runpy.run_path(path, run_name="__main__")
         except (simt.KernelError, simt.CompileError) as error:
             print(error, file=sys.stderr)
+            for call in reversed(traceback.extract_tb(error.__traceback__)):
+                if call.filename == path:
+                    print(f"{path}:{call.lineno}: called from\n    {call.line}", file=sys.stderr)
             return 1
         except Exception as error:
             frames = error.__traceback__

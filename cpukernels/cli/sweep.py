@@ -7,22 +7,14 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from cpukernels.bench.blocks import cache_sizes, in_units
-from cpukernels.bench.page import check_plot, write_page, write_plot
-from cpukernels.bench.report import duration
+from cpukernels.bench.blocks import caches_in_words, in_units
+from cpukernels.bench.page import write_page
+from cpukernels.bench.plot import check_plot, write_plot
+from cpukernels.bench.report import counted, duration
 from cpukernels.bench.search import steered
-from cpukernels.bench.sweep import Point, Sweep, keys_of, shipped_layouts, sweep
-from cpukernels.cli._common import (
-    add_call,
-    add_command,
-    call_of,
-    console,
-    literal,
-    option,
-    print_json,
-    progress,
-)
-from cpukernels.cli._options import new_file, number
+from cpukernels.bench.sweep import Point, Sweep, keys_of, shipped_layouts, spelled, sweep
+from cpukernels.cli._common import add_command, console, print_json, progress
+from cpukernels.cli._options import add_call, call_of, literal, new_file, number, option
 from cpukernels.dispatch.algorithm import Plan
 from cpukernels.dispatch.layouts import layout_text
 from cpukernels.dispatch.settings import config
@@ -38,7 +30,7 @@ _USUAL: dict[str, dict[str, tuple[Any, ...]]] = {  # varied when nothing is aske
 }
 
 
-def axis(text: str) -> tuple[str, tuple[Any, ...]]:
+def _axis(text: str) -> tuple[str, tuple[Any, ...]]:
     """From KEY=VALUE,VALUE."""
     key, equals, values = text.partition("=")
     if not equals or not values.strip(", "):
@@ -46,6 +38,20 @@ def axis(text: str) -> tuple[str, tuple[Any, ...]]:
     words = dict.fromkeys(each.strip() for each in values.split(",") if each.strip())
     key = key.strip().lower().replace("-", "_")
     return key, tuple(words if key == "layout" else map(literal, words))
+
+
+def add_vary(parser: argparse.ArgumentParser, meaning: str) -> None:
+    """`--vary`, for `axes_of`."""
+    parser.add_argument(
+        "--vary", type=option(_axis), action="append", default=[], metavar="KEY=A,B", help=meaning
+    )
+
+
+def axes_of(given: list[tuple[str, tuple[Any, ...]]]) -> dict[str, tuple[Any, ...]]:
+    """The values of each key."""
+    if len(dict(given)) < len(given):
+        raise ValueError("a key is varied twice; list all its values in one --vary")
+    return dict(given)
 
 
 def register(commands: Any) -> None:
@@ -58,14 +64,7 @@ def register(commands: Any) -> None:
     summary = "Time one call under many layouts: tiles, cache blocks, packing and loop order."
     parser = add_command(commands, "sweep", run, summary, examples)
     add_call(parser)
-    parser.add_argument(
-        "--vary",
-        type=option(axis),
-        action="append",
-        default=[],
-        metavar="KEY=A,B",
-        help="a key of the layout file, and its values (default: two cache blocks)",
-    )
+    add_vary(parser, "a key of the layout file, and its values (default: two cache blocks)")
     files = f"compare layout files, or shipped ones: {', '.join(shipped_layouts())}"
     parser.add_argument("--layout", nargs="+", action="extend", metavar="FILE", help=files)
     rounds = number(int, 2, 1000)
@@ -78,10 +77,8 @@ def register(commands: Any) -> None:
 
 
 def _axes(args: argparse.Namespace, plan: Plan) -> dict[str, tuple[Any, ...]]:
-    given = [("layout", tuple(dict.fromkeys(args.layout)))] if args.layout else []
-    axes = dict(given + args.vary)
-    if len(axes) < len(given + args.vary):
-        raise ValueError("a key is varied twice; list all its values in one --vary")
+    files = [("layout", tuple(dict.fromkeys(args.layout)))] if args.layout else []
+    axes = axes_of(files + args.vary)
     sections = list(keys_of(plan).values())
     if not sections:
         raise ValueError(f"{plan.algo} of {plan.op} has no layout to vary")
@@ -94,8 +91,9 @@ def run(args: argparse.Namespace) -> None:
     with config(threads=args.threads), progress() as report:
         call = call_of(args)
         plan = steered(None, call.plan)()
-        threads = f"{plan.threads} thread{'s' * (plan.threads > 1)}"
-        title = f"{args.op} {args.shape} {args.dtype}, {plan.algo}, {threads}"
+        title = (
+            f"{args.op} {args.shape} {args.dtype}, {plan.algo}, {counted(plan.threads, 'thread')}"
+        )
         found = sweep(call, _axes(args, plan), title, args.rounds, report)
     if args.json:
         default, *points = (figures(found, each) for each in (found.default, *found.points))
@@ -120,16 +118,12 @@ def figures(found: Sweep, point: Point) -> dict[str, Any]:
     return plan | times | {"gflops": found.gflops(point)} | block
 
 
-def _word(value: Any) -> str:
-    return str(value).lower() if isinstance(value, bool) else str(value)
-
-
 def _table(found: Sweep) -> Table:
     table = Table(title=found.title, title_justify="left", box=box.SIMPLE_HEAD)
     for heading in (*found.axes, "time", "GFLOP/s", "vs default", "spread", "block", "fits"):
         table.add_column(heading, justify="right")
     for point in (found.default, *found.points):
-        values = [_word(point.values.get(key, "default")) for key in found.axes]
+        values = [spelled(point.values.get(key, "default")) for key in found.axes]
         seconds, block = point.timing.seconds, in_units(point.block_bytes) * bool(point.cache)
         speeds = f"{found.gflops(point):.1f}", f"{found.default.timing.seconds / seconds:.2f}"
         rest = f"{point.timing.spread:.0%}", block, point.cache
@@ -139,7 +133,7 @@ def _table(found: Sweep) -> Table:
 
 def _heat_map(found: Sweep, shades: str) -> Table:
     down, across = [*found.axes, ""][:2]
-    headings = [f"{across}={_word(each)}" for each in found.axes[across]] if across else [""]
+    headings = [f"{across}={spelled(each)}" for each in found.axes[across]] if across else [""]
     table = Table("", *headings, box=None)
     best = min(each.timing.seconds for each in (found.best, found.default))
 
@@ -149,7 +143,7 @@ def _heat_map(found: Sweep, shades: str) -> Table:
         return Text.assemble((3 * shades[level], _COLOURS[level]), label)
 
     for value, row in zip(found.axes[down], found.grid(), strict=True):
-        table.add_row(f"{down}={_word(value)}", *map(cell, row))
+        table.add_row(f"{down}={spelled(value)}", *map(cell, row))
     return table
 
 
@@ -162,9 +156,10 @@ def show(found: Sweep) -> None:
     steps = ", ".join(f"{shade} {step:.0%}" for shade, step in marks)
     screen.print(f"GFLOP/s, shaded by share of the best: {steps}, {shades[0]} less.")
     if found.block:
-        caches = ", ".join(f"{name} {in_units(size)}" for name, size in cache_sizes().items())
-        screen.print(f"Beside it, the smallest cache that holds {found.block}: {caches}.")
-    best = " ".join(f"{key}={_word(value)}" for key, value in found.best.values.items())
+        screen.print(
+            f"Beside it, the smallest cache that holds {found.block}: {caches_in_words()}."
+        )
+    best = " ".join(f"{key}={spelled(value)}" for key, value in found.best.values.items())
     gain = found.default.timing.seconds / found.best.timing.seconds
     screen.print("Every result agrees with the default layout's.")
     screen.print(f"The fastest of these is {best}, at {gain:.2f} times the default's speed.")

@@ -10,8 +10,8 @@ from rich.table import Table
 from cpukernels.bench.calls import Call
 from cpukernels.bench.replay import read_trace
 from cpukernels.bench.search import BUDGET, Report, search
-from cpukernels.cli._common import add_call, add_command, call_of, console, print_json, progress
-from cpukernels.cli._options import number
+from cpukernels.cli._common import add_command, console, print_json, progress
+from cpukernels.cli._options import add_call, call_of, number
 from cpukernels.dispatch.settings import config, current_settings
 from cpukernels.dispatch.tunings import store
 
@@ -39,6 +39,8 @@ def register(commands: Any) -> None:
 def run(args: argparse.Namespace) -> None:
     if (args.op or args.shape) if args.trace else not (args.op and args.shape):
         raise ValueError("tune needs either an operator and --shape, or --from TRACE")
+    if args.trace and (args.set or args.packed or args.algo):
+        raise ValueError("a trace's calls keep their own keywords: drop --set, --packed and --algo")
     rows: list[dict[str, Any]] = []
     try:
         with progress() as report:

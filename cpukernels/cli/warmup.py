@@ -7,8 +7,8 @@ from typing import Any
 from cpukernels.bench.calls import operator_named
 from cpukernels.bench.report import counted
 from cpukernels.bench.warmup import can_keep_kernels, compile_ahead, float_name, operator_names
-from cpukernels.cli._common import add_command, option, print_json, progress
-from cpukernels.cli._options import number
+from cpukernels.cli._common import add_command, print_json, progress
+from cpukernels.cli._options import number, option
 from cpukernels.dispatch.settings import get_num_threads
 from cpukernels.runtime.disk_cache import cache_folder
 from cpukernels.runtime.machine import machine

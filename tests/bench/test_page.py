@@ -7,8 +7,9 @@ import pytest
 from cpukernels.bench.calls import make_call
 from cpukernels.bench.charts import heat_map, roofline_chart
 from cpukernels.bench.limits import Limits
-from cpukernels.bench.page import write_page, write_plot
+from cpukernels.bench.page import write_page
 from cpukernels.bench.peers import case_for
+from cpukernels.bench.plot import write_plot
 from cpukernels.bench.sheets import sheets
 from cpukernels.bench.study import Options, study
 from cpukernels.bench.sweep import Point, Sweep

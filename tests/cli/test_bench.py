@@ -89,6 +89,13 @@ def test_an_operator_outside_the_table_gets_a_typical_call(capsys, seconds):
     assert only_case(capsys, "bench sqrt")["name"] == "sqrt 128x1024 float32"
 
 
+def test_an_operator_that_names_a_family_points_to_the_rest(capsys, seconds, monkeypatch):
+    cases = [Case("", op, lambda _: {OURS: lambda: 1}, op=op) for op in ("sort", "topk")]
+    monkeypatch.setattr("cpukernels.bench.selection.cases_by_family", lambda: {"sort": cases})
+    assert "also has: cpukernels bench topk\n" in command(capsys, "bench sort")[1]
+    assert "also has" not in command(capsys, "bench sort topk")[1]
+
+
 def test_a_failing_case_does_not_end_the_run(capsys, seconds, monkeypatch):
     wrong = {OURS: lambda: 1.0, "numpy": lambda: 2.0}
     use_table(monkeypatch, wrong=wrong, broken={OURS: lambda: 1 / 0}, sound={OURS: lambda: 1.0})
@@ -150,6 +157,10 @@ def test_a_saved_case_that_the_table_lacks_is_named(capsys, seconds, tmp_path):
     ("line", "message"),
     [
         ("matmull", "no operator 'matmull'; try matmul"),
+        ("convolution", "the families are attention, conv,"),
+        ("topk --shape 4x4", "topk needs --set k=VALUE"),
+        ("take --shape 4x4", "(x, indices each get --shape and --dtype)"),
+        ("matmul --shape 4x4x4 --vary kc=4 --vary kc=8", "varied twice"),
         ("--shape 4x4", "name an operator and a shape"),
         ("matmul --shape 4x4", "MxNxK"),
         ("add --shape 99999999x99999999", "are free"),
@@ -162,7 +173,7 @@ def test_a_saved_case_that_the_table_lacks_is_named(capsys, seconds, tmp_path):
         ("--save no/such/folder.json", "not a folder"),
         ("--html .", "not a plain file"),
         ("--plot picture.gif", ".png or .svg"),
-        ("--compare missing.json", "missing.json"),
+        ("--compare missing.json", "missing.json: No such file"),
     ],
 )
 def test_a_mistake_is_refused_before_any_timing(capsys, monkeypatch, line, message):

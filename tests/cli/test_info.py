@@ -22,9 +22,22 @@ def test_info_describes_the_machine_and_its_limits(capsys, monkeypatch, tmp_path
         assert text in out
 
 
-@pytest.mark.parametrize("name", ["info", "bench", "warmup"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "info",
+        "bench",
+        "warmup",
+        "tune",
+        "sweep",
+        "explain",
+        "simt run",
+        "simt ladder",
+        "simt occupancy",
+    ],
+)
 def test_help_has_an_example(capsys, name):
     status, out, _ = command(capsys, f"{name} --help")
     assert status == 0
     assert f"examples:\n  cpukernels {name}" in out
-    assert "--json" in out
+    assert ("--json" in out) == (name != "simt run")

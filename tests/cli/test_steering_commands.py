@@ -8,11 +8,11 @@ import pytest
 import cpukernels as ck
 from cpukernels.bench import search, sweep
 from cpukernels.bench.calls import Call, make_call
-from cpukernels.cli import main
 from cpukernels.dispatch.layouts import load_layout
 from cpukernels.dispatch.settings import current_settings
 from cpukernels.simd import TARGET
 from tests.support.clocks import fake_race
+from tests.support.lab import command
 
 TRACE = Path(__file__).parents[1] / "dispatch/samples/trace-v1.json"
 PRODUCT = "matmul --shape 96x256x160 --algo packed --threads 1"
@@ -27,21 +27,12 @@ def run(capsys, tunings, monkeypatch):
     monkeypatch.setattr(search, "_tiles", lambda best, shown: [])
     monkeypatch.setattr(search, "HOPELESS", 1)
 
-    def command(line, *more, status=0):
-        try:
-            returned = main([*line.split(), *map(str, more)])
-        except SystemExit as exit:
-            returned = exit.code
-        out, err = capsys.readouterr()
+    def checked(line, *more, status=0):
+        returned, out, err = command(capsys, line, *more)
         assert returned == status, err
         return json.loads(out) if "--json" in line else out + err
 
-    return command
-
-
-@pytest.mark.parametrize("command", ["tune", "sweep", "explain"])
-def test_help_has_an_example(run, command):
-    assert f"\n  cpukernels {command} matmul --shape" in run(f"{command} --help")
+    return checked
 
 
 def test_what_tune_stores_explain_shows(run):
@@ -71,9 +62,9 @@ def test_ctrl_c_stops_cleanly_and_stores_no_half_result(run, monkeypatch, tuning
     def interrupt(*args, **kwargs):
         raise KeyboardInterrupt
 
-    for module, command in ((search, "tune --budget 1000"), (sweep, "sweep")):
+    for module, line in ((search, "tune --budget 1000"), (sweep, "sweep")):
         monkeypatch.setattr(module, "race", interrupt)
-        assert "stopped" in run(f"{command} {PRODUCT}", status=130)
+        assert "stopped" in run(f"{line} {PRODUCT}", status=130)
     assert not tunings.exists()
     assert current_settings().threads is None
 
@@ -153,6 +144,7 @@ def test_explain_reports_an_oversized_tile(run, tmp_path):
     [
         ("tune", "either an operator and --shape, or --from"),
         ("tune matmul --from trace.json", "either an operator"),
+        ("tune --from trace.json --algo packed", "keep their own keywords"),
         ("tune --from missing.json", "missing.json"),
         (f"tune {PRODUCT} --budget nan", "--budget: expected a number"),
         ("explain matmull --shape 8x8x8", "try matmul"),
