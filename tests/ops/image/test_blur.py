@@ -95,6 +95,12 @@ def test_radius_modes_and_even_boxes_are_scipys(mode, shape):
         assert_within(ck.box_blur(image, size, mode=mode), expected, 2e-6)
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+@pytest.mark.parametrize("width", [9, 10, 31, 49, 50, 124, 249, 250, 374])
+def test_wide_boxes_are_made_of_shorter_sums(width, dtype):
+    check_box(guarded(random_values((7, 1100, 3), dtype)), (3, width), ("wrap", "constant"))
+
+
 @pytest.mark.parametrize("mode", PADS)
 def test_filters_longer_than_the_image_are_folded(mode):
     image = random_values((3, 150), "f4")
@@ -133,9 +139,10 @@ def test_uint8_is_rounded_and_not_truncated():
     check(ck.box_blur, image, (1, 3), expected=[[1, 1, 1, 0, 0, 0]], dtype="u1")
 
 
-@pytest.mark.parametrize("size", [(89, 91), (151, 201)])
+@pytest.mark.parametrize("size", [(89, 91), (151, 201), (3, 257), (3, 259)])
 def test_box_rounds_large_sums_of_uint8_exactly(size):
     image = random_values((160, 300), "u1") | 0x80
+    image[:5] = 255
     expected = np.rint(ndimage.uniform_filter(image.astype("f8"), size))
     assert ck.explain(ck.box_blur, image, size).algo == "box"
     assert_within(ck.box_blur(image, size), expected)

@@ -3,18 +3,16 @@
 A running sum would carry a NaN, or the rounding error of one large pixel, down the whole image.
 Here every partial sum lies within the box that uses it:
 
-- Along a row, sums of 2, 4, 8, ... pixels come from doubling, and the width's bits pick some.
+- Along a row, further lines hold the sums of 5, 25, ... pixels, and the width's digits in base 5
+  pick from them: 31 pixels are six sums of 5 and one pixel.
 - Down the columns, rows form blocks as high as the box. A box is a suffix of one block and a
   prefix of the next. When a block is whole, the ring is turned into its suffix sums; each is used
   once, just before a new row takes its slot.
 """
 
-import operator
-from functools import reduce
-
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
-from cpukernels.ops.image.blur.filters import Blur, Kind
+from cpukernels.ops.image.blur.filters import Blur, Kind, prefetch_group
 from cpukernels.ops.image.blur.strips import (
     Sweep,
     begin_task,
@@ -23,11 +21,12 @@ from cpukernels.ops.image.blur.strips import (
     sweep_schedule,
     write_line,
 )
-from cpukernels.runtime.kernel import kernel
-from cpukernels.runtime.tasks import Team, parallel
-from cpukernels.simd import Span, cast, inline, load, prefetch, store, traced, view
+from cpukernels.simd import Span, Vector, cast, inline, load, store, traced, view
 
 _SMALL_AREA = 1 << 13  # up to here float32 tells a mean of bytes from the nearest tie
+_SMALL_WIDTH = 257  # and up to here the bytes of a row add up within uint16
+_BASE = 5
+_LINES = 3  # the prefix, the means and the pixels; the sums of runs follow them
 
 
 def is_a_box(p: Blur) -> str | None:
@@ -38,83 +37,102 @@ def is_a_box(p: Blur) -> str | None:
 
 
 @traced
-def _store_sums(kind: Kind, terms: tuple[Span, ...], target: Span) -> None:
-    for j in range(0, kind.group, kind.lanes):
-        store(target, j, reduce(operator.add, (load(term, j) for term in terms)))
+def _group(kind: Kind, line: Span, j: int) -> Vector:
+    """One long vector, which LLVM splits into registers."""
+    return load(line, j, lanes=kind.group)
+
+
+@traced
+def _for_runs(kind: Kind, line: Span) -> Span:
+    """A small box of bytes is summed along its rows in uint16, which has twice the lanes."""
+    return view(line, "uint16") if kind.arithmetic == "float32" else line
+
+
+@traced
+def _sum_of_runs(kind: Kind, line: Span, step: int) -> Vector:
+    first, *others = (_group(kind, line, k * step) for k in range(_BASE))
+    return sum(others, first)
 
 
 @inline
-def _add(kind: Kind, a: Span, b: Span, items: int, target: Span) -> None:
+def _sum_runs(sweep: Sweep, line: Span, items: int) -> None:
+    """Fill the lines after `line`. Item j of the n-th is the sum of `5**n` pixels from there on."""
+    kind, step = sweep.kind, sweep.geometry.channels
+    end = items + sweep.geometry.across.taps * step
+    for _ in range(sweep.lines - _LINES):
+        for j in range(0, end - _BASE * step, kind.group):
+            store(line, sweep.extended + j, _sum_of_runs(kind, line + j, step))
+        line, step = line + sweep.extended, _BASE * step
+
+
+@inline
+def _sum_suffixes(kind: Kind, ring: Span, height: int, pitch: int, items: int) -> None:
     for j in range(0, items, kind.group):
-        _store_sums(kind, (a + j, b + j), target + j)
+        total = _group(kind, ring, (height - 1) * pitch + j)
+        for k in range(height - 2, 0, -1):
+            total += _group(kind, ring, k * pitch + j)
+            store(ring, k * pitch + j, total)
 
 
 @inline
-def _copy(kind: Kind, source: Span, items: int, target: Span) -> None:
-    for j in range(0, items, kind.group):
-        _store_sums(kind, (source + j,), target + j)
-
-
-@inline
-def _sum_along(kind: Kind, line: Span, width: int, channels: int, items: int, sums: Span) -> None:
-    """Item j of `line` holds the sum of `length` pixels from there on."""
-    length, done = 1, 0
-    while True:
-        if width & length:
-            if done:
-                _add(kind, sums, line + done * channels, items, sums)
-            else:
-                _copy(kind, line, items, sums)
-            done += length
-        if done == width:
-            return
-        _add(kind, line, line + length * channels, items + (width - 2 * length) * channels, line)
-        length *= 2
-
-
-@inline
-def _task(index: int, spare: Span, sweep: Sweep, _: Span, image: Span, out: Span) -> None:
+def _task(
+    index: int, spare: Span, sweep: Sweep, _: Span, terms: Span, image: Span, out: Span
+) -> None:
     kind, g, pitch = sweep.kind, sweep.geometry, sweep.pitch
     ring, height = view(spare, kind.arithmetic), g.down.taps
-    line, patch = ring + height * pitch, begin_task(sweep, index, ring)
-    prefix, items = line + sweep.extended, patch.columns * g.channels
+    prefix, patch = ring + height * pitch, begin_task(sweep, index, ring)
+    means, items, slot = prefix + sweep.extended, patch.columns * g.channels, 0
+    line = _for_runs(kind, means + sweep.extended)
     weight = cast(1 / (height * g.across.taps), kind.arithmetic)
     for i in range(patch.top - height + 1, patch.top + patch.rows):
-        slot, (next_image, next_out) = (
-            (i + height - 1) % height,
-            rows_ahead(sweep, patch, i, image, out),
-        )
-        newest = ring + slot * pitch
+        next_image, next_out = rows_ahead(sweep, patch, i, image, out)
         read_line(sweep, patch, i, image, line)
-        _sum_along(kind, line, g.across.taps, g.channels, items, newest)
-        if slot:
-            _add(kind, prefix, newest, items, prefix)
-        else:
-            _copy(kind, newest, items, prefix)
+        _sum_runs(sweep, line, items)
+        for j in range(0, items, kind.group):
+            prefetch_group(kind, next_image, j)
+            prefetch_group(kind, next_out, j)
+            along = _group(kind, line, terms[1] + j)
+            for k in range(2, terms[0] + 1):
+                along += _group(kind, line, terms[k] + j)
+            total = cast(along, kind.arithmetic)
+            store(ring, slot * pitch + j, total)
+            if slot:
+                total += _group(kind, prefix, j)
+            store(prefix, j, total)
+            if slot < height - 1:
+                total += _group(kind, ring, (slot + 1) * pitch + j)
+            store(means, j, total * weight)
         if i >= patch.top:
-            for j in range(0, items, kind.lanes):
-                prefetch(next_image + j * kind.size, 2)
-                prefetch(next_out + j * kind.size, 2)
-                total = load(prefix, j)
-                if slot < height - 1:
-                    total += load(newest, pitch + j)
-                store(line, j, total * weight)
-            write_line(sweep, patch, i, line, out)
-        if slot == height - 1:
-            for k in range(height - 2, 0, -1):
-                _add(kind, ring + k * pitch, ring + (k + 1) * pitch, items, ring + k * pitch)
+            write_line(sweep, patch, i, means, out)
+        slot += 1
+        if slot == height:
+            _sum_suffixes(kind, ring, height, pitch, items)
+            slot = 0
 
 
-@kernel
-def blur_boxes(team: Team, sweep: Sweep, weights: Span, image: Span, out: Span) -> None:
-    """The weights are not read."""
-    parallel(team, sweep.tasks, _task, (sweep, weights, image, out))
+def _terms(width: int) -> list[tuple[int, int]]:
+    """The line and the first pixel of each sum that a width takes, the longest first."""
+    longest = 0
+    while width >= 2 * _BASE ** (longest + 1):  # a line must serve twice to repay its making
+        longest += 1
+    terms, done = [], 0
+    for n in range(longest, -1, -1):
+        while width - done >= _BASE**n:
+            terms.append((n, done))
+            done += _BASE**n
+    return terms
 
 
 def box(p: Blur, _: Settings) -> Schedule:
     """Floats are summed in float64, where a constant stays exact and nothing overflows."""
     height, width = p.geometry.down.taps, p.geometry.across.taps
-    small = p.kind.element == "uint8" and height * width <= _SMALL_AREA
-    kind = Kind(p.kind.element, "float32" if small else "float64")
-    passes = 3 + width.bit_length() + width.bit_count()
-    return sweep_schedule(p, kind, blur_boxes, 8 + 1.5 * passes)
+    small = p.kind.element == "uint8" and height * width <= _SMALL_AREA and width <= _SMALL_WIDTH
+    kind, terms = Kind(p.kind.element, "float32" if small else "float64"), _terms(width)
+
+    def table(sweep: Sweep) -> list[int]:
+        """The number of terms, and then their offsets from the line of pixels."""
+        offsets = (n * sweep.extended + first * p.geometry.channels for n, first in terms)
+        return [len(terms), *offsets]
+
+    cycles = 10 + len(terms) + (_BASE + 2) * terms[0][0]
+    return sweep_schedule(p, kind, _task, cycles, table, lines=_LINES + terms[0][0])

@@ -7,11 +7,14 @@ import numpy as np
 
 from cpukernels.runtime.arrays import Array, Result
 from cpukernels.simd import (
+    CACHE_LINE,
+    Span,
     fma,
     inline,
     maximum,
     minimum,
     native_lanes,
+    prefetch,
     select,
     size_of,
     traced,
@@ -128,6 +131,13 @@ def source_of(axis: Axis, i: int) -> int:
         return minimum(maximum(i, 0), axis.size - 1)
     i %= axis.period
     return i if i < axis.size else axis.period - i - (axis.mode == REFLECT)
+
+
+@traced
+def prefetch_group(kind: Kind, row: Span, j: int) -> None:
+    """Bring into L2 the group from item j on, of a row of bytes."""
+    for offset in range(0, kind.group * kind.size, CACHE_LINE):
+        prefetch(row + (j * kind.size + offset), 2)
 
 
 @traced

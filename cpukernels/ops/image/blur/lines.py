@@ -2,16 +2,14 @@
 
 from typing import Any, NamedTuple
 
-from cpukernels.ops.image.blur.filters import Kind, add_tap, base_of, finish_sum
+from cpukernels.ops.image.blur.filters import Kind, add_tap, base_of, finish_sum, prefetch_group
 from cpukernels.runtime.compiled import interface
 from cpukernels.simd import (
-    CACHE_LINE,
     Span,
     Vector,
     like,
     load,
     opaque,
-    prefetch,
     select,
     shuffle,
     splat,
@@ -69,8 +67,7 @@ def _add(kind: Kind, totals: Group, weight: Any, group: Group, bases: Group) -> 
 
 @traced
 def _end(kind: Kind, totals: Group, bases: Group, to: Span, ahead: Span, j: int) -> None:
-    for offset in range(0, kind.group * kind.size, CACHE_LINE):
-        prefetch(ahead + (j * kind.size + offset), 2)
+    prefetch_group(kind, ahead, j)
     for i, (total, base) in enumerate(zip(totals, bases, strict=True)):
         store(view(to, kind.arithmetic) + j, i * kind.lanes, finish_sum(kind, total, base))
 

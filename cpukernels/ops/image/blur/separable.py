@@ -25,8 +25,6 @@ from cpukernels.ops.image.blur.strips import (
     sweep_schedule,
     write_line,
 )
-from cpukernels.runtime.kernel import kernel
-from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.simd import CACHE_LINE, TARGET, Span, inline, view
 
 # Up to these, a filter gets code of its own. Its weights must fit the registers.
@@ -35,9 +33,12 @@ _SHUFFLED_CHANNELS = 4
 
 
 @inline
-def _task(index: int, spare: Span, sweep: Sweep, weights: Span, image: Span, out: Span) -> None:
+def _task(
+    index: int, spare: Span, sweep: Sweep, weights: Span, filters: Span, image: Span, out: Span
+) -> None:
+    """The filters are called by address, so there is one kernel for each dtype."""
     kind, (down, across, channels, _, _) = sweep.kind, sweep.geometry
-    ring, (filter_down, filter_across) = view(spare, kind.arithmetic), sweep.routines
+    ring, filter_down, filter_across = view(spare, kind.arithmetic), filters[0], filters[1]
     line, patch = ring + down.taps * sweep.pitch, begin_task(sweep, index, ring)
     along = Taps(view(weights + down.taps, "uint8"), across.taps, across.before, 0, channels)
     items, slot, line_bytes = patch.columns * channels, 0, view(line, "uint8")
@@ -53,12 +54,6 @@ def _task(index: int, spare: Span, sweep: Sweep, weights: Span, image: Span, out
             write_line(sweep, patch, i, line, out)
 
 
-@kernel
-def blur_separably(team: Team, sweep: Sweep, weights: Span, image: Span, out: Span) -> None:
-    """The filters are called by address, so there is one kernel for each dtype."""
-    parallel(team, sweep.tasks, _task, (sweep, weights, image, out))
-
-
 def _routine(kind: Kind, axis: Axis, channels: int = 0) -> int:
     if axis.taps > _UNROLLED_TAPS:
         return filter_looped.address(kind)
@@ -71,10 +66,8 @@ def separable(p: Blur, _: Settings) -> Schedule:
     """About a cycle for each tap and vector."""
     kind, (down, across, channels) = p.kind, p.geometry[:3]
     cycles = 4 + len(p.weights) * (1 + kind.centred / 2)
-    return sweep_schedule(
-        p,
-        kind,
-        blur_separably,
-        cycles,
-        lambda: (_routine(kind, down), _routine(kind, across, channels)),
-    )
+
+    def filters(_: Sweep) -> list[int]:
+        return [_routine(kind, down), _routine(kind, across, channels)]
+
+    return sweep_schedule(p, kind, _task, cycles, filters)

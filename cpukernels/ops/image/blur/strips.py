@@ -9,12 +9,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.ops.image.blur.filters import Blur, Geometry, Kind, Strides, source_of
 from cpukernels.ops.image.pixels import to_pixel
 from cpukernels.runtime.compiled import Static
-from cpukernels.runtime.kernel import Kernel, Launch
+from cpukernels.runtime.kernel import Launch, kernel
 from cpukernels.runtime.machine import machine
+from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.runtime.workspace import Workspace, ceil_div, round_up
 from cpukernels.simd import (
     Span,
@@ -36,8 +39,9 @@ _RING_BYTES = 1 << 19  # a tall filter gets a narrower strip all the same
 
 
 class Sweep(NamedTuple):
-    """A task is a band of rows of one strip. Its workspace is a ring of lines, then two more."""
+    """A task is a band of rows of one strip. Its workspace is a ring of lines, then a few more."""
 
+    task: Any  # the algorithm's, as a `Static`
     kind: Any  # a `Static` `Kind`
     geometry: Geometry
     band: int  # rows
@@ -45,10 +49,10 @@ class Sweep(NamedTuple):
     strips: int
     tasks: int
     pitch: int  # items in each line of the ring
-    extended: int  # items in each of the other lines
+    lines: int  # after the ring
+    extended: int  # items in each of those
     dense_image: int  # whether a row's items are contiguous
     dense_out: int
-    routines: tuple[int, int]  # the addresses of the filters down and across, if there are any
 
 
 class Patch(NamedTuple):
@@ -64,7 +68,7 @@ class Patch(NamedTuple):
 def begin_task(sweep: Sweep, index: int, lines: Span) -> Patch:
     """Clear the workspace: whole vectors read past a line's end, and subnormals there are slow."""
     g, kind = sweep.geometry, sweep.kind
-    for j in range(0, g.down.taps * sweep.pitch + 2 * sweep.extended, kind.lanes):
+    for j in range(0, g.down.taps * sweep.pitch + sweep.lines * sweep.extended, kind.lanes):
         store(lines, j, splat(0, kind.arithmetic))
     top, left = index // sweep.strips * sweep.band, index % sweep.strips * sweep.strip
     rows, columns = g.down.size - top, g.across.size - left
@@ -136,14 +140,27 @@ def write_line(sweep: Sweep, patch: Patch, i: int, line: Span, out: Span) -> Non
             advance(row, j * g.out.column + c * g.out.channel)[0] = x
 
 
+@kernel
+def sweep_strips(
+    team: Team, sweep: Sweep, weights: Span, table: Span, image: Span, out: Span
+) -> None:
+    """`table` holds integers of the algorithm's own."""
+    parallel(team, sweep.tasks, sweep.task, (sweep, weights, table, image, out))
+
+
 def _is_dense(kind: Kind, g: Geometry, x: Strides) -> bool:
     return x.column == g.channels * kind.size and (g.channels == 1 or x.channel == kind.size)
 
 
 def _strip_width(kind: Kind, g: Geometry) -> int:
-    """Pixels for which the lines fill two thirds of L1; if possible, in whole groups of items."""
+    """Pixels for which the lines fill two thirds of L1; if possible, in whole groups of items.
+
+    A wide filter gets a wider strip, to repay its halo, as long as six lines stay in L1.
+    """
     column, channels = size_of(kind.arithmetic) * (g.down.taps + 2), max(g.channels, 1)
-    items = max(2 * machine().l1 // (3 * column), _NARROWEST, g.across.taps * channels)
+    halo = g.across.taps * channels  # which the neighbouring strips read too
+    repaying = min(16 * halo, machine().l1 // (6 * size_of(kind.arithmetic)))
+    items = max(2 * machine().l1 // (3 * column), _NARROWEST, repaying, halo)
     pixels = min(items, max(_RING_BYTES // column, kind.group)) // channels
     unit = kind.group // math.gcd(kind.group, channels)
     return max(min(pixels // unit * unit or pixels, g.across.size), 1)
@@ -152,9 +169,10 @@ def _strip_width(kind: Kind, g: Geometry) -> int:
 def sweep_schedule(
     p: Blur,
     kind: Kind,
-    kernel: Kernel,
+    task: Any,
     cycles_per_vector: float,
-    routines: Callable[[], tuple[int, int]] = lambda: (0, 0),
+    table: Callable[[Sweep], list[int]],
+    lines: int = 2,
 ) -> Schedule:
     """A band starts with `taps - 1` rows that give no result, so there are few bands.
 
@@ -164,7 +182,7 @@ def sweep_schedule(
     strips = ceil_div(g.across.size, strip) if p.items else 0
     pitch = round_up(strip * g.channels, kind.group) + kind.lanes  # odd, to spread over L1's sets
     extended = pitch + round_up((g.across.taps - 1) * g.channels, kind.lanes) + kind.group
-    workspace = Workspace((g.down.taps * pitch + 2 * extended) * size_of(kind.arithmetic))
+    workspace = Workspace((g.down.taps * pitch + lines * extended) * size_of(kind.arithmetic))
     most_bands = max(g.down.size // (4 * g.down.taps), 1)
     dense = _is_dense(kind, g, g.image), _is_dense(kind, g, g.out)
 
@@ -172,11 +190,11 @@ def sweep_schedule(
         wanted = 1 if threads == 1 else ceil_div(8 * threads, strips)
         band = round_up(max(ceil_div(g.down.size, min(wanted, most_bands)), 1), g.down.taps)
         tasks = strips * ceil_div(g.down.size, band)
-        sweep = Sweep(
-            Static(kind), g, band, strip, strips, tasks, pitch, extended, *dense, routines()
-        )
-        elements = p.kind.arithmetic, kind.element, kind.element
-        return partial(kernel.bind(sweep, elements, threads, workspace), p.weights)
+        sizes = band, strip, strips, tasks, pitch, lines, extended
+        sweep = Sweep(Static(task), Static(kind), g, *sizes, *dense)
+        elements = p.kind.arithmetic, "int64", kind.element, kind.element
+        run = sweep_strips.bind(sweep, elements, threads, workspace)
+        return partial(run, p.weights, np.array(table(sweep), np.int64))
 
     cost = p.items * (cycles_per_vector / kind.lanes + 2 * dense.count(0))
     layout = {"strip": strip, "lines": g.down.taps}
