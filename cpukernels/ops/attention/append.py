@@ -1,5 +1,6 @@
 """`paged_append`: new keys and values go into their pages."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import ArrayLike
 from cpukernels.dispatch.algorithm import Algorithm, Schedule
 from cpukernels.dispatch.family import Family
 from cpukernels.dispatch.settings import Settings
-from cpukernels.ops.attention.pages import Use, check_paging, table_checker
+from cpukernels.ops.attention.pages import Use, check_paging, checked_table, line_of
 from cpukernels.ops.attention.problem import match_axes
 from cpukernels.ops.blocks.copy import Conversion, convert_block, copy_block
 from cpukernels.ops.blocks.matrix import Matrix, corner
@@ -57,29 +58,27 @@ def _matrix(data: Span, strides: tuple[int, ...], first: int, head: int) -> Matr
 
 
 @inline
-def _task(
-    index: int, _: Span, append: Append, table: Span, starts: Span, sources: Any, targets: Any
-) -> None:
+def _task(index: int, _: Span, append: Append, table: Span, sources: Any, targets: Any) -> None:
     """One head of the keys or the values. Of sequences that name one slot, the last thus wins."""
     which, head = divmod(index, append.heads)
     use, move = append.use, append.moves[which]
     for sequence in range(use.sequences):
         new, done = _matrix(sources[which], move.source, sequence, head), 0
+        start, pages = line_of(table, append.table_width, sequence)
         while done < use.after:
-            entry, slot = divmod(starts[sequence] + done, use.page_size)
+            entry, slot = divmod(start + done, use.page_size)
             count = minimum(use.after - done, use.page_size - slot)
-            number = table[sequence * append.table_width + entry]
-            page = _matrix(targets[which], move.target, number, head)
+            page = _matrix(targets[which], move.target, pages[entry], head)
             copy_block(move.copy, count, move.width, corner(new, done, 0), corner(page, slot, 0), 0)
             done += count
 
 
 @kernel
 def append_rows(
-    team: Team, append: Append, table: Span, starts: Span, k: Span, v: Span, ks: Span, vs: Span
+    team: Team, append: Append, table: Span, k: Span, v: Span, ks: Span, vs: Span
 ) -> None:
     """Copy `k` and `v` into the pages `ks` and `vs`, a page's run of tokens at a time."""
-    parallel(team, 2 * append.heads, _task, (append, table, starts, (k, v), (ks, vs)))
+    parallel(team, 2 * append.heads, _task, (append, table, (k, v), (ks, vs)))
 
 
 def _conversion(source: Array, target: Array) -> Conversion:
@@ -113,10 +112,10 @@ def _copy(p: Appending, _: Settings) -> Schedule:
     def bind(threads: int) -> Launch:
         routines = map(convert_block.address, p.conversions)
         moves = tuple(x._replace(copy=y) for x, y in zip(p.append.moves, routines, strict=True))
-        elements = ("int64", "int64", *["uint8"] * 4)
+        elements = ("int64", *["uint8"] * 4)
         run = append_rows.bind(p.append._replace(moves=moves), elements, threads)
-        checked = table_checker(_OP, "starts", p.append.use)
-        return lambda ks, vs, table, starts, k, v: run(*checked(table, starts), k, v, ks, vs)
+        checked = partial(checked_table, _OP, "starts", p.append.use)
+        return lambda ks, vs, table, starts, k, v: run(checked(table, starts), k, v, ks, vs)
 
     return Schedule(p.bytes / _BYTES_A_CYCLE, bind, tasks=2 * p.append.heads)
 

@@ -13,9 +13,6 @@ stream from memory by instructions, of which a core can have only a dozen in fli
 import math
 from typing import Any
 
-from cpukernels.dispatch.algorithm import Schedule
-from cpukernels.dispatch.settings import Settings
-from cpukernels.ops.attention.problem import Attention
 from cpukernels.ops.attention.step import (
     MASS,
     PEAK,
@@ -30,7 +27,6 @@ from cpukernels.ops.attention.step import (
     visible,
     weight,
 )
-from cpukernels.ops.attention.strategy import Strategy, schedule
 from cpukernels.ops.blocks.matrix import Matrix, at, corner
 from cpukernels.ops.matmul.tile import (
     Sums,
@@ -41,7 +37,6 @@ from cpukernels.ops.matmul.tile import (
     store_tile,
     zeros,
 )
-from cpukernels.runtime.workspace import ceil_div
 from cpukernels.simd import (
     ALL,
     CACHE_LINE,
@@ -56,7 +51,6 @@ from cpukernels.simd import (
     iota,
     load,
     minimum,
-    native_lanes,
     prefetch,
     reduce_max,
     reduce_sum,
@@ -70,17 +64,10 @@ from cpukernels.simd import (
     view,
 )
 
-_MOST_QUERIES = 16
-_KEY_BLOCK = 128
 _AHEAD = 256  # bytes from a load of a key to its prefetch, which only bridges L2 to L1
 
 
-def few_queries(p: Attention) -> str | None:
-    """The legality of `decode`."""
-    return None if p.queries <= _MOST_QUERIES else f"there are more than {_MOST_QUERIES} queries"
-
-
-def _beside(rows: int) -> int:
+def vectors_beside(rows: int) -> int:
     """How many vectors a row of sums can have, with registers left for the operands."""
     if 16 * rows <= TARGET.registers:
         return 8
@@ -89,7 +76,7 @@ def _beside(rows: int) -> int:
 
 @traced
 def _streams(tile: Tile) -> int:
-    return min(_beside(tile.mr), tile.lanes)
+    return min(vectors_beside(tile.mr), tile.lanes)
 
 
 @traced
@@ -245,36 +232,3 @@ def attend_decode(tile: Tile, step: Step) -> None:
         _add_values(tile, step, run, d, decay)
     for d in range(whole, step.values.width, tile.lanes):
         _add_values(tile.strip, step, run, d, decay)
-
-
-def _even_part(n: int, most: int) -> int:
-    return ceil_div(n, ceil_div(n, most)) if n else 1
-
-
-def decode(p: Attention, settings: Settings) -> Schedule:
-    """One task takes all the queries of a key head, and a share of its keys."""
-    most_rows = TARGET.registers // 4
-    queries = _even_part(p.queries, most_rows)
-    heads = _even_part(p.group, most_rows // queries)
-    rows, lanes = heads * queries, native_lanes(p.element)
-    whole = p.v.shape[-1] // lanes  # vectors in a value; what the tile leaves over is slower
-    fitting = (n for n in (8, 4, 3) if n <= _beside(rows) and whole % n <= whole // 8)
-    vectors = next(fitting, 2)
-    same = p.k.element == p.v.element
-    tile = Tile(p.element, p.k.element if same else p.element, rows, vectors)
-    strategy = Strategy(
-        p,
-        attend_decode,
-        tile,
-        tile,
-        panel_rows=rows,
-        panel_heads=heads,
-        panel_queries=queries,
-        transposed=False,
-        cache_element=tile.b_element,
-        query_block=settings.layout.get("attention", "query_block", 64),
-        key_block=settings.layout.get("attention", "key_block", _KEY_BLOCK),
-        split_keys=256,
-    )
-    cycles = ceil_div(p.widths, lanes) * (0.7 + 0.6 * rows) + 5 * rows
-    return schedule(strategy, cycles, settings)

@@ -1,15 +1,12 @@
-"""`attention`: its arguments, and the algorithms that it shares with the paged and latent forms."""
+"""`attention`, and the checks of its arguments."""
 
 from typing import Any
 
 from numpy.typing import ArrayLike
 
-from cpukernels.dispatch.algorithm import Algorithm
-from cpukernels.ops.attention.decode import decode, few_queries
-from cpukernels.ops.attention.flash import flash
 from cpukernels.ops.attention.growing import GrowingFamily
-from cpukernels.ops.attention.naive import naive
 from cpukernels.ops.attention.problem import (
+    USUAL_SCORING,
     Attention,
     Scoring,
     check_groups,
@@ -17,14 +14,9 @@ from cpukernels.ops.attention.problem import (
     operand,
     scoring_of,
 )
+from cpukernels.ops.attention.table import ALGORITHMS
 from cpukernels.runtime.arrays import Array, broadcasts_to, element_of, result_for
 from cpukernels.runtime.dtypes import common_float
-
-ALGORITHMS = (
-    Algorithm("flash", flash),
-    Algorithm("decode", decode, legal=few_queries, reproducible=False),
-    Algorithm("naive", naive, reproducible=False),
-)
 
 
 def _check_mask(mask: Array, scores: tuple[int, ...]) -> None:
@@ -126,5 +118,8 @@ def attention(
     >>> ck.attention(q, k, v, causal=True).ravel()
     array([3., 4., 6.])
     """
-    scoring = scoring_of("attention", causal, scale, window, softcap)
+    if scale is None and window is None and softcap is None and type(causal) is bool:
+        scoring = USUAL_SCORING[causal]
+    else:
+        scoring = scoring_of("attention", causal, scale, window, softcap)
     return ATTENTION.run((q, k, v, mask), scoring, out, algo)

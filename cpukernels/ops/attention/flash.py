@@ -13,9 +13,6 @@ depend on where the blocks of keys begin, but not on the tile, the vector width 
 import math
 from typing import Any
 
-from cpukernels.dispatch.algorithm import Schedule
-from cpukernels.dispatch.settings import Settings
-from cpukernels.ops.attention.problem import Attention
 from cpukernels.ops.attention.step import (
     MASS,
     PEAK,
@@ -30,11 +27,8 @@ from cpukernels.ops.attention.step import (
     visible,
     weight,
 )
-from cpukernels.ops.attention.strategy import Strategy, schedule
 from cpukernels.ops.blocks.matrix import Matrix, at, corner, flipped
 from cpukernels.ops.matmul.tile import Sums, Tile, add_outer_product, load_row, store_tile, zeros
-from cpukernels.runtime.machine import machine
-from cpukernels.runtime.workspace import ceil_div
 from cpukernels.simd import (
     CACHE_LINE,
     Span,
@@ -46,10 +40,8 @@ from cpukernels.simd import (
     inline,
     load,
     minimum,
-    native_lanes,
     prefetch,
     select,
-    size_of,
     splat,
     stack,
     store,
@@ -57,10 +49,7 @@ from cpukernels.simd import (
     view,
 )
 
-# A panel's scores take half of L1 on AVX-512. mode="reproducible" promises this very number.
-_KEY_BLOCK = 96
 _UNROLL = 4  # also makes the loops short enough for their ends to be predicted
-_SOFTMAX_COST = 18  # vector instructions for each vector of scores
 
 
 class PanelTile(Tile):
@@ -245,39 +234,3 @@ def attend_flash(tile: PanelTile, given: Step) -> None:
         _add_values(tile, step, d, decay)
     for d in range(whole, step.values.width, tile.edge.mr):
         _add_values(tile.edge, step, d, decay)
-
-
-def _tile(p: Attention, settings: Settings, rows: int) -> Tile:
-    """The layout's tile; a narrower and taller one if that holds all the rows."""
-    layout, vectors = settings.layout, max(ceil_div(rows, native_lanes(p.element)), 1)
-    widest = layout.get("matmul", "nr_vectors")
-    mr = layout.get("matmul", "narrow_mr" if vectors < widest else "mr")
-    return PanelTile(p.element, p.element, mr, min(vectors, widest))
-
-
-def flash(p: Attention, settings: Settings) -> Schedule:
-    """A task's queries and totals take half of L2, and reuse each block of keys from there."""
-    widest = _tile(p, settings, p.queries * p.group).nr
-    queries = max(min(p.queries, widest), 1)
-    heads = max(min(widest // queries, p.group), 1)
-    tile = _tile(p, settings, heads * queries)
-    last_tile = _tile(p, settings, p.queries % queries) if p.queries % queries else tile
-    query_block = min(machine().l2 // 2 // (max(p.widths, 1) * size_of(p.element)), 1024)
-    key_block = settings.layout.get("attention", "key_block", _KEY_BLOCK)
-    strategy = Strategy(
-        p,
-        attend_flash,
-        tile,
-        last_tile,
-        panel_rows=tile.nr,
-        panel_heads=heads,
-        panel_queries=queries,
-        transposed=True,
-        cache_element=p.element,
-        query_block=settings.layout.get("attention", "query_block", query_block),
-        key_block=_KEY_BLOCK if settings.reproducible else key_block,
-        split_keys=0 if settings.reproducible else 512,
-    )
-    # With one vector of queries every FMA needs a load, and the loads set the pace.
-    cycles = max(1.2 * tile.vectors, 2.2) * (p.widths + _SOFTMAX_COST) / 2
-    return schedule(strategy, cycles, settings)

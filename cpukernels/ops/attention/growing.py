@@ -1,7 +1,7 @@
 """Dispatch for a cache that grows with every token: one plan serves a whole range of lengths."""
 
 from collections.abc import Callable, Container, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Algorithm, P
 from cpukernels.dispatch.family import Family, Inputs
@@ -15,6 +15,18 @@ _SHORTEST = 16
 def bucket(length: int) -> int:
     """The longest length that shares this one's plan: a power of two."""
     return 1 << (length - 1).bit_length() if length > _SHORTEST else _SHORTEST
+
+
+class Narrowing(NamedTuple):
+    """A launch in two steps, so that a repeated call can skip the first.
+
+    `narrowed` reads the arrays' shapes and strides, and gives a launch for all that are like them.
+    """
+
+    narrowed: Callable[..., Launch]
+
+    def __call__(self, *arrays: Array | None) -> None:
+        self.narrowed(*arrays)(*arrays)
 
 
 class GrowingFamily(Family[P]):
@@ -48,8 +60,7 @@ class GrowingFamily(Family[P]):
         return {**signature, "arguments": arguments}
 
     def narrowed(self, launch: Launch, *arrays: Array | None) -> Launch:
-        """A launch may offer this itself, to read the length and the strides only once."""
-        return launch.narrowed(*arrays) if hasattr(launch, "narrowed") else launch
+        return launch.narrowed(*arrays) if isinstance(launch, Narrowing) else launch
 
     def outline(self, inputs: Inputs) -> tuple[Any, ...]:
         """All that decides whether the arrays are valid, without the length itself."""

@@ -5,6 +5,8 @@ way, and what is cheaper depends on whether there are few queries or many:
 
     latent      softmax((q @ w_uk) @ latent.T + q_rope @ k_rope.T) @ latent @ w_uv.T
     expanded    softmax(q @ (latent @ w_uk.T).T + q_rope @ k_rope.T) @ (latent @ w_uv.T)
+
+The projections are calls of `matmul`. NumPy only joins, transposes and rounds arrays between them.
 """
 
 import math
@@ -17,10 +19,7 @@ from numpy.typing import ArrayLike
 
 from cpukernels.dispatch.algorithm import Algorithm, Schedule
 from cpukernels.dispatch.settings import Settings, changed_settings, current_settings
-from cpukernels.ops.attention.decode import decode, few_queries
-from cpukernels.ops.attention.flash import flash
 from cpukernels.ops.attention.growing import GrowingFamily
-from cpukernels.ops.attention.naive import naive
 from cpukernels.ops.attention.problem import (
     Attention,
     Operand,
@@ -30,6 +29,7 @@ from cpukernels.ops.attention.problem import (
     operand,
     scoring_of,
 )
+from cpukernels.ops.attention.table import decode, few_queries, flash, naive
 from cpukernels.ops.matmul.matmul import matmul
 from cpukernels.runtime.arrays import Array, Result, result_for
 from cpukernels.runtime.dtypes import common_float
@@ -114,7 +114,7 @@ def _in_latent_space(attend: Launch, element: str) -> Launch:
         _product(q.swapaxes(0, 1).reshape(h, b * length, d), w_uk, element, absorbed)
         queries, cache = joined.swapaxes(0, 1), latent[:, None]
         queries[..., c:] = q_rope
-        attend(queries, cache, cache, None, mixed.swapaxes(0, 1), k_rope[:, None])
+        attend(queries, cache, cache, k_rope[:, None], mixed.swapaxes(0, 1))
         values = _product(mixed.reshape(h, b * length, c), w_uv.mT, element)
         out[...] = values.reshape(h, b, *out.shape[2:]).swapaxes(0, 1)
 
@@ -128,7 +128,7 @@ def _with_own_keys(attend: Launch, element: str) -> Launch:
         k, v = (_product(latent[:, None], w.mT, element) for w in (w_uk, w_uv))
         joined = np.concatenate((q, q_rope), -1, dtype=element, casting="unsafe")
         values = out if out.dtype == element else np.empty(out.shape, element)
-        attend(joined, k, v, None, values, k_rope[:, None])
+        attend(joined, k, v, k_rope[:, None], values)
         if values is not out:
             out[...] = values
 
@@ -149,9 +149,11 @@ def _around(
     )
 
 
-def _fastest(p: Attention, settings: Settings) -> Schedule:
-    kernels = [flash] if settings.reproducible or few_queries(p) else [flash, decode]
-    return min((kernel(p, settings) for kernel in kernels), key=lambda each: each.cost)
+def _fastest(p: Attention, settings: Settings, *, one_tile: bool = False) -> Schedule:
+    ways = [flash(p, settings, one_tile=one_tile)]
+    if not (settings.reproducible or few_queries(p)):
+        ways.append(decode(p, settings))
+    return min(ways, key=lambda each: each.cost)
 
 
 def _latent(p: Latent, settings: Settings, kernel: Any = _fastest) -> Schedule:
@@ -160,9 +162,10 @@ def _latent(p: Latent, settings: Settings, kernel: Any = _fastest) -> Schedule:
 
 
 def _expanded(p: Latent, settings: Settings) -> Schedule:
-    a = p.expanded
+    """Where a padded panel would count, with few queries, the projections take most of the time."""
+    a, core = p.expanded, _fastest(p.expanded, settings, one_tile=True)
     longest = (Operand(a.element, (a.items, a.heads, a.capacity, x.shape[-1])) for x in (a.k, a.v))
-    return _around(p, _fastest(a, settings), _with_own_keys, a.typical_keys, a.q, a.out, *longest)
+    return _around(p, core, _with_own_keys, a.typical_keys, a.q, a.out, *longest)
 
 
 MLA = GrowingFamily(

@@ -12,7 +12,7 @@ merge the splits
 
 from typing import Any
 
-from cpukernels.ops.attention.operands import Context, item_of, locate, matrix_in, table_width
+from cpukernels.ops.attention.operands import Context, item_of, locate, matrix_in, sequence_of
 from cpukernels.ops.attention.panels import (
     Panel,
     begin,
@@ -63,11 +63,11 @@ def _task(index: int, workspace: Span, nest: Nest, call: Call) -> None:
     index, split = index // nest.splits.most, index % nest.splits.most
     index, first = index // nest.query_blocks, index % nest.query_blocks * nest.task_panels
     item, kv_head = index // nest.kv_heads, index % nest.kv_heads
-    length, start, share, splits = cut(nest, call, item)
+    length, pages = sequence_of(call.geometry, call.page_table, item)
+    start, share, splits = cut(nest, length)
     if split >= splits:
         return
     q, k, v, mask, rotary, out = item_of(call.arrays, call.geometry, nest.axes, item)
-    pages = call.page_table + item * table_width(call.geometry)
     context, caches = Context(kv_head, pages, nest.page_size), (k, rotary, v)
 
     positions, position = view(workspace + nest.positions, nest.element), 0
@@ -117,15 +117,14 @@ def run_nest(
     geometry: Span,
     rotary: Span,
     page_table: Span,
-    lengths: Span,
     q: Span,
     k: Span,
     v: Span,
     mask: Span,
     out: Span,
 ) -> None:
-    """Without pages, `page_table` and `lengths` are None."""
-    call = Call(geometry, (q, k, v, mask, rotary, out), page_table, lengths, shared_workspace(team))
+    """Without pages, `page_table` is None."""
+    call = Call(geometry, (q, k, v, mask, rotary, out), page_table, shared_workspace(team))
     key_heads = nest.items * nest.kv_heads
     parallel(team, key_heads * nest.query_blocks * nest.splits.most, _task, (nest, call))
     if nest.splits.most > 1:

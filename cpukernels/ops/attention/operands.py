@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cpukernels.ops.attention.pages import line_of
 from cpukernels.ops.attention.parameters import Room, Source
 from cpukernels.ops.attention.problem import UNBOUNDED, Attention, Operand
 from cpukernels.ops.blocks.copy import copy_block
@@ -69,16 +70,12 @@ def head_of(heads: Heads, index: int) -> Matrix:
     return heads.first._replace(data=heads.first.data + index * heads.head_stride)
 
 
-@traced
-def dense_length(geometry: Span) -> Any:
-    """The number of keys, unless they lie in pages."""
-    return geometry[_ROW * _LINE + _EXTENT]
-
-
-@traced
-def table_width(geometry: Span) -> Any:
-    """The entries in a line of the page table."""
-    return geometry[_PAGE * _LINE + _EXTENT]
+@inline
+def sequence_of(geometry: Span, page_table: Span, item: int) -> tuple[int, Span]:
+    """The number of keys, and the numbers of their pages if there are pages."""
+    if address_of(page_table):
+        return line_of(page_table, geometry[_PAGE * _LINE + _EXTENT], item)
+    return geometry[_ROW * _LINE + _EXTENT], page_table
 
 
 @traced
@@ -125,19 +122,16 @@ def locate(
 ) -> None:
     """Write the addresses of rows `start` to `end`, a page at a time."""
     addresses, j = view(workspace + source.addresses, "int64") - start, start
-    copies = matrix_in(workspace, source.copies)
+    copies, head = matrix_in(workspace, source.copies), head_of(heads, context.head)
+    room = context.page_size if context.page_size else UNBOUNDED
+    entry, slot = divmod(start, room)
     while j < end:
-        page, slot, room = 0, j, UNBOUNDED
-        if context.page_size:
-            page, slot = context.pages[j // context.page_size], j % context.page_size
-            room = context.page_size - slot
-        count, head = minimum(end - j, room), head_of(heads, context.head)
-        run = Matrix(
-            at(head, slot, 0) + page * heads.page_stride, head.row_stride, head.column_stride
-        )
+        page = context.pages[entry] if context.page_size else 0
+        first, count = at(head, slot, 0) + page * heads.page_stride, minimum(end - j, room - slot)
+        run = Matrix(first, head.row_stride, head.column_stride)
         if source.copy:
             copy_block(source.copy, count, source.width, run, corner(copies, j - start, 0), 0)
             run = corner(copies, j - start, 0)
         for i in range(count):
             addresses[j + i] = address_of(at(run, i, 0))
-        j += count
+        j, entry, slot = j + count, entry + 1, 0

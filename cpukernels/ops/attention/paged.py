@@ -1,16 +1,13 @@
 """`paged_attention`: the algorithms of `attention`, on keys that a page table locates."""
 
-from dataclasses import replace
 from typing import Any
 
 from numpy.typing import ArrayLike
 
-from cpukernels.dispatch.algorithm import Algorithm, Schedule
-from cpukernels.dispatch.settings import Settings
-from cpukernels.ops.attention.dense import ALGORITHMS
 from cpukernels.ops.attention.growing import GrowingFamily, bucket
-from cpukernels.ops.attention.pages import Use, check_paging, table_checker
+from cpukernels.ops.attention.pages import check_paging
 from cpukernels.ops.attention.problem import (
+    USUAL_SCORING,
     Attention,
     Scoring,
     check_groups,
@@ -19,9 +16,9 @@ from cpukernels.ops.attention.problem import (
     operand,
     scoring_of,
 )
+from cpukernels.ops.attention.table import ALGORITHMS
 from cpukernels.runtime.arrays import Array, result_for
 from cpukernels.runtime.dtypes import common_float
-from cpukernels.runtime.kernel import Launch
 
 _OP = "paged_attention"
 
@@ -45,26 +42,10 @@ def _analyse(
     return problem._replace(keys=n["n"] * size, capacity=bucket(n["n"]) * size)
 
 
-def _through_pages(algorithm: Algorithm[Attention]) -> Algorithm[Attention]:
-    def schedule(p: Attention, settings: Settings) -> Schedule:
-        dense = algorithm.schedule(p, settings)
-
-        def bind(threads: int) -> Launch:
-            use = Use(p.items, p.k.shape[0], p.page_size, p.queries + p.scoring.left, 0)
-            run, checked = dense.bind(threads), table_checker(_OP, "lengths", use)
-            return lambda q, k, v, table, lengths, out: run(
-                q, k, v, None, out, None, *checked(table, lengths)
-            )
-
-        return replace(dense, bind=bind)
-
-    return replace(algorithm, schedule=schedule)
-
-
 PAGED = GrowingFamily(
     _OP,
     _analyse,
-    *map(_through_pages, ALGORITHMS),
+    *ALGORITHMS,
     axes={"q": None, "k_pages": None, "v_pages": None, "page_table": -1, "lengths": None},
 )
 
@@ -119,5 +100,6 @@ def paged_attention(
     >>> ck.paged_attention(np.ones((1, 1, 1, 1)), k_pages, v_pages, [[1, 0, -1]], [3]).ravel()
     array([3.])
     """
-    scoring = scoring_of(_OP, True, scale, window, softcap)
+    usual = scale is None and window is None and softcap is None
+    scoring = USUAL_SCORING[True] if usual else scoring_of(_OP, True, scale, window, softcap)
     return PAGED.run((q, k_pages, v_pages, page_table, lengths), scoring, out, algo)

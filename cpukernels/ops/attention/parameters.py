@@ -82,6 +82,5 @@ class Call(NamedTuple):
 
     geometry: Span  # see `operands.py`
     arrays: tuple[Span, ...]  # q, k, v, mask, rotary, out
-    page_table: Span
-    lengths: Span
+    page_table: Span  # with the lengths; see `pages.py`
     partials: Span

@@ -161,3 +161,7 @@ def scoring_of(op: str, causal: Any, scale: Any, window: Any, softcap: Any) -> t
         if not _SMALLEST <= softcap <= _LARGEST:
             raise ValueError(f"{op}: softcap must be from 2**-126 to 2**126, got {softcap}")
     return scale, softcap or 0.0, left, 0 if flag(op, "causal", causal) else right
+
+
+# By `causal`, without other options: a decoding step has no time for the checks.
+USUAL_SCORING = tuple(scoring_of("attention", causal, None, None, None) for causal in (False, True))

@@ -152,6 +152,14 @@ ROPE = Family(
 )
 
 
+def _checked(base: Any, interleaved: Any, rotary_dim: Any) -> tuple[float, bool, int | None]:
+    base = real_number("rope", "base", base)
+    if base <= 0:
+        raise ValueError(f"rope: base must be positive, got {base}")
+    turned = None if rotary_dim is None else whole_between("rope", "rotary_dim", rotary_dim, 2)
+    return base, flag("rope", "interleaved", interleaved), turned
+
+
 @ROPE.operator
 def rope(
     x: ArrayLike,
@@ -201,9 +209,8 @@ def rope(
     array([[1.    , 0.    ],
            [0.5403, 0.8415]])
     """
-    base = real_number("rope", "base", base)
-    if base <= 0:
-        raise ValueError(f"rope: base must be positive, got {base}")
-    turned = None if rotary_dim is None else whole_between("rope", "rotary_dim", rotary_dim, 2)
-    options = base, flag("rope", "interleaved", interleaved), turned
+    options = base, interleaved, rotary_dim
+    plain = type(base) is float and type(interleaved) is bool and rotary_dim is None
+    if not (plain and 0 < base < math.inf):  # a decoding step has no time for calls
+        options = _checked(*options)
     return ROPE.run((x, positions, inv_freq), options, out, algo)

@@ -107,10 +107,8 @@ def _task(
 ) -> None:
     index, first_head = index // r.head_tasks, index % r.head_tasks * r.task_heads
     sequence, first = index // r.position_tasks, index % r.position_tasks * r.task_positions
-    count, tables = (
-        minimum(r.positions[0] - first, r.task_positions),
-        view(workspace, r.pairing.register),
-    )
+    count = minimum(r.positions[0] - first, r.task_positions)
+    tables = view(workspace, r.pairing.register)
     for t in range(count):
         place, table = at + (sequence * r.positions[0] + first + t), tables + 2 * t * r.table
         position = cast(view(place, "int64")[0], "float64") if r.whole else place[0]

@@ -6,7 +6,7 @@ is the same for any number of threads.
 
 from typing import Any
 
-from cpukernels.ops.attention.operands import Heads, dense_length, head_of, item_of
+from cpukernels.ops.attention.operands import Heads, head_of, item_of, sequence_of
 from cpukernels.ops.attention.panels import normalise
 from cpukernels.ops.attention.parameters import Call, Nest
 from cpukernels.ops.attention.step import MASS, PEAK, higher, weight
@@ -16,15 +16,14 @@ from cpukernels.simd import Span, fma, inline, lanes, load, maximum, splat, stor
 
 
 @inline
-def cut(nest: Nest, call: Call, item: int) -> tuple[int, int, int, int]:
-    """A sequence's length, its first visible key, the keys in a split, and how many splits."""
-    length = call.lengths[item] if nest.page_size else dense_length(call.geometry)
+def cut(nest: Nest, length: int) -> tuple[int, int, int]:
+    """A sequence's first visible key, the keys in a split, and how many splits."""
     start = maximum(length - nest.queries - nest.left, 0)
     if nest.splits.most == 1 or length - start <= nest.splits.least_keys:
-        return length, start, length - start, 1
+        return start, length - start, 1
     share = maximum(-((start - length) // nest.splits.most), nest.splits.least_keys)
     share = -(-share // nest.key_block) * nest.key_block
-    return length, start, share, -((start - length) // share)
+    return start, share, -((start - length) // share)
 
 
 @traced
@@ -55,7 +54,8 @@ def _fold(element: Any, states: Matrix, count: int, width: int) -> None:
 def merge(index: int, _: Span, nest: Nest, call: Call) -> None:
     """A task: one head's result. A sequence too short to be split has been written already."""
     item, head = divmod(index, nest.kv_heads * nest.group)
-    splits, width = cut(nest, call, item)[3], nest.value_depth
+    length, _pages = sequence_of(call.geometry, call.page_table, item)
+    splits, width = cut(nest, length)[2], nest.value_depth
     if splits > 1:
         firsts = head_of(partials_of(nest, call, item, 0), head)
         for i in range(nest.queries):

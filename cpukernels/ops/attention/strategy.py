@@ -2,14 +2,12 @@
 
 import functools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.ops.attention.launch import launch_for
 from cpukernels.ops.attention.nest import run_nest
-from cpukernels.ops.attention.operands import geometry_of
 from cpukernels.ops.attention.parameters import Form, Nest, Room, Source, Splits
 from cpukernels.ops.attention.problem import Attention, Operand
 from cpukernels.ops.attention.step import STATISTICS
@@ -23,7 +21,7 @@ from cpukernels.simd import CACHE_LINE, size_of
 _ENOUGH_TASKS = 32  # a context is split until there are this many, whatever the thread count
 _MEMORY_BYTES = 8  # a cycle, for a cache that may lie anywhere from L2 to memory
 _TASK_CYCLES = 400
-_ELEMENTS = ("int64", "uint8", "int64", "int64", *["uint8"] * 5)  # of the kernel's spans
+_ELEMENTS = ("int64", "uint8", "int64", *["uint8"] * 5)  # of the kernel's spans
 
 
 class Strategy(NamedTuple):
@@ -172,40 +170,14 @@ def _nest(s: Strategy) -> Nest:
     )
 
 
-@dataclass(frozen=True)
-class _Launch:
-    """A function of (q, k, v, mask, out), and maybe of (rotary, page_table, lengths) too."""
-
-    run: Launch
-    geometry: Callable[..., Any]
-
-    def __call__(self, q: Any, k: Any, v: Any, mask: Any, out: Any, *rare: Any) -> None:
-        self.narrowed(q, k, v, mask, out, *rare)(q, k, v, mask, out)
-
-    def narrowed(
-        self,
-        q: Any,
-        k: Any,
-        v: Any,
-        mask: Any,
-        out: Any,
-        rotary: Any = None,
-        page_table: Any = None,
-        lengths: Any = None,
-    ) -> Launch:
-        pages = 0 if page_table is None else page_table.shape[1]
-        strides = self.geometry(q, k, v, mask, rotary, out, pages)
-        return functools.partial(self.run, strides, rotary, page_table, lengths)
-
-
 def _bind(s: Strategy, threads: int) -> Launch:
     p = s.problem
     if not math.prod(p.out.shape):
-        return lambda *arrays: None
+        return launch_for(p, lambda *arrays: None)  # a page table is checked all the same
     if threads > 1 and s.transposed:  # several tasks a thread let fast cores make up for slow ones
         blocks = ceil_div(4 * threads, p.items * p.kv_heads * s.splits.most)
         s = s._replace(query_block=min(s.task_panels, ceil_div(s.panels, blocks)) * s.panel_rows)
-    return _Launch(run_nest.bind(_nest(s), _ELEMENTS, threads, _workspace(s)), geometry_of(p))
+    return launch_for(p, run_nest.bind(_nest(s), _ELEMENTS, threads, _workspace(s)))
 
 
 def _cost(s: Strategy, cycles: float) -> float:

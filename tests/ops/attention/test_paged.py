@@ -147,3 +147,30 @@ def test_append_needs_pages_that_it_can_write_and_room_for_all_tokens():
     with pytest.raises(ValueError, match=r"starts\[0\] is 1, expected 0 to 0"):
         ck.paged_append(pages, pages, [[0]], [1], new, new)
     assert not pages.any()
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "u4", ">i8"])
+def test_a_table_of_any_integers_is_checked_at_every_call(dtype):
+    k_pages, v_pages, table, _ = scattered([40, 9], 16, 1, (8, 8))
+    table, lengths = np.asfortranarray(table.astype(dtype)), np.array([40, 0, 9], dtype)[::2]
+    arguments = random_values((2, 1, 1, 8), "f4"), k_pages, v_pages, table, lengths
+    expected = ck.paged_attention(*arguments[:3], table.tolist(), [40, 9])
+    for _ in range(3):  # the last takes the way of a repeated call
+        np.testing.assert_array_equal(ck.paged_attention(*arguments), expected)
+    table[1, 0] = 5
+    with pytest.raises(IndexError, match=r"page_table\[1, 0\] is 5"):
+        ck.paged_attention(*arguments)
+    lengths[0] = 65
+    with pytest.raises(ValueError, match=r"lengths\[0\] is 65"):
+        ck.paged_attention(*arguments)
+
+
+@pytest.mark.parametrize(("sequences", "width"), [(2**54, 1), (1, 2**54)])
+def test_an_impossible_allocation_raises_memory_error(sequences, width):
+    pages, new = np.zeros((1, 1, 2, 1), "f4"), np.broadcast_to(np.float32(1), (sequences, 1, 1, 1))
+    table, marks = np.broadcast_to(0, (sequences, width)), np.broadcast_to(1, sequences)
+    with pytest.raises(MemoryError):
+        ck.paged_attention(new, pages, pages, table, marks)
+    with pytest.raises(MemoryError):
+        ck.paged_append(pages, pages, table, marks, new, new)
+    assert not pages.any()
