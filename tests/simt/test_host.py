@@ -6,6 +6,7 @@ import sys
 import tracemalloc
 from collections import Counter
 
+import numba
 import numpy as np
 import pytest
 
@@ -148,7 +149,9 @@ def test_the_command(tmp_path, capsys):
     assert main(["simt", "run", "--report", str(path), "32"]) == 0
     assert "fill" in capsys.readouterr().out
     assert main(["simt", "run", str(path), "31"]) == 1
-    assert "script.py:8: out_of_bounds" in capsys.readouterr().err
+    printed = capsys.readouterr().err
+    assert "script.py:8: out_of_bounds" in printed
+    assert "script.py:12: called from\n    fill[1, 32](a)" in printed
     assert main(["simt", "run", str(tmp_path / "absent.py")]) == 2
     assert sys.modules["numba.cuda"] is not cuda
 
@@ -180,6 +183,28 @@ def test_install_serves_numbas_own_helpers_and_exec():
         assert out[0] == 0.5
         assert states[0]["s0"] != 1
         assert installed.reduce(lambda x, y: x + y)(np.arange(1000.0)) == 499500
+
+
+def test_install_serves_vectorize_and_guvectorize():
+    x = np.arange(6, dtype=np.float32).reshape(2, 3)
+    with simt.install():
+
+        @numba.vectorize(["float32(float32, float32)"], target="cuda")
+        def less(a, b):
+            return a - b
+
+        @numba.guvectorize(["void(float32[:], int64, float32[:])"], "(n),()->()", target="cuda")
+        def peak(row, length, out):
+            out[0] = max(row[:length])
+
+        np.testing.assert_array_equal(less(x, x[:1]), x - x[0])
+        assert less(cuda.to_device(x[1]), np.float32(3)).copy_to_host().tolist() == [0, 1, 2]
+        assert peak(x, 2).tolist() == [1, 4]
+
+
+def test_host_memory_takes_numba_s_arguments():
+    a = cuda.mapped_array((2, 3), np.float32, None, "F", 0, wc=True)
+    assert cuda.mapped_array_like(a, 0).strides == a.strides == (4, 8)
 
 
 def test_the_package_does_not_import_the_simulator():
