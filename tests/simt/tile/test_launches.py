@@ -224,6 +224,20 @@ def test_what_is_not_offered_is_refused_before_anything_is_written():
     assert out[0] == 0
 
 
+def test_an_inner_function_is_refused_and_a_wrong_call_is_named():
+    @triton.jit
+    def inner(out):
+        tl.store(out, (lambda: 1)())
+
+    @triton.jit
+    def short(out):
+        tl.atomic_add(out)
+
+    for kernel, message in ((inner, "Python's Lambda"), (short, "atomic_add: missing .*'val'")):
+        with pytest.raises(simt.CompileError, match=message):
+            kernel[(1,)](floats(1))
+
+
 @pytest.mark.parametrize(
     ("grid", "args", "message"),
     [
