@@ -8,7 +8,7 @@ from cpukernels.runtime.machine import machine
 from cpukernels.simd import TARGET, native_lanes, size_of
 
 REPRODUCIBLE_KC = 256  # part of what mode="reproducible" promises: changing it changes results
-_A_BLOCK_BYTES = 2 << 20  # a thread's share of a laptop's L3
+_PASSING_BYTES = 512 << 10  # of L2 are enough for the slivers of A and tiles of C that pass through
 
 
 def tile_for(p: Product, settings: Settings, b_element: str) -> Tile:
@@ -54,16 +54,17 @@ def cache_blocks(
 
     kc: C is read and written once for each block of k, so it should be long. But the mr by kc
         sliver of A is reused across B's block, and may take only 3/8 of L1 while B streams by.
-        Beyond 384, B's block gets so narrow that A's traffic outweighs the saving on C.
-    nc: the kc by nc block of B is reused for every sliver of A. It gets half of L2, which it
-        shares with the next block if that is read ahead.
-    mc: B is packed again for each block of rows, so those are as tall as L3 allows.
+        Beyond 384, or 512 in a large L2, B's block gets so narrow that A's traffic outweighs the
+        saving on C.
+    nc: the kc by nc block of B is reused for every sliver of A. It gets half of a small L2 and
+        more of a large one, which it shares with the next block if that is read ahead.
+    mc: B is packed again for each block of rows, so those are as tall as L3 allows: 2 to 4 MiB.
     """
     layout, caches, size = settings.layout, machine(), size_of(p.element)
-    kc = depth(
-        p, settings, min(caches.l1 * 3 // 8 // (tile.mr * size), 128 if reads_ahead else 384)
-    )
+    b_bytes = min(max(caches.l2 // 2, 0 if reads_ahead else caches.l2 - _PASSING_BYTES), 1 << 20)
+    longest = 128 if reads_ahead else 512 if b_bytes > _PASSING_BYTES else 384
+    kc = depth(p, settings, min(caches.l1 * 3 // 8 // (tile.mr * size), longest))
     row_bytes = max(min(kc, p.k), 1) * size
-    nc = max(min(caches.l2 // 2, 1 << 20) // (row_bytes * tile.nr * (1 + reads_ahead)), 1) * tile.nr
-    mc = min(_A_BLOCK_BYTES // row_bytes, 2048)
+    nc = max(b_bytes // (row_bytes * tile.nr * (1 + reads_ahead)), 1) * tile.nr
+    mc = min(min(max(caches.l3 // caches.cores, 2 << 20), 4 << 20) // row_bytes, 2048)
     return layout.get("matmul", "mc", mc), kc, layout.get("matmul", "nc", nc)
