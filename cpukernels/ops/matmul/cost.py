@@ -7,6 +7,7 @@ from cpukernels.dispatch.settings import Settings
 from cpukernels.ops.matmul.dots import Dots
 from cpukernels.ops.matmul.product import Operand, Product
 from cpukernels.ops.matmul.strategy import Strategy, fitted, schedule
+from cpukernels.ops.matmul.sweep import DEPTH, multiply_sweep
 from cpukernels.ops.matmul.tile import Tile
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.workspace import ceil_div
@@ -34,6 +35,8 @@ def _step(rows: int, vectors: int, prefetches: int = 0) -> float:
 
 def _tile_cycles(s: Strategy, tile: Tile, blocks: int) -> float:
     p = s.product
+    if s.routine is multiply_sweep:  # its tiles overlap, so that latency does not bind it
+        return ((p.k + 2 * DEPTH) * (ceil_div(p.n, tile.lanes) + 1) / 2 + p.k) * p.m
     tall, low = p.m // tile.mr, ceil_div(p.m % tile.mr, tile.low.mr)
     wide, strips = p.n // tile.nr, ceil_div(p.n % tile.nr, tile.lanes)
     shapes = (
@@ -61,6 +64,8 @@ def _unpacked_slowdown(s: Strategy) -> float:
             slowdown *= 1.25
         else:  # most arrays start within a cache line, and so then does every load
             slowdown *= 1.04
+    if p.m == 1 < s.tile.mr and not (s.pack_b or p.panel) and p.k * p.n * p.b.size > l1:
+        slowdown *= 2.0  # a lone row leaves the tile nothing to do while B arrives
     if not s.pack_a and not p.a.has_contiguous_rows and s.kc * abs(p.a.column_stride) > l1:
         slowdown *= 1.5
     return slowdown

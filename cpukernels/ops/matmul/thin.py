@@ -12,6 +12,7 @@ from cpukernels.ops.matmul.dots import Dots, multiply_dots
 from cpukernels.ops.matmul.packed import pack_blocks, prepacked
 from cpukernels.ops.matmul.product import Product
 from cpukernels.ops.matmul.strategy import Strategy, even_block
+from cpukernels.ops.matmul.sweep import DEPTH, multiply_sweep
 from cpukernels.ops.matmul.tile import Tile, multiply_tiles
 from cpukernels.runtime.machine import machine
 from cpukernels.simd import TARGET, native_lanes, size_of
@@ -57,20 +58,38 @@ def thin_strategies(p: Product, settings: Settings) -> list[Strategy]:
         return prepacked(p, settings)
     # Transposed, B is the operand that the tile broadcasts, and only the small A is packed.
     strategies = [pack_blocks(p.transposed(), settings)]
-    if p.b.has_contiguous_rows:
+    if p.b.has_contiguous_rows and _suits_a_sweep(p, settings):
+        strategies.append(_sweep(p))
+    elif p.b.has_contiguous_rows:
         strategies += [_along_rows(p, settings, each) for each in streaming_tiles(p, settings)]
     if p.b.has_contiguous_columns and not settings.reproducible:
         strategies.append(_along_columns(p))
     return strategies
 
 
-def _along_rows(p: Product, settings: Settings, tile: Tile) -> Strategy:
-    """Sweep across a few rows of B at a time, so that their lines stay in L1 once prefetched.
+def _suits_a_sweep(p: Product, settings: Settings) -> bool:
+    """Its first and last blocks of k are slow, and each block has a fixed cost."""
+    large = p.k >= 8 * DEPTH and p.n >= 8 * native_lanes(p.element)
+    return 0 < p.m <= 4 and large and depth(p, settings, DEPTH) == DEPTH
 
-    C is read and written at each sweep, so a task is only as wide as keeps it in L2.
-    """
+
+def _task_columns(p: Product) -> int:
+    """C is read and written for each few rows of B, so a task is only as wide as keeps it in L2."""
+    return machine().l2 // 4 // (max(p.m, 1) * size_of(p.element))
+
+
+def _sweep(p: Product) -> Strategy:
+    tile, pack_a = Tile(p.element, p.b.element, p.m, 2), not p.a.has_contiguous_rows
+    blocks, aligns = (THIN, DEPTH, _task_columns(p)), p.b.row_stride % TARGET.vector_bytes == 0
+    return Strategy(
+        p, multiply_sweep, tile, *blocks, pack_a, aligns_b=aligns and p.n >= 8 * tile.nr
+    )
+
+
+def _along_rows(p: Product, settings: Settings, tile: Tile) -> Strategy:
+    """Take a few rows of B at a time, so that their lines stay in L1 once prefetched."""
     kc = depth(p, settings, 256 if p.n <= tile.nr else 16 if p.m <= 2 else 32 if p.m <= 4 else 64)
-    nc = machine().l2 // 4 // (max(p.m, 1) * size_of(p.element))
+    nc = _task_columns(p)
     return Strategy(p, multiply_tiles, tile, THIN, kc, nc, aligns_b=p.n >= 16 * tile.nr)
 
 

@@ -44,6 +44,7 @@ def operands(draw, a_dtype, b_dtype, special=False):
     return read_only(a), read_only(draw(arrays(b_shape, b_dtype, special=special)))
 
 
+SWEEPS = [(2, "f8"), (4, "f4"), (1, "f2"), (2, "i4"), (1, "i1")]
 QUICK = ["float32", "float64", "float16", "int32"]
 
 
@@ -89,6 +90,33 @@ def test_shapes_that_span_several_blocks(size, order):
     a = np.asarray(random_values((m, k), "f4"), order=order[0])
     b = np.asarray(random_values((k, n), "f4", 1), order=order[1])
     check_matmul(a, b, arrange_out=ARRANGEMENTS["strided"])
+
+
+@pytest.mark.parametrize(
+    ("m", "dtype"),
+    [(1, "f4"), (3, "f4"), *(pytest.param(m, x, marks=thorough) for m, x in SWEEPS)],
+)
+def test_sweeps_over_a_few_rows(m, dtype):
+    for n, k in ((131, 128), (544, 150)):
+        a, b = random_values((m, k), dtype), random_values((k, n), dtype, 1)
+        assert ck.explain(ck.matmul, a, b, algo="skinny").layout["kernel"] == "sweep"
+        expected, bound = product_and_bound(a, b, b.dtype)
+        results = []
+        for how in ("before a guard page", "unaligned"):
+            results.append(ck.matmul(np.asfortranarray(a), ARRANGEMENTS[how](b), algo="skinny"))
+            assert_within(results[-1], expected, bound)
+        assert results[0].tobytes() == results[1].tobytes()
+
+
+def test_a_sweep_finishes_as_the_tile_does():
+    x, weight = random_values((1, 160), "f4"), random_values((160, 300), "f4", 1).T
+    bias, residual = random_values((300,), "f4", 2), random_values((1, 300), "f4", 3)
+    assert ck.explain(ck.linear, x, weight, algo="gemv").layout["kernel"] == "sweep"
+    for offset in (None, bias):
+        exact = x.astype("f8") @ weight.T + residual + (0 if offset is None else offset)
+        out = residual.copy()
+        ck.linear(x, weight, offset, activation="relu", residual=out, out=out, algo="gemv")
+        assert_within(out, np.maximum(exact, 0), 160 * 2**-23 * (abs(x) @ abs(weight.T) + 1))
 
 
 def test_batches_of_tiny_products_at_every_size():
