@@ -183,7 +183,7 @@ class Family(Generic[P]):
             else:
                 hazards = hazards_of(inputs, out, self._in_place)
         leading: tuple[Any, ...] = ()
-        if type(launch) is partial and not launch.keywords and len(launch.args) < MOST_ARRAYS:
+        if isinstance(launch, partial) and not launch.keywords and len(launch.args) < MOST_ARRAYS:
             launch, leading = launch.func, launch.args
         _remember(self._shortcuts.table, key, Shortcut(bound.call, launch, leading, make, hazards))
 

@@ -101,7 +101,7 @@ def release(x: int) -> None:
 def new_tuple(*references: int) -> int:
     """It takes the references over. Like each of them, it is 0 if memory ran out."""
     made = call_c("PyTuple_New", len(references))
-    complete = functools.reduce(operator.and_, (each != 0 for each in (made, *references)))
+    complete: Any = functools.reduce(operator.and_, (each != 0 for each in (made, *references)))
     with when(complete):
         for i, each in enumerate(references):
             items_of(made)[i] = each

@@ -8,6 +8,7 @@ import functools
 import math
 import numbers
 import operator
+import reprlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -29,7 +30,7 @@ def whole_number(op: str, name: str, value: Any, expected: str = "an integer") -
             return operator.index(value)
     except TypeError:
         pass
-    raise TypeError(f"{op}: {name} must be {expected}, got {value!r}")
+    raise TypeError(f"{op}: {name} must be {expected}, got {reprlib.repr(value)}")
 
 
 def whole_between(op: str, name: str, value: Any, low: int, high: float = math.inf) -> int:
@@ -50,7 +51,7 @@ def real_number(op: str, name: str, value: Any) -> float:
         if isinstance(number, bool | np.bool_) or not (
             is_numpys or isinstance(number, numbers.Real)
         ):
-            raise TypeError(f"{op}: {name} must be a real number, got {value!r}")
+            raise TypeError(f"{op}: {name} must be a real number, got {reprlib.repr(value)}")
         too_long = isinstance(number, int) and number.bit_length() > 1023
         value = math.inf if too_long else float(number)
     if not math.isfinite(value):
