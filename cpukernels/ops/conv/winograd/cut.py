@@ -12,7 +12,7 @@ from cpukernels.ops.conv.blocking import tile_for
 from cpukernels.ops.conv.cost import copy_cycles, streaming_cycles, tile_cycles
 from cpukernels.ops.conv.problem import Convolution, Index, Tensor
 from cpukernels.ops.conv.winograd.nest import Buffer
-from cpukernels.ops.conv.winograd.transforms import Scheme
+from cpukernels.ops.conv.winograd.scheme import Scheme
 from cpukernels.ops.matmul.strategy import even_block, odd_lines
 from cpukernels.ops.matmul.tile import Tile
 from cpukernels.runtime.machine import machine
@@ -50,11 +50,8 @@ class Cut:
 
     @property
     def tasks(self) -> int:
-        extents, blocks = (
-            (self.p.groups, self.p.filters, self.tiles),
-            (self.sharing, self.nc, self.mc),
-        )
-        return math.prod(map(ceil_div, extents, blocks))
+        extents = self.p.groups, self.p.filters, self.tiles
+        return math.prod(map(ceil_div, extents, (self.sharing, self.nc, self.mc)))
 
     @functools.cached_property
     def sharing(self) -> int:

@@ -1,108 +1,32 @@
-"""Winograd's F(m x m, r x r): its matrices, and the routines that apply them to vectors.
-
-With n = m + r - 1, the m by m outputs of an r by r filter g on an n by n tile d are
-
-    A' [(G g G') * (B' d B)] A
-
-which takes n * n products in place of r * r * m * m. Each lane of a vector is one channel.
-"""
+"""The routines that transform Winograd's tiles. Each lane of a vector is one channel."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cpukernels.ops.blocks.matrix import Matrix, at
+from cpukernels.ops.conv.winograd.scheme import Scheme, sandwich, times
 from cpukernels.runtime.compiled import interface
 from cpukernels.simd import (
-    ALL,
     Span,
     Vector,
     advance,
     fma,
     load,
-    native_lanes,
+    minimum,
     opaque,
     prefetch,
     reduce_sum,
     select,
-    size_of,
     splat,
+    stack,
     store,
     traced,
     view,
 )
 
-# Where the polynomials are evaluated, beside infinity. Floats hold these and their products
-# exactly, and their magnitudes lie near 1, which keeps the transforms' rounding errors small.
-_POINTS = {4: (0, 1, -1), 6: (0, 0.625, -0.625, 1.5, -1.5)}
+_CHUNK = 64  # channels that are transformed at a time
 
-Rows = list[list[float]]
-
-
-def _with_roots(roots: Sequence[float], length: int) -> list[float]:
-    """The coefficients of the product of all (x - root), lowest first."""
-    terms = [1.0] + [0.0] * (length - 1)
-    for root in roots:
-        terms = [lower - root * own for lower, own in zip([0.0, *terms], terms, strict=False)]
-    return terms
-
-
-class Scheme(NamedTuple):
-    """A tile size and an element type, fixed at compile time."""
-
-    element: str
-    n: int
-    taps: int
-    masked: bool = False  # whether the last vector of a pixel may be partial
-
-    @property
-    def m(self) -> int:
-        return self.n - self.taps + 1
-
-    @property
-    def lanes(self) -> int:
-        return native_lanes(self.element)
-
-    @property
-    def size(self) -> int:
-        return size_of(self.element)
-
-    def input_matrix(self) -> Rows:
-        """B'."""
-        points = _POINTS[self.n]
-        return [_with_roots([b for b in points if b != a], self.n) for a in (*points, None)]
-
-    def weight_matrix(self) -> Rows:
-        """G."""
-        points = _POINTS[self.n]
-        scales = {a: math.prod(a - b for b in points if b != a) for a in points}
-        rows = [[a**k / scales[a] for k in range(self.taps)] for a in points]
-        return [*rows, [0.0] * (self.taps - 1) + [1.0]]
-
-    def output_matrix(self) -> Rows:
-        """A'."""
-        return [[*(a**i for a in _POINTS[self.n]), i == self.m - 1] for i in range(self.m)]
-
-
-def _combine(factors: Sequence[float], vectors: Sequence[Vector]) -> Vector:
-    """A linear combination. It starts from a factor of 1 if it has one, which saves a product."""
-    terms = [(float(factor), x) for factor, x in zip(factors, vectors, strict=True) if factor]
-    (factor, total), *rest = sorted(terms, key=lambda term: term[0] != 1)
-    total = total if factor == 1 else total * factor
-    for factor, x in rest:
-        total = total + x if factor == 1 else total - x if factor == -1 else fma(x, factor, total)
-    return total
-
-
-def _sandwich(matrix: Rows, size: int, read: Any, write: Any) -> None:
-    """`write(i, j, x)` for each element of `matrix @ square @ matrix'`; `read` gives the square."""
-    half = []
-    for j in range(size):
-        column = [read(i, j) for i in range(size)]
-        half.append([_combine(factors, column) for factors in matrix])
-    for i, row in enumerate(zip(*half, strict=True)):
-        for j, factors in enumerate(matrix):
-            write(i, j, _combine(factors, row))
+Cells = tuple[Span, ...]
 
 
 class Window(NamedTuple):
@@ -117,19 +41,23 @@ class Window(NamedTuple):
     right: int
 
 
+def _cell(scheme: Scheme, window: Window, i: int, j: int, spare: Span) -> Span:
+    """`spare` stands in for a pixel that is out of bounds."""
+    inside = (window.top <= i) & (i < window.bottom) & (window.left <= j) & (j < window.right)
+    cell = window.data + (i * window.row_stride + j * window.column_stride)
+    return opaque(view(select(inside, cell, spare), scheme.element))
+
+
 @traced
-def _cells(window: Window, side: int, first: int, spare: Span) -> tuple[Span, ...]:
-    """The pixels of a square from column `first` on. `spare` stands in for any out of bounds."""
-    rows = [(window.top <= i) & (i < window.bottom) for i in range(side)]
-    columns = [(window.left <= first + j) & (first + j < window.right) for j in range(side)]
-    start = window.data + first * window.column_stride
-    return tuple(
-        opaque(
-            select(row & column, start + (i * window.row_stride + j * window.column_stride), spare)
-        )
-        for i, row in enumerate(rows)
-        for j, column in enumerate(columns)
-    )
+def _column(scheme: Scheme, window: Window, j: int, spare: Span) -> Cells:
+    return tuple(_cell(scheme, window, i, j, spare) for i in range(scheme.n))
+
+
+@traced
+def _square(scheme: Scheme, window: Window, first: int, spare: Span) -> Cells:
+    """A tile's outputs, from column `first` on."""
+    side = range(scheme.m)
+    return tuple(_cell(scheme, window, i, first + j, spare) for i in side for j in side)
 
 
 @interface
@@ -140,29 +68,53 @@ def transform_inputs(
 
 
 @traced
-def _input_tile(scheme: Scheme, cells: Any, c: int, live: int, ahead: int, v: Matrix) -> None:
-    def read(i: int, j: int) -> Vector:
-        cell = view(cells[i * scheme.n + j], scheme.element) + c
-        if j >= scheme.taps - 1:  # the next tile's new columns
-            prefetch(advance(cell, ahead), 2)
-        return load(cell, 0, live if scheme.masked else ALL)
+def _half(scheme: Scheme) -> Span:
+    return stack(scheme.element, scheme.n * scheme.n * _CHUNK)
 
-    def write(i: int, j: int, x: Vector) -> None:
-        store(at(v, 0, i * scheme.n + j, scheme.element), c, x, live if scheme.masked else ALL)
 
-    _sandwich(scheme.input_matrix(), scheme.n, read, write)
+@traced
+def _input_column(scheme: Scheme, column: Cells, c: int, end: int, half: Span, ahead: int) -> None:
+    for cell in column:
+        prefetch(advance(cell + c, ahead), 2)
+    vectors = [load(cell, c, scheme.live(end - c)) for cell in column]
+    for i, x in enumerate(times(scheme.input_matrix(), vectors)):
+        store(half, i * scheme.n * _CHUNK, x)
+
+
+@traced
+def _elements(scheme: Scheme, v: Matrix, t: int, i: int) -> Cells:
+    """Row i of a transformed tile."""
+    return tuple(opaque(at(v, t, i * scheme.n + j, scheme.element)) for j in range(scheme.n))
+
+
+@traced
+def _input_row(scheme: Scheme, half: Span, c: int, end: int, elements: Cells) -> None:
+    vectors = [load(half, j * _CHUNK) for j in range(scheme.n)]
+    for element, x in zip(elements, times(scheme.input_matrix(), vectors), strict=True):
+        store(element, c, x, scheme.live(end - c))
 
 
 @transform_inputs.routine()
 def input_tiles(
     scheme: Scheme, tiles: int, channels: int, x: Window, zeros: Span, v: Matrix
 ) -> None:
-    """B' d B."""
+    """B' d B. It prefetches the next tile.
+
+    A tile is more vectors than there are registers. So a first pass transforms its columns into
+    `half[row][column][channel]`, and a second pass transforms the rows of that.
+    """
+    half, ahead = _half(scheme), scheme.m * x.column_stride
     for t in range(tiles):
-        cells = _cells(x, scheme.n, t * scheme.m, zeros)
-        tile = Matrix(at(v, t, 0), v.row_stride, v.column_stride)
-        for c in range(0, channels, scheme.lanes):
-            _input_tile(scheme, cells, c, channels - c, scheme.m * x.column_stride, tile)
+        for start in range(0, channels, _CHUNK):
+            end = minimum(start + _CHUNK, channels)
+            for j in range(scheme.n):
+                column = _column(scheme, x, t * scheme.m + j, zeros)
+                for c in range(start, end, scheme.lanes):
+                    _input_column(scheme, column, c, end, half + (j * _CHUNK + c - start), ahead)
+            for i in range(scheme.n):
+                row, elements = half + i * scheme.n * _CHUNK, _elements(scheme, v, t, i)
+                for c in range(start, end, scheme.lanes):
+                    _input_row(scheme, row + (c - start), c, end, elements)
 
 
 class Ending(NamedTuple):
@@ -187,15 +139,15 @@ def transform_outputs(
 def _output_tile(
     scheme: Scheme,
     sums: Matrix,
-    cells: Any,
-    addends: Any,
+    cells: Cells,
+    addends: Cells,
     bias: Span,
-    floor: Any,
+    floor: Vector,
     c: int,
     count: int,
 ) -> Vector:
     """It returns zeros if all of the sums are finite, and else some NaN."""
-    live = count if scheme.masked else ALL
+    live = scheme.live(count)
     shift, checks = load(view(bias, scheme.element), c, live), [splat(0, scheme.element)] * scheme.m
 
     def read(i: int, j: int) -> Vector:
@@ -203,10 +155,10 @@ def _output_tile(
 
     def write(i: int, j: int, x: Vector) -> None:
         checks[j] = fma(x, 0.0, checks[j])
-        x = x + shift + load(view(addends[i * scheme.m + j], scheme.element), c, live)
-        store(view(cells[i * scheme.m + j], scheme.element), c, select(x < floor, floor, x), live)
+        x = x + shift + load(addends[i * scheme.m + j], c, live)
+        store(cells[i * scheme.m + j], c, select(x < floor, floor, x), live)
 
-    _sandwich(scheme.output_matrix(), scheme.n, read, write)
+    sandwich(scheme.output_matrix(), scheme.n, read, write)
     return sum(checks[1:], checks[0])
 
 
@@ -218,8 +170,8 @@ def output_tiles(
     floor = splat(0.0 if ending.relu else -math.inf, scheme.element)
     check = splat(0, scheme.element)
     for t in range(tiles):
-        cells = _cells(out, scheme.m, t * scheme.m, ending.sink)
-        addends = _cells(ending.addend, scheme.m, t * scheme.m, ending.zeros)
+        cells = _square(scheme, out, t * scheme.m, ending.sink)
+        addends = _square(scheme, ending.addend, t * scheme.m, ending.zeros)
         tile = Matrix(at(sums, t, 0), sums.row_stride, sums.column_stride)
         for c in range(0, filters, scheme.lanes):
             check += _output_tile(scheme, tile, cells, addends, ending.bias, floor, c, filters - c)
@@ -230,7 +182,7 @@ def output_tiles(
 @traced
 def weight_tile(scheme: Scheme, taps: Span, tap_step: int, out: Span, element_step: int) -> None:
     """G g G', for one vector of filters. The steps count elements."""
-    _sandwich(
+    sandwich(
         scheme.weight_matrix(),
         scheme.taps,
         lambda i, j: load(taps, (scheme.taps * i + j) * tap_step),
