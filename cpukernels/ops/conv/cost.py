@@ -106,9 +106,7 @@ def cycles(s: Strategy, threads: int) -> float:
     packing = packing_cycles(p, s.workspace.shared)
     images = (p.bytes - p.weights * p.weight.size) * (p.bytes > machine().l2)
     gathering = streaming_cycles(images / threads) / 2  # the copies overlap with no arithmetic
-    if (
-        s.across_pixels and images and not p.channels_last
-    ):  # prefetchers lose track of so many planes
+    if s.across_pixels and images and not p.channels_last:  # too many planes for the prefetchers
         reading += streaming_cycles(p.pixels * p.filters * p.groups * p.size / threads)
     if s.across_pixels:
         box *= _pixels_correction(s)

@@ -14,7 +14,7 @@ from cpukernels.ops.conv import weights
 from cpukernels.ops.conv.patch import Patch, gather, reach
 from cpukernels.ops.conv.pointwise import multiply, product_of
 from cpukernels.ops.conv.problem import Convolution, Index, Tensor, index_of
-from cpukernels.ops.conv.views import View, copy_routine
+from cpukernels.ops.conv.views import Copy, View, copier
 from cpukernels.ops.matmul.product import operand
 from cpukernels.runtime.arrays import Array, c_strides
 from cpukernels.runtime.kernel import Launch, kernel
@@ -31,7 +31,7 @@ def matrix_fits(p: Convolution) -> str | None:
 
 
 class _Unfolding(NamedTuple):
-    copy: int
+    copy: Copy
     patch: Patch
     x: Index
     box: Index  # all pixels of one channel
@@ -62,7 +62,7 @@ def im2col(p: Convolution, settings: Settings) -> Schedule:
         return np.moveaxis(array, p.channel_axis, 0)[first:]
 
     def bind(threads: int) -> Launch:
-        copy, box = copy_routine(p.x.element, p.element), index_of(p.space, 1)
+        copy, box = copier(p.x.element, p.element), index_of(p.space, 1)
         job = _Unfolding(copy, patch, p.x.strides, box, p.channels)
         fill, run = unfold.bind(job, ("uint8", "uint8"), threads), inner.bind(threads)
         form = weights.rows(p)

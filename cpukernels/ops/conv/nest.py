@@ -20,7 +20,7 @@ from cpukernels.ops.blocks.matrix import Matrix, at
 from cpukernels.ops.conv.patch import Patch, clear, clear_padding, gather, has_padding
 from cpukernels.ops.conv.problem import Index, index_of
 from cpukernels.ops.conv.tiles import Job, convolve_block
-from cpukernels.ops.conv.views import View, copy_box, divide, dot, moved
+from cpukernels.ops.conv.views import Copy, View, copy_box, divide, dot, moved
 from cpukernels.ops.matmul.block import Finish
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.tasks import Team, parallel
@@ -32,7 +32,7 @@ class Access(NamedTuple):
 
     strides: Index = Index(0, 0, 0, 0, 0)
     pixel_stride: int = 0  # along a line
-    copy: int = 0  # the address of a `copy_block` routine, or 0 to use the operand where it is
+    copy: Copy = Copy()  # if the operand cannot be used where it is
 
 
 class Nest(NamedTuple):
@@ -106,10 +106,10 @@ def _convolve_box(
     first = _with_channels(origin, group * nest.extents.c + origin.c)
     extents = _with_channels(box, groups * box.c)
     out = moved(View(arrays.out, nest.out.strides), first)
-    sums = View(patch + nest.stage_offset, nest.stage.strides) if nest.out.copy else out
-    summing = nest.stage if nest.out.copy else nest.out
+    sums = View(patch + nest.stage_offset, nest.stage.strides) if nest.out.copy.box else out
+    summing = nest.stage if nest.out.copy.box else nest.out
     addend, adding = moved(View(arrays.residual, nest.residual.strides), first), nest.residual
-    if nest.residual.copy:
+    if nest.residual.copy.box:
         copy_box(nest.residual.copy, extents, addend, sums)
         addend, adding = sums, summing
     bias = Matrix(arrays.bias + first.c * nest.bias_stride, 0, nest.bias_stride)
@@ -150,7 +150,7 @@ def _convolve_box(
             convolve_block(nest.convolve, job)
         bias, addend, adding = Matrix(span_at(0), 0, 0), sums, summing
 
-    if nest.out.copy:
+    if nest.out.copy.box:
         copy_box(nest.out.copy, extents, sums, out)
 
 

@@ -1,10 +1,11 @@
 """Strides, padding, dilation and groups: from what users write to one number for each axis."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+
+from cpukernels.runtime.options import flag, whole_number
 
 LARGEST = 2**31 - 1  # of any option, so that no position overflows
 
@@ -22,25 +23,19 @@ def whole(op: str, name: str, value: Any, depth: int = 2) -> Any:
         if len(value) > 3:
             raise ValueError(f"{op}: {name} has {len(value)} items, expected one for each axis")
         return tuple([whole(op, name, each, depth - 1) for each in value])
-    if isinstance(value, int | np.integer) and not isinstance(value, bool):
-        return operator.index(value)
-    raise TypeError(f"{op}: {name} must be made of integers, got {value!r}")
+    return whole_number(op, name, value, "made of integers")
 
 
 def frozen(
     op: str, stride: Any, padding: Any, dilation: Any, groups: Any, channels_last: Any
 ) -> tuple[Any, ...]:
     """The options that all convolutions have, hashable and with their types checked."""
-    if channels_last is not True and channels_last is not False:
-        if not isinstance(channels_last, np.bool_):
-            raise TypeError(f"{op}: channels_last must be True or False, got {channels_last!r}")
-        channels_last = bool(channels_last)
     return (
         stride if type(stride) is int else whole(op, "stride", stride, 1),
         padding if isinstance(padding, str) else whole(op, "padding", padding),
         dilation if type(dilation) is int else whole(op, "dilation", dilation, 1),
         groups if type(groups) is int else whole(op, "groups", groups, 0),
-        channels_last,
+        flag(op, "channels_last", channels_last),
     )
 
 

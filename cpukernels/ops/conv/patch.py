@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cpukernels.ops.conv.problem import Convolution, Index, Slide, index_of
-from cpukernels.ops.conv.views import View, clip, copy_box, dot
+from cpukernels.ops.conv.views import Copy, View, clip, copy_box, dot
 from cpukernels.ops.matmul.strategy import odd_lines
 from cpukernels.runtime.arrays import Array, c_strides
 from cpukernels.runtime.workspace import round_up
@@ -149,7 +149,7 @@ def _run(patch: Patch, x: View, origin: Index, extents: Index, run: Any, target:
 
 
 @inline
-def gather(copy: int, patch: Patch, x: View, origin: Index, extents: Index, target: Span) -> None:
+def gather(copy: Copy, patch: Patch, x: View, origin: Index, extents: Index, target: Span) -> None:
     """Fill in the patch of a box of outputs. The cells of the padding are left as they are."""
     _, d, h, w = patch.reaches
     for i in range(d.runs):

@@ -121,9 +121,9 @@ def _band(
             prefetch_lines(upcoming + first * s.x.w, tile.mr, s.x.h * slider.stride)
             prefetch_lines(end.data + tile.mr * s.out.h, tile.mr, s.out.h)
         sums = _convolve_tile(slider, starts, first, -left, across.inputs - left, taps)
-        ending = Finish(finish.bias, corner(finish.addend, 0, j), finish.relu, s.relu & 0)
+        ending = Finish(finish.bias, corner(finish.addend, 0, j), finish.relu, cast(0, "int64"))
         finish_tile(tile, sums, rows, width - j, end, ending)
-    if finish.activation:
+    if finish.activation:  # on whole rows, which is quicker than a vector at a time
         activate(finish.activation, rows, width, c)
 
 

@@ -34,6 +34,7 @@ from cpukernels.simd import (
     Span,
     address_of,
     advance,
+    cast,
     fma,
     inline,
     minimum,
@@ -137,10 +138,8 @@ def _strip(
     index, w = divmod(index, (width.outputs + tile.mr - 1) // tile.mr)
     index, h = divmod(index, (height.outputs + s.rows - 1) // s.rows)
     first = Index(index // depth.outputs, index % depth.outputs, h * s.rows, w * tile.mr, 0)
-    rows, pixels = (
-        minimum(height.outputs - first.h, s.rows),
-        minimum(width.outputs - first.w, tile.mr),
-    )
+    rows = minimum(height.outputs - first.h, s.rows)
+    pixels = minimum(width.outputs - first.w, tile.mr)
     table = view(blank + s.zeros_bytes, "int64")
     clear(blank, s.zeros_bytes)
     _fill_table(s, x, first, rows, table, blank)
@@ -149,10 +148,10 @@ def _strip(
         result = Matrix(out + (dot(first, s.out) + row * s.out.h), s.out.w, s.out.c)
         skip = residual + (dot(first, s.residual) + row * s.residual.h)
         cells = table + row * height.stride * slider.cells
-        newest = cells[((height.taps - 1) * height.dilation + 1) * slider.cells - slider.cells // 2]
-        upcoming = span_at(newest) + (
-            height.stride * s.x.h - (slider.cells - slider.cells // 2) * s.x.w
-        )
+        # The next row to be read, found from a cell in the middle, which is seldom padding.
+        middle = (slider.cells + 1) // 2
+        newest = cells[(height.taps - 1) * height.dilation * slider.cells + middle]
+        upcoming = span_at(newest) + (height.stride * s.x.h - middle * s.x.w)
         for c in range(0, s.channels, tile.nr):
             live, sums = minimum(s.channels - c, tile.nr), zeros(tile)
             prefetch_lines(upcoming + c * s.x.c, slider.cells, s.x.w)
@@ -164,7 +163,7 @@ def _strip(
                 )
             shift = Matrix(bias + c * s.bias, 0, s.bias)
             addend = corner(Matrix(skip, s.residual.w, s.residual.c), 0, c)
-            finish = Finish(shift, addend, s.relu, s.relu & 0)
+            finish = Finish(shift, addend, s.relu, cast(0, "int64"))  # the row is activated at once
             finish_tile(tile, sums, pixels, live, corner(result, 0, c), finish)
         if s.activation:
             activate(s.activation, pixels, s.channels, result)
@@ -187,10 +186,8 @@ def sliding(p: Convolution, mc: int | None) -> Schedule:
     (_, _, height, width), lanes = p.slides, native_lanes(p.element)
     mr = tile_length(width.outputs)
     tile = Tile(p.element, p.element, mr, 1, clamped=True, masked=p.groups % lanes > 0)
-    slider, panelled = (
-        Slider(tile, width.taps, width.stride),
-        p._replace(groups=1, filters=p.groups),
-    )
+    slider = Slider(tile, width.taps, width.stride)
+    panelled = p._replace(groups=1, filters=p.groups)
     most = even_block(height.outputs, min(ceil_div(mc, mr), _ROWS) if mc else 16)
     blank = round_up(p.groups * p.size, ALIGNMENT)
     scratch = round_up(blank + 8 * slider.cells * (most * height.stride + height.span), ALIGNMENT)

@@ -12,7 +12,7 @@ from cpukernels.ops.conv.nest import Access, Nest, run_nest
 from cpukernels.ops.conv.patch import Patch, lay_out, pixel_offsets, smallest_reach, tap_offsets
 from cpukernels.ops.conv.problem import Convolution, Index, Tensor, index_of
 from cpukernels.ops.conv.tiles import Stencil
-from cpukernels.ops.conv.views import copy_routine
+from cpukernels.ops.conv.views import copier
 from cpukernels.ops.matmul.activations import activation_code
 from cpukernels.ops.matmul.strategy import odd_lines
 from cpukernels.runtime.arrays import c_strides, merge_axes
@@ -146,11 +146,11 @@ def _weights(s: Strategy, threads: int) -> tuple[weights.Form, tuple[int, int, i
 
 def _accesses(s: Strategy) -> dict[str, Access]:
     p, stage = s.p, s.stage[0]
-    out = s.in_place(p.out) or Access(p.out.strides, 0, copy_routine(p.element, p.out.element))
+    out = s.in_place(p.out) or Access(p.out.strides, 0, copier(p.element, p.out.element))
     residual = s.in_place(p.residual) or Access()
     if p.residual and (s.staged or not s.in_place(p.residual)):
-        residual = Access(p.residual.strides, 0, copy_routine(p.residual.element, p.element))
-    x = Access(p.x.strides, 0, copy_routine(p.x.element, p.element))
+        residual = Access(p.residual.strides, 0, copier(p.residual.element, p.element))
+    x = Access(p.x.strides, 0, copier(p.x.element, p.element))
     return {"x": x, "out": out, "residual": residual, "stage": stage}
 
 

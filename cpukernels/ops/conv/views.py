@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from cpukernels.ops.blocks.copy import Conversion, convert_block, copy_block
 from cpukernels.ops.blocks.matrix import Matrix, at
 from cpukernels.ops.conv.problem import Index
+from cpukernels.runtime.compiled import interface
 from cpukernels.simd import Span, inline, maximum, minimum, prefetch, select, traced
 
 _BAND = 16  # rows: a whole number of the squares that are transposed in registers
@@ -79,14 +80,32 @@ def _loops(extents: Index, source: Index, target: Index) -> tuple[_Axis, ...]:
     return n, d, h, rows, columns
 
 
-def copy_routine(source: str, target: str) -> int:
-    """The routine with which `copy_box` converts one element type to another."""
-    return convert_block.address(Conversion(source, target))
+class Copy(NamedTuple):
+    """The addresses of two routines; 0 if there is nothing to copy."""
+
+    box: int = 0  # the loops, which are compiled once for all kernels and types
+    block: int = 0  # a `copy_block` routine
 
 
-@inline
-def copy_box(routine: int, extents: Index, source: View, target: View) -> None:
-    """Copy a box that is not empty, by calls of a `copy_block` routine."""
+@interface
+def _copy_by_blocks(routine: int, block: int, extents: Index, source: View, target: View) -> None:
+    """Cut a box into calls of `copy_block`."""
+
+
+@traced
+def copy_box(copy: Copy, extents: Index, source: View, target: View) -> None:
+    """Copy a box that is not empty."""
+    _copy_by_blocks(copy.box, copy.block, extents, source, target)
+
+
+def copier(source: str, target: str) -> Copy:
+    """With which `copy_box` converts one element type to another."""
+    return Copy(copy_blocks.address(None), convert_block.address(Conversion(source, target)))
+
+
+@_copy_by_blocks.routine()
+def copy_blocks(_: None, routine: int, extents: Index, source: View, target: View) -> None:
+    """It takes the largest blocks that the strides allow."""
     n, d, h, rows, columns = _loops(extents, source.strides, target.strides)
     # A transposing copy walks down the target's columns. If its rows lie far apart, it must not
     # write to more of them at once than the prefetchers can follow.

@@ -61,9 +61,8 @@ SHARED_MISTAKES = [
 )
 def test_bad_arguments_are_named_and_nothing_is_written(op, changes, error, message):
     out = np.zeros(op(X, WEIGHT).shape, "f4")
-    op(
-        X, WEIGHT, out=out.copy()
-    )  # so that an equal option of the wrong type finds a remembered call
+    for _ in range(2):  # so that an equal option of the wrong type finds a remembered call
+        op(X, WEIGHT, out=out.copy())
     arguments = {"x": X, "weight": WEIGHT, "out": out} | changes
     with pytest.raises(error, match=f"{op.__name__}: .*{message}"):
         op(**arguments)

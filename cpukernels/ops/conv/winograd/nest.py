@@ -20,7 +20,7 @@ from cpukernels.ops.conv.nest import Access
 from cpukernels.ops.conv.patch import clear
 from cpukernels.ops.conv.problem import Index, Slide
 from cpukernels.ops.conv.tiles import Job, convolve_block
-from cpukernels.ops.conv.views import View, clip, copy_box, dot, moved
+from cpukernels.ops.conv.views import Copy, View, clip, copy_box, dot, moved
 from cpukernels.ops.conv.winograd.transforms import (
     Ending,
     Window,
@@ -118,7 +118,7 @@ def _staged(window: Window, workspace: Span, stage: Buffer) -> Window:
 
 @inline
 def _copy(
-    copy: int, count: int, source: Window, source_c: int, target: Window, target_c: int
+    copy: Copy, count: int, source: Window, source_c: int, target: Window, target_c: int
 ) -> None:
     """`count` channels of the pixels within bounds."""
     first = Index(0, 0, source.top, source.left, 0)
@@ -145,7 +145,7 @@ def _transform_inputs(
             window = _window(
                 t, x, t.x.strides, first, rows, ((count - 1) * t.m + t.n, width.inputs)
             )
-            if t.x.copy:
+            if t.x.copy.box:
                 stage = _staged(window, workspace, t.x_stage)
                 _copy(t.x.copy, channels, window, t.x.strides.c, stage, t.size)
                 window = stage
@@ -201,10 +201,10 @@ def _transform_outputs(
         o, count = _run_at(t, tile, end, c)
         rows, columns = (t.m, t.slides[2].outputs), (count * t.m, t.slides[3].outputs)
         out = _window(t, arrays.out, t.out.strides, o, rows, columns)
-        result = _staged(out, workspace, t.out_stage) if t.out.copy else out
+        result = _staged(out, workspace, t.out_stage) if t.out.copy.box else out
         rows = t.m, t.slides[2].outputs if address_of(arrays.residual) else 0
         addend = _window(t, arrays.residual, t.residual.strides, o, rows, columns)
-        if t.residual.copy:
+        if t.residual.copy.box:
             _copy(t.residual.copy, filters, addend, t.residual.strides.c, result, t.size)
             addend = result
         ending = Ending(bias, addend, t.relu, workspace, workspace + t.zeros_bytes, arrays.alarm)
@@ -213,7 +213,7 @@ def _transform_outputs(
         for i in range(result.bottom if t.activation else 0):
             line = Matrix(result.data + i * result.row_stride, result.column_stride, t.size)
             activate(t.activation, result.right, filters, line)
-        if t.out.copy:
+        if t.out.copy.box:
             _copy(t.out.copy, filters, result, t.size, out, t.out.strides.c)
         tile += count
 

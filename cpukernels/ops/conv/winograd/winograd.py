@@ -21,7 +21,7 @@ from cpukernels.ops.conv.implicit import across_filters
 from cpukernels.ops.conv.nest import Access
 from cpukernels.ops.conv.problem import Convolution, Tensor
 from cpukernels.ops.conv.tiles import convolve_tiles
-from cpukernels.ops.conv.views import copy_routine
+from cpukernels.ops.conv.views import copier
 from cpukernels.ops.conv.winograd.cut import Cut, best_cut, for_threads
 from cpukernels.ops.conv.winograd.nest import Tiling, run_tiles
 from cpukernels.ops.conv.winograd.transforms import input_tiles, output_tiles, weight_tile
@@ -91,7 +91,7 @@ def _tiling(cut: Cut) -> Tiling:
         if tensor is None or cut.is_ready(tensor):
             return Access(tensor.strides) if tensor else Access()
         kinds = (p.element, tensor.element) if writes else (tensor.element, p.element)
-        return Access(tensor.strides, 0, copy_routine(*kinds))
+        return Access(tensor.strides, 0, copier(*kinds))
 
     sizes = p.slides, p.groups, p.channels, p.filters, p.size, scheme.m, scheme.n
     blocks = cut.tiles, cut.mc, cut.kc, cut.nc, cut.sharing, cut.block, cut.tile.nr

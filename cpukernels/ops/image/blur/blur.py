@@ -1,9 +1,7 @@
 """`gaussian_blur` and `box_blur`, and their algorithms."""
 
-import numbers
-import sys
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,7 +16,7 @@ from cpukernels.ops.image.blur.separable import separable
 from cpukernels.ops.image.pixels import arithmetic_of
 from cpukernels.runtime.arrays import Array, result_for
 from cpukernels.runtime.dtypes import element_among
-from cpukernels.runtime.options import remembered, whole_between
+from cpukernels.runtime.options import real_number, remembered, whole_between
 
 _MOST = 1_000_000  # for a radius or a size
 _TRUNCATE = 4.0  # SciPy's radius, in standard deviations
@@ -33,15 +31,9 @@ def _mode(op: str, name: str, mode: Any) -> int:
 
 
 def _sigma(op: str, name: str, sigma: Any) -> float:
-    if isinstance(sigma, np.ndarray | np.generic) and not sigma.ndim:
-        sigma = sigma.item()
-    if isinstance(sigma, bool) or not isinstance(sigma, numbers.Real):
-        raise TypeError(f"{op}: {name} must be a real number, got {sigma!r}")
-    if abs(cast(float, sigma)) > sys.float_info.max:
-        raise ValueError(f"{op}: {name} must be finite, got one beyond float64")
-    if not float(sigma) >= 0:
-        raise ValueError(f"{op}: {name} must be at least 0, got {sigma}")
-    return float(sigma)
+    if (number := real_number(op, name, sigma)) < 0:
+        raise ValueError(f"{op}: {name} must be at least 0, got {number}")
+    return number
 
 
 def _radius(op: str, name: str, radius: Any) -> int | None:
