@@ -39,10 +39,22 @@ def fields_of(format: Format) -> Iterator[tuple[int, int]]:
         offset += size * count
 
 
-def _transpose_words(rows: list[Span], offset: int) -> list[Vector]:
-    """Four words of each row. Loads fill the 16-byte segments, and shuffles stay within them."""
-    quads = [load(view(row + offset, "uint32"), lanes=4) for row in rows]
-    a, b, c, d = (join(quads[i::4]) for i in range(4))
+def _load_quads(rows: list[Span], offset: int, count: int) -> list[list[Vector]]:
+    """For each of `count` runs of four words, four vectors. Segment s of vector i has row 4s + i.
+
+    Inserting a load into a vector is an instruction, so the longer loads are the cheaper.
+    """
+    runs = [load(view(row + offset, "uint32"), lanes=4 * count) for row in rows]
+    lanes = len(rows)
+    if count == 1:
+        return [[join(runs[i::4]) for i in range(4)]]
+    pairs = [(join(runs[i:8:4]), join(runs[i + 8 :: 4])) for i in range(4)]
+    picks = [[j // 4 * 8 + j % 4 + start for j in range(lanes)] for start in (0, 4)]
+    return [[shuffle(*pair, each) for pair in pairs] for each in picks]
+
+
+def _transpose_segments(a: Vector, b: Vector, c: Vector, d: Vector) -> list[Vector]:
+    """Each square of four by four words, by shuffles that stay within 16-byte segments."""
 
     def mix(x: Vector, y: Vector, picks: tuple[int, ...]) -> Vector:
         return shuffle(
@@ -51,6 +63,18 @@ def _transpose_words(rows: list[Span], offset: int) -> list[Vector]:
 
     pairs = [(mix(a, b, picks), mix(c, d, picks)) for picks in ((0, 4, 1, 5), (2, 6, 3, 7))]
     return [mix(*pair, picks) for pair in pairs for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
+
+
+def _diagonal(rows: list[Span], offset: int, element: str) -> Vector:
+    """One field of each row. A load that starts i fields early has it in lane i, ready to blend.
+
+    Inserting it instead takes twice the instructions. What is read lies between the rows' fields.
+    """
+    count = len(rows)
+    found, *others = (load(view(x + offset, element), -i, lanes=count) for i, x in enumerate(rows))
+    for i, other in enumerate(others, 1):
+        found = shuffle(found, other, [j + count * (j == i) for j in range(count)])
+    return found
 
 
 @traced
@@ -64,14 +88,16 @@ def _interleave_vector(
     for size, count in format.fields:
         done, end = offset, offset + size * count
         while size == 4 and width >= 4 and count >= 4 and end - done > 4:
-            quad = min(done, end - 16)  # the last may overlap the one before
-            for at, words in zip(range(quad, end, 4), _transpose_words(rows, quad), strict=False):
-                if at >= done:
-                    store(view(target + at * width, "uint32"), first, words)
-            done = quad + 16
+            quads = 2 if len(rows) == 16 and end - done >= 32 else 1
+            start = min(done, end - 16)  # the last may overlap the one before
+            words = [x for q in _load_quads(rows, start, quads) for x in _transpose_segments(*q)]
+            for i in range((done - start) // 4, len(words)):
+                store(view(target + (start + 4 * i) * width, "uint32"), first, words[i])
+            done = start + 16 * quads
         for at, bits in ((at, f"uint{8 * size}") for at in range(done, end, size)):
-            for lane, row in enumerate(rows):
-                view(target + at * width, bits)[first + lane] = view(row + at, bits)[0]
+            most = _PIECE // size
+            parts = [_diagonal(rows[i : i + most], at, bits) for i in range(0, len(rows), most)]
+            store(view(target + at * width, bits), first, join(parts))
         offset = end
 
 
