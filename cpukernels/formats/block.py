@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from cpukernels.simd import Span, Vector, bitcast, cast, fma, load, traced, view
-from cpukernels.simd.minifloat import widen_float8_words
+from cpukernels.simd.minifloat import widen_float8_words, word_unit
 
 
 class Blocks(NamedTuple):
@@ -64,7 +64,8 @@ class Format(NamedTuple):
 def levels(format: Format, word: Vector) -> list[Any]:
     """The four codes of a word, as float32."""
     if format.minifloat:
-        return widen_float8_words(word, format.minifloat)
+        unit = word_unit(format.minifloat)
+        return [each * unit for each in widen_float8_words(word, format.minifloat)]
     codes = (bitcast((word >> 8 * i) & 0xFF, "int32") for i in range(4))
     return [cast(code - format.zero, "float32") for code in codes]
 

@@ -43,11 +43,6 @@ def join(vectors: Sequence[Vector]) -> Vector:
     return vectors[0]
 
 
-def split(x: Vector, lanes: int) -> list[Vector]:
-    """The inverse of `join`."""
-    return [shuffle(x, x, range(i, i + lanes)) for i in range(0, x.lanes, lanes)]
-
-
 def truncate(x: Value) -> Value:
     """float32 to int32, toward zero. Unlike `cast`, it gives any value for one out of range."""
     return value_of("int32", x.lanes, emit.builder.fptosi(x.llvm, llvm_type("int32", x.lanes)))

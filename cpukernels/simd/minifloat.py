@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from cpukernels.simd.arithmetic import select
-from cpukernels.simd.bytes import split
 from cpukernels.simd.convert import bitcast, cast
-from cpukernels.simd.narrow import widen
+from cpukernels.simd.memory import load, opaque, stack, store, view
 from cpukernels.simd.shuffle import shuffle
 from cpukernels.simd.target import TARGET
 from cpukernels.simd.tracing import Value, call_llvm, traced
@@ -98,40 +97,63 @@ def widen_float8(codes: Value, kind: Minifloat) -> Any:
     return bitcast(bits | ((code & 0x80) << 24) if kind.signed else bits, "float32")
 
 
-@traced
-def widen_float8_quickly(codes: Value, kind: Minifloat) -> Any:
-    """`widen_float8` for E4M3 and E5M2, by way of float16. NaN may get another payload."""
-    if not TARGET.converts_float16:
-        return widen_float8(codes, kind)
-    if kind == E5M2:  # the top half of a float16
-        return widen(cast(codes, "uint16") << 8, "float16")
-    # Extending the sign also puts it in the top bit of the exponent, which must be 0 except in
-    # NaN. Only NaN's seven ones carry into that bit when 1 is added.
-    half = bitcast(cast(bitcast(codes, "int8"), "int16"), "uint16") << 7
-    return widen(half ^ ((half + 0x80) & 0x4000), "float16") * 256.0
+def word_unit(kind: Minifloat) -> float:
+    """What `widen_float8_words` counts in. E4M3's bits make a float16 that is 256 times smaller."""
+    return 256.0 if kind == E4M3 else 1.0
 
 
-def _look_up(table: list[int], codes: Value) -> Value:
+def _zip_bytes(low: Value, high: Value) -> list[Value]:
+    """As uint16, the first eight pairs of every sixteen and then the others: a shuffle for each."""
+    count = low.lanes
+    picks = [i // 16 * 16 + i % 16 // 2 + i % 2 * count for i in range(count)]
+    return [bitcast(shuffle(low, high, [i + start for i in picks]), "uint16") for start in (0, 8)]
+
+
+def _look_up(table: bytes, codes: Value) -> Any:
     """`table[codes & 127]` for 64 bytes, with AVX-512 VBMI."""
-    llvm = codes.llvm.type
-    low, high = (ir.Constant(llvm, table[start : start + 64]) for start in (0, 64))
-    found = call_llvm("llvm.x86.avx512.vpermi2var.qi.512", llvm, low, codes.llvm, high)
-    return bitcast(Value(codes.type, found), "uint16")
+    name, llvm = "llvm.x86.avx512.permvar.qi.512", codes.llvm.type
+    halves = (ir.Constant(llvm, list(table[start : start + 64])) for start in (0, 64))
+    low, high = (Value(codes.type, call_llvm(name, llvm, half, codes.llvm)) for half in halves)
+    return select((codes & 64) != 0, high, low)
+
+
+def _through_tables(codes: Value) -> list[Any]:
+    """Each E4M3 value is a bfloat16, whose two bytes are looked up."""
+    sizes = [math.ldexp(c % 8 + 8 * (c > 7), max(c // 8, 1) - 18) for c in range(127)] + [math.nan]
+    floats = struct.pack("<128f", *sizes)
+    codes = shuffle(codes, codes, [i // 16 * 16 + i % 8 * 2 + i // 8 % 2 for i in range(64)])
+    low, high = _look_up(floats[2::4], codes), _look_up(floats[3::4], codes) | (codes & 0x80)
+    even, odd = (bitcast(each, "uint32") for each in _zip_bytes(low, high))  # bytes 0, 2 and 1, 3
+    tops = even << 16, odd << 16, even & 0xFFFF0000, odd & 0xFFFF0000
+    return [bitcast(each, "float32") for each in tops]
+
+
+def _as_float16(top: Value, kind: Minifloat) -> Any:
+    """From uint16 whose high byte is the code. For E5M2, that is its float16 already."""
+    if kind == E5M2:
+        return top
+    # The shift also puts the sign in the top bit of the exponent, which must be 0 except in NaN.
+    # Only NaN's seven ones carry into that bit when 1 is added.
+    half = bitcast(bitcast(top, "int16") >> 1, "uint16")
+    return half ^ ((half + 0x80) & 0x4000)
+
+
+def _through_float16(word: Value, kind: Minifloat) -> list[Any]:
+    """By way of memory, from where x86 widens half a vector without a shuffle."""
+    count, pairs = word.lanes, bitcast(word, "uint16")
+    pairs = shuffle(pairs, pairs, [*range(0, 2 * count, 2), *range(1, 2 * count, 2)])
+    room = stack("uint16", 4 * count)
+    for i, top in enumerate((pairs << 8, pairs & 0xFF00)):  # bytes 0, 2 and then 1, 3
+        store(room, 2 * i * count, _as_float16(top, kind))
+    floats = view(opaque(room), "float16")
+    return [load(floats, i * count, lanes=count) for i in (0, 2, 1, 3)]
 
 
 @traced
 def widen_float8_words(word: Value, kind: Minifloat) -> Any:
-    """Vector i holds the float32 value of byte i of each uint32. For E4M3 and E5M2."""
-    codes, count = bitcast(word, "uint8"), word.lanes
-    if kind != E4M3 or count != 16 or "avx512vbmi" not in TARGET.features:
-        planes = shuffle(codes, codes, [i % count * 4 + i // count for i in range(4 * count)])
-        return split(widen_float8_quickly(planes, kind), count)
-    # Each value is a bfloat16, whose two bytes come from tables.
-    sizes = [math.ldexp(c % 8 + 8 * (c > 7), max(c // 8, 1) - 10) for c in range(127)] + [math.nan]
-    floats = struct.pack("<128f", *sizes)
-    low, high = _look_up(list(floats[2::4]), codes), _look_up(list(floats[3::4]), codes)
-    high = high | (bitcast(word, "uint16") & 0x8080)
-    even = bitcast((high << 8) | (low & 0xFF), "uint32")  # those of bytes 0 and 2
-    odd = bitcast((high & 0xFF00) | (low >> 8), "uint32")
-    tops = even << 16, odd << 16, even & 0xFFFF0000, odd & 0xFFFF0000
-    return [bitcast(each, "float32") for each in tops]
+    """Vector i has byte i of each uint32 as float32, over `word_unit`. For E4M3 and E5M2."""
+    if kind == E4M3 and word.lanes == 16 and "avx512vbmi" in TARGET.features:
+        return _through_tables(bitcast(word, "uint8"))
+    if TARGET.converts_float16:
+        return _through_float16(word, kind)
+    return [widen_float8((word >> 8 * i) & 0xFF, kind) * (1 / word_unit(kind)) for i in range(4)]

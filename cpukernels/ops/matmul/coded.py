@@ -99,7 +99,7 @@ def coded_strategy(method: Method, p: Product, coding: Coding, settings: Setting
     """The records of a block of rows stay in L2 while all the panels go by."""
     format = FORMATS[coding.format]
     record = method.record_bytes(format)
-    tile = CodedTile(format, method.add_group, record, *coding[2:])
+    tile = CodedTile(format, method.add_group, record, *coding[2:], 1 if p.m == 1 else MOST_ROWS)
     kc = round_up(max(p.k, 1), format.group)
     mc = min(max(machine().l2 // 2 // (kc // format.group * record), 16), MOST_ROWS)
     packers: Any = {"a": Recording(format, method.write_record, record)}

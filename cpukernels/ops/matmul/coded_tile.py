@@ -6,8 +6,9 @@
           row      of x: add the group's product to that row's sums               L1
 
 Unlike in `tile.py`, it is the weights that stay in registers while the sums come and go. One
-unpacking then serves any number of rows, and one routine serves one row, a few and many. Each sum
-is one chain in the order of k, so its bits depend on neither the batch nor the vector width.
+unpacking then serves any number of rows. For a single row, the same source is compiled without the
+two inner loops. Each sum follows the order of k, so its bits depend on neither the batch nor the
+vector width.
 
 x has been rewritten as a record for each group and row, with the rows of a group side by side.
 """
@@ -37,7 +38,7 @@ from cpukernels.simd.gather import gather
 from cpukernels.simd.pages import prefetch_next_window
 
 MOST_ROWS = 128  # whose sums take 16 KiB of L1 at most
-_CELLS = MOST_ROWS * WIDTH
+_CELLS = 2 * MOST_ROWS * WIDTH  # the sums, and as many again for a method's own use
 _ROWS = 4  # taken together, for enough independent chains
 
 
@@ -50,6 +51,7 @@ class CodedTile(NamedTuple):
     packed: bool
     has_zero_point: bool
     fine: bool  # whether each of a group's codes has a scale of its own
+    height: int  # the most rows of x for one unpacking: `MOST_ROWS`, or 1
     mr: int = 1
     nr: int = WIDTH
 
@@ -78,13 +80,20 @@ class CodedTile(NamedTuple):
 
 
 @inline
-def sweep(add_rows: Any, tile: CodedTile, weights: Any, m: int, records: Span, sums: Span) -> None:
-    """Take weights in registers past all rows: `add_rows(tile, weights, count, records, sums)`."""
+def _sweep(add_rows: Any, tile: CodedTile, weights: Any, m: int, records: Span, sums: Span) -> None:
     whole = m & -_ROWS
     for i in range(0, whole, _ROWS):
         add_rows(tile, weights, _ROWS, records + i * tile.record, sums + i * WIDTH)
     for i in range(whole, m):
         add_rows(tile, weights, 1, records + i * tile.record, sums + i * WIDTH)
+
+
+def sweep(add_rows: Any, tile: CodedTile, weights: Any, m: int, records: Span, sums: Span) -> None:
+    """Take weights in registers past all rows: `add_rows(tile, weights, count, records, sums)`."""
+    if tile.height == 1:
+        add_rows(tile, weights, 1, records, sums)
+    else:
+        _sweep(add_rows, tile, weights, m, records, sums)
 
 
 @traced
@@ -142,13 +151,42 @@ def with_scales(tile: CodedTile, group: Group, scales: Span, column: int = 0) ->
     return group._replace(scale=load(scales), zero_point=zero_point)
 
 
+class _Step(NamedTuple):
+    """One block of a panel, and the rows of x that it meets."""
+
+    block: Span  # interleaved
+    fetched: int  # where the prefetches have got to
+    scales: Span
+    rows: int
+    records: Span
+    record_stride: int  # from one group to the next
+    sums: Span
+
+
 @traced
-def _add_group(
-    tile: CodedTile, block: Span, g: int, scales: Span, m: int, records: Span, sums: Span
-) -> None:
-    starts = range(0, WIDTH, LANES)
-    groups = [(tile.format.unpack(Blocks(block, WIDTH, i, LANES), g), scales + i) for i in starts]
-    tile.add_group(tile, groups, m, records, sums)
+def _add_group(tile: CodedTile, step: _Step, g: int) -> None:
+    prefetch_next_window(step.fetched + g * tile.group_bytes, tile.group_bytes)
+    groups = [
+        (tile.format.unpack(Blocks(step.block, WIDTH, i, LANES), g), step.scales + i)
+        for i in range(0, WIDTH, LANES)
+    ]
+    tile.add_group(tile, groups, step.rows, step.records + g * step.record_stride, step.sums)
+
+
+@inline
+def _add_groups(tile: CodedTile, step: _Step) -> None:
+    for g in range(tile.format.groups):
+        _add_group(tile, step, g)
+
+
+@traced
+def _add_block(tile: CodedTile, step: _Step) -> None:
+    """For one row, unpacking is most of the work. Unrolled, its shifts and offsets are constant."""
+    if tile.height > 1:
+        _add_groups(tile, step)
+    else:
+        for g in range(tile.format.groups):
+            _add_group(tile, step, g)
 
 
 @traced
@@ -178,23 +216,22 @@ def multiply_coded(tile: CodedTile, m: int, n: int, k: int, block: Block, _: Loo
         blocks * format.nbytes if tile.packed else (k * format.nbytes - 1) // format.size + 1
     )
     ahead = 0 if tile.packed else WIDTH * row_bytes  # all of its rows are read at once
+    stride = m * tile.record
     for j in range(0, n, WIDTH):
         codes, columns = entry.codes + j * row_bytes, minimum(n - j, WIDTH)
         if format.affine:
             _locate_scales(entry, j, columns, offsets)
-        for i in range(0, m, MOST_ROWS):
-            rows, records, change = minimum(m - i, MOST_ROWS), block.a.data + i * tile.record, 0
+        for i in range(0, m, tile.height):
+            rows, records, change = minimum(m - i, tile.height), block.a.data + i * tile.record, 0
             for cell in range(0, rows * WIDTH, LANES):
                 store(sums, cell, splat(0, "float32"))
             for b in range(blocks):
                 interleaved = _block(tile, codes, b, row_bytes, columns, copy)
                 if b * format.size >= change:
                     change = _scales(tile, entry, offsets, b * format.size, k, scales)
-                for g in range(format.groups):
-                    done = (b * format.groups + g) * tile.group_bytes
-                    prefetch_next_window(codes + ahead + done, tile.group_bytes)
-                    _add_group(tile, interleaved, g, scales, rows, records, sums)
-                    records += m * tile.record
+                fetched = codes + ahead + b * WIDTH * format.nbytes
+                _add_block(tile, _Step(interleaved, fetched, scales, rows, records, stride, sums))
+                records += format.groups * stride
             totals, part = Matrix(view(sums, "uint8"), 4 * WIDTH, 4), block_at(block, i, j)
             if columns == WIDTH:
                 finish_sums(tile.of_c, rows, columns, totals, part)

@@ -1,15 +1,19 @@
 """`float_dot`: the weights are dequantised in registers, and x stays float32.
 
 The result is that of a float32 product with `dequantize(weight)`. A record is a group of x.
+
+E4M3 is so dear to widen that it is scaled late: a group's products make a chain of their own, and
+only its end meets the scale. Its unscaled values are below 2, so they overflow hardly before x.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from cpukernels.formats.block import Format, levels, value
+from cpukernels.formats.block import Format, Group, levels, value
 from cpukernels.ops.matmul.coded import Method
 from cpukernels.ops.matmul.coded_tile import CodedTile, sweep, with_scales
 from cpukernels.ops.matmul.coded_weights import LANES, WIDTH
 from cpukernels.simd import TARGET, Span, Vector, fma, load, shuffle, splat, store, traced, view
+from cpukernels.simd.minifloat import E4M3, widen_float8_words, word_unit
 
 
 @traced
@@ -18,33 +22,57 @@ def write_record(format: Format, x: Vector, record: Span) -> None:
     store(view(record, "float32"), 0, shuffle(x, x, format.order))
 
 
+class _Steps(NamedTuple):
+    """Some steps of k in registers, and where their products go."""
+
+    weights: Any  # a vector of each half of the panel, for each step
+    starts: Any = None  # the vectors that each row's chains start from, unless those are in memory
+    scales: Any = None  # if these steps end a group that is yet to be scaled
+
+
 @traced
-def _add_rows(tile: CodedTile, steps: Any, count: int, records: Span, sums: Span) -> None:
-    cells = [[i * WIDTH + v * LANES for v in range(len(steps[0]))] for i in range(count)]
-    totals = [[load(sums, cell) for cell in line] for line in cells]
-    for p, weights in enumerate(steps):
+def _add_rows(tile: CodedTile, steps: _Steps, count: int, records: Span, sums: Span) -> None:
+    chains = sums + tile.height * WIDTH * _scales_late(tile)
+    cells = [range(i * WIDTH, (i + 1) * WIDTH, LANES) for i in range(count)]
+    totals = [list(steps.starts or (load(chains, cell) for cell in line)) for line in cells]
+    for p, weights in enumerate(steps.weights):
         for i, line in enumerate(totals):
             x = splat(view(records + i * tile.record, "float32")[p], "float32")
             line[:] = [fma(x, w, total) for w, total in zip(weights, line, strict=True)]
     for line, results in zip(cells, totals, strict=True):
-        for cell, total in zip(line, results, strict=True):
-            store(sums, cell, total)
+        for v, (cell, total) in enumerate(zip(line, results, strict=True)):
+            if steps.scales:
+                store(sums, cell, fma(total * steps.scales[v], word_unit(E4M3), load(sums, cell)))
+            else:
+                store(chains, cell, total)
+
+
+def _scales_late(tile: CodedTile) -> bool:
+    return tile.format.minifloat == E4M3 and not tile.fine
+
+
+def _weights(tile: CodedTile, group: Group, scales: Span, w: int) -> list[Any]:
+    """Those of word w."""
+    if _scales_late(tile):
+        return widen_float8_words(group.words[w], E4M3)
+    places = tile.format.order[4 * w : 4 * w + 4]
+    pairs = zip(levels(tile.format, group.words[w]), places, strict=True)
+    return [value(level, with_scales(tile, group, scales, place)) for level, place in pairs]
 
 
 @traced
 def add_group(tile: CodedTile, unpacked: Any, m: int, records: Span, sums: Span) -> None:
     """As many words at a time as fill half of the registers with their values."""
-    format, together = tile.format, TARGET.registers // 2 // (4 * len(unpacked))
-    for first in range(0, format.group // 4, together):
-        by_vector = [
-            [
-                value(level, with_scales(tile, group, scales, format.order[4 * w + i]))
-                for w in range(first, first + together)
-                for i, level in enumerate(levels(format, group.words[w]))
-            ]
-            for group, scales in unpacked
-        ]
-        sweep(_add_rows, tile, tuple(zip(*by_vector, strict=True)), m, records + 16 * first, sums)
+    count, together = tile.format.group // 4, TARGET.registers // 2 // (4 * len(unpacked))
+    for first in range(0, count, together):
+        words = range(first, first + together)
+        by_vector = [[x for w in words for x in _weights(tile, *each, w)] for each in unpacked]
+        steps = _Steps(tuple(zip(*by_vector, strict=True)))
+        if _scales_late(tile) and first == 0:
+            steps = steps._replace(starts=(splat(0, "float32"),) * len(unpacked))
+        if _scales_late(tile) and words.stop == count:
+            steps = steps._replace(scales=tuple(with_scales(tile, *x).scale for x in unpacked))
+        sweep(_add_rows, tile, steps, m, records + 16 * first, sums)
 
 
 FLOAT_DOT = Method(write_record, lambda format: 4 * format.group, add_group, 0.55)

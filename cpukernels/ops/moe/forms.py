@@ -182,10 +182,11 @@ def naive(load: Load, settings: Settings) -> Choice:
 
 
 def coded(method: Method, load: Load, settings: Settings) -> Choice:
-    """One routine serves any batch. A float weight among quantised ones is `adaptive`."""
+    """One routine serves all batches. A float weight among quantised ones is `adaptive`."""
     if not load.stack.coding:
         return adaptive(load, settings)
-    s = coded_strategy(method, load.product(MOST_ROWS), load.stack.coding, settings)
+    p = load.product(1 if load.tallest <= 1 else MOST_ROWS)
+    s = coded_strategy(method, p, load.stack.coding, settings)
     return Choice(load, s._replace(nc=1024), s._replace(nc=128), _FEW_ROWS, method)
 
 

@@ -38,7 +38,8 @@ OTHERS = [
     ("uint8", {"axis": 1}),
     ("int4", {"block": 7}),
 ]
-WEIGHTS = [*QUICK, *(pytest.param(*each, marks=pytest.mark.thorough) for each in OTHERS)]
+THOROUGH = pytest.mark.thorough
+WEIGHTS = [*QUICK, *(pytest.param(*each, marks=THOROUGH) for each in OTHERS)]
 
 
 def check_linear(x, q, bias=None, residual=None, activation=None, arrange=guarded):
@@ -86,8 +87,7 @@ def test_the_extreme_codes_do_not_saturate(format, granularity):
 
 
 @pytest.mark.parametrize(
-    "dtype",
-    ["float16", *[pytest.param(x, marks=pytest.mark.thorough) for x in ("bfloat16", "float64")]],
+    "dtype", ["float16", *[pytest.param(x, marks=THOROUGH) for x in ("bfloat16", "float64")]]
 )
 def test_the_result_has_the_type_of_x(dtype):
     x, bias = random_values((9, 96), dtype), random_values(1100, dtype)
@@ -106,11 +106,30 @@ def test_nan_and_infinity_stay_in_their_rows_and_tiny_values_are_harmless():
     np.testing.assert_array_equal(result[2], coded_product(x, q, algo, np.float32)[0][2])
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("format", ["fp8_e4m3", "fp8_e5m2"])
-def test_every_fp8_code_has_its_value(format):
-    q = ck.Quantized.from_blocks(bytes(range(256)), format, (256, 1), scale=0.5)
-    np.testing.assert_array_equal(ck.linear(np.ones(1, "f4"), q), values_of(q)[:, 0])
+@pytest.mark.parametrize("format", ["fp8_e4m3", pytest.param("fp8_e5m2", marks=THOROUGH)])
+def test_every_fp8_code_has_its_value_at_each_place_in_a_group(format):
+    data = np.eye(32, dtype="u1")[:, None] * np.arange(256, dtype="u1")[:, None]
+    q = ck.Quantized.from_blocks(data, format, (32 * 256, 32), scale=0.5)
+    x = 2 ** np.arange(32, dtype="f4")
+    expected = (values_of(q) * x).sum(1)
+    for rows in (x[None], np.stack([x, x])):
+        np.testing.assert_array_equal(ck.linear(rows, ck.pack_linear(q))[-1], expected)
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e36])
+def test_e4m3_keeps_its_bound_for_tiny_and_huge_x(size):
+    x, q = random_values((2, 64), "f4") * size, random_quantized((33, 64), "fp8_e4m3")
+    assert_within(ck.linear(x, ck.pack_linear(q)), *coded_product(x, q, "float_dot", np.float32))
+
+
+@pytest.mark.parametrize(("format", "granularity"), WEIGHTS)
+def test_a_single_row_has_the_bits_that_it_has_in_a_batch(format, granularity):
+    x, q = random_values((5, 512), "f4"), random_quantized((64, 512), format, **granularity)
+    forms = [rearranged(q, ARRANGEMENTS[f"{side} a guard page"]) for side in ("before", "after")]
+    for algo in legal_algorithms(ck.linear, x, q):
+        expected = ck.linear(x, q, algo=algo)[3]
+        for weight in (*forms, ck.pack_linear(q)):
+            assert ck.linear(x[3], weight, algo=algo).tobytes() == expected.tobytes()
 
 
 def test_bits_depend_on_neither_threads_nor_batch_nor_strides():
@@ -128,8 +147,8 @@ def test_bits_do_not_depend_on_the_vector_width():
     script = """
         import numpy as np, cpukernels as ck
         x = np.random.default_rng(0).standard_normal((45, 256), np.float32)
-        for algo in ("integer_dot", "float_dot"):
-            print(ck.linear(x[:5], ck.quantize(x, "q8_0"), algo=algo).tobytes().hex())
+        for format, algo in (("q8_0", "integer_dot"), ("q8_0", "float_dot"), ("mxfp8", None)):
+            print(ck.linear(x[:5], ck.quantize(x, format), algo=algo).tobytes().hex())
     """
     avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c,+bmi2"}
     assert run_python(script) == run_python(script, **avx2)
@@ -180,13 +199,3 @@ def test_bad_arguments_are_named():
     for op in (ck.pack_linear, lambda weight: ck.linear(x, weight)):
         with pytest.raises(ValueError, match=r"linear: weight has shape \(32,\)"):
             op(random_quantized((32,), "q8_0"))
-
-
-def test_every_fp8_code_has_its_value_at_each_place_in_a_word():
-    codes = np.arange(256, dtype=np.uint8)
-    for place in range(4):
-        data = np.zeros((256, 32), np.uint8)
-        data[:, place] = codes
-        weight = ck.Quantized.from_blocks(data, "fp8_e4m3", data.shape, scale=1.0)
-        result = ck.linear(np.eye(32, dtype=np.float32)[place], ck.pack_linear(weight))
-        np.testing.assert_array_equal(result, codes.view("float8_e4m3fn").astype(np.float32))
