@@ -4,6 +4,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 import cpukernels as ck
+from cpukernels.bench.assembly import loops_of
 
 
 def normal(*shape):
@@ -24,6 +25,13 @@ def test_matmul():
     with ck.config(threads=2):
         close(ck.matmul(a, b, algo="packed"), a @ b)
     close(ck.matmul(a, b.astype(np.float16), algo="packed"), a @ b.astype(np.float16))
+
+
+def test_the_tile_keeps_its_sums_in_registers():
+    loop, *_ = loops_of(lambda: ck.matmul(normal(97, 150), normal(150, 83), algo="packed"))
+    assert loop.is_tile
+    assert loop.vector_bytes == ck.machine().vector_bytes
+    assert not loop.spills
 
 
 def test_elementwise():

@@ -105,7 +105,9 @@ def fitted(s: Strategy, settings: Settings) -> Strategy:
         pack_a=s.pack_a or p.a.element != p.element,
     )
     if isinstance(s.tile, Tile):
-        s = s._replace(tile=s.tile._replace(dense=s.pack_a or p.a.has_contiguous_rows))
+        in_panels = s.pack_b or (p.panel == nr and p.b.row_stride == nr * p.b.size)
+        dense = s.pack_a or p.a.has_contiguous_rows
+        s = s._replace(tile=s.tile._replace(dense=dense, in_panels=in_panels))
     limit = math.inf if settings.workspace_limit is None else settings.workspace_limit
     while limit < math.inf and _workspace(s) > limit and (s.mc > mr or s.nc > nr):
         if s.nc == nr or (s.mc > max(s.nc, mr) and (s.pack_a or s.staged)):

@@ -46,7 +46,7 @@ Sums = tuple[tuple[Vector, ...], ...]  # rows of vectors
 
 # Steps of k between two rounds of prefetches. The inner loop has none: L2 keeps up with it, and
 # where two threads share a core, each instruction beside the FMAs costs a few percent.
-_STINT = 16
+_STINT = 32
 
 
 class Tile(NamedTuple):
@@ -61,6 +61,7 @@ class Tile(NamedTuple):
     masked: bool = False  # whether lanes may be missing
     width: int = 0  # lanes in a vector, if fewer than a register's
     dense: bool = False  # whether the rows of A are known to be contiguous
+    in_panels: bool = False  # whether the rows of B are known to lie `nr` apart
     distance: int = 0  # bytes from each load of B to its prefetch, if any
     level: int = 1  # the cache that this prefetch fills
     paged: bool = False  # whether B is one long stream from memory, to prefetch by pages instead
@@ -83,7 +84,7 @@ class Tile(NamedTuple):
 
         With a run-time stride, LLVM would keep a pointer for each row and step, and spill them.
         """
-        return 4 if self.dense and not self.clamped else 1
+        return 1 if self.clamped or not self.dense else 8 if self.mr * self.vectors <= 12 else 4
 
     # The edges of a block. Each shape is more code to compile, so there are only these.
 
@@ -95,7 +96,7 @@ class Tile(NamedTuple):
     @property
     def strip(self) -> "Tile":
         """For the last columns, a vector at a time. Only this tile pays for masks."""
-        return self._replace(vectors=1, clamped=True, masked=True)
+        return self._replace(vectors=1, clamped=True, masked=True, in_panels=False)
 
 
 @traced
@@ -134,12 +135,13 @@ def _steps(
     tile: Tile, sums: Sums, starts: Any, block: Block, first: int, count: int, columns: int
 ) -> Sums:
     stride = size_of(tile.element) if tile.dense else block.a.column_stride
+    b = block.b._replace(row_stride=tile.nr * tile.b_size) if tile.in_panels else block.b
     if tile.paged:
-        prefetch_next_window(address_of(at(block.b, first, 0)), count * tile.nr * tile.b_size)
+        prefetch_next_window(address_of(at(b, first, 0)), count * tile.nr * tile.b_size)
     for p in (first + i for i in range(count)):
         for j in range(0, tile.nr * tile.b_size if tile.distance else 0, CACHE_LINE):
-            prefetch(at(block.b, p, 0) + (tile.distance + j), tile.level)
-        row = load_row(tile, at(block.b, p, 0, tile.b_element), columns)
+            prefetch(at(b, p, 0) + (tile.distance + j), tile.level)
+        row = load_row(tile, at(b, p, 0, tile.b_element), columns)
         sums = add_outer_product(sums, starts, p * stride, row)
     return sums
 
