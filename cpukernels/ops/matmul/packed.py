@@ -6,6 +6,7 @@ from cpukernels.ops.matmul.blocking import cache_blocks, depth, streaming_tiles,
 from cpukernels.ops.matmul.cost import cheapest, orientations
 from cpukernels.ops.matmul.product import Product
 from cpukernels.ops.matmul.strategy import Strategy
+from cpukernels.ops.matmul.streams import multiply_streams
 from cpukernels.ops.matmul.tile import multiply_tiles
 from cpukernels.runtime.machine import machine
 from cpukernels.simd import size_of
@@ -40,10 +41,9 @@ def prepacked(p: Product, settings: Settings) -> list[Strategy]:
     mc = settings.layout.get("matmul", "mc", max(l2 // 2 // (kc * size), 4 * tile.mr))
     pack_a = settings.layout.get("matmul", "pack_a", not p.a.has_contiguous_rows)
     plain = Strategy(p, multiply_tiles, tile, mc, kc, tile.nr, pack_a, reads_ahead=True)
-    if 0 < p.m <= 2 and p.b.size == 2:  # only memory counts: read each panel to its end
-        stream = tile._replace(mr=p.m, columns_first=True, paged=True)
-        kc, nc = depth(p, settings, 8192), 16 * tile.nr
-        return [plain._replace(tile=stream, kc=kc, nc=nc, reads_ahead=False)]
+    if 0 < p.m <= 2 and not settings.reproducible:  # only memory counts: read a panel to its end
+        stream, kc = tile._replace(mr=p.m, clamped=True), depth(p, settings, 8192)
+        return [plain._replace(routine=multiply_streams, tile=stream, kc=kc, reads_ahead=False)]
     if p.m > 2 * tile.mr:
         return [plain]
     return [plain._replace(tile=each, reads_ahead=False) for each in streaming_tiles(p, settings)]

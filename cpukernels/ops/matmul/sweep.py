@@ -48,14 +48,16 @@ def _add_tile(tile: Tile, operands: Any, j: int, columns: int) -> None:
 
 @multiply_block.routine()
 def multiply_sweep(tile: Tile, m: int, n: int, k: int, block: Block, ahead: Lookahead) -> None:
-    """A has `tile.mr` contiguous rows. The first and last blocks of k take the usual strip."""
-    if k == DEPTH and _only_adds(block):
-        operands, whole = _operands(tile, block), n & -tile.nr
-        for j in range(0, whole, tile.nr):
-            _add_tile(tile, operands, j, tile.nr)
-        for j in range(whole, n, tile.lanes):
-            _add_tile(tile.strip, operands, j, n - j)
-    else:
-        for j in range(0, n, tile.lanes):
-            width = minimum(n - j, tile.lanes)
-            multiply_tile(tile.strip, m, width, k, block_at(block, 0, j), False, ahead)
+    """A's rows are contiguous. The first and last blocks of k take the usual strip."""
+    for ir in range(0, m, tile.mr):
+        part, rows = block_at(block, ir, 0), minimum(m - ir, tile.mr)
+        if rows == tile.mr and k == DEPTH and _only_adds(part):
+            operands, whole = _operands(tile, part), n & -tile.nr
+            for j in range(0, whole, tile.nr):
+                _add_tile(tile, operands, j, tile.nr)
+            for j in range(whole, n, tile.lanes):
+                _add_tile(tile.strip, operands, j, n - j)
+        else:
+            for j in range(0, n, tile.lanes):
+                width = minimum(n - j, tile.lanes)
+                multiply_tile(tile.strip, rows, width, k, block_at(part, 0, j), False, ahead)

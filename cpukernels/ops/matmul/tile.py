@@ -22,7 +22,6 @@ from cpukernels.simd import (
     CACHE_LINE,
     Span,
     Vector,
-    address_of,
     advance,
     cast,
     fma,
@@ -40,7 +39,6 @@ from cpukernels.simd import (
     traced,
     when,
 )
-from cpukernels.simd.pages import prefetch_next_window
 
 Sums = tuple[tuple[Vector, ...], ...]  # rows of vectors
 
@@ -64,7 +62,6 @@ class Tile(NamedTuple):
     in_panels: bool = False  # whether the rows of B are known to lie `nr` apart
     distance: int = 0  # bytes from each load of B to its prefetch, if any
     level: int = 1  # the cache that this prefetch fills
-    paged: bool = False  # whether B is one long stream from memory, to prefetch by pages instead
 
     @property
     def lanes(self) -> int:
@@ -136,8 +133,6 @@ def _steps(
 ) -> Sums:
     stride = size_of(tile.element) if tile.dense else block.a.column_stride
     b = block.b._replace(row_stride=tile.nr * tile.b_size) if tile.in_panels else block.b
-    if tile.paged:
-        prefetch_next_window(address_of(at(b, first, 0)), count * tile.nr * tile.b_size)
     for p in (first + i for i in range(count)):
         for j in range(0, tile.nr * tile.b_size if tile.distance else 0, CACHE_LINE):
             prefetch(at(b, p, 0) + (tile.distance + j), tile.level)

@@ -16,10 +16,10 @@ from cpukernels.ops.matmul.packed import pack_blocks, prepacked
 from cpukernels.ops.matmul.plain import Loops, multiply_naive
 from cpukernels.ops.matmul.product import Product, operand
 from cpukernels.ops.matmul.strategy import Strategy, describe, even_block, fitted
+from cpukernels.ops.matmul.streams import multiply_streams
 from cpukernels.ops.matmul.thin import thin_strategies
 from cpukernels.ops.moe.groups import MOST_ROWS, Form, Layer
 from cpukernels.ops.moe.stack import Stack
-from cpukernels.ops.moe.streams import multiply_streams
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.workspace import ceil_div
 from cpukernels.simd import CACHE_LINE, size_of

@@ -108,6 +108,16 @@ def test_sweeps_over_a_few_rows(m, dtype):
         assert results[0].tobytes() == results[1].tobytes()
 
 
+@pytest.mark.parametrize("counts", [(1, 0, 0), (1, 3, 0, 2), (7, 4, 5, 1)])
+def test_a_sweep_serves_groups_of_any_height(counts):
+    x = random_values((sum(counts), 160), "f4")
+    weight = random_values((len(counts), 160, 300), "f4", 1).mT
+    experts = np.repeat(np.arange(len(counts)), counts)
+    expected, bound = product_and_bound(weight[experts], x[..., None], x.dtype)
+    result = ck.grouped_linear(x, weight, counts)
+    assert_within(result, expected[..., 0], bound[..., 0])
+
+
 def test_a_sweep_finishes_as_the_tile_does():
     x, weight = random_values((1, 160), "f4"), random_values((160, 300), "f4", 1).T
     bias, residual = random_values((300,), "f4", 2), random_values((1, 300), "f4", 3)
