@@ -8,16 +8,17 @@ from cpukernels.ops.conv.weights import packing_cycles
 from cpukernels.ops.matmul.tile import Tile
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.workspace import ceil_div, round_up
-from cpukernels.simd import native_lanes
+from cpukernels.simd import CACHE_LINE, TARGET, native_lanes
 
 _FMA_LATENCY = 4
 _CALL = 60  # of a routine
 _STREAM_BYTES = 6  # a cycle, from beyond L2
+_STRADDLING = TARGET.vector_bytes / CACHE_LINE  # the share of unaligned vectors in two lines
 
 
 def _step(across: str, rows: int, vectors: int) -> float:
-    """One step of k. A vector of pixels is seldom aligned, and then counts as several loads."""
-    loads = {"filters": rows + vectors, "pixels": rows + 5 * vectors}
+    """One step of k. A vector of pixels is seldom aligned: across two lines, it is five loads."""
+    loads = {"filters": rows + vectors, "pixels": rows + (1 + 4 * _STRADDLING) * vectors}
     count = loads.get(across, (rows + 1) * vectors * 2)
     if vectors == 1:  # each FMA has a load of its own
         return max(rows + 1, _FMA_LATENCY)
@@ -85,7 +86,7 @@ def _block_cycles(s: Strategy) -> float:
 def _pixels_correction(s: Strategy) -> float:
     """Fitted to the timings of `tools/check_choices.py`, for vectors of pixels."""
     if s.p.channels_last:  # the transposing copies overlap with the arithmetic
-        return 0.8
+        return 1 - 0.2 * _STRADDLING
     # A short sum does not hide the unaligned stores that end it.
     return 1 + 12 / max(s.p.k, 36) if s.p.k < 128 else 1
 

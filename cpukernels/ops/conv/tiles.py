@@ -11,6 +11,7 @@ from cpukernels.ops.blocks.matrix import Matrix, at, corner, flipped
 from cpukernels.ops.matmul.block import Finish
 from cpukernels.ops.matmul.tile import Sums, Tile, finish_tile, load_row, zeros
 from cpukernels.runtime.compiled import interface
+from cpukernels.runtime.workspace import ceil_div
 from cpukernels.simd import (
     CACHE_LINE,
     Span,
@@ -34,6 +35,11 @@ class Stencil(NamedTuple):
     across: str  # what the lanes hold: "filters", "pixels" or "groups"
     starts: Any  # traced: (tile, job, i, j, rows) -> a span for each row of the tile at (i, j)
     step: Any  # traced: (tile, sums, starts, job, p, b, columns) -> sums; `b` is from `_column`
+
+    @property
+    def unroll(self) -> int:
+        """Steps of k in one trip of the inner loop. The edges are not worth the code."""
+        return 1 if self.tile.clamped else 4
 
     @property
     def low(self) -> "Stencil":
@@ -89,7 +95,9 @@ def pixel_starts(tile: Tile, job: Job, i: int, offset: int, rows: int) -> tuple[
 @traced
 def weights_row(tile: Tile, job: Job, p: int, b: Span, columns: int) -> tuple[Vector, ...]:
     """Row p of a panel of weights."""
-    return load_row(tile, advance(b, p * job.weights.row_stride), columns)
+    if tile.masked:  # a strip of a wider panel
+        return load_row(tile, advance(b, p * job.weights.row_stride), columns)
+    return load_row(tile, b + p * tile.nr, columns)
 
 
 @traced
@@ -131,19 +139,24 @@ def _starts(stencil: Stencil, job: Job, i: int, j: int, rows: int) -> tuple[Span
 
 
 @traced
-def _step(
-    stencil: Stencil, sums: Sums, starts: Any, job: Job, p: int, b: Span, columns: int
+def _steps(
+    stencil: Stencil, sums: Sums, starts: Any, job: Job, p: int, count: int, b: Span, columns: int
 ) -> Sums:
-    return stencil.step(stencil.tile, sums, starts, job, p, b, columns)
+    for i in range(count):
+        sums = stencil.step(stencil.tile, sums, starts, job, p + i, b, columns)
+    return sums
 
 
 @traced
 def _read_ahead(stencil: Stencil, stream: Span, pace: int) -> Span:
-    """Only panels of weights are large enough to need it."""
+    """`pace` bytes for each step of a trip. Only panels of weights are large enough to need it."""
     if stencil.across != "filters":
         return stream
-    prefetch(stream, 2)
-    return stream + pace
+    count = min(ceil_div(stencil.tile.nr * stencil.tile.b_size, CACHE_LINE), stencil.unroll)
+    step = minimum(pace * (stencil.unroll // count), CACHE_LINE)
+    for i in range(count):
+        prefetch(stream + i * step, 2)
+    return stream + count * step
 
 
 @traced
@@ -194,9 +207,12 @@ def _convolve_tile(
     _prefetch_planes(stencil, job, i, j)
     c, finish = output_at(job, i, j)
     _prefetch_result(stencil, c)
-    for p in range(job.k):
+    whole = job.k & -stencil.unroll
+    for p in range(0, whole, stencil.unroll):
         stream = _read_ahead(stencil, stream, pace)
-        sums = _step(stencil, sums, starts, job, p, b, columns)
+        sums = _steps(stencil, sums, starts, job, p, stencil.unroll, b, columns)
+    for p in range(whole, job.k):
+        sums = _steps(stencil, sums, starts, job, p, 1, b, columns)
     finish_tile(stencil.tile, sums, rows, columns, c, finish)
     return stream
 
