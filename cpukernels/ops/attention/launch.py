@@ -29,4 +29,6 @@ def launch_for(p: Attention, run: Launch) -> Launch:
             strides, None, checked(table, lengths), q, k, v, None, out
         )
 
-    return latent if p.rotary else Narrowing(paged if p.page_size else dense)
+    if p.rotary:
+        return latent
+    return Narrowing(paged if p.page_size else dense)
