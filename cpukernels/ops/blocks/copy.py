@@ -5,11 +5,16 @@ from typing import Any, NamedTuple
 from cpukernels.ops.blocks.matrix import Matrix, at, corner, flipped
 from cpukernels.runtime.compiled import interface
 from cpukernels.simd import (
+    CACHE_LINE,
+    Span,
+    Vector,
+    advance,
     inline,
     load,
     minimum,
     native_lanes,
     prefetch,
+    shuffle,
     size_of,
     store,
     traced,
@@ -18,6 +23,7 @@ from cpukernels.simd import (
 )
 
 _BAND = 8  # rows copied across all panels at a time, so that the source is read along its rows
+_AHEAD = 2048  # bytes
 
 
 class Conversion(NamedTuple):
@@ -65,6 +71,27 @@ def _copy_rows(kinds: Conversion, rows: int, columns: int, source: Matrix, targe
         if whole < columns:
             live = columns - whole
             store(copy, whole, load(row, whole, live, lanes=kinds.lanes), live)
+
+
+@traced
+def _load_alternate(kinds: Conversion, x: Span) -> Vector:
+    """Elements 0, 2, 4, ... The two loads overlap by one, so that none passes the last of them."""
+    for offset in range(0, 2 * kinds.lanes * kinds.source_size, CACHE_LINE):
+        prefetch(advance(x, _AHEAD + offset))
+    low, high = load(x, 0, lanes=kinds.lanes), load(x, kinds.lanes - 1, lanes=kinds.lanes)
+    return shuffle(low, high, [i + (i >= kinds.lanes) for i in range(0, 2 * kinds.lanes, 2)])
+
+
+@inline
+def _copy_alternate(
+    kinds: Conversion, rows: int, columns: int, source: Matrix, target: Matrix
+) -> None:
+    """Every other element of rows that fill a vector. The last vector overlaps the one before."""
+    for i in range(rows):
+        for column in range(0, columns, kinds.lanes):
+            j = minimum(column, columns - kinds.lanes)
+            x = _load_alternate(kinds, at(source, i, 0, kinds.source) + 2 * j)
+            store(at(target, i, 0, kinds.target), j, x)
 
 
 @traced
@@ -120,6 +147,7 @@ def convert_block(
         rows, columns, source, target = columns, rows, flipped(source), flipped(target)
     width, step = (nr, kinds.target_size) if nr else (columns, target.column_stride)
     by_rows = source.column_stride == kinds.source_size and step == kinds.target_size
+    alternate = source.column_stride == 2 * kinds.source_size and step == kinds.target_size
     band = _BAND if by_rows else rows
     i = 0
     while i < rows:
@@ -129,6 +157,8 @@ def convert_block(
             panel = Matrix(at(target, i, j), target.row_stride, step)
             if by_rows:
                 _copy_rows(kinds, height, breadth, corner(source, i, j), panel)
+            elif alternate and breadth >= kinds.lanes:
+                _copy_alternate(kinds, height, breadth, corner(source, i, j), panel)
             else:
                 _copy_any(kinds, height, breadth, corner(source, i, j), panel)
             j += width
