@@ -2,9 +2,10 @@
 
 from typing import Any, Literal
 
+from numpy import ndarray
 from numpy.typing import ArrayLike
 
-from cpukernels.ops.elementwise.engine import Elementwise
+from cpukernels.ops.elementwise.engine import Elementwise, on_arrays
 from cpukernels.ops.elementwise.ufuncs import unary
 from cpukernels.runtime.arrays import Array
 
@@ -34,6 +35,7 @@ silu = unary(
 )
 
 GELU, SWIGLU, GEGLU = Elementwise("gelu"), Elementwise("swiglu"), Elementwise("geglu")
+_SWIGLU_OF_ARRAYS = on_arrays("swiglu", 2)
 
 
 def _variant(op: str, approximate: Any) -> str:
@@ -101,6 +103,8 @@ def swiglu(
     >>> ck.swiglu([0.0, 1.0], [5.0, 2.0])
     array([0.        , 1.46211716])
     """
+    if type(gate) is ndarray and type(up) is ndarray:
+        return SWIGLU.run((None, gate, up), _SWIGLU_OF_ARRAYS, out, algo)
     return SWIGLU.apply("swiglu", (gate, up), out, algo)
 
 

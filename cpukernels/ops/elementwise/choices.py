@@ -66,11 +66,11 @@ def clip(
     >>> ck.clip([-5, 3, 9], 0, 6)
     array([0, 3, 6])
     """
-    if min is not None or max is not None:
-        if a_min is not None or a_max is not None:
-            raise ValueError("clip: pass either a_min and a_max, or min and max, not both kinds")
-        a_min, a_max = min, max
-    return CLIP.apply(*clip_step(a, a_min, a_max), out, algo)
+    if min is None and max is None:
+        return CLIP.apply(*clip_step(a, a_min, a_max), out, algo)
+    if a_min is not None or a_max is not None:
+        raise ValueError("clip: pass either a_min and a_max, or min and max, not both kinds")
+    return CLIP.apply(*clip_step(a, min, max), out, algo)
 
 
 @WHERE.operator

@@ -11,6 +11,7 @@ from cpukernels.dispatch.family import Family
 from cpukernels.ops.elementwise.buffered import buffered
 from cpukernels.ops.elementwise.constants import packer
 from cpukernels.ops.elementwise.formula import (
+    Formula,
     constant_kind,
     evaluate_with_numpy,
     one_step,
@@ -50,6 +51,11 @@ MAPS = (
 )
 
 
+def on_arrays(op: str, count: int) -> tuple[Formula]:
+    """The options for an operation on so many ndarrays, with which a caller can skip `apply`."""
+    return (one_step(op, [None] * count),)
+
+
 class Elementwise(Family[Map]):
     """A family whose option is a formula. Its first input is the packed constants, or None."""
 
@@ -66,7 +72,7 @@ class Elementwise(Family[Map]):
             if type(x) is not np.ndarray:
                 return self._apply_to_any(op, operands, out, algo)
         if options is None:
-            options = self._options[op] = (one_step(op, [None] * len(operands)),)
+            options = self._options[op] = on_arrays(op, len(operands))
         return self.run((None, *operands), options, out, algo)
 
     def _apply_to_any(self, op: str, operands: Any, out: Any, algo: Any) -> Any:

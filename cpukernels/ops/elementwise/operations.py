@@ -9,6 +9,7 @@ import numpy as np
 
 from cpukernels.simd import cast, maths, maximum, minimum, select, sqrt
 from cpukernels.simd.maths.floats import copysign
+from cpukernels.simd.remainder import divide_floats
 from cpukernels.simd.rounding import floor_divide_and_remainder, integer_power, to_whole
 
 # Takes each argument's dtype, or `int` or `float` for a Python scalar, which is weak (NEP 50).
@@ -105,6 +106,10 @@ def _power(x: Any, y: Any) -> Any:
     return maths.power(x, y) if x.kind == "f" else integer_power(x, y)
 
 
+def _divmod(a: Any, b: Any) -> Any:
+    return divide_floats(a, b) if a.kind == "f" else floor_divide_and_remainder(a, b)
+
+
 def _ours(compute: Callable[..., Any], instructions: int) -> Operation:
     return Operation(compute, _all_floats, None, instructions)
 
@@ -118,8 +123,8 @@ _UFUNCS = (
     _ufunc(np.subtract, operator.sub),
     _ufunc(np.multiply, _unless_bool(operator.mul, operator.and_)),
     _ufunc(np.divide, operator.truediv, 20),
-    _ufunc(np.floor_divide, lambda a, b: floor_divide_and_remainder(a, b)[0], 500),
-    _ufunc(np.remainder, lambda a, b: floor_divide_and_remainder(a, b)[1], 500),
+    _ufunc(np.floor_divide, lambda a, b: _divmod(a, b)[0], 200),
+    _ufunc(np.remainder, lambda a, b: _divmod(a, b)[1], 200),
     _ufunc(np.maximum, maximum, 3),
     _ufunc(np.minimum, minimum, 3),
     _ufunc(np.power, _power, 120),

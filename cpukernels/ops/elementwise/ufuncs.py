@@ -4,9 +4,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
+from numpy import ndarray
 from numpy.typing import ArrayLike
 
-from cpukernels.ops.elementwise.engine import Elementwise
+from cpukernels.ops.elementwise.engine import Elementwise, on_arrays
 from cpukernels.runtime.arrays import Array
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -55,8 +56,11 @@ def _publish(family: Elementwise, function: F, operands: str, doc: str) -> F:
 def unary(name: str, doc: str, op: str = "") -> Unary:
     """The operator for one of `OPERATIONS`. `doc` says what it does, and ends with an example."""
     family, op = Elementwise(name), op or name
+    plain = on_arrays(op, 1)
 
     def function(x: ArrayLike, out: Array | None = None, *, algo: str | None = None) -> Any:
+        if type(x) is ndarray:
+            return family.run((None, x), plain, out, algo)
         return family.apply(op, (x,), out, algo)
 
     return _publish(family, function, "x : array_like\n    Of any shape.", doc)
@@ -64,11 +68,13 @@ def unary(name: str, doc: str, op: str = "") -> Unary:
 
 def binary(name: str, doc: str) -> Binary:
     """As `unary`, with two operands."""
-    family = Elementwise(name)
+    family, plain = Elementwise(name), on_arrays(name, 2)
 
     def function(
         x1: ArrayLike, x2: ArrayLike, /, out: Array | None = None, *, algo: str | None = None
     ) -> Any:
+        if type(x1) is ndarray and type(x2) is ndarray:
+            return family.run((None, x1, x2), plain, out, algo)
         return family.apply(name, (x1, x2), out, algo)
 
     operands = (

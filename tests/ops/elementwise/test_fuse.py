@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import cpukernels as ck
 from cpukernels.runtime.compiled import compile_listeners
 from tests.support.checks import assert_within, check, eps, run_python
-from tests.support.memory import read_only
+from tests.support.memory import guarded, read_only
 from tests.support.strategies import FLOATS, INTEGERS, arrangements, arrays, random_values, sizes
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the references'
@@ -303,3 +303,28 @@ def test_another_process_finds_the_code_on_disk(tmp_path):
     """
     assert run_python(script.format(1.0), CPUKERNELS_CACHE_DIR=tmp_path) == "[2.] True"
     assert run_python(script.format(2.0), CPUKERNELS_CACHE_DIR=tmp_path) == "[3.] False"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_floored_division_has_numpys_bits_over_the_whole_range(dtype):
+    info, rng, bits = np.finfo(dtype), np.random.default_rng(0), dtype.replace("float", "uint")
+    ends = [0, info.smallest_subnormal, info.tiny, 0.1, 1, 3, info.max, np.inf, np.nan]
+    ends = np.array(ends + [-each for each in ends], dtype)
+    anything = rng.integers(0, np.iinfo(bits).max, (2, 20_000), bits)
+    small = anything >> rng.integers(6, 24, anything.shape, bits)
+    y = rng.standard_normal(20_000).astype(dtype)
+    multiples = y * rng.integers(-(1 << 26), 1 << 26, y.size).astype(dtype)
+    pairs = [(ends[:, None], ends), anything.view(dtype), small.view(dtype), (multiples, y)]
+    fused = ck.fuse(lambda a, b: (a // b, a % b))
+    for a, b in pairs:
+        for algo in (None, "naive"):
+            for result, expected in zip(fused(a, b, algo=algo), np.divmod(a, b), strict=True):
+                np.testing.assert_array_equal(result, expected, strict=True)
+                assert np.all((np.signbit(result) == np.signbit(expected)) | np.isnan(expected))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32", "float64"])
+@pytest.mark.parametrize("columns", [7, 16, 17, 100])
+def test_every_other_element_is_read_up_to_the_last_and_no_further(dtype, columns):
+    x = guarded(random_values((3, 2 * columns - 1), dtype))[:, ::2]
+    np.testing.assert_array_equal(ck.add(x, x, algo="buffered"), x + x)
