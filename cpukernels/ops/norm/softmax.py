@@ -10,7 +10,7 @@ from cpukernels.dispatch.family import Family
 from cpukernels.ops.norm.formulas import LOG_WEIGHT, WEIGHT, weighing
 from cpukernels.ops.norm.logarithms import Excess, log_of_sum, log_weighing
 from cpukernels.ops.norm.problem import float_dtype, normalisation
-from cpukernels.ops.norm.three_pass import rows_are_contiguous, three_pass
+from cpukernels.ops.norm.three_pass import a_row_is_one_block, three_pass
 from cpukernels.ops.reduce.problem import reader, reduction
 from cpukernels.ops.reduce.rows import (
     AxisLike,
@@ -50,7 +50,7 @@ _TABLE = Algorithm("online", along), ACROSS, NAIVE
 SOFTMAX = Family(
     "softmax",
     functools.partial(_analyse, "softmax"),
-    Algorithm("three_pass", three_pass, legal=rows_are_contiguous, reproducible=False),
+    Algorithm("three_pass", three_pass, legal=a_row_is_one_block, reproducible=False),
     *_TABLE,
     optional=(1, 2),
     in_place=(0,),

@@ -13,12 +13,14 @@ from cpukernels.ops.norm.apply import OUT_AHEAD, Application, write_row
 from cpukernels.ops.norm.formulas import MULTIPLE
 from cpukernels.ops.reduce.along import fold_row
 from cpukernels.ops.reduce.blocks import Block, Progress, State, Vectors, visit
+from cpukernels.ops.reduce.passes import LONGEST_STAGED
 from cpukernels.ops.reduce.rows import Axis, Elements, Method, Rows, Writer, simplified
 from cpukernels.ops.reduce.summaries import Largest
 from cpukernels.ops.reduce.summary import Context
 from cpukernels.ops.reduce.table import along
 from cpukernels.ops.reduce.traffic import prefetch_vector
 from cpukernels.runtime.machine import machine
+from cpukernels.runtime.workspace import ceil_div
 from cpukernels.simd import (
     TARGET,
     Span,
@@ -67,9 +69,8 @@ class Softmax(NamedTuple):
 
 @traced
 def _peak(x: Span, count: int) -> Any:
-    return fold_row(Peak(x.element, x.element, TARGET.vector_bytes), x, count, Context(), None)[0][
-        0
-    ]
+    (peak,) = fold_row(Peak(x.element, x.element, TARGET.vector_bytes), x, count, Context(), None)
+    return peak[0]
 
 
 @traced
@@ -106,13 +107,15 @@ def softmax_rows(
             store(out, i, _tail(x, i, columns - i, peak) * inverse, columns - i)
 
 
-def rows_are_contiguous(p: Rows) -> str | None:
+def a_row_is_one_block(p: Rows) -> str | None:
     """The legality of `three_pass`."""
     if p.elements.x != p.elements.out or p.elements.x not in ("float32", "float64"):
         return "it keeps the exponentials in the result, so it needs float32 or float64"
     axes, size = simplified(p.reduced, reorder=True), p.elements.sizes[0]
-    if [axis[1:3] for axis in axes] != [(size, size)] or not p.length:
-        return "each row must be contiguous, in x and in the result"
+    if [axis.out for axis in axes] != [size] or not p.length:
+        return "each row of the result must be contiguous"
+    if axes[0].x != size and p.length > LONGEST_STAGED:
+        return f"a row of x must be contiguous, or have at most {LONGEST_STAGED:,} elements"
     return None
 
 
@@ -123,7 +126,6 @@ def _address(p: Rows, _method: Method, _tile: Axis, _run: Axis) -> int:
 def three_pass(p: Rows, settings: Settings) -> Schedule:
     """A row is one block, and one thread's. Beyond L2, its passes cost more than they save."""
     in_cache = 2 * p.length * p.elements.sizes[0] <= machine().l2
-    writer = Writer(
-        _address, native_lanes(p.elements.x), 10 if in_cache else 20, 50, whole_rows=True
-    )
+    lanes, cycles = native_lanes(p.elements.x), 10 if in_cache else 20
+    writer = Writer(_address, lanes, cycles, 50, ceil_div(p.length, lanes), whole_rows=True)
     return along(replace(p, reader=None, writer=writer), settings)

@@ -11,9 +11,11 @@ from cpukernels.runtime.workspace import ceil_div
 from cpukernels.simd import CACHE_LINE
 
 OUT, WEIGHT = 1, 2  # positions among the operands
+LONGEST_STAGED = 4096  # columns in a staged block, however many a routine asks for
 
 _STREAMS = 16  # lines of memory that `across` reads at once: more outrun the hardware's prefetcher
 _STAGED_COLUMNS = 1024  # so that a staged block stays in L1 or L2
+_WOVEN_COLUMNS = 768  # so that L1 holds a block, its copy and the next block
 _DENSE_BYTES = 2048  # columns that lie closer than this are one stream
 _READ_BYTES, _WRITTEN_BYTES = 16 << 10, 4 << 10  # of a block, so that L1 holds the next too
 _CALL_CYCLES = 60  # from one block to the next
@@ -76,6 +78,8 @@ def _staging(
     if beside == size and stride == other.extent * size and 1 < other.extent <= MOST_WAYS:
         woven = Staging(size, other.extent, method == "across", operand == OUT)
         return woven, other.extent * size / 80 if vectors.extent >= 16 else 2
+    if stride == 2 * size and operand != OUT and vectors.extent >= 16:
+        return Staging(size), 0.3
     if beside == size and min(vectors.extent, other.extent) >= 16:
         return Staging(size), 0.7
     return Staging(size), 1.5 + 6 * min(abs(stride), CACHE_LINE) / CACHE_LINE
@@ -95,7 +99,9 @@ def _plan(
     staging = tuple(each for each, _ in copies)
     block = pace.block or (_STAGED_COLUMNS if any(staging) else run.extent)
     if any(staging) or join:
-        block = min(block, 4 * _STAGED_COLUMNS)  # only extremes ask for more
+        block = min(block, LONGEST_STAGED)
+    if len(sizes) == 1 and staging[0] and staging[0].ways and not join:
+        block = min(block, _WOVEN_COLUMNS)
     if abs(run.x) <= _DENSE_BYTES:
         block = max(block, min(pace.dense_bytes // (abs(run.x) or 1), pace.deepest))
     block = max(min(block, length if joined else run.extent), 1)

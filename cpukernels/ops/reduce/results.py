@@ -6,7 +6,9 @@ from cpukernels.ops.blocks.matrix import Matrix, at
 from cpukernels.ops.reduce.blocks import State, Terms, Vectors, finish
 from cpukernels.ops.reduce.moments import RANGES, checked_scale
 from cpukernels.ops.reduce.summary import Summary, load_state
+from cpukernels.ops.reduce.traffic import write_vector
 from cpukernels.simd import (
+    ALL,
     Span,
     bitcast,
     cast,
@@ -15,7 +17,6 @@ from cpukernels.simd import (
     select,
     size_of,
     sqrt,
-    store,
     traced,
 )
 
@@ -93,11 +94,12 @@ def conclude(ending: Ending, state: State, row: int, live: int, terms: Terms, ag
 def write_results(
     ending: Ending, rows: int, state: State, terms: Terms, out: Matrix, again: Span
 ) -> None:
-    """`finish` for a reduction."""
-    for row in range(0, rows, ending.lanes):
+    """`finish` for a reduction. It prefetches the place of the next tile's results."""
+    whole = rows & -ending.lanes if out.row_stride == ending.size else 0
+    for row in range(0, whole, ending.lanes):
+        results = conclude(ending, state, row, ending.lanes, terms, again)
+        write_vector(at(out, row, 0, ending.element), results, ALL, False, rows * ending.size)
+    for row in range(whole, rows, ending.lanes):
         results = conclude(ending, state, row, rows - row, terms, again)
-        if out.row_stride == ending.size and row + ending.lanes <= rows:
-            store(at(out, row, 0, ending.element), 0, results)
-        else:
-            for lane in range(minimum(rows - row, ending.lanes)):
-                at(out, row + lane, 0, ending.element)[0] = results[lane]
+        for lane in range(minimum(rows - row, ending.lanes)):
+            at(out, row + lane, 0, ending.element)[0] = results[lane]

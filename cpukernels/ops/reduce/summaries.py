@@ -126,18 +126,18 @@ class WhereLargest(Largest):
         return *super().start(lanes), splat(0, f"int{max(8 * size_of(self.work), 32)}", lanes)
 
     def step(self, sums: Vectors, x: Vector, context: Context) -> Vectors:
-        if x.lanes > sums[0].lanes:
-            x = self._best_of_quarters(x)
-        return self.merge(sums, None, (x, like(context.column, sums[1])), None)
-
-    def _best_of_quarters(self, x: Vector) -> Any:
-        """One test for NaN serves two vectors, so this is half the work of three `maximum`s."""
+        column = like(context.column, sums[1])
+        if x.lanes == sums[0].lanes:
+            return self.merge(sums, None, (x, column), None)
+        # One test for NaN serves two quarters, and the next step need not wait for `_beats`.
         (a, b), (c, d) = map(halves, halves(x))
-        best = self._better(self._better(a, b), self._better(c, d))
-        nan = ((a != a) | (b != b)) | ((c != c) | (d != d))
-        return select(nan, math.nan, best) if x.kind == "f" else best
+        best = self._better(self._better(self._better(a, b), self._better(c, d)), sums[0])
+        if x.kind == "f":
+            best = select(((a != a) | (b != b)) | ((c != c) | (d != d)), math.nan, best)
+        return best, select(self._beats(best, sums[0]), column, sums[1])
 
     def _better(self, a: Vector, b: Vector) -> Any:
+        """One instruction on x86. If either is NaN, it gives `b`."""
         return select(a > b if self.sign > 0 else a < b, a, b)
 
     def collapse(self, sums: Vectors, x: Span, count: Any) -> Vectors:

@@ -174,8 +174,6 @@ def merge_states(
 ) -> None:
     """`merge` for any summary."""
     for row in range(0, rows, summary.lanes):
-        a, b = (
-            load_state(summary, state, row, rows - row),
-            load_state(summary, later, row, rows - row),
-        )
+        a = load_state(summary, state, row, rows - row)
+        b = load_state(summary, later, row, rows - row)
         store_planes(state, row, merged(summary, a, seen, b, count))

@@ -60,6 +60,10 @@ def _analyse_scan(op: str, x: Array, out: Any, axis: int | None, asked: DType | 
     return Rows((result,), next(axes), next(axes), elements, None, SCAN, True, fallback=fallback)
 
 
+def _options(op: str, axis: Any, dtype: Any, keepdims: Any) -> tuple[Any, ...]:
+    return plain_axis(op, axis), optional_dtype(op, dtype), flag(op, "keepdims", keepdims)
+
+
 SUM, PROD, MEAN = (family(op, _analyse) for op in ("sum", "prod", "mean"))
 CUMSUM = family("cumsum", _analyse_scan, scans=True)
 
@@ -107,12 +111,7 @@ def sum(
     >>> ck.sum([[1, 2], [3, 4]], axis=0)
     array([4, 6])
     """
-    options = (
-        plain_axis("sum", axis),
-        optional_dtype("sum", dtype),
-        flag("sum", "keepdims", keepdims),
-    )
-    return SUM.run((a, None, None), options, out, algo)
+    return SUM.run((a, None, None), _options("sum", axis, dtype, keepdims), out, algo)
 
 
 @PROD.operator
@@ -137,12 +136,7 @@ def prod(
     >>> ck.prod([[1, 2], [3, 4]], axis=1)
     array([ 2, 12])
     """
-    options = (
-        plain_axis("prod", axis),
-        optional_dtype("prod", dtype),
-        flag("prod", "keepdims", keepdims),
-    )
-    return PROD.run((a, None, None), options, out, algo)
+    return PROD.run((a, None, None), _options("prod", axis, dtype, keepdims), out, algo)
 
 
 @MEAN.operator
@@ -167,12 +161,7 @@ def mean(
     array([[1.5],
            [3.5]])
     """
-    options = (
-        plain_axis("mean", axis),
-        optional_dtype("mean", dtype),
-        flag("mean", "keepdims", keepdims),
-    )
-    return MEAN.run((a, None, None), options, out, algo)
+    return MEAN.run((a, None, None), _options("mean", axis, dtype, keepdims), out, algo)
 
 
 @CUMSUM.operator

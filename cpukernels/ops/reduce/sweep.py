@@ -1,12 +1,12 @@
 """One pass over a stretch of a tile's rows, block by block. It sees only bytes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cpukernels.ops.blocks.copy import copy_block
 from cpukernels.ops.blocks.matrix import Matrix, corner
 from cpukernels.ops.reduce.blocks import Block, Progress, State, visit
 from cpukernels.runtime.compiled import interface
-from cpukernels.simd import Span, inline, minimum, traced, view
+from cpukernels.simd import Span, address_of, inline, minimum, select, traced, view
 
 AXIS_CELLS = 5  # in a table of axes: the extent, and each operand's stride
 
@@ -105,6 +105,12 @@ def _fetch(reach: Reach, tile: Tile, run: Span, column: int, count: int, filled:
     return staged
 
 
+@traced
+def _ahead(plan: Sweep, own: Matrix, read: Matrix) -> Any:
+    """A routine prefetches at a distance from what it reads. From a copy, that leads back to x."""
+    return select(plan.ahead != 0, plan.ahead + (address_of(own.data) - address_of(read.data)), 0)
+
+
 @sweep.routine()
 def sweep_blocks(_: None, plan: Sweep, tile: Tile, start: int, stop: int, state: State) -> None:
     """The one `sweep`. It is a routine so that it is compiled only once."""
@@ -121,7 +127,8 @@ def sweep_blocks(_: None, plan: Sweep, tile: Tile, start: int, stop: int, state:
             bias = _fetch(plan.bias, tile, run.bias, first, filled, 0)
             out = _matrix(plan.out, run.out, first)
             target = _staged(plan.out, tile.workspace) if plan.out.copy else out
-            progress = Progress(position - filled, position - filled - start, plan.ahead)
+            ahead = _ahead(plan, _matrix(plan.x, run.x, first), x)
+            progress = Progress(position - filled, position - filled - start, ahead)
             visit(plan.routine, tile.rows, filled, Block(x, target, weight, bias), state, progress)
             if plan.out.copy:
                 copy_block(plan.out.copy, tile.rows, filled, target, out, 0)

@@ -51,7 +51,9 @@ def _sweep(s: Strategy, plan: Pass, routine: int, ahead: int, table: list[Axis])
             reach = Reach(*reach[:2], staging.address(), offset, *strides)
             offset += nbytes
         reaches.append(reach)
-    outer, ahead = _listed(table, plan.axes[:-1]), 0 if plan.staging[0] else ahead
+    if copy := plan.staging[0]:  # an interleaved block is one stretch, and the next one follows it
+        ahead = s.width * plan.block * copy.size + _NEAR if copy.ways else 0
+    outer = _listed(table, plan.axes[:-1])
     return Sweep(routine, plan.run.extent, outer, plan.block, plan.joined, ahead, *reaches)
 
 

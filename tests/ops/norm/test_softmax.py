@@ -113,3 +113,12 @@ def test_a_logarithm_near_zero_keeps_its_relative_accuracy(length):
     for algo in ("online", "across", "naive"):
         np.testing.assert_allclose(ck.logsumexp(x, -1, algo=algo), exact, 1e-5)
         np.testing.assert_allclose(ck.log_softmax(x, algo=algo)[range(3), places], -exact, 1e-5)
+
+
+@pytest.mark.parametrize("length", [3, 1025, 4096, 4097])
+def test_three_pass_takes_strided_rows_that_fit_one_block(length):
+    wide = guarded(30 * random_values((3, 2 * length - 1), "f4"))
+    for x in (wide[:, ::2], np.asfortranarray(wide[:, ::2])):
+        out = np.empty(x.shape, "f4")
+        assert ("three_pass" in legal_algorithms(ck.softmax, x, out=out)) == (length <= 4096)
+        check(ck.softmax, x, arrange_out=guarded, **softmax_family("softmax", x, -1, "float32"))
