@@ -1,6 +1,7 @@
 """Checking that indices are in range, before anything is written."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from cpukernels.ops.index.walk import (
     Lookup,
     axes_array,
     bind_walk,
+    fail,
     is_outside,
     most_tasks,
     position_at,
@@ -22,7 +24,17 @@ from cpukernels.ops.index.walk import (
 from cpukernels.runtime.arrays import Array
 from cpukernels.runtime.compiled import Routine
 from cpukernels.runtime.kernel import Launch
-from cpukernels.simd import load, native_lanes, size_of, splat
+from cpukernels.runtime.objects import Builtin, call_object, data_of, items_of, release
+from cpukernels.simd import (
+    address_of,
+    atomic_load,
+    load,
+    native_lanes,
+    size_of,
+    span_at,
+    splat,
+    stack,
+)
 from cpukernels.simd.compress import any_true
 
 
@@ -35,6 +47,7 @@ class Kinds(NamedTuple):
     reduce: str = ""
     lanes: int = 1
     row_bytes: int = 0  # if they are known
+    level: int = 1  # of the cache that a gather prefetches its rows into
 
     @property
     def index_size(self) -> int:
@@ -59,52 +72,64 @@ def check_block(kinds: Kinds, rows: int, columns: int, cells: Cells, lookup: Loo
             positions = wrapped(load(row, j, lanes=kinds.lanes), lookup.length)
             failed |= is_outside(positions, lookup.length)
         if any_true(failed):
-            lookup.failed[0] = 1
+            fail(lookup)
         for j in range(whole, columns):
             if is_outside(position_at(kinds.indices, cells, i, j, lookup), lookup.length):
-                lookup.failed[0] = 1
+                fail(lookup)
 
 
-def out_of_range(bounds: Bounds, indices: Array) -> IndexError:
-    """The error, once a kernel has found that there is one."""
-    lowest, highest = int(indices.min()), int(indices.max())
-    index = highest if highest >= bounds.length else lowest
-    where = f"axis {bounds.axis} with size {bounds.length}"
-    return IndexError(f"{bounds.op}: index {index} is out of bounds for {where}")
+def _raise_if_outside(bounds: Bounds, indices: Array) -> None:
+    """After a failure has been counted, which may have been another thread's call's."""
+    for index in (int(indices.max()), int(indices.min())) if indices.size else ():
+        if not -bounds.length <= index < bounds.length:
+            where = f"axis {bounds.axis} with size {bounds.length}"
+            raise IndexError(f"{bounds.op}: index {index} is out of bounds for {where}")
+
+
+_WALK, _AXES, _FAILURES, _RAISE = range(4)
+
+
+@Builtin
+def _walk_and_raise(state: int, arguments: int, count: int) -> int:
+    """Of (table, indices, dense), and perhaps other axes than the plan's."""
+    own, given, arrays = items_of(state), span_at(arguments, "int64"), stack("int64", 5)
+    arrays[0], arrays[4] = given[3] if count > 3 else own[_AXES], own[_FAILURES]
+    for i in range(3):
+        arrays[1 + i] = given[i]
+    failures = span_at(data_of(own[_FAILURES], 0), "int64")
+    before = atomic_load(failures, 0)
+    result = call_object(own[_WALK], address_of(arrays), 5)
+    if result and atomic_load(failures, 0) != before:
+        release(result)
+        return call_object(own[_RAISE], address_of(given + 1), 1)
+    return result
+
+
+def _bind_checking(p: Indexed, routine: int, threads: int) -> Launch:
+    walk, failures = bind_walk(p, routine, threads), np.zeros(1, np.int64)
+    return _walk_and_raise.bind(
+        walk, axes_array(p.axes), failures, partial(_raise_if_outside, p.bounds)
+    )
 
 
 def bind_check(bounds: Bounds, threads: int) -> Callable[[Array], None]:
     """A function that raises `IndexError` unless all of its indices are in range."""
     p = Indexed((), bounds.axes, bounds, 0, "uint8", "uint8")
     routine = check_block.address(Kinds(bounds.element, lanes=native_lanes("int64")))
-    walk = bind_walk(p, routine, max(min(threads, p.cells // CYCLES_PER_THREAD), 1))
-    axes = axes_array(p.axes)
-
-    def check(indices: Array) -> None:
-        failed = np.zeros(1, np.uint8)
-        walk(axes, None, indices, None, failed)
-        if failed[0]:
-            raise out_of_range(bounds, indices)
-
-    return check
+    walk = _bind_checking(p, routine, max(min(threads, p.cells // CYCLES_PER_THREAD), 1))
+    return lambda indices: walk(None, indices, None)
 
 
 def _bind_gather(p: Indexed, routine: int, threads: int) -> Launch:
-    """A gather checks as it goes, which is enough for a result that the caller has not yet seen.
+    """A gather checks as it goes, which is enough for a result that the caller has not yet seen."""
+    gather = _bind_checking(p, routine, threads)
+    if not any(result.in_out or not p.cells for result in p.results):
+        return gather
+    check = bind_check(p.bounds, threads)
 
-    A launch may bring its own `axes`, with other extents than those that were planned for.
-    """
-    walk, planned = bind_walk(p, routine, threads), axes_array(p.axes)
-    checks_first = any(result.in_out or not p.cells for result in p.results)
-    check = bind_check(p.bounds, threads) if checks_first else None
-
-    def launch(table: Array, indices: Array, dense: Array, axes: Array = planned) -> None:
-        if check:
-            check(indices)
-        failed = np.zeros(1, np.uint8)
-        walk(axes, table, indices, dense, failed)
-        if failed[0]:
-            raise out_of_range(p.bounds, indices)
+    def launch(table: Array, indices: Array, dense: Array) -> None:
+        check(indices)
+        gather(table, indices, dense)
 
     return launch
 

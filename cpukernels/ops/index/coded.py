@@ -1,38 +1,48 @@
 """Rows of a quantised weight: their codes and scales are gathered, and only those dequantised."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from cpukernels.formats.affine import Grid
-from cpukernels.formats.quantized import Quantized, assemble, grid_of
+from cpukernels.formats.quantized import Quantized, grid_of
 from cpukernels.ops.matmul.coded_weights import unpack_codes
 from cpukernels.ops.matmul.weights import PackedQuantized
-from cpukernels.ops.quantize.dequantize import dequantize
+from cpukernels.ops.quantize.dequantize import DEQUANTIZE
 from cpukernels.runtime.arrays import Array
 
 Gather = Callable[[Array, Array], Array]  # some rows of a plain array
 
 
-def _scales_of(gather: Gather, grid: Grid, scales: Any, rows: Array) -> tuple[Grid, list[Any]]:
-    taken = grid._replace(shape=(len(rows), *grid.shape[1:]))
-    if grid.block is None and grid.axis != 0:  # all rows share them
-        return taken, scales
+@functools.lru_cache(maxsize=256)
+def _remembered(format: str, grid: Grid, count: int) -> tuple[Array, tuple[Any, ...]]:
+    """A line to check indices against, and `dequantize`'s options for so many rows."""
+    taken = grid._replace(shape=(count, *grid.shape[1:]))
     if grid.block and grid.axis == 0:
-        taken, rows = taken._replace(block=1), rows // grid.block
-    return taken, [each if each is None else gather(each, rows) for each in scales]
+        taken = taken._replace(block=1)
+    return np.ndarray(grid.shape[0], np.uint8, b"\0", 0, (0,)), (format, taken, np.dtype("f4"))
 
 
 def take_coded(gather: Gather, x: Quantized | PackedQuantized, indices: Array) -> Array:
-    """`take(dequantize(x), indices, axis=0)`, for two axes or more."""
-    length = x.shape[0]
-    gather(np.ndarray(length, np.uint8, b"\0", 0, (0,)), indices)  # only to check them
-    rows = indices.astype(np.int64).reshape(-1) % max(length, 1)
+    """`take(dequantize(x), indices, axis=0)`, for two axes or more.
+
+    A model does this for every token, so no `Quantized` is made of the rows.
+    """
     if isinstance(x, Quantized):
-        codes, format = gather(x._operands[0], rows), x.format
-        grid, scales = _scales_of(gather, grid_of(x), x._operands[1:], rows)
+        format, grid, scales = x.format, grid_of(x), x._operands[1:]
     else:
-        codes, format = unpack_codes(x.panels, x.coding, rows), x.coding.format
-        grid, scales = _scales_of(gather, x.grid, x.scales, rows)
-    return dequantize(assemble(codes, format, grid, *scales)).reshape(indices.shape + x.shape[1:])
+        format, grid, scales = x.coding.format, x.grid, x.scales
+    line, options = _remembered(format, grid, indices.size)
+    gather(line, indices)
+    rows = indices.astype(np.int64).reshape(-1) % (len(line) or 1)
+    if isinstance(x, Quantized):
+        codes = gather(x._operands[0], rows)
+    else:
+        codes = unpack_codes(x.panels, x.coding, rows)
+    own: Any = scales
+    if grid.block or grid.axis == 0:  # else all rows share them
+        places = rows // grid.block if grid.block and grid.axis == 0 else rows
+        own = [each if each is None else gather(each, places) for each in scales]
+    return DEQUANTIZE.run((codes, *own), options, None, None).reshape(indices.shape + x.shape[1:])

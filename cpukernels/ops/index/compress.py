@@ -173,9 +173,10 @@ def compress(
     >>> ck.compress([True, False, True], [10, 20, 30])
     array([10, 30])
     """
-    x = as_array(x, _OP)
-    if x.ndim != 1 and (axis is None or not x.ndim):
-        x = x.reshape(-1)
-    axis = 0 if axis is None else checked_axis(_OP, whole_number(_OP, "axis", axis), x.ndim)
-    result = COMPRESS.run((_as_mask(condition, axis, x.shape[axis]), x), (axis,), None, algo)
+    array = as_array(x, _OP)
+    if array.ndim != 1 and (axis is None or not array.ndim):
+        array = array.reshape(-1)
+    along = 0 if axis is None else checked_axis(_OP, whole_number(_OP, "axis", axis), array.ndim)
+    mask = _as_mask(condition, along, array.shape[along])
+    result = COMPRESS.run((mask, array), (along,), None, algo)
     return result if out is None else _copy_into(out, result)

@@ -20,10 +20,8 @@ _AHEAD = 256  # cells
 
 def indices_are_contiguous(p: Indexed) -> str | None:
     """The legality of `lanes`."""
-    if (p.columns.indices, p.columns.dense) != (
-        size_of(p.bounds.element),
-        size_of(p.dense_element),
-    ):
+    sizes = size_of(p.bounds.element), size_of(p.dense_element)
+    if (p.columns.indices, p.columns.dense) != sizes:
         return "the indices or the result are not contiguous along the last axis"
     return table_is_not_packed(p)
 

@@ -6,7 +6,7 @@ from cpukernels.ops.blocks.matrix import at
 from cpukernels.ops.index.bounds import Kinds, walking
 from cpukernels.ops.index.combine import combined, kinds_of
 from cpukernels.ops.index.indexed import Indexed
-from cpukernels.ops.index.walk import Cells, Lookup, is_outside, position_at, visit_block
+from cpukernels.ops.index.walk import Cells, Lookup, fail, is_outside, position_at, visit_block
 from cpukernels.simd import advance, inline
 
 
@@ -20,7 +20,7 @@ def gather_cell(kinds: Kinds, cells: Cells, i: int, j: int, lookup: Lookup) -> b
     """`dense[i, j] = table[i, j, indices[i, j]]`. Return whether the index is in range."""
     position = position_at(kinds.indices, cells, i, j, lookup)
     if is_outside(position, lookup.length):
-        lookup.failed[0] = 1
+        fail(lookup)
         return False
     source = advance(at(cells.table, i, j, kinds.table), position * lookup.step)
     at(cells.dense, i, j, kinds.dense)[0] = source[0]

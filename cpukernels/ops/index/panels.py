@@ -9,7 +9,7 @@ from cpukernels.dispatch.settings import Settings
 from cpukernels.ops.blocks.matrix import at
 from cpukernels.ops.index.bounds import Kinds, walking
 from cpukernels.ops.index.indexed import Indexed
-from cpukernels.ops.index.walk import Cells, Lookup, is_outside, position_at, visit_block
+from cpukernels.ops.index.walk import Cells, Lookup, fail, is_outside, position_at, visit_block
 from cpukernels.simd import advance, prefetch
 
 _AHEAD = 24  # cells, and so cache lines
@@ -27,7 +27,7 @@ def gather_panels(kinds: Kinds, rows: int, columns: int, cells: Cells, lookup: L
         for j in range(columns):
             position = position_at(kinds.indices, cells, i, j, lookup)
             if is_outside(position, lookup.length):
-                lookup.failed[0] = 1
+                fail(lookup)
                 return
             panel = advance(
                 at(cells.table, i, j, kinds.table), position // kinds.lanes * lookup.step

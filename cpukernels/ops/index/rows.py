@@ -11,7 +11,8 @@ from cpukernels.ops.index.bounds import Kinds, walking
 from cpukernels.ops.index.combine import combine_row, kinds_of
 from cpukernels.ops.index.indexed import Indexed
 from cpukernels.ops.index.naive import table_is_not_packed
-from cpukernels.ops.index.walk import Cells, Lookup, is_outside, position_at, visit_block
+from cpukernels.ops.index.walk import Cells, Lookup, fail, is_outside, position_at, visit_block
+from cpukernels.runtime.machine import machine
 from cpukernels.simd import (
     CACHE_LINE,
     Span,
@@ -31,6 +32,7 @@ from cpukernels.simd.stream import finish_streams, stream
 _AHEAD_BYTES = 2048  # in flight: memory's latency times the bandwidth of one core
 _MOST_AHEAD = 16  # rows; a core has about that many misses under way
 _SHORT_BYTES = 128  # a row up to this long is copied without a loop, by code for its length
+_COMMON_BYTES = (256, 512)  # as are these
 _STREAMED_BYTES = 16 << 20  # a result and its source then overflow a typical L3
 _CHUNK = 1024  # indices that a scatter's task sifts at a time
 
@@ -67,20 +69,21 @@ def gather_rows(kinds: Kinds, rows: int, columns: int, cells: Cells, lookup: Loo
     last, ahead = nbytes - kinds.lanes, rows_ahead(nbytes)
     for i in range(rows):
         if is_outside(position_at(kinds.indices, cells, i, 0, lookup), lookup.length):
-            lookup.failed[0] = 1
+            fail(lookup)
             return
         source, target = _source(kinds, cells, i, lookup), at(cells.dense, i, 0)
         if nbytes < CACHE_LINE:  # the core's own window then holds enough rows
-            store(target, 0, load(source, lanes=kinds.lanes))
+            if last:
+                store(target, 0, load(source, lanes=kinds.lanes))
         else:
             n = minimum(i + ahead, rows - 1)
             later, later_target = _source(kinds, cells, n, lookup), at(cells.dense, n, 0)
             for j in range(0, last, kinds.lanes):
-                prefetch(later + j)
+                prefetch(later + j, kinds.level)
                 prefetch(later_target + j)
                 store(target, j, load(source, j, lanes=kinds.lanes))
-            prefetch(later + last)
-            prefetch(later + (nbytes - 1))
+            prefetch(later + last, kinds.level)
+            prefetch(later + (nbytes - 1), kinds.level)
             prefetch(later_target + last)
         store(target, last, load(source, last, lanes=kinds.lanes))
 
@@ -91,7 +94,7 @@ def stream_rows(kinds: Kinds, rows: int, columns: int, cells: Cells, lookup: Loo
     last = columns * kinds.size - CACHE_LINE
     for i in range(rows):
         if is_outside(position_at(kinds.indices, cells, i, 0, lookup), lookup.length):
-            lookup.failed[0] = 1
+            fail(lookup)
             break
         source, target = _source(kinds, cells, i, lookup), at(cells.dense, i, 0)
         later = _source(kinds, cells, minimum(i + 1, rows - 1), lookup)
@@ -132,7 +135,9 @@ def rows(p: Indexed, _: Settings) -> Schedule:
         return walking(p, scatter_rows, kinds_of(p), 16 * p.rows + p.bytes / 8)
     row_bytes = max(p.columns.extent * p.columns.table, 1)
     kinds = kinds_of(p, lanes=min(1 << row_bytes.bit_length() - 1, CACHE_LINE))
-    if row_bytes <= _SHORT_BYTES:
+    if row_bytes <= _SHORT_BYTES or row_bytes in _COMMON_BYTES:
         kinds = kinds._replace(row_bytes=row_bytes)
+    if p.rows > p.bounds.length and p.bounds.length * row_bytes <= machine().l2 // 2:
+        kinds = kinds._replace(level=2)  # the table stays there, and L1's misses go to the result
     streams = row_bytes >= _AHEAD_BYTES and p.rows * row_bytes >= _STREAMED_BYTES
     return walking(p, stream_rows if streams else gather_rows, kinds, 5 * p.rows + p.bytes / 8)

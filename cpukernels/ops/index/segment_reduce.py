@@ -51,10 +51,8 @@ def _analyse(values: Array, ids: Array, out: Any, segments: int, reduce: str) ->
     element, total, dtype = _types(values, reduce)
     result = result_for(_OP, shape, dtype, out, contiguous=True)
     strides = c_strides(shape, size_of(total))
-    axes, bounds = (
-        by_slices(shape, strides, ids, 0).axes(values.strides),
-        bounds_of(_OP, ids, 0, segments),
-    )
+    axes = by_slices(shape, strides, ids, 0).axes(values.strides)
+    bounds = bounds_of(_OP, ids, 0, segments)
     update = Indexed((), axes, bounds, strides[0], total, element, reduce.replace("mean", "sum"))
     return Segments((result,), update, len(ids), ids.strides[0], reduce == "mean")
 

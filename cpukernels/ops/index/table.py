@@ -47,12 +47,8 @@ def through_table(
     counting = naive(Indexed((), by_ids, p.update.bounds, 8, "int64", "int64", "sum"), settings)
 
     def bind(threads: int) -> Launch:
-        check, reduce, one = (
-            bind_check(p.update.bounds, threads),
-            update.bind(threads),
-            np.ones(1, "i8"),
-        )
-        count = counting.bind(1) if p.mean else None
+        check, reduce = bind_check(p.update.bounds, threads), update.bind(threads)
+        count, one = counting.bind(1) if p.mean else None, np.ones(1, np.int64)
         sizes = (p.segments, p.width) if p.mean else (1, cells)
         finish = None
         if not in_result:

@@ -22,7 +22,7 @@ from cpukernels.runtime.arrays import Array, as_array, element_of, result_for
 from cpukernels.runtime.kernel import Launch
 from cpukernels.runtime.options import checked_axis, whole_number
 
-GATHERS = (
+_GATHERS = (
     Algorithm("rows", rows, legal=rows_are_contiguous),
     Algorithm("lanes", lanes, legal=indices_are_contiguous),
     Algorithm("naive", naive, legal=table_is_not_packed),
@@ -79,9 +79,9 @@ def _numpy(p: Indexed) -> Launch:
 
 
 _PANELS = Algorithm("panels", panels, legal=table_is_packed)
-TAKE = Family("take", _analyse_take, _PANELS, *GATHERS, numpy_fallback(_numpy), any_strides=True)
+TAKE = Family("take", _analyse_take, _PANELS, *_GATHERS, numpy_fallback(_numpy), any_strides=True)
 TAKE_ALONG_AXIS = Family(
-    "take_along_axis", _analyse_along, *GATHERS, numpy_fallback(_numpy), any_strides=True
+    "take_along_axis", _analyse_along, *_GATHERS, numpy_fallback(_numpy), any_strides=True
 )
 
 
@@ -138,17 +138,18 @@ def take(
         indices = as_indices(indices, "take")
     if axis is not None and type(axis) is not int:
         axis = whole_number("take", "axis", axis)
-    if isinstance(x, Quantized | PackedQuantized):
+    table = x
+    if isinstance(x, (Quantized, PackedQuantized)):
         if len(x.shape) > 1 and axis in (0, -len(x.shape)):
             return _take_coded(x, indices, out, algo)
-        x = dequantize(x) if isinstance(x, Quantized) else np.asarray(x)
+        table = dequantize(x) if isinstance(x, Quantized) else np.asarray(x)
     elif isinstance(x, PackedLinear):
         if axis in (0, -2):
             return TAKE.run((x.panels, indices), (0, x.shape), out, algo)
-        x = np.asarray(x, _widened(x.dtype))
+        table = np.asarray(x, _widened(x.dtype))
     if axis is None:
-        x, axis = as_array(x, "take").reshape(-1), 0
-    return TAKE.run((x, indices), (axis, None), out, algo)
+        return TAKE.run((as_array(table, "take").reshape(-1), indices), (0, None), out, algo)
+    return TAKE.run((table, indices), (axis, None), out, algo)
 
 
 @TAKE_ALONG_AXIS.operator
@@ -195,7 +196,8 @@ def take_along_axis(
     if type(indices) is not np.ndarray:
         indices = as_indices(indices, "take_along_axis")
     if axis is None:
-        x, axis = as_array(x, "take_along_axis").reshape(-1), 0
-    elif type(axis) is not int:
+        flat = as_array(x, "take_along_axis").reshape(-1)
+        return TAKE_ALONG_AXIS.run((flat, indices), (0,), out, algo)
+    if type(axis) is not int:
         axis = whole_number("take_along_axis", "axis", axis)
     return TAKE_ALONG_AXIS.run((x, indices), (axis,), out, algo)

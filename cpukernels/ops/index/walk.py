@@ -17,7 +17,7 @@ from cpukernels.runtime.arrays import Array
 from cpukernels.runtime.compiled import interface
 from cpukernels.runtime.kernel import Launch, kernel
 from cpukernels.runtime.tasks import Team, parallel
-from cpukernels.simd import Span, Value, cast, inline, traced
+from cpukernels.simd import Span, Value, atomic_add, cast, inline, traced, view
 
 _TASKS_PER_THREAD = 4  # so that fast cores make up for slow ones
 _FEWEST_COLUMNS = 256  # in a task: a part of a row is then wider than a vector or a cache line
@@ -40,7 +40,7 @@ class Lookup(NamedTuple):
     dense_step: int
     low: int  # a scatter's task updates only the positions from here ...
     high: int  # ... to before here
-    failed: Span  # a gather that meets an index out of range sets this byte, and stops
+    failures: Span  # an int64; see `fail`
 
 
 @interface
@@ -67,6 +67,12 @@ def is_outside(position: Value, length: int) -> Any:
     return cast(position, "uint64") >= cast(length, "uint64")
 
 
+@traced
+def fail(lookup: Lookup) -> None:
+    """Count an index out of range. All calls of a plan share the count, which only rises."""
+    atomic_add(view(lookup.failures, "int64"), 0, 1)
+
+
 class Walk(NamedTuple):
     """How the work is cut."""
 
@@ -91,13 +97,13 @@ def _moved(cells: Cells, axis: Axis, count: int) -> Cells:
 
 
 @inline
-def _task(task: int, _: Span, walk: Walk, axes: Span, cells: Cells, failed: Span) -> None:
+def _task(task: int, _: Span, walk: Walk, axes: Span, cells: Cells, failures: Span) -> None:
     total = walk.length if walk.split == _BY_OWNER else axes[4 * walk.split]
     first, end = total * task // walk.tasks, total * (task + 1) // walk.tasks
     if walk.split == _BY_OWNER:
-        lookup = Lookup(walk.length, walk.step, walk.dense_step, first, end, failed)
+        lookup = Lookup(walk.length, walk.step, walk.dense_step, first, end, failures)
     else:
-        lookup = Lookup(walk.length, walk.step, walk.dense_step, 0, walk.length, failed)
+        lookup = Lookup(walk.length, walk.step, walk.dense_step, 0, walk.length, failures)
         cells = _moved(cells, _axis(axes, walk.split), first)
     columns = end - first if walk.split == 0 else axes[0]
     rows = end - first if walk.split == 1 else axes[4]
@@ -114,7 +120,7 @@ def _task(task: int, _: Span, walk: Walk, axes: Span, cells: Cells, failed: Span
 
 @kernel
 def run_walk(
-    team: Team, walk: Walk, axes: Span, table: Span, indices: Span, dense: Span, failed: Span
+    team: Team, walk: Walk, axes: Span, table: Span, indices: Span, dense: Span, failures: Span
 ) -> None:
     """`axes` holds an `Axis` for each axis, innermost first."""
     columns, rows = _axis(axes, 0), _axis(axes, 1)
@@ -123,7 +129,7 @@ def run_walk(
         Matrix(indices, rows.indices, columns.indices),
         Matrix(dense, rows.dense, columns.dense),
     )
-    parallel(team, walk.tasks, _task, (walk, axes, cells, failed))
+    parallel(team, walk.tasks, _task, (walk, axes, cells, failures))
 
 
 def axes_array(axes: tuple[Axis, ...]) -> Array:
@@ -148,7 +154,7 @@ def most_tasks(p: Indexed) -> int:
 
 
 def bind_walk(p: Indexed, routine: int, threads: int) -> Launch:
-    """A function of (axes, table, indices, dense, failed)."""
+    """A function of (axes, table, indices, dense, failures)."""
     parts, wanted = _parts(p), _TASKS_PER_THREAD * threads if threads > 1 else 1
     split = max(parts, key=lambda way: min(parts[way], wanted))
     tasks = max(min(parts[split], threads if split in (0, _BY_OWNER) else wanted), 1)

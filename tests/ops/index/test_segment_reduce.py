@@ -117,3 +117,10 @@ def test_bad_arguments_are_named_and_nothing_is_written(changes, error, message)
     with pytest.raises(error, match=f"segment_reduce: .*{message}"):
         ck.segment_reduce(**arguments | {"reduce": "max"} | changes, out=out)
     assert (out == 7).all()
+
+
+def test_an_impossible_allocation_raises():
+    values, ids = np.ones((2, 4), "f4"), np.arange(2)
+    for algo in legal_algorithms(ck.segment_reduce, values, ids, 2**55):
+        with pytest.raises(MemoryError):
+            ck.segment_reduce(values, ids, 2**55, algo=algo)

@@ -1,4 +1,6 @@
+import json
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -195,3 +197,35 @@ def test_a_result_larger_than_the_caches():
     indices[-1] = 5
     with pytest.raises(IndexError, match="index 5"):
         ck.take(x, indices, axis=0)
+
+
+def test_one_threads_bad_index_is_neither_lost_nor_blamed_on_another():
+    x, good = random_values(50, "f4"), random_indices(20_000, 50)
+    bad = np.append(good[1:], 50)
+
+    def raises(indices):
+        try:
+            assert np.array_equal(ck.take(x, indices, 0), x[good])
+        except IndexError:
+            return True
+        return False
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(raises, [good, bad] * 200)) == [False, True] * 200
+
+
+@pytest.mark.parametrize("columns", [8, 64, 128])
+@pytest.mark.parametrize("count", [5, 500])
+def test_rows_that_have_code_of_their_own(columns, count):
+    x, indices = guarded(random_values((9, columns), "f4")), random_indices(count, 9)
+    check(ck.take, x, indices, 0, expected=x[indices], dtype="f4", arrange_out=guarded)
+
+
+def test_a_trace_shows_the_arguments_as_they_were_given(tmp_path):
+    with ck.profile() as profile:
+        ck.take(X, np.arange(2))
+        ck.take_along_axis(X, np.arange(2), axis=None)
+        ck.compress(np.ones(6, bool), X)
+    profile.save_trace(tmp_path / "trace")
+    events = json.loads((tmp_path / "trace").read_text())["traceEvents"]
+    assert [event["args"]["arguments"]["x"]["shape"] for event in events] == [[2, 3]] * 3
