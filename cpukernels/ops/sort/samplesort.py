@@ -175,10 +175,8 @@ def _finish_bucket(
     index: int, scratch: Span, sharing: Sharing, row: Batch, limits: Span, table: Span, late: int
 ) -> None:
     """One too large for a thread's scratch is sorted late, when the pieces' room is free."""
-    home, pieces = (
-        at(row.words, 0, 0, sharing.word.element),
-        view(row.scratch, sharing.word.element),
-    )
+    home = at(row.words, 0, 0, sharing.word.element)
+    pieces = view(row.scratch, sharing.word.element)
     start = 0
     for piece in range(sharing.pieces):
         start += table[piece * sharing.entry_cells + 1 + index]

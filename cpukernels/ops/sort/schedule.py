@@ -25,6 +25,7 @@ from cpukernels.runtime.compiled import Static
 from cpukernels.runtime.kernel import Launch
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.workspace import Workspace
+from cpukernels.simd import TARGET
 
 Proposal = Callable[[Word, int, int], Method]  # for the words, a row's length and the keys' bits
 
@@ -138,8 +139,10 @@ def _samplesort(p: Rows, _: Settings) -> Schedule:
         return launch
 
     cycles = plan.method.cycles + math.log2(buckets) * partition_cycles(word) + word.size / 4
-    # Costs know nothing of threads. A few rows cannot occupy them in any other way.
-    cost = (_cost(p, cycles) + 10_000 * p.count) * (0.8 if p.count < 4 else 1)
+    # Costs know nothing of threads. A few rows cannot occupy them in any other way. Narrow vectors
+    # partition slowly, yet beyond L2 one thread is about as fast as with `radix`.
+    narrow = TARGET.vector_bytes == 16 and p.n * word.size > machine().l2
+    cost = (_cost(p, cycles) + 10_000 * p.count) * (1 if p.count >= 4 else 0.6 if narrow else 0.8)
     layout = {"word": word.element, "pieces": pieces, "buckets": buckets}
     return Schedule(cost, bind, room, buckets, layout)
 

@@ -116,10 +116,8 @@ def test_bits_do_not_depend_on_threads(op, shape):
 
 @BOTH
 def test_one_long_row_is_shared_among_threads(op):
-    # With 16-byte vectors the default may be `radix`, which is cheapest on one core.
-    algo = None if ck.machine().vector_bytes > 16 else "samplesort"
     with ck.config(threads=4):
-        assert ck.explain(op, np.empty(1_000_000, "f4"), algo=algo).threads == 4
+        assert ck.explain(op, np.empty(max(ck.machine().l2 // 2, 1_000_000), "f4")).threads == 4
 
 
 @BOTH
