@@ -110,9 +110,7 @@ def concatenate(
         indexed = hasattr(arrays, "__getitem__") and not isinstance(arrays, Mapping)
         if not (indexed and np.iterable(arrays)):
             raise TypeError(f"concatenate: arrays must be a sequence, got {type(arrays).__name__}")
-    inputs, options = (
-        tuple(arrays),
-        (axis if axis is None else whole_number("concatenate", "axis", axis),),
-    )
+    inputs = tuple(arrays)
+    options = (axis if axis is None else whole_number("concatenate", "axis", axis),)
     family = CONCATENATE if len(inputs) <= _MOST_REMEMBERED else _new_family()
     return family.run(inputs, options, out, algo)

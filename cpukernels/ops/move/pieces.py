@@ -72,10 +72,8 @@ def one_by_one(copies: Sequence[Algorithm[Copy]], p: Join, settings: Settings) -
 
     def bind(threads: int) -> Launch:
         launches = {piece: plan.bind(threads) for piece, plan in plans.items()}
-        starts, before = (
-            accumulate(map(p.length, p.pieces), initial=0),
-            [slice(None)] * (p.axis or 0),
-        )
+        starts = accumulate(map(p.length, p.pieces), initial=0)
+        before = [slice(None)] * (p.axis or 0)
         steps = [(launches[x], (*before, slice(next(starts), None))) for x in p.pieces]
 
         def run(*arrays: Array) -> None:

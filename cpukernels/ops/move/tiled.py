@@ -37,6 +37,11 @@ class Square(NamedTuple):
     def word(self) -> str:
         return f"uint{8 * self.size}"
 
+    @property
+    def band(self) -> int:
+        """Rows done together, lest a line of the source be evicted before its second half."""
+        return self.side * (2 if self.size >= 4 and 2 * self.size * self.side == CACHE_LINE else 1)
+
 
 def square_for(p: Copy) -> Square:
     """The largest that fits both the registers and the array."""
@@ -54,10 +59,10 @@ def transpose_square(square: Square, source: Matrix, target: Matrix) -> None:
 
 
 @traced
-def _lead(square: Square, start: Span, stride: int, extent: int) -> int:
+def _lead(square: Square, step: int, start: Span, stride: int, extent: int) -> int:
     """How far to move the grid of squares back, so that no vector straddles two cache lines."""
-    width = square.size * square.side
-    helps = (stride & (width - 1) == 0) & (extent >= 4 * square.side)
+    width = square.size * step
+    helps = (stride & (width - 1) == 0) & (extent >= 4 * step)
     return select(helps, (address_of(start) & (width - 1)) >> (square.size.bit_length() - 1), 0)
 
 
@@ -66,14 +71,16 @@ def transpose_block(
     square: Square, rows: int, columns: int, source: Matrix, target: Matrix, _size: int, _: Span
 ) -> None:
     """At an edge a square overlaps its neighbour, and so needs no masks."""
-    for row in range(-_lead(square, source.data, source.column_stride, rows), rows, square.side):
-        i = minimum(maximum(row, 0), rows - square.side)
-        lead = _lead(square, target.data, target.row_stride, columns)
-        for column in range(-lead, columns, square.side):
+    above = _lead(square, square.band, source.data, source.column_stride, rows)
+    before = _lead(square, square.side, target.data, target.row_stride, columns)
+    for top in range(-above, rows, square.band):
+        for column in range(-before, columns, square.side):
             j = minimum(maximum(column, 0), columns - square.side)
-            for r in range(square.side):
-                prefetch(at(target, i + r, j) + 2 * CACHE_LINE)
-            transpose_square(square, corner(source, i, j), corner(target, i, j))
+            for row in range(top, minimum(top + square.band, rows), square.side):
+                i = minimum(maximum(row, 0), rows - square.side)
+                for r in range(square.side):
+                    prefetch(at(target, i + r, j) + 2 * CACHE_LINE)
+                transpose_square(square, corner(source, i, j), corner(target, i, j))
 
 
 def holds_a_square(p: Copy) -> str | None:

@@ -82,12 +82,8 @@ def transpose(
     """
     array = as_array(x, "transpose")
     if axes is not None:
-        axes = tuple(
-            [
-                whole_number("transpose", "an axis", axis)
-                for axis in (axes if np.iterable(axes) else [axes])
-            ]
-        )
-    if out is None and not array.ndim:  # NumPy gives an array here, not a scalar
-        out = np.empty_like(array)
-    return TRANSPOSE.run((array,), (axes,), out, algo)
+        given: Any = axes if np.iterable(axes) else [axes]
+        axes = tuple([whole_number("transpose", "an axis", axis) for axis in given])
+    # Without axes, NumPy gives an array here and not a scalar.
+    target = np.empty_like(array) if out is None and not array.ndim else out
+    return TRANSPOSE.run((array,), (axes,), target, algo)

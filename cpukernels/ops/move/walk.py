@@ -88,10 +88,8 @@ def _task(index: int, spare: Span, walk: Walk, wheels: Span, source: Span, targe
     down, across, rest = walk.rows.axis, walk.columns.axis, first
     for w in range(walk.wheels):
         rest, digits[w] = divmod(rest, wheels[3 * w])
-        source, target = (
-            source + digits[w] * wheels[3 * w + 1],
-            target + digits[w] * wheels[3 * w + 2],
-        )
+        source += digits[w] * wheels[3 * w + 1]
+        target += digits[w] * wheels[3 * w + 2]
     for _ in range(minimum(walk.blocks - first, walk.task_blocks)):
         (j, columns), (i, rows) = _cut(walk.columns, digits[0]), _cut(walk.rows, digits[1])
         a = corner(Matrix(source, down.source, across.source), i, j)
