@@ -50,6 +50,7 @@ class Method(NamedTuple):
     record_bytes: Callable[[Format], int]  # at most those of the group as float32
     add_group: Any  # see `CodedTile`
     cycles: float  # for each row of x, value of k and vector of the result
+    unrolls: bool  # whether a group's code is short enough to repeat for each group of a block
 
 
 class Recording(NamedTuple):
@@ -99,7 +100,8 @@ def coded_strategy(method: Method, p: Product, coding: Coding, settings: Setting
     """The records of a block of rows stay in L2 while all the panels go by."""
     format = FORMATS[coding.format]
     record = method.record_bytes(format)
-    tile = CodedTile(format, method.add_group, record, *coding[2:], 1 if p.m == 1 else MOST_ROWS)
+    height = 1 if p.m == 1 and (method.unrolls or format.groups == 1) else MOST_ROWS
+    tile = CodedTile(format, method.add_group, record, *coding[2:], height)
     kc = round_up(max(p.k, 1), format.group)
     mc = min(max(machine().l2 // 2 // (kc // format.group * record), 16), MOST_ROWS)
     packers: Any = {"a": Recording(format, method.write_record, record)}

@@ -75,4 +75,4 @@ def add_group(tile: CodedTile, unpacked: Any, m: int, records: Span, sums: Span)
         sweep(_add_rows, tile, steps, m, records + 16 * first, sums)
 
 
-FLOAT_DOT = Method(write_record, lambda format: 4 * format.group, add_group, 0.55)
+FLOAT_DOT = Method(write_record, lambda format: 4 * format.group, add_group, 0.55, unrolls=False)

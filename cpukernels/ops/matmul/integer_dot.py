@@ -94,4 +94,4 @@ def add_group(tile: CodedTile, unpacked: Any, m: int, records: Span, sums: Span)
         sweep(_add_rows, tile, tuple(groups[v : v + together]), m, records, sums + v * LANES)
 
 
-INTEGER_DOT = Method(write_record, lambda format: format.group + 16, add_group, 0.2)
+INTEGER_DOT = Method(write_record, lambda format: format.group + 16, add_group, 0.2, unrolls=True)
