@@ -99,6 +99,16 @@ def test_out_may_be_a_listed_weight():
     assert np.array_equal(ck.grouped_linear(x, listed, counts, out=listed[1]), expected)
 
 
+@pytest.mark.parametrize(("rows", "n", "k"), [(2**50, 4, 3), (2, 2**50, 3), (2, 4, 2**50)])
+def test_an_impossible_allocation_raises_memory_error_and_nothing_is_written(rows, n, k):
+    """The result, or the contiguous copy of x, is larger than any address space."""
+    x, weights = (np.broadcast_to(np.float32(1), shape) for shape in ((rows, k), (2, n, k)))
+    out = np.zeros((rows, n), "f4") if rows * n < 100 else None
+    with pytest.raises(MemoryError):
+        ck.grouped_linear(x, weights, [rows - 1, 1], out=out)
+    assert out is None or not out.any()
+
+
 WEIGHTS = np.ones((2, 4, 3), "f4")
 
 

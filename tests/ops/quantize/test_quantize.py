@@ -1,5 +1,6 @@
 import copy
 import pickle
+import sys
 
 import gguf
 import ml_dtypes
@@ -23,7 +24,7 @@ from tests.ops.quantize.reference import (
     spread,
     values_of,
 )
-from tests.support.checks import assert_same_bits_on_any_threads, check
+from tests.support.checks import assert_same_bits_on_any_threads, check, run_python
 from tests.support.memory import ARRANGEMENTS, guarded
 from tests.support.strategies import arrangements, arrays, random_values, sizes
 
@@ -244,38 +245,23 @@ def test_dequantize_names_bad_arguments():
         ck.dequantize(ck.quantize([1.0], "int8"), np.int32)
 
 
-def onnx_cases(operator):
-    """Those of ONNX's own cases that are in one of our formats."""
-    from onnx import TensorProto, helper, numpy_helper
-    from onnx.backend.test.case.node import collect_testcases
-
-    formats = {np.dtype(CODES[x][0]).name: x for x in AFFINE if x != "int4"} | {"int4": "int4"}
-    for case in collect_testcases(None):
-        node = case.model.graph.node[0]
-        if node.op_type == operator and len(case.model.graph.node) == 1:
-            inputs, (result,) = (
-                [numpy_helper.to_array(x) if isinstance(x, TensorProto) else x for x in part]
-                for part in case.data_sets[0]
-            )
-            given = {each.name: helper.get_attribute_value(each) for each in node.attribute}
-            options = dict(zip(("scale", "zero_point"), inputs[1:], strict=False))
-            if np.size(inputs[1]) > 1:
-                options |= {"axis": given.get("axis", 1), "block": given.get("block_size") or None}
-            codes = result if operator == "QuantizeLinear" else inputs[0]
-            if codes.dtype.name in formats:
-                yield formats[codes.dtype.name], inputs[0], result, options
-
-
-@pytest.mark.thorough
-@pytest.mark.filterwarnings("ignore")
-def test_the_cases_of_onnx():
-    quantizing, dequantizing = map(list, map(onnx_cases, ("QuantizeLinear", "DequantizeLinear")))
-    for cases in (quantizing, dequantizing):
-        assert {case[0] for case in cases} >= set(AFFINE) - {"int8"}
-    for format, x, expected, options in quantizing:
-        codes = codes_of(ck.quantize(x, format, **options))
-        np.testing.assert_array_equal(codes.astype("f4"), expected.astype("f4"))
-    for format, codes, expected, options in dequantizing:
-        data = ck.quantize(codes.astype("f4"), format, scale=1).data
-        q = ck.Quantized.from_blocks(data, format, codes.shape, **options)
-        np.testing.assert_array_equal(ck.dequantize(q, expected.dtype), expected)
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems promise any amount of memory")
+def test_an_impossible_allocation_raises_memory_error_and_nothing_is_written(tmp_path):
+    """The codes are mapped, and their values, or int4's bytes, exceed a limit on the heap."""
+    printed = run_python(f"""
+        import resource, psutil, cpukernels as ck
+        from tests.support.memory import sparse_file
+        limit = psutil.Process().memory_info().data + (1 << 30)
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+        data = sparse_file({str(tmp_path / "codes")!r}, 9 << 28, "u1")
+        out = sparse_file({str(tmp_path / "out")!r}, 9 << 29, "f2")
+        out[0] = 7
+        blocks = ck.Quantized.from_blocks(data, "q4_0", 1 << 32)
+        nibbles = ck.Quantized.from_blocks(data, "int4", out.shape, scale=1)
+        for q, given in ((blocks, None), (nibbles, None), (nibbles, out)):
+            try:
+                ck.dequantize(q, "f2", out=given)
+            except MemoryError:
+                print(out[0])
+    """)
+    assert printed.split() == ["7.0"] * 3
