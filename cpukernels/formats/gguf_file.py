@@ -97,9 +97,9 @@ def read_gguf(path: Path) -> Contents:
         raise fault(path, f"it is truncated, damaged or not supported ({error})") from None
     if reader.byte_order != "I":
         raise fault(path, "it has the other byte order; gguf-convert-endian changes that")
-    make = functools.partial(functools.partial, _tensor, path, MappedFile(path))
-    tensors = {
-        t.name: make(t.name, t.tensor_type.name, t.shape.tolist()[::-1], t.data_offset, t.n_bytes)
-        for t in reader.tensors
-    }
-    return Contents(dict(tensors), metadata)
+    file = MappedFile(path)
+    tensors: dict[str, Any] = {}
+    for t in reader.tensors:
+        facts = t.name, t.tensor_type.name, t.shape.tolist()[::-1], t.data_offset, t.n_bytes
+        tensors[t.name] = functools.partial(_tensor, path, file, *facts)
+    return Contents(tensors, metadata)

@@ -51,10 +51,15 @@ def data_layout(format: Format, shape: tuple[int, ...]) -> tuple[tuple[int, ...]
     return (*shape[:-1], row), np.dtype(np.uint8)
 
 
+def check_real(op: str, name: str, x: Array) -> None:
+    """Raise unless `x` holds floats or integers."""
+    if x.dtype.kind == "b" or not np.can_cast(x.dtype, np.float64, "same_kind"):
+        raise TypeError(f"{op}: {name} has dtype {x.dtype}, expected real numbers")
+
+
 def _on_grid(op: str, name: str, given: Any, grid: Grid) -> Array:
     array, shape = as_array(given, op), grid.scale_shape
-    if array.dtype.kind == "b" or not np.can_cast(array.dtype, np.float64, "same_kind"):
-        raise TypeError(f"{op}: {name} has dtype {array.dtype}, expected real numbers")
+    check_real(op, name, array)
     if array.size != 1 and array.squeeze().shape != tuple(n for n in shape if n != 1):
         granularity = f"{grid.shape} with axis={grid.axis} and block={grid.block}"
         raise ValueError(f"{op}: {name} has shape {array.shape}, but {granularity} needs {shape}")

@@ -1,7 +1,7 @@
 """Reading one .safetensors file."""
 
-import functools
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -46,5 +46,5 @@ def read_safetensors(path: Path) -> Contents:
     file = MappedFile(path)
     length = int.from_bytes(file.view(0, 8), "little")
     header = json.loads(file.view(8, length).tobytes())
-    make = functools.partial(functools.partial, _tensor, path, file, 8 + length)
-    return Contents({name: make(name, header[name]) for name in names}, metadata or {})
+    make = partial(_tensor, path, file, 8 + length)
+    return Contents({name: partial(make, name, header[name]) for name in names}, metadata or {})

@@ -71,10 +71,10 @@ def _plain(name: str, value: Any) -> Array:
 
 def _flatten(weights: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, Any]]:
     tensors, entries = {}, {}
-    for name, value in weights.items():
+    for name, given in weights.items():
         if not isinstance(name, str) or name == "__metadata__":
             raise TypeError(f"save_weights: a name must be a str, and not {name!r}")
-        value = getattr(value, "quantized", lambda value=value: value)()  # unpack a `Packed`
+        value = given.quantized() if hasattr(given, "quantized") else given  # of a `Packed`
         if not isinstance(value, Quantized):
             tensors[name] = _plain(name, value)
             continue

@@ -83,11 +83,13 @@ def _dot(total: Vector, b: Vector, a: Vector) -> Any:
 
 
 def _ones(bias: int = 0) -> Vector:
+    """Words whose dot product with others is the sum of their items."""
     return bitcast(splat(1 + bias, _ITEM, _RUN), "int32")
 
 
 @inline
 def _gathered(start: Span, stride: int, count: int, lanes: int, fill: int, spare: Span) -> Span:
+    """`lanes` contiguous bytes: where they lie if possible, and else a padded copy."""
     if stride == 1 and count >= lanes:
         return start
     for i in range(lanes):
@@ -230,10 +232,8 @@ def bytes_into_int32(p: Product) -> str | None:
 
 def byte_dot(p: Product, settings: Settings) -> Schedule:
     """Blocks as in `packed`, for items a quarter or half the size."""
-    padded, shifts = (
-        round_up(max(p.k, 1), _RUN),
-        Shifts(_shift_of_a(p.a.element), _shift_of_b(p.b.element)),
-    )
+    padded = round_up(max(p.k, 1), _RUN)
+    shifts = Shifts(_shift_of_a(p.a.element), _shift_of_b(p.b.element))
     kc = even_block(padded, 256 * _DEPTH, _RUN)
     nc = max(machine().l2 // 2 // (kc // _DEPTH * 4 * _NR), 1) * _NR
     packers = {"a": pack_rows, "b": pack_panels}

@@ -49,10 +49,7 @@ class Load(NamedTuple):
 
     def product(self, m: int) -> Product:
         n, k, size = self.stack.n, self.stack.k, size_of(self.element)
-        a, c = (
-            operand(self.element, m, k, k * size, size),
-            operand(self.element, m, n, n * size, size),
-        )
+        a, c = (operand(self.element, m, width, width * size, size) for width in (k, n))
         return Product((), m, n, k, self.element, a, self.stack.b, c, panel=self.stack.panel)
 
 
@@ -84,9 +81,8 @@ class Choice(NamedTuple):
         if self.method:
             tile = self.many.tile
             return min(self.load.rows, MOST_ROWS) * self.many.kc // tile.format.group * tile.record
-        return max(s.pack_b * s.kc * s.nc for s in (self.few, self.many)) * size_of(
-            self.load.element
-        )
+        cells = max(s.pack_b * s.kc * s.nc for s in (self.few, self.many))
+        return cells * size_of(self.load.element)
 
     @property
     def cells(self) -> int:
@@ -114,19 +110,10 @@ def _form(s: Strategy) -> Form:
     step, runs = s.nc * b.size * s.reads_ahead, (_ENDLESS, 0)
     width, stride = (s.nc, b.row_stride) if b.has_contiguous_rows else (s.kc, b.column_stride)
     if not p.panel and width * b.size != stride:  # a run that starts within a line touches one more
-        step, runs = (
-            step + ceil_div(step * CACHE_LINE, width * b.size),
-            (width * b.size + CACHE_LINE, stride),
-        )
-    blocks = s.tile.mr, s.tile.nr, s.kc, s.nc
-    return Form(
-        s.routine.address(s.tile),
-        copy,
-        record,
-        *blocks,
-        (s.tile.nr * size, s.kc * size),
-        (step, *runs),
-    )
+        step += ceil_div(step * CACHE_LINE, width * b.size)
+        runs = width * b.size + CACHE_LINE, stride
+    blocks, panel = (s.tile.mr, s.tile.nr, s.kc, s.nc), (s.tile.nr * size, s.kc * size)
+    return Form(s.routine.address(s.tile), copy, record, *blocks, panel, step, runs)
 
 
 def _panels(load: Load, settings: Settings) -> Strategy:
@@ -167,9 +154,8 @@ def adaptive(load: Load, settings: Settings) -> Choice:
     few = _thin(load, settings)
     if few is None:
         return packed(load, settings)
-    return Choice(
-        load, few, few if load.tallest <= _FEW_ROWS else _panels(load, settings), _FEW_ROWS
-    )
+    many = few if load.tallest <= _FEW_ROWS else _panels(load, settings)
+    return Choice(load, few, many, _FEW_ROWS)
 
 
 def naive(load: Load, settings: Settings) -> Choice:

@@ -127,13 +127,8 @@ def _schedule(choose: Chooser, p: Grouped, settings: Settings) -> Schedule:
         def launch(x: Array, weights: Array, ids: Any, sizes: Array, bias: Any, out: Array) -> None:
             starts, sums = _starts(sizes, rows), np.empty(out.shape, element) if staged else out
             bias = None if bias is None else np.ascontiguousarray(bias, element)
-            run(
-                starts,
-                np.ascontiguousarray(x, element),
-                weights if ids is None else ids,
-                bias,
-                sums,
-            )
+            x = np.ascontiguousarray(x, element)
+            run(starts, x, weights if ids is None else ids, bias, sums)
             if staged:
                 np.copyto(out, sums, "unsafe")
 

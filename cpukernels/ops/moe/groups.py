@@ -25,15 +25,7 @@ from cpukernels.ops.matmul.block import (
     multiply_block,
     read_ahead,
 )
-from cpukernels.simd import (
-    Span,
-    inline,
-    maximum,
-    minimum,
-    select,
-    span_at,
-    traced,
-)
+from cpukernels.simd import Span, inline, maximum, minimum, select, span_at, traced
 from cpukernels.simd.gather import data_of_item
 
 MOST_ROWS = 384  # in a batch: packing its weight then takes a few percent of the time
@@ -51,9 +43,8 @@ class Form(NamedTuple):
     kc: int
     nc: int
     panel: tuple[int, int]  # the copy's strides
-    ahead: tuple[
-        int, int, int
-    ]  # a block's bytes for each step of k, and its runs' length and stride
+    ahead: int  # bytes of a block to prefetch for each step of k
+    runs: tuple[int, int]  # the length and the stride of a block's contiguous stretches
 
 
 class Layer(NamedTuple):
@@ -131,10 +122,8 @@ def cut_columns(layer: Layer, batches: Span, count: int, wanted_tasks: int) -> P
 @inline
 def task_of(layer: Layer, parts: Parts, task: int) -> tuple[Batch, Form, int, int]:
     """A task's batch and form, and its first and end columns."""
-    listed, first = (
-        parts.batches + 3 * (task // parts.count_each),
-        task % parts.count_each * parts.columns,
-    )
+    listed = parts.batches + 3 * (task // parts.count_each)
+    first = task % parts.count_each * parts.columns
     batch = Batch(listed[0], listed[1], listed[2])
     form = layer.forms[0] if batch.rows <= layer.few_rows else layer.forms[1]
     return batch, form, first, minimum(first + parts.columns, layer.n)
@@ -142,7 +131,7 @@ def task_of(layer: Layer, parts: Parts, task: int) -> tuple[Batch, Form, int, in
 
 @traced
 def _along(start: Span, step: int, form: Form) -> Lookahead:
-    return read_ahead(start, step)._replace(width=form.ahead[1], row_stride=form.ahead[2])
+    return read_ahead(start, step)._replace(width=form.runs[0], row_stride=form.runs[1])
 
 
 @inline
@@ -165,7 +154,7 @@ def multiply_columns(
     """
     a, b, c, (bias, addend, relu, activation) = block
     tiles = (m + form.mr - 1) // form.mr * ((n + form.nr - 1) // form.nr)
-    step = (form.ahead[0] + tiles - 1) // tiles
+    step = (form.ahead + tiles - 1) // tiles
     for pc in range(0, maximum(k, 1), form.kc):  # k = 0 still has to write C
         kc = minimum(k - pc, form.kc)
         last, b_block = pc + kc == k, corner(b, pc, 0)
@@ -184,11 +173,9 @@ def multiply_part(
     layer: Layer, form: Form, rows: int, first: int, end: int, whole: Block, workspace: Span
 ) -> None:
     """Some columns of a batch's product."""
-    whole = Block(
-        ready_rows(form, rows, layer.k, whole.a, workspace), whole.b, whole.c, whole.finish
-    )
+    a = ready_rows(form, rows, layer.k, whole.a, workspace)
+    whole = Block(a, whole.b, whole.c, whole.finish)
     for j in range(first, end, form.nc):
         block, following = block_at(whole, 0, j), at(whole.b, 0, j + form.nc)
-        multiply_columns(
-            form, rows, minimum(end - j, form.nc), layer.k, block, following, workspace
-        )
+        n = minimum(end - j, form.nc)
+        multiply_columns(form, rows, n, layer.k, block, following, workspace)

@@ -69,7 +69,7 @@ def analyse_moe(x: Array, gates: Array, experts: Array, *rest: Any) -> Mixture:
         shapes = f"gates has shape {gates.shape} and experts {experts.shape}"
         raise ValueError(f"moe: {shapes}, expected {x.shape[:-1]} and then k for both")
     stacks = dict(zip(_NAMES, zip(arrays, (gate, up, down), strict=True), strict=True))
-    result_type("moe", stacks, x, gates=gates)
+    result_type("moe", stacks, x, gates=gates)  # only to check them: they have no say in it
     dtype, element = result_type("moe", stacks, x)
     result = result_for("moe", (*x.shape[:-1], down.n), dtype, out, contiguous=True)
     tokens, top = math.prod(x.shape[:-1]), experts.shape[-1]
@@ -109,10 +109,8 @@ def schedule_moe(
 
     def bind(threads: int) -> Launch:
         tasks = TASKS_PER_THREAD * threads if threads > 1 else 1
-        sizes, layers = (
-            (p.tokens, slab, p.top, stack.groups),
-            (gate.layer(), up.layer(), down.layer()),
-        )
+        sizes = p.tokens, slab, p.top, stack.groups
+        layers = gate.layer(), up.layer(), down.layer()
         job = Moe(stages, *sizes, *layers, offsets, row_stride, hidden_stride, gate_offset, tasks)
         elements = element, element, "int64", "uint8", "uint8", "uint8", element
         run = run_experts.bind(job, elements, threads, Workspace(private, shared))

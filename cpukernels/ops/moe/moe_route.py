@@ -17,7 +17,7 @@ from cpukernels.dispatch.settings import Settings
 from cpukernels.runtime.arrays import Array, Result, element_of, result_for
 from cpukernels.runtime.compiled import Static
 from cpukernels.runtime.kernel import Launch, kernel
-from cpukernels.runtime.options import whole_number
+from cpukernels.runtime.options import flag, whole_number
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.runtime.workspace import Workspace, ceil_div, round_up
 from cpukernels.simd import (
@@ -228,7 +228,5 @@ def moe_route(
     >>> ck.moe_route(np.log([[1.0, 4.0, 2.0, 6.0]]), 2)
     (array([[0.6, 0.4]]), array([[3, 1]]))
     """
-    if not isinstance(normalize, bool | np.bool_):
-        raise TypeError(f"moe_route: normalize must be True or False, got {normalize!r}")
-    options = k if type(k) is int else whole_number("moe_route", "k", k), bool(normalize)
+    options = whole_number("moe_route", "k", k), flag("moe_route", "normalize", normalize)
     return MOE_ROUTE.run((logits,), options, None, algo)

@@ -41,14 +41,9 @@ def _are_alike(arrays: list[Any]) -> bool:
 
 
 def _listed_tables(op: str, name: str, given: Any) -> Weights:
-    tables, codings = zip(
-        *(
-            table_of(op, name, x) if type(x) is Quantized else (x.table, x.coding)
-            for x in given
-            if type(x) in _CODED
-        ),
-        strict=True,
-    )
+    coded = (x for x in given if type(x) in _CODED)
+    pairs = (table_of(op, name, x) if type(x) is Quantized else (x.table, x.coding) for x in coded)
+    tables, codings = zip(*pairs, strict=True)
     if len(tables) < len(given) or len(set(codings)) > 1:
         expected = "one format and shape, with scales alike, and all packed or none"
         raise ValueError(f"{op}: {name} mixes kinds of quantised weights, expected {expected}")

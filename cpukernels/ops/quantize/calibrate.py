@@ -1,6 +1,5 @@
 """`calibrate`: choosing a scale from samples of what will be quantised."""
 
-import numbers
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,12 +9,13 @@ from numpy.typing import ArrayLike
 from cpukernels.dispatch.family import public
 from cpukernels.formats.affine import CODES
 from cpukernels.formats.block import Format
-from cpukernels.formats.quantized import grid_for
+from cpukernels.formats.quantized import check_real, grid_for
 from cpukernels.formats.table import format_named
 from cpukernels.ops.quantize.histogram import Histogram
-from cpukernels.ops.quantize.ranges import check_real, readable, scales_for, steps_for, value_range
+from cpukernels.ops.quantize.ranges import readable, scales_for, steps_for, value_range
 from cpukernels.runtime.arrays import Array, intake
 from cpukernels.runtime.dtypes import dtype_named
+from cpukernels.runtime.options import real_number
 
 _METHODS = ("minmax", "percentile", "mse")
 _MOST_CHANNELS = 1 << 17  # whose histograms take 2 GiB
@@ -118,7 +118,8 @@ def calibrate(
         raise ValueError(f"calibrate: format must be one of {', '.join(CODES)}; got {format!r}")
     if not isinstance(method, str) or method not in _METHODS:
         raise ValueError(f"calibrate: method must be one of {_METHODS}, got {method!r}")
-    if not isinstance(percentile, numbers.Real) or not 0 < percentile <= 100:
+    percentile = real_number("calibrate", "percentile", percentile)
+    if not 0 < percentile <= 100:
         raise ValueError(f"calibrate: percentile must be in (0, 100], got {percentile!r}")
     if isinstance(batches, np.ndarray):
         batches = [batches]
@@ -132,7 +133,7 @@ def calibrate(
             if method == "mse":
                 limits.flat[c] = _least_error(counts, edges, kind, low.flat[c], high.flat[c])
             else:
-                limits.flat[c] = _percentile(counts, edges, float(percentile))
+                limits.flat[c] = _percentile(counts, edges, percentile)
         low, high = np.maximum(low, -limits), np.minimum(high, limits)
     scale, zero_point = scales_for(kind.name, low, high)
     zero_point = np.zeros_like(scale) if zero_point is None else zero_point

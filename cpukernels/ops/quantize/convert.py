@@ -36,13 +36,13 @@ def _analyse(x: Array, out: Any, dtype: np.dtype[Any], saturate: bool) -> Recodi
         expected = "float32, float16, bfloat16 or an 8-bit float of ml_dtypes"
         raise TypeError(f"convert: dtype is {dtype}, expected {expected}")
     high = LARGEST[dtype.name] if saturate else math.inf
+    x_is_the_result = x.dtype == dtype and not saturate
 
     def wrap(launch: Launch) -> Launch:
         if x_is_the_result:  # even NaN keeps its bits
             return lambda x, result: np.copyto(result, x)
         return lambda x, result: launch(np.ascontiguousarray(x), result, None, None, None)
 
-    x_is_the_result = x.dtype == dtype and not saturate
     result = result_for("convert", x.shape, dtype, out, contiguous=True)
     return Recoding((result,), x.size, source, dtype.name, wrap, -high, high)
 

@@ -12,6 +12,7 @@ from cpukernels.formats.block import Format
 from cpukernels.formats.quantized import (
     Quantized,
     assemble,
+    check_real,
     checked_scales,
     data_layout,
     grid_for,
@@ -20,7 +21,7 @@ from cpukernels.formats.quantized import (
 from cpukernels.formats.table import format_named
 from cpukernels.ops.quantize.codecs import NOT_FINITE, SCALE_OVERFLOWS, STATUS_CELLS
 from cpukernels.ops.quantize.int4 import pack_int4
-from cpukernels.ops.quantize.ranges import check_real, not_finite, readable, scales_for, value_range
+from cpukernels.ops.quantize.ranges import not_finite, readable, scales_for, value_range
 from cpukernels.ops.quantize.stream import RECODINGS, Recoding
 from cpukernels.runtime.arrays import Array
 from cpukernels.runtime.kernel import Launch

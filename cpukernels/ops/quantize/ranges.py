@@ -11,12 +11,6 @@ from cpukernels.runtime.arrays import Array, element_of
 _FLOAT32 = np.finfo(np.float32)
 
 
-def check_real(op: str, name: str, x: Array) -> None:
-    """Raise unless `x` holds floats or integers."""
-    if x.dtype.kind == "b" or not np.can_cast(x.dtype, np.float64, "same_kind"):
-        raise TypeError(f"{op}: {name} has dtype {x.dtype}, expected real numbers")
-
-
 def readable(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """The type in which kernels read such values."""
     return dtype if "float" in (element_of(dtype) or "") else np.dtype(np.float32)

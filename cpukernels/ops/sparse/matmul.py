@@ -15,6 +15,7 @@ from cpukernels.ops.sparse.naive import naive
 from cpukernels.ops.sparse.product import SparseProduct
 from cpukernels.ops.sparse.tiles import tiles
 from cpukernels.runtime.arrays import Array, as_array, element_of, result_for
+from cpukernels.runtime.dtypes import optional_dtype
 from cpukernels.runtime.kernel import Launch
 
 _INDEX_TYPES = (np.dtype(np.int32), np.dtype(np.int64))
@@ -136,4 +137,4 @@ def sparse_matmul(a: Any, b: Any, dtype: Any, out: Any, algo: Any) -> Any:
             raise TypeError("matmul: a and b are both sparse; b must be dense")
         b = as_array(b, "matmul")
     inputs = np.ascontiguousarray(a.data), *_index_arrays(a), b
-    return SPARSE.run(inputs, (a.shape, dtype if dtype is None else np.dtype(dtype)), out, algo)
+    return SPARSE.run(inputs, (a.shape, optional_dtype("matmul", dtype)), out, algo)

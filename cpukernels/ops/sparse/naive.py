@@ -49,10 +49,8 @@ def multiply_naive(
 
 def naive(p: SparseProduct, _: Settings) -> Schedule:
     """One panel holds all of B."""
-    loops, width = (
-        Loops(p.element, p.a_element, p.b.element, p.index_element, *p.block),
-        max(p.n, 1),
-    )
+    loops = Loops(p.element, p.a_element, p.b.element, p.index_element, *p.block)
+    width = max(p.n, 1)
 
     def bind(threads: int) -> Launch:
         routine = multiply_naive.address(loops)

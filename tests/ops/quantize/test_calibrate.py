@@ -67,6 +67,7 @@ def test_zeros_and_other_dtypes_give_usable_scales(method):
         ({"format": "q4_0"}, ValueError, "format must be one of int8"),
         ({"method": "kl"}, ValueError, "method"),
         ({"percentile": 0}, ValueError, "percentile"),
+        ({"percentile": True}, TypeError, "percentile must be a real number"),
     ],
 )
 def test_bad_arguments_are_named(changes, error, message):

@@ -222,6 +222,7 @@ def test_a_corrupt_array_raises_and_nothing_is_written(format, name, array, mess
         ({"b": 1.0}, ValueError, r"b has shape \(\)"),
         ({"b": sp.csr_array(B)}, TypeError, "b must be dense"),
         ({"dtype": np.int32}, TypeError, "cannot be cast to int32"),
+        ({"dtype": "flaot32"}, TypeError, "dtype must be a data type"),
         ({"out": np.zeros(3, "f4")}, ValueError, "out has shape"),
     ],
 )
