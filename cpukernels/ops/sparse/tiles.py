@@ -22,6 +22,7 @@ from cpukernels.runtime.kernel import Launch
 from cpukernels.runtime.workspace import ceil_div
 from cpukernels.simd import (
     ALL,
+    CACHE_LINE,
     TARGET,
     Span,
     cast,
@@ -41,7 +42,8 @@ from cpukernels.simd import (
 _CHAIN = 256  # products in one running sum; a longer row is added up in pieces
 _PANEL_BYTES = 256  # of a row of B: four cache lines repay an index, and 4096 rows fit in L2
 _REUSE = 8  # reads of a row of B that repay copying it, since aligned loads take half the time
-_AHEAD_BYTES = 2048
+_AHEAD_BYTES = 2048  # in the blocks' data
+_AHEAD_ENTRIES = 8
 
 
 class Strip(NamedTuple):
@@ -91,6 +93,15 @@ def _add_products(strip: Strip, sums: Sums, column: Span, row: Span, columns: in
 
 
 @traced
+def _fetch_row(strip: Strip, b: Matrix, indices: Span, entry: int) -> None:
+    """Several narrow loads of a line that is still in L2 take longer than one wide load."""
+    if strip.height == 1 and strip.vectors * CACHE_LINE > _PANEL_BYTES:
+        row = at(b, cast(indices[entry], "int64") * strip.width, 0)  # any address is safe
+        for j in range(0, strip.vectors * strip.lanes * size_of(strip.b_element), CACHE_LINE):
+            prefetch(row + j)
+
+
+@traced
 def _store(strip: Strip, sums: Sums, c: Matrix, first: int, columns: int, adds: bool) -> None:
     for i, line in enumerate(sums):
         row = at(c, first + i, 0, strip.element)
@@ -107,6 +118,7 @@ def multiply_strips(
     """An empty row still has one piece, which writes its zeros."""
     data = view(a.data, strip.a_element)
     indices, indptr = view(a.indices, strip.indices), view(a.indptr, strip.indices)
+    last = cast(indptr[end], "int64") - 1
     for i in range(first, end):
         start, stop = cast(indptr[i], "int64"), cast(indptr[i + 1], "int64")
         for ir in range(0, strip.height, strip.mr):
@@ -117,6 +129,7 @@ def multiply_strips(
                     if is_outside(j, a.block_columns):
                         a.failed[0] = 1
                         return
+                    _fetch_row(strip, b, indices, minimum(entry + _AHEAD_ENTRIES, last))
                     block = data + (entry * strip.height + ir) * strip.width
                     for p in range(strip.width):
                         row = at(b, j * strip.width + p, 0, strip.b_element)
@@ -131,7 +144,8 @@ def _strip(p: SparseProduct, b_element: str) -> Strip:
     """The tallest tile that divides a block, and as wide as the registers and a panel allow."""
     height, lanes = p.block[0], native_lanes(p.element)
     mr = max(rows for rows in range(1, TARGET.registers // 4 + 1) if height % rows == 0)
-    most = min((TARGET.registers - 2) // (mr + 1), _PANEL_BYTES // TARGET.vector_bytes, 8)
+    each = mr + (mr > 1)  # registers for a vector of columns: B's needs one only if rows share it
+    most = min((TARGET.registers - 2) // each, _PANEL_BYTES // TARGET.vector_bytes, 8)
     vectors = 1 << most.bit_length() - 1
     return Strip(p.element, p.a_element, b_element, p.index_element, *p.block, mr, vectors, lanes)
 
