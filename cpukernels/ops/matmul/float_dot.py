@@ -34,13 +34,13 @@ class _Steps(NamedTuple):
 def _add_rows(tile: CodedTile, steps: _Steps, count: int, records: Span, sums: Span) -> None:
     chains = sums + tile.height * WIDTH * _scales_late(tile)
     cells = [range(i * WIDTH, (i + 1) * WIDTH, LANES) for i in range(count)]
-    totals = [list(steps.starts or (load(chains, cell) for cell in line)) for line in cells]
+    totals = [list(steps.starts or (load(chains, cell) for cell in row)) for row in cells]
     for p, weights in enumerate(steps.weights):
         for i, line in enumerate(totals):
             x = splat(view(records + i * tile.record, "float32")[p], "float32")
             line[:] = [fma(x, w, total) for w, total in zip(weights, line, strict=True)]
-    for line, results in zip(cells, totals, strict=True):
-        for v, (cell, total) in enumerate(zip(line, results, strict=True)):
+    for row, line in zip(cells, totals, strict=True):
+        for v, (cell, total) in enumerate(zip(row, line, strict=True)):
             if steps.scales:
                 store(sums, cell, fma(total * steps.scales[v], word_unit(E4M3), load(sums, cell)))
             else:
@@ -51,7 +51,7 @@ def _scales_late(tile: CodedTile) -> bool:
     return tile.format.minifloat == E4M3 and not tile.fine
 
 
-def _weights(tile: CodedTile, group: Group, scales: Span, w: int) -> list[Any]:
+def _weights(tile: CodedTile, w: int, group: Group, scales: Span) -> list[Any]:
     """Those of word w."""
     if _scales_late(tile):
         return widen_float8_words(group.words[w], E4M3)
@@ -66,7 +66,7 @@ def add_group(tile: CodedTile, unpacked: Any, m: int, records: Span, sums: Span)
     count, together = tile.format.group // 4, TARGET.registers // 2 // (4 * len(unpacked))
     for first in range(0, count, together):
         words = range(first, first + together)
-        by_vector = [[x for w in words for x in _weights(tile, *each, w)] for each in unpacked]
+        by_vector = [[x for w in words for x in _weights(tile, w, *each)] for each in unpacked]
         steps = _Steps(tuple(zip(*by_vector, strict=True)))
         if _scales_late(tile) and first == 0:
             steps = steps._replace(starts=(splat(0, "float32"),) * len(unpacked))
