@@ -54,7 +54,7 @@ def _tile_cycles(s: Strategy, tile: Tile, blocks: int) -> float:
 def _unpacked_slowdown(s: Strategy) -> float:
     """Reading a block in place is free only while it stays in L1."""
     p, l1, slowdown = s.product, machine().l1, 1.0
-    if not s.pack_b and not p.panel and p.m > s.tile.mr:
+    if not (s.pack_b or p.panel or s.reads_ahead) and p.m > s.tile.mr:
         reused = (
             s.kc * abs(p.b.row_stride) if not s.tile.columns_first else s.kc * s.tile.nr * p.b.size
         )
@@ -96,6 +96,8 @@ def _fetch_cycles(p: Product, nbytes: int) -> float:
 def _defeats_prefetchers(s: Strategy) -> bool:
     """The hardware follows some 32 streams, and each distant row of B is one."""
     if s.pack_b or s.product.panel or not isinstance(s.tile, Tile) or s.tile.distance:
+        return False
+    if s.reads_ahead:
         return False
     p = s.product
     once = p.m == s.tile.mr or p.m <= s.tile.low.mr

@@ -11,11 +11,11 @@ from cpukernels.ops.matmul.cost import cheapest
 from cpukernels.ops.matmul.dots import Dots, multiply_dots
 from cpukernels.ops.matmul.packed import pack_blocks, prepacked
 from cpukernels.ops.matmul.product import Product
-from cpukernels.ops.matmul.strategy import Strategy, even_block
+from cpukernels.ops.matmul.strategy import Strategy, even_block, is_ready
 from cpukernels.ops.matmul.sweep import DEPTH, multiply_sweep
 from cpukernels.ops.matmul.tile import Tile, multiply_tiles
 from cpukernels.runtime.machine import machine
-from cpukernels.simd import TARGET, native_lanes, size_of
+from cpukernels.simd import CACHE_LINE, TARGET, native_lanes, size_of
 
 THIN = 64  # beyond this, packing the large operand is repaid
 
@@ -62,6 +62,8 @@ def thin_strategies(p: Product, settings: Settings) -> list[Strategy]:
         strategies.append(_sweep(p))
     elif p.b.has_contiguous_rows:
         strategies += [_along_rows(p, settings, each) for each in streaming_tiles(p, settings)]
+    if _rows_align(p):
+        strategies.append(_in_blocks(p, settings))
     if p.b.has_contiguous_columns and not settings.reproducible:
         strategies.append(_along_columns(p))
     return strategies
@@ -91,6 +93,22 @@ def _along_rows(p: Product, settings: Settings, tile: Tile) -> Strategy:
     kc = depth(p, settings, 256 if p.n <= tile.nr else 16 if p.m <= 2 else 32 if p.m <= 4 else 64)
     nc = _task_columns(p)
     return Strategy(p, multiply_tiles, tile, THIN, kc, nc, aligns_b=p.n >= 16 * tile.nr)
+
+
+def _rows_align(p: Product) -> bool:
+    """Whether a large B can be read in whole cache lines, which spread over the sets of L2."""
+    large = p.m >= 32 and p.n >= 512 and p.items * p.k * p.n * p.b.size > machine().l2
+    spread = p.b.row_stride % CACHE_LINE == 0 and p.b.row_stride % 2048 != 0
+    return large and spread and is_ready(p.b, p.element) and TARGET.registers >= 32
+
+
+def _in_blocks(p: Product, settings: Settings) -> Strategy:
+    """`packed` without its copy: a block of B that was read ahead is as quick where it lies."""
+    mr = settings.layout.get("matmul", "narrow_mr")
+    tile = Tile(p.element, p.element, mr, max((TARGET.registers - 2) // (mr + 1), 1))
+    blocks = THIN, depth(p, settings, 256), 4 * tile.nr
+    pack_a = not p.a.has_contiguous_rows
+    return Strategy(p, multiply_tiles, tile, *blocks, pack_a, reads_ahead=True, aligns_b=True)
 
 
 def _along_columns(p: Product) -> Strategy:

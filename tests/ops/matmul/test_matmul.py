@@ -83,7 +83,15 @@ def test_types_promote_as_in_numpy(dtypes):
 
 @pytest.mark.parametrize("order", ["CC", "CF", "FC", "FF"])
 @pytest.mark.parametrize(
-    "size", [(2100, 70, 530), (70, 1100, 1030), (3, 700, 4200), (700, 3, 600), (1, 1, 9000)]
+    "size",
+    [
+        (2100, 70, 530),
+        (70, 1100, 1030),
+        (43, 1040, 700),
+        (3, 700, 4200),
+        (700, 3, 600),
+        (1, 1, 9000),
+    ],
 )
 def test_shapes_that_span_several_blocks(size, order):
     m, n, k = size
