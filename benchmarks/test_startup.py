@@ -1,7 +1,11 @@
 """Import and first call, each in a new interpreter."""
 
+import pickle
+
 import pytest
 
+from cpukernels.bench.common_calls import common_calls
+from cpukernels.bench.warmup import operator_names
 from tests.support.checks import run_python
 
 SCRIPT = """
@@ -23,3 +27,22 @@ def test_import_and_first_matmul(cache, note, tmp_path):
         times.append([float(each) for each in printed.split()])
     importing, calling = map(min, zip(*times, strict=True))
     note(f"{cache} cache: import {importing:.2f} s beyond Numba's, first matmul {calling:.2f} s")
+
+
+FIRST_CALL = """
+    import os, pathlib, pickle, time, cpukernels.bench.calls
+    start = time.perf_counter()
+    pickle.loads(pathlib.Path(os.environ["CALL"]).read_bytes())()  # this packs a weight anew
+    print(time.perf_counter() - start)
+"""
+
+
+@pytest.mark.parametrize("name", operator_names())
+def test_first_call(name, note, tmp_path):
+    """Of the operator's first and last common calls, each with nothing compiled before."""
+    calls, times = list(common_calls(name, "float32")), []
+    for i in {0, len(calls) - 1}:
+        (tmp_path / "call").write_bytes(pickle.dumps(calls[i]))
+        places = {"CALL": tmp_path / "call", "CPUKERNELS_CACHE_DIR": tmp_path / str(i)}
+        times.append(float(run_python(FIRST_CALL, **places)))
+    note(f"first {name}: {max(times):.1f} s")
