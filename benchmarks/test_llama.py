@@ -138,13 +138,14 @@ def test_time_outside_kernels(note, monkeypatch, tokens, threads, format):
 
     def decode():
         start, inside[0] = time.perf_counter_ns(), 0
-        step()
+        model.next_logits(tokens[:1])  # at a length that attention has not seen
         shares.append(1 - inside[0] / (time.perf_counter_ns() - start))
 
     monkeypatch.setattr(Kernel, "bind", lambda *arguments: _timed.bind(bind(*arguments), inside))
     with ck.config(threads=threads, workspace_limit=id(inside)):  # a setting that no plan has yet
-        step = stepper(our_reader(Llama(format=format)), tokens, "decode")
-        step()
+        model = Llama(format=format)
+        for part in (tokens[:PROMPT], tokens[:1]):
+            model.next_logits(part)
         race({OURS: decode})
     note(f"SmolLM2 {format}, threads={threads}: {np.median(shares):.1%} is outside kernels")
 

@@ -88,6 +88,7 @@ class Llama:
     ) -> None:
         checkpoint = open_checkpoint(source)
         self.settings, self.interleaved = checkpoint.settings, checkpoint.interleaved
+        self._eps, self._base = float(self.settings["eps"]), float(self.settings["rope_base"])
         self._tokenizer = checkpoint.tokenizer
 
         def packed(*names: str) -> list[ck.Packed]:
@@ -139,7 +140,7 @@ class Llama:
         if count != len(self._room.x):
             self._room = self._room_for(count)
         x, normed, qkv, q, qk, kv, attended, mixed, both, gate, up, gated = self._room
-        eps, base, kv_heads = (self.settings[name] for name in ("eps", "rope_base", "kv_heads"))
+        eps, base, kv_heads = self._eps, self._base, self.settings["kv_heads"]
         positions, seen = np.arange(start, end), self.cache[:, :, :end]
         caches = seen[:, :kv_heads], seen[:, kv_heads:], seen[:, :, start:]
         x[...] = ck.take(self.embedding, tokens, axis=0)
