@@ -6,7 +6,8 @@ What `__all__` lists is public and kept for good. The submodules are private.
 from cpukernels.bench.search import tune
 from cpukernels.bench.warmup import warmup
 from cpukernels.dispatch.algorithm import Plan
-from cpukernels.dispatch.family import algorithms, explain
+from cpukernels.dispatch.explaining import explain
+from cpukernels.dispatch.family import algorithms
 from cpukernels.dispatch.profiling import profile
 from cpukernels.dispatch.settings import config, get_num_threads
 from cpukernels.ops.attention import attention, mla_attention, paged_append, paged_attention, rope

@@ -14,7 +14,7 @@ import psutil
 import cpukernels
 from cpukernels.bench.case import random_array
 from cpukernels.bench.warmup import operator_names
-from cpukernels.dispatch.family import explain
+from cpukernels.dispatch.explaining import explain
 from cpukernels.runtime.arrays import Array, element_of
 from cpukernels.runtime.dtypes import as_dtype
 

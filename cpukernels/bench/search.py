@@ -22,7 +22,8 @@ import numpy as np
 
 from cpukernels.bench.timing import Timing, race
 from cpukernels.dispatch.algorithm import Plan
-from cpukernels.dispatch.family import explain, forget_plans, plan_and_key, public
+from cpukernels.dispatch.explaining import explain, plan_and_key
+from cpukernels.dispatch.family import forget_plans, public
 from cpukernels.dispatch.layouts import SCHEMA, Layout, default_layout
 from cpukernels.dispatch.settings import changed_settings, current_settings
 from cpukernels.dispatch.tunings import Tuning, store

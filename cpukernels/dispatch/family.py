@@ -2,7 +2,7 @@
 
 import time
 import weakref
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -39,7 +39,7 @@ _describe = attrgetter("shape", "strides", "dtype")
 _families: "weakref.WeakSet[Family[Any]]" = weakref.WeakSet()
 
 
-class _Explained(Exception):
+class Explained(Exception):
     """Carries a plan and its tuning's key out of the operator, in place of running it."""
 
 
@@ -163,7 +163,7 @@ class Family(Generic[P]):
         problem = self._analyse(*inputs, out, *options)
         plan, schedule = self.plan(problem, settings, algo)
         if settings.explaining:
-            raise _Explained(plan, self._tuning_key(settings))
+            raise Explained(plan, self._tuning_key(settings))
         launch, results = schedule.bind(plan.threads), problem.results
         call = _allocating(launch, results)
         if out is not None:
@@ -253,31 +253,6 @@ def algorithms(op: Callable[..., Any]) -> tuple[str, ...]:
     True
     """
     return tuple(algorithm.name for algorithm in family_of(op, "algorithms").table)
-
-
-def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
-    """The `Plan` for `op(*args, **kwargs)`. Nothing is compiled, run or written.
-
-    Examples
-    --------
-    >>> plan = ck.explain(ck.matmul, np.ones((1, 512)), np.ones((512, 512)))
-    >>> plan.algo, plan.flops
-    ('gemv', 524288)
-    """
-    return plan_and_key("explain", op, args, kwargs)[0]
-
-
-def plan_and_key(
-    caller: str, op: Callable[..., Any], args: Inputs, kwargs: Mapping[str, Any]
-) -> tuple[Plan, Key | None]:
-    """A call's plan, and the key under which a tuning for it is stored."""
-    family = family_of(op, caller)
-    try:
-        with changed_settings(explaining=True):
-            op(*args, **kwargs)
-    except _Explained as explained:
-        return explained.args[0], explained.args[1]
-    raise AssertionError(f"{family.op} ran without asking for a plan")
 
 
 def forget_plans(op: str) -> None:

@@ -6,7 +6,7 @@ import pytest
 
 import cpukernels as ck
 from cpukernels.bench.replay import read_trace
-from cpukernels.dispatch.family import plan_and_key
+from cpukernels.dispatch.explaining import plan_and_key
 from tests.support.strategies import random_values
 
 SAMPLE = Path(__file__).parents[1] / "dispatch/samples/trace-v1.json"

@@ -12,7 +12,8 @@ import pytest
 
 import cpukernels as ck
 from cpukernels.dispatch import tunings as module
-from cpukernels.dispatch.family import forget_plans, plan_and_key
+from cpukernels.dispatch.explaining import plan_and_key
+from cpukernels.dispatch.family import forget_plans
 from cpukernels.dispatch.layouts import default_layout
 from cpukernels.dispatch.signature import OPERATORS, outline
 from cpukernels.dispatch.tunings import Tuning, store
@@ -122,7 +123,7 @@ def test_an_untuned_call_lists_the_folder_once_and_makes_no_key(tunings, monkeyp
 def test_processes_that_store_at_once_lose_nothing(tunings):
     script = """
         import numpy as np, cpukernels as ck
-        from cpukernels.dispatch.family import plan_and_key
+        from cpukernels.dispatch.explaining import plan_and_key
         from cpukernels.dispatch.layouts import default_layout
         from cpukernels.dispatch.tunings import Tuning, store
         for n in range({}, {}):

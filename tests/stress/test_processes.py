@@ -108,7 +108,7 @@ def test_a_process_killed_while_it_writes_the_cache(tmp_path):
 @needs_fork
 def test_a_process_killed_while_it_replaces_a_tuning(tmp_path):
     script = """
-    from cpukernels.dispatch.family import plan_and_key
+    from cpukernels.dispatch.explaining import plan_and_key
     from cpukernels.dispatch.layouts import default_layout
     from cpukernels.dispatch.tunings import Tuning, store
     a = np.ones((40, 40), np.float32)
