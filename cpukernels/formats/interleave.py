@@ -94,10 +94,12 @@ def _interleave_vector(
             for i in range((done - start) // 4, len(words)):
                 store(view(target + (start + 4 * i) * width, "uint32"), first, words[i])
             done = start + 16 * quads
-        for at, bits in ((at, f"uint{8 * size}") for at in range(done, end, size)):
-            most = _PIECE // size
-            parts = [_diagonal(rows[i : i + most], at, bits) for i in range(0, len(rows), most)]
-            store(view(target + at * width, bits), first, join(parts))
+        for at in range(done, end, size):
+            # Bytes have no cheap blend, so one is read with the next if the block has that.
+            read = 2 if size == 1 and at + 1 < format.nbytes else size
+            parts = (rows[i : i + _PIECE // read] for i in range(0, len(rows), _PIECE // read))
+            found = join([_diagonal(part, at, f"uint{8 * read}") for part in parts])
+            store(view(target + at * width, f"uint{8 * size}"), first, found)
         offset = end
 
 

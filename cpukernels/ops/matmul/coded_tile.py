@@ -26,6 +26,7 @@ from cpukernels.simd import (
     inline,
     load,
     minimum,
+    opaque,
     prefetch,
     span_at,
     splat,
@@ -186,7 +187,9 @@ def _add_block(tile: CodedTile, step: _Step) -> None:
         _add_groups(tile, step)
     else:
         for g in range(tile.format.groups):
-            _add_group(tile, step, g)
+            # LLVM must not see that groups share words, or it keeps them all and spills.
+            block = opaque(step.block + g) - g if g else step.block
+            _add_group(tile, step._replace(block=block), g)
 
 
 @traced
