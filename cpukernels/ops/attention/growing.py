@@ -1,7 +1,8 @@
 """Dispatch for a cache that grows with every token: one plan serves a whole range of lengths."""
 
 from collections.abc import Callable, Container, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from cpukernels.dispatch.algorithm import Algorithm, P
 from cpukernels.dispatch.family import Family, Inputs
@@ -17,7 +18,8 @@ def bucket(length: int) -> int:
     return 1 << (length - 1).bit_length() if length > _SHORTEST else _SHORTEST
 
 
-class Narrowing(NamedTuple):
+@dataclass(frozen=True)
+class Narrowing:
     """A launch in two steps, so that a repeated call can skip the first.
 
     `narrowed` reads the arrays' shapes and strides, and gives a launch for all that are like them.

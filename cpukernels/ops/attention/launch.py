@@ -29,6 +29,4 @@ def launch_for(p: Attention, run: Launch) -> Launch:
             strides, None, checked(table, lengths), q, k, v, None, out
         )
 
-    if p.rotary:
-        return latent
-    return Narrowing(paged if p.page_size else dense)
+    return latent if p.rotary else Narrowing(paged if p.page_size else dense)
