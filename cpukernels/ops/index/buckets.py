@@ -35,6 +35,8 @@ from cpukernels.simd import (
 )
 
 _TASKS_PER_THREAD = 8
+# A row of totals up to this long has unrolled code: it pays even if some registers spill.
+_SHORT_BYTES = TARGET.vector_bytes * 16
 _GAP = 4096  # bytes between two threads' totals, or the prefetchers take lines from each other
 
 
@@ -137,7 +139,7 @@ def buckets(p: Segments, _: Settings) -> Schedule:
     """The sort takes about ten cycles a row, and rows come slower out of order than in order."""
     kinds = kinds_of(p.update)
     row_bytes = p.width * size_of(kinds.table)
-    if row_bytes <= TARGET.vector_bytes * TARGET.registers // 2 and p.width % kinds.lanes == 0:
+    if row_bytes <= _SHORT_BYTES and p.width % kinds.lanes == 0:
         kinds = kinds._replace(row_bytes=row_bytes)
     totals, private = p.totals(kinds), row_bytes + _GAP
 

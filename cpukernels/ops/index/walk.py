@@ -154,7 +154,7 @@ def most_tasks(p: Indexed) -> int:
 
 
 def bind_walk(p: Indexed, routine: int, threads: int) -> Launch:
-    """A function of (axes, table, indices, dense, failures)."""
+    """A function of (axes, table, indices, dense, failures). A scatter has no failures."""
     parts, wanted = _parts(p), _TASKS_PER_THREAD * threads if threads > 1 else 1
     split = max(parts, key=lambda way: min(parts[way], wanted))
     tasks = max(min(parts[split], threads if split in (0, _BY_OWNER) else wanted), 1)

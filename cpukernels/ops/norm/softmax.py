@@ -149,9 +149,5 @@ def logsumexp(
     >>> ck.logsumexp([[1000.0, 1000.0], [-np.inf, -np.inf]], axis=1).round(4)
     array([1000.6931,      -inf])
     """
-    return LOGSUMEXP.run(
-        (x, None, None),
-        (plain_axis("logsumexp", axis), flag("logsumexp", "keepdims", keepdims)),
-        out,
-        algo,
-    )
+    options = plain_axis("logsumexp", axis), flag("logsumexp", "keepdims", keepdims)
+    return LOGSUMEXP.run((x, None, None), options, out, algo)

@@ -15,14 +15,7 @@ from cpukernels.ops.blocks.matrix import Matrix, at, corner
 from cpukernels.ops.reduce.blocks import Block, Progress, State, Vectors, visit
 from cpukernels.ops.reduce.summary import Context, Summary, add_block, take_step
 from cpukernels.ops.reduce.traffic import elements_to_line, prefetch_vector
-from cpukernels.simd import (
-    ALL,
-    Span,
-    inline,
-    lanes,
-    minimum,
-    traced,
-)
+from cpukernels.simd import ALL, Span, inline, lanes, minimum, traced
 
 
 @inline

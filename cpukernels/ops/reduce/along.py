@@ -13,12 +13,7 @@ from cpukernels.ops.blocks.matrix import at
 from cpukernels.ops.reduce.blocks import Block, Progress, State, Vectors, visit
 from cpukernels.ops.reduce.summary import Context, Summary, add_block, take_step
 from cpukernels.ops.reduce.traffic import prefetch_vector
-from cpukernels.simd import (
-    ALL,
-    Span,
-    inline,
-    traced,
-)
+from cpukernels.simd import ALL, Span, inline, traced
 
 
 @inline

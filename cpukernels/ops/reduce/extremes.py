@@ -57,9 +57,8 @@ def max(
     >>> ck.max([[1.0, 5.0], [np.nan, 2.0]], axis=0)
     array([nan,  5.])
     """
-    return MAX.run(
-        (a, None, None), (plain_axis("max", axis), flag("max", "keepdims", keepdims)), out, algo
-    )
+    options = plain_axis("max", axis), flag("max", "keepdims", keepdims)
+    return MAX.run((a, None, None), options, out, algo)
 
 
 @MIN.operator
@@ -78,9 +77,8 @@ def min(
     >>> ck.min([[1, 5], [4, 2]], axis=1)
     array([1, 2])
     """
-    return MIN.run(
-        (a, None, None), (plain_axis("min", axis), flag("min", "keepdims", keepdims)), out, algo
-    )
+    options = plain_axis("min", axis), flag("min", "keepdims", keepdims)
+    return MIN.run((a, None, None), options, out, algo)
 
 
 @ARGMAX.operator

@@ -9,9 +9,7 @@ from cpukernels.dispatch.algorithm import Algorithm, Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.ops.reduce.across import summarise_across
 from cpukernels.ops.reduce.along import summarise_along
-from cpukernels.ops.reduce.passes import (
-    Pass,
-)
+from cpukernels.ops.reduce.passes import Pass
 from cpukernels.ops.reduce.results import Ending
 from cpukernels.ops.reduce.rows import Axis, Rows
 from cpukernels.ops.reduce.strategy import Strategy, best_strategy, naive_cost

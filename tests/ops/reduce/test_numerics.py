@@ -104,7 +104,9 @@ def test_empty_axes():
 
 @pytest.mark.parametrize("op", [ck.sum, ck.std, ck.argmin, ck.cumsum])
 @pytest.mark.parametrize(
-    ("shape", "axis"), [((3, 200_000), 1), ((200, 3000), 1), ((3000, 200), 0), ((150, 3000), 0)]
+    ("shape", "axis"),
+    [((3, 200_000), 1), ((200, 3000), 1), ((3000, 200), 0), ((150, 3000), 0)]
+    + [((100_003, 3), axis) for axis in (0, 1)],
 )
 def test_bits_do_not_depend_on_threads(op, shape, axis):
     assert_same_bits_on_any_threads(op, random_values(shape, "f4"), axis=axis)
