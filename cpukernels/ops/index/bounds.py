@@ -47,7 +47,7 @@ class Kinds(NamedTuple):
     reduce: str = ""
     lanes: int = 1
     row_bytes: int = 0  # if they are known
-    level: int = 1  # of the cache that a gather prefetches its rows into
+    level: int = 1  # of the cache that source rows are prefetched into
 
     @property
     def index_size(self) -> int:

@@ -66,9 +66,9 @@ def combine_row(
     whole = columns & -kinds.lanes
     for j in range(0, whole, kinds.lanes):
         _prefetch_cells(next_target, j, kinds.lanes)
-        prefetch(next_source + j, 2)
+        prefetch(next_source + j, kinds.level)
         _combine_vector(kinds, target, source, j, ALL)
     _prefetch_cells(next_target, columns - 1, 1)
-    prefetch(next_source + (columns - 1), 2)
+    prefetch(next_source + (columns - 1), kinds.level)
     if whole < columns:
         _combine_vector(kinds, target, source, whole, columns - whole)

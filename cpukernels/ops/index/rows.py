@@ -131,8 +131,8 @@ def scatter_rows(kinds: Kinds, rows: int, columns: int, cells: Cells, lookup: Lo
 
 def rows(p: Indexed, _: Settings) -> Schedule:
     """A gather moves the widest power of two that a row holds, up to a cache line."""
-    if p.reduce:
-        return walking(p, scatter_rows, kinds_of(p), 16 * p.rows + p.bytes / 8)
+    if p.reduce:  # its values come in order, so L1's misses are left to the table
+        return walking(p, scatter_rows, kinds_of(p)._replace(level=2), 16 * p.rows + p.bytes / 8)
     row_bytes = max(p.columns.extent * p.columns.table, 1)
     kinds = kinds_of(p, lanes=min(1 << row_bytes.bit_length() - 1, CACHE_LINE))
     if row_bytes <= _SHORT_BYTES or row_bytes in _COMMON_BYTES:
