@@ -1,9 +1,11 @@
 """Functions that are compiled on first use and kept on disk, and how arguments reach them."""
 
+import gc
 import os
 import struct
 import typing
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,6 +70,18 @@ def _numba_type(outline: Any) -> Any:
     return {int: types.int64, float: types.float64, Span: SpanType("uint8")}[outline]
 
 
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """The compiler's many objects would have the garbage collector take a tenth of its time."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
 class Compiled:
     """A function, and its machine code for each signature so far. A subclass says who calls it."""
 
@@ -93,7 +107,8 @@ class Compiled:
             return MachineCode.load(dumped)
         for listener in compile_listeners:
             listener(self.function.__name__)
-        code = MachineCode.compile(self.function, signature, self.caller, self._fastmath)
+        with _without_collecting():
+            code = MachineCode.compile(self.function, signature, self.caller, self._fastmath)
         entry.write(code.dump())
         return code
 
