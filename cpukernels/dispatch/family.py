@@ -182,10 +182,8 @@ class Family(Generic[P]):
                 make = maker(bound.result)
             else:
                 hazards = hazards_of(inputs, out, self._in_place)
-        leading: tuple[Any, ...] = ()
-        if isinstance(launch, partial) and not launch.keywords and len(launch.args) < MOST_ARRAYS:
-            launch, leading = launch.func, launch.args
-        _remember(self._shortcuts.table, key, Shortcut(bound.call, launch, leading, make, hazards))
+        shortcut = Shortcut(bound.call, *_unwrapped(launch), make, hazards)
+        _remember(self._shortcuts.table, key, shortcut)
 
     def _into_out(self, call: Call, in_out: bool, options: tuple[Any, ...], algo: Any) -> Call:
         """Write straight into `out` where that is safe, and else through a new array."""
@@ -210,6 +208,12 @@ class Family(Generic[P]):
             if shares and not (position in self._in_place and same_view(x, out)):
                 return True
         return False
+
+
+def _unwrapped(launch: Any) -> tuple[Launch, tuple[Any, ...]]:
+    """A `partial` as its function and arguments, since calling it would allocate."""
+    plain = type(launch) is partial and not launch.keywords and len(launch.args) < MOST_ARRAYS
+    return (launch.func, launch.args) if plain else (launch, ())
 
 
 def _remember(memory: dict[Any, T], key: Any, value: T) -> T:

@@ -19,6 +19,11 @@ _WIDTH = TARGET.vector_bytes
 _VNNI = {"avx512": "avx512vnni", "avx2": "avxvnni"}.get(TARGET.isa) in TARGET.features
 # LLVM lists no features for Apple's cores, which all have it.
 _SDOT = TARGET.is_arm and ("dotprod" in TARGET.features or TARGET.cpu.startswith("apple-m"))
+_MULTIPLY_ADD = {  # by the lanes of the result
+    4: ("sse2", "sse2.pmadd.wd"),
+    8: ("avx2", "avx2.pmadd.wd"),
+    16: ("avx512bw", "avx512.pmaddw.d.512"),
+}
 # The prefix and suffix of the byte instructions that came with SSSE3, at the native width.
 _X86_BYTES = {
     (64, True): ("avx512", ".512"),
@@ -67,8 +72,8 @@ def lookup(table: Sequence[int], indices: Vector) -> Any:
 def dot_pairs(total: Vector, a: Vector, b: Vector) -> Any:
     """`total` plus, in each lane, the dot product of the two int16 in `a` and the two in `b`."""
     a, b = bitcast(a, "int16"), bitcast(b, "int16")
-    if TARGET.is_x86 and 4 * total.lanes == _WIDTH and (_X86_BYTES or _WIDTH == 16):
-        name = {64: "avx512.pmaddw.d.512", 32: "avx2.pmadd.wd", 16: "sse2.pmadd.wd"}[_WIDTH]
+    feature, name = _MULTIPLY_ADD.get(total.lanes, ("", ""))
+    if feature in TARGET.features:
         sums = call_llvm(f"llvm.x86.{name}", total.llvm.type, a.llvm, b.llvm)
         return total + Value(total.type, sums)
     products = cast(a, "int32") * cast(b, "int32")

@@ -1,20 +1,12 @@
-"""Interleaved data: shuffles to and from planes, sums of pairs, and transposes of small items."""
+"""Interleaved data: shuffles to and from planes, and transposes of small items."""
 
 from collections.abc import Sequence
 
-from cpukernels.simd.convert import bitcast, splat
 from cpukernels.simd.elements import size_of
 from cpukernels.simd.shuffle import shuffle
-from cpukernels.simd.target import TARGET
-from cpukernels.simd.tracing import Vector, call_llvm, traced, value_of
-from cpukernels.simd.types import llvm_type
+from cpukernels.simd.tracing import Vector, traced
 
 _SEGMENT = 16  # bytes; every target has a cheap shuffle that zips within segments of this size
-_MULTIPLY_ADD = {  # by the lanes of the result
-    4: ("sse2", "sse2.pmadd.wd"),
-    8: ("avx2", "avx2.pmadd.wd"),
-    16: ("avx512bw", "avx512.pmaddw.d.512"),
-}
 
 
 def pick(vectors: Sequence[Vector], picks: Sequence[int]) -> Vector:
@@ -43,19 +35,6 @@ def interleave(planes: Sequence[Vector]) -> tuple[Vector, ...]:
     count, lanes = len(planes), planes[0].lanes
     order = [i % count * lanes + i // count for i in range(count * lanes)]
     return tuple(pick(planes, order[i : i + lanes]) for i in range(0, len(order), lanes))
-
-
-@traced
-def dot_pairs(x: Vector, even: int, odd: int) -> Vector:
-    """Lane i is `x[2 * i] * even + x[2 * i + 1] * odd`, from int16 to int32."""
-    lanes = x.lanes // 2
-    feature, name = _MULTIPLY_ADD.get(lanes, ("", ""))
-    if feature in TARGET.features:
-        weights = bitcast(splat(odd << 16 | even & 0xFFFF, "int32", lanes), "int16")
-        total = call_llvm(f"llvm.x86.{name}", llvm_type("int32", lanes), x.llvm, weights.llvm)
-        return value_of("int32", lanes, total)
-    pairs = bitcast(x, "int32")
-    return (pairs << 16 >> 16) * even + (pairs >> 16) * odd
 
 
 def _zip(a: Vector, b: Vector, item: int, group: int) -> tuple[Vector, Vector]:

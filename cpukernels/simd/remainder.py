@@ -11,15 +11,8 @@ from cpukernels.simd.arithmetic import select
 from cpukernels.simd.compiler import inline
 from cpukernels.simd.compress import any_true
 from cpukernels.simd.convert import bitcast, like, splat
-from cpukernels.simd.maths.floats import bits_of, copysign, format_of
+from cpukernels.simd.maths.floats import bits_of, copysign, format_of, to_whole
 from cpukernels.simd.tracing import Value, Vector, traced
-
-
-def _floor(x: Value) -> Any:
-    """Of `x >= 0`. On SSE2, LLVM's own is a call into the C library."""
-    whole_from = 2.0 ** format_of(x).fraction_bits
-    nearest = select(x < whole_from, (x + whole_from) - whole_from, x)
-    return select(nearest > x, nearest - 1, nearest)
 
 
 def _without_low_bits(x: Value, count: int) -> Value:
@@ -40,7 +33,7 @@ def _take_off(x: Vector, y: Vector) -> Vector:
     half = (bits + 1) // 2
     scaled = _without_low_bits(x, bits) * (_significand(y) * 2.0 ** (1 - half))
     divisor = select(scaled > y, scaled, y)
-    quotient, high = _floor(x / divisor), _without_low_bits(divisor, half)
+    quotient, high = to_whole(x / divisor, "floor"), _without_low_bits(divisor, half)
     rest = (x - quotient * high) - quotient * (divisor - high)
     return select(rest < 0, rest + divisor, rest)  # the quotient may have been rounded up
 
@@ -69,7 +62,7 @@ def divide_floats(a: Value, b: Value) -> tuple[Any, Any]:
     other_sign = (rest != 0) & ((rest < 0) ^ (b < 0))
     quotient = (a - rest) / b - select(other_sign, like(1, a), 0)
     # It is whole but for rounding errors. At a tie, NumPy takes the lower neighbour.
-    below = _floor(abs(quotient))
+    below = to_whole(abs(quotient), "floor")
     excess = abs(quotient) - below
     outwards = (excess > 0.5) | ((excess == 0.5) & (quotient < 0))
     whole = copysign(select(outwards, below + 1, below), quotient)

@@ -6,8 +6,8 @@ import pytest
 from cpukernels.runtime.compiled import Static
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.workspace import aligned_empty
-from cpukernels.simd import bitcast, load, traced
-from cpukernels.simd.interleave import deinterleave, dot_pairs, interleave, transpose_by_zips
+from cpukernels.simd import load, traced
+from cpukernels.simd.interleave import deinterleave, interleave, transpose_by_zips
 from cpukernels.simd.stream import finish_streams, stream
 
 
@@ -51,15 +51,3 @@ def test_interleave_and_its_inverse(count):
 def test_transpose_by_zips(dtype, side):
     square = np.arange(side * side).astype(dtype).reshape(side, side)
     np.testing.assert_array_equal(shuffled(transpose_by_zips, square), square.T)
-
-
-@traced
-def weigh_pairs(vectors):
-    return [bitcast(dot_pairs(x, -299, 587), "int16") for x in vectors]
-
-
-@pytest.mark.parametrize("lanes", [4, 8, 16, 32, 64])
-def test_dot_pairs_with_and_without_an_instruction(lanes):
-    x = np.random.default_rng(0).integers(-(2**15), 2**15, (2, lanes), np.int16)
-    expected = x.reshape(2, -1, 2) @ np.array([-299, 587])
-    np.testing.assert_array_equal(shuffled(weigh_pairs, x).view(np.int32), expected)

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cpukernels.simd import cast, maths, maximum, minimum, select, sqrt
-from cpukernels.simd.maths.floats import copysign
+from cpukernels.simd.integers import divide_integers, integer_power
+from cpukernels.simd.maths.floats import copysign, to_whole
 from cpukernels.simd.remainder import divide_floats
-from cpukernels.simd.rounding import floor_divide_and_remainder, integer_power, to_whole
 
 # Takes each argument's dtype, or `int` or `float` for a Python scalar, which is weak (NEP 50).
 # Gives the dtypes that the arguments are converted to, and then the result's.
@@ -107,7 +107,7 @@ def _power(x: Any, y: Any) -> Any:
 
 
 def _divmod(a: Any, b: Any) -> Any:
-    return divide_floats(a, b) if a.kind == "f" else floor_divide_and_remainder(a, b)
+    return divide_floats(a, b) if a.kind == "f" else divide_integers(a, b)
 
 
 def _ours(compute: Callable[..., Any], instructions: int) -> Operation:

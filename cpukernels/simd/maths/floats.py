@@ -118,9 +118,22 @@ def two_product(a: Value, b: Any) -> tuple[Any, Any]:
     return product, cancelling_fma(a, b, -product)
 
 
-def nearest_whole(x: Value) -> Value:
-    """`x` rounded to a whole number, whatever its size."""
-    return lanewise("rint", x)
+def to_whole(x: Value, how: str = "rint") -> Any:
+    """Round by "floor", "ceil", "trunc" or "rint", whatever the size. An integer stays."""
+    if x.kind != "f":
+        return x
+    if not TARGET.is_x86 or TARGET.vector_bytes > 16 or "sse4.1" in TARGET.features:
+        return lanewise(how, x)
+    # There is no instruction, and LLVM would call the C library for each lane.
+    size, whole_from = abs(x), 2.0 ** format_of(x).fraction_bits
+    whole = select(size < whole_from, (size + whole_from) - whole_from, size)
+    if how == "trunc":
+        whole = select(whole > size, whole - 1, whole)
+    elif how != "rint":
+        whole = copysign(whole, x)
+        wrong, step = (whole > x, -1) if how == "floor" else (whole < x, 1)
+        whole = select(wrong, whole + step, whole)
+    return copysign(whole, x)
 
 
 def rarely(mask: Value, compute: Callable[[], Value], usual: Value) -> Value:

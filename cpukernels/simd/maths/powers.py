@@ -21,8 +21,8 @@ from cpukernels.simd.maths.floats import (
     bits_of,
     cancelling_fma,
     format_of,
-    nearest_whole,
     polynomial,
+    to_whole,
     two_product,
     two_sum,
 )
@@ -67,8 +67,8 @@ def power(x: Any, y: Any) -> Any:
     log, log_rest = _long_log(abs(x))
     product, lost = two_product(y, log)
     size = _long_exp(product, fma(y, log_rest, lost))
-    whole = nearest_whole(y) == y
-    odd = whole & (nearest_whole(0.5 * y) != 0.5 * y)
+    whole = to_whole(y) == y
+    odd = whole & (to_whole(0.5 * y) != 0.5 * y)
     size = select((y == 0) | (x == 1) | ((x == -1) & whole), 1, size)
     signed = select(odd & (bits_of(x) < 0), -size, size)
     return select((x < 0) & (x > -math.inf) & ~whole, math.nan, signed)

@@ -13,10 +13,10 @@ from cpukernels.simd.maths.floats import (
     by_precision,
     cancelling_fma,
     format_of,
-    nearest_whole,
     polynomial,
     rarely,
     split_constant,
+    to_whole,
     two_product,
     two_sum,
 )
@@ -54,8 +54,8 @@ def _reduce_huge(x: Value, phase: float) -> Any:
     high, low, n = like(phase, wide), like(0, wide), like(format_of(wide).rounder, wide)
     for piece in INVERSE_PI[: by_precision(x, 4, None)]:
         for part in two_product(wide, piece):
-            high, lost = two_sum(high, part - 2 * nearest_whole(0.5 * part))
-            whole = nearest_whole(high)
+            high, lost = two_sum(high, part - 2 * to_whole(0.5 * part))
+            whole = to_whole(high)
             high, low, n = high - whole, low + lost, n + whole
     high, low = two_sum(high, low)
     pi, pi_rest = split_constant(_PI, 53)

@@ -323,6 +323,16 @@ def test_floored_division_has_numpys_bits_over_the_whole_range(dtype):
                 assert np.all((np.signbit(result) == np.signbit(expected)) | np.isnan(expected))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_rounding_has_numpys_bits(dtype):
+    powers = 2.0 ** np.arange(-3, 60)[:, None]
+    x = (powers + np.arange(-6, 7) / 4).astype(dtype).ravel()
+    x = np.concatenate([x, np.nextafter(x, 0), np.array([0, 1e-40, np.inf], dtype)])
+    x, ufuncs = np.concatenate([x, -x]), (np.floor, np.ceil, np.trunc, np.rint)
+    results = ck.fuse(lambda x: tuple(f(x) for f in ufuncs))(x)
+    assert [each.tobytes() for each in results] == [f(x).tobytes() for f in ufuncs]
+
+
 @pytest.mark.parametrize("dtype", ["uint8", "float32", "float64"])
 @pytest.mark.parametrize("columns", [7, 16, 17, 100])
 def test_every_other_element_is_read_up_to_the_last_and_no_further(dtype, columns):

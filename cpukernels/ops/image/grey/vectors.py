@@ -27,11 +27,13 @@ from cpukernels.simd import (
     prefetch,
     shuffle,
     size_of,
+    splat,
     store,
     traced,
     view,
 )
-from cpukernels.simd.interleave import deinterleave, dot_pairs
+from cpukernels.simd.bytes import dot_pairs
+from cpukernels.simd.interleave import deinterleave
 
 _AHEAD = 2048  # bytes; the hardware's own prefetcher stops at the end of each page
 
@@ -63,8 +65,10 @@ def _thousandths(form: Format, start: Span) -> Vector:
     raw, (red, green, blue) = load(start, lanes=4 * form.lanes), THOUSANDTHS
     spread = shuffle(raw, raw, [i // 4 * form.pitch + i % 4 for i in range(raw.lanes)])
     pairs, outer = bitcast(spread, "uint16"), (blue, red) if form.backwards else (red, blue)
-    even, odd = bitcast(pairs & 0xFF, "int16"), bitcast(pairs >> 8, "int16")
-    return dot_pairs(even, *outer) + dot_pairs(odd, green, 0)
+    total = splat(0, "int32", form.lanes)
+    for values, (low, high) in ((pairs & 0xFF, outer), (pairs >> 8, (green, 0))):
+        total = dot_pairs(total, values, splat(high << 16 | low, "int32", form.lanes))
+    return total
 
 
 def _joined(parts: list[Vector]) -> Vector:
