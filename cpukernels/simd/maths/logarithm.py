@@ -12,10 +12,22 @@ from cpukernels.simd.maths.floats import (
     fills_avx512_registers,
     format_of,
     polynomial,
+    rarely,
 )
 from cpukernels.simd.tracing import Value, traced
 
 _THREE_QUARTERS_UP, _NAN_IF_NEGATIVE = 0b0011, 0b1000  # modes of vgetmant
+
+
+def _split(bits: Value, element: str) -> tuple[Any, Any]:
+    """`exponent_and_mantissa` of a positive normal float, from its bits."""
+    model = bitcast(bits, element)
+    form, shift = format_of(model), format_of(model).fraction_bits
+    biased = (bits + (1 << shift - 1)) >> shift  # from 3/2 up, the addition carries
+    m = bitcast(bits - ((biased - form.bias) << shift), element)
+    # Few CPUs convert 64-bit integers, so the number is put into the low bits of a float.
+    raised = bitcast(biased | bits_of(like(form.rounder, model)), element)
+    return raised - (form.rounder + form.bias), m
 
 
 @traced
@@ -30,13 +42,8 @@ def exponent_and_mantissa(x: Value) -> tuple[Any, Any]:
     form, shift = format_of(x), format_of(x).fraction_bits
     subnormal = x < 2.0 ** (1 - form.bias)
     bits = bits_of(select(subnormal, x * 2.0**shift, x))
-    biased = (bits + (1 << shift - 1)) >> shift  # from 3/2 up, the addition carries
-    m = bitcast(bits - ((biased - form.bias) << shift), x.element)
-    # Few CPUs convert 64-bit integers, so the number is put into the low bits of a float.
-    raised = bitcast(biased | bits_of(like(form.rounder, x)), x.element)
-    n = raised - select(
-        subnormal, form.rounder + form.bias + shift, like(form.rounder + form.bias, x)
-    )
+    n, m = _split(bits, x.element)
+    n -= select(subnormal, like(shift, x), 0)
     n = select(x > 0, n, select(x == 0, -math.inf, like(math.nan, x)))
     return select(x == math.inf, x, n), m
 
@@ -48,8 +55,15 @@ def _log1p_near_zero(f: Value) -> Any:
 @traced
 def log(x: Value) -> Any:
     """The natural logarithm: `-inf` at 0, and NaN below."""
-    n, m = exponent_and_mantissa(x)
-    return fma(n, math.log(2), _log1p_near_zero(m - 1))
+
+    def from_parts(n: Any, m: Any) -> Any:
+        return fma(n, math.log(2), _log1p_near_zero(m - 1))
+
+    if fills_avx512_registers(x):
+        return from_parts(*exponent_and_mantissa(x))
+    normal = (x >= 2.0 ** (1 - format_of(x).bias)) & (x < math.inf)
+    usual = from_parts(*_split(bits_of(x), x.element))
+    return rarely(~normal, lambda: from_parts(*exponent_and_mantissa(x)), usual)
 
 
 @traced
