@@ -16,6 +16,7 @@ import numpy as np
 
 from cpukernels.runtime.arrays import Array, Result, c_strides
 from cpukernels.runtime.workspace import aligned_empty
+from cpukernels.simd.pages import PAGE
 
 RECYCLED = range(32 << 20, (128 << 20) + 1)  # bytes
 _spare: collections.deque[Array] = collections.deque(maxlen=2)  # its methods are atomic
@@ -39,7 +40,7 @@ def _block(nbytes: int) -> Array:
             if 0.8 * block.nbytes <= nbytes <= block.nbytes:
                 return block
             _spare.appendleft(block)
-    return aligned_empty(nbytes)
+    return aligned_empty(nbytes, PAGE)  # never just ahead of NumPy's arrays: see `stalls_loads`
 
 
 def maker(result: Result) -> Callable[[], Array]:

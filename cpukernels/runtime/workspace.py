@@ -31,10 +31,10 @@ class Workspace(NamedTuple):
         return self.shared + threads * self.per_thread
 
 
-def aligned_empty(nbytes: int) -> NDArray[np.uint8]:
-    """Unset bytes that start at a multiple of `ALIGNMENT`."""
-    block = np.empty(nbytes + ALIGNMENT, np.uint8)
-    start = -block.ctypes.data % ALIGNMENT
+def aligned_empty(nbytes: int, alignment: int = ALIGNMENT) -> NDArray[np.uint8]:
+    """Unset bytes that start at a multiple of `alignment`."""
+    block = np.empty(nbytes + alignment, np.uint8)
+    start = -block.ctypes.data % alignment
     return block[start : start + nbytes]
 
 

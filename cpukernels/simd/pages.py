@@ -7,8 +7,9 @@ once than along one. Only the prefetches need go in that order: the loads then f
 from cpukernels.simd.memory import CACHE_LINE, prefetch, span_at
 from cpukernels.simd.tracing import traced
 
-_PAGE, _PAGES = 4096, 4
-_WINDOW = _PAGES * _PAGE
+PAGE = 4096  # bytes: the hardware prefetches, and matches loads with stores, within so many
+_PAGES = 4
+_WINDOW = _PAGES * PAGE
 
 
 @traced
@@ -17,4 +18,4 @@ def prefetch_next_window(address: int, nbytes: int) -> None:
     for here in (address + i for i in range(0, nbytes, _PAGES * CACHE_LINE)):
         line = span_at((here & -_WINDOW) + ((here & (_WINDOW - 1)) >> _PAGES.bit_length() - 1))
         for page in range(_PAGES):
-            prefetch(line + (_WINDOW + page * _PAGE), 2)
+            prefetch(line + (_WINDOW + page * PAGE), 2)

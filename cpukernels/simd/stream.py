@@ -1,9 +1,25 @@
 """Streaming stores, which go to memory without first reading the cache line that they fill."""
 
+from typing import Any
+
 from cpukernels.simd.elements import size_of
+from cpukernels.simd.memory import address_of
+from cpukernels.simd.pages import PAGE
 from cpukernels.simd.target import TARGET
 from cpukernels.simd.tracing import Span, Vector, call_llvm, emit, traced
 from cpukernels.simd.types import VOID, llvm_type
+
+_IN_FLIGHT = 1024  # bytes by which loads run ahead of stores
+
+
+@traced
+def stalls_loads(target: Span, source: Span) -> Any:
+    """Whether `target` lies just ahead of `source`, within their pages.
+
+    The core matches loads with earlier stores by those bits alone, and a load that matches a
+    streaming store waits for it. Steps then no longer overlap: `exp` takes three times as long.
+    """
+    return (address_of(target) - address_of(source) - 1) & PAGE - 1 < _IN_FLIGHT
 
 
 @traced

@@ -24,6 +24,7 @@ def test_it_is_a_plain_array():
     result[:] = 1
     assert type(result) is np.ndarray
     assert result.flags.carray
+    assert result.ctypes.data % 4096 == 0
     assert pickle.loads(pickle.dumps(result)).sum() == result.size
 
 

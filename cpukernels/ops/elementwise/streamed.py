@@ -28,7 +28,7 @@ from cpukernels.runtime.machine import machine
 from cpukernels.runtime.results import RECYCLED
 from cpukernels.simd import ALL, TARGET, Span, address_of, minimum, size_of, store, traced, when
 from cpukernels.simd.narrow import narrow
-from cpukernels.simd.stream import finish_streams, stream
+from cpukernels.simd.stream import finish_streams, stalls_loads, stream
 
 _LONG_ROW = 4096  # bytes: the ends of a row are stored in the ordinary way
 _LEAST_CACHE = 32 << 20  # for machines that report no shared cache, or a small one
@@ -40,7 +40,7 @@ def _can_stream(row: Row) -> Any:
     *inputs, result = row
     verdict = address_of(result) & size_of(result.element) - 1 == 0
     for span in (x for x in inputs if isinstance(x, Span)):
-        verdict &= address_of(span) != address_of(result)
+        verdict &= (address_of(span) != address_of(result)) & ~stalls_loads(result, span)
     return verdict
 
 

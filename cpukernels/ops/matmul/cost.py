@@ -12,6 +12,7 @@ from cpukernels.ops.matmul.tile import Tile
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.workspace import ceil_div
 from cpukernels.simd import CACHE_LINE, native_lanes, size_of
+from cpukernels.simd.pages import PAGE
 
 _FMA_LATENCY = 4
 _INSTRUCTIONS = 3  # a cycle
@@ -19,7 +20,6 @@ _L2_BYTES = 32  # a cycle
 _UNALIGNED_L2_BYTES = 26  # a cycle, where vectors straddle cache lines
 MEMORY_BYTES = 5  # a cycle, from beyond L2
 _CALL = 60  # of a routine
-_PAGE = 4096
 
 
 def orientations(p: Product) -> tuple[Product, ...]:
@@ -103,7 +103,7 @@ def _defeats_prefetchers(s: Strategy) -> bool:
     once = p.m == s.tile.mr or p.m <= s.tile.low.mr
     if once and p.items * p.k * p.n * p.b.size <= machine().l2 // 2:  # L2 keeps up with one pass
         return False
-    return s.kc > 32 and abs(p.b.row_stride) > _PAGE // 4
+    return s.kc > 32 and abs(p.b.row_stride) > PAGE // 4
 
 
 def cycles(s: Strategy) -> float:

@@ -18,15 +18,15 @@ from cpukernels.ops.matmul.tile import (
     zeros,
 )
 from cpukernels.simd import CACHE_LINE, minimum, prefetch, select, size_of, traced
+from cpukernels.simd.pages import PAGE
 
 _STREAMS = 4
-_PAGE = 4096  # bytes in a stretch: the hardware prefetches within each page on its own
 
 
 @traced
 def _stretch(tile: Tile) -> int:
     """Steps of k in a stream."""
-    return max(_PAGE // (tile.nr * tile.b_size), 1)
+    return max(PAGE // (tile.nr * tile.b_size), 1)
 
 
 @traced

@@ -367,3 +367,13 @@ def test_offsets_past_2_to_the_31(tmp_path):
 def test_operators_pickle_by_name():
     for name in elementwise.__all__:
         assert pickle.loads(pickle.dumps(getattr(ck, name))) is getattr(ck, name)
+
+
+@pytest.mark.parametrize("distance", [0, 4, 128, 1024, 1028, 4092])
+def test_streaming_is_right_at_any_distance_within_a_page(distance):
+    memory = np.zeros(8 * 4096, np.float32)
+    x, out = memory[:3000], memory[4096 + distance // 4 :][:3000]
+    x[:] = np.arange(3000)
+    ck.negative(x, out=out, algo="streamed")
+    assert (out == -x).all()
+    assert np.count_nonzero(memory) == 2 * 2999
