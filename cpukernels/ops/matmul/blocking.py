@@ -2,7 +2,7 @@
 
 from cpukernels.dispatch.settings import Settings
 from cpukernels.ops.matmul.product import Product
-from cpukernels.ops.matmul.strategy import even_block
+from cpukernels.ops.matmul.strategy import even_block, is_ready
 from cpukernels.ops.matmul.tile import Tile
 from cpukernels.runtime.machine import machine
 from cpukernels.simd import TARGET, native_lanes, size_of
@@ -58,7 +58,8 @@ def cache_blocks(
         saving on C.
     nc: the kc by nc block of B is reused for every sliver of A. It gets half of a small L2 and
         more of a large one, which it shares with the next block if that is read ahead.
-    mc: B is packed again for each block of rows, so those are as tall as L3 allows: 2 to 4 MiB.
+    mc: B is packed again for each block of rows, so those are as tall as L3 allows: 2 MiB,
+        or 4 if there is room and A needs no copy.
     """
     layout, caches, size = settings.layout, machine(), size_of(p.element)
     b_bytes = min(max(caches.l2 // 2, 0 if reads_ahead else caches.l2 - _PASSING_BYTES), 1 << 20)
@@ -66,5 +67,6 @@ def cache_blocks(
     kc = depth(p, settings, min(caches.l1 * 3 // 8 // (tile.mr * size), longest))
     row_bytes = max(min(kc, p.k), 1) * size
     nc = max(b_bytes // (row_bytes * tile.nr * (1 + reads_ahead)), 1) * tile.nr
-    mc = min(min(max(caches.l3 // caches.cores, 2 << 20), 4 << 20) // row_bytes, 2048)
+    roomy = caches.l3 >= caches.cores * (4 << 20) and is_ready(p.a, p.element)
+    mc = min((4 << 20 if roomy else 2 << 20) // row_bytes, 2048)
     return layout.get("matmul", "mc", mc), kc, layout.get("matmul", "nc", nc)

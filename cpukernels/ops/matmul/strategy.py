@@ -98,6 +98,10 @@ def fitted(s: Strategy, settings: Settings) -> Strategy:
     Only `mc` and `nc` shrink to meet the limit, so that it does not change the order of summation.
     """
     p, (mr, nr) = s.product, (s.tile.mr, s.tile.nr)
+    cells = _STAGE_BYTES // size_of(p.element)
+    if s.staged and min(s.mc, p.m) * min(s.nc, p.n) > cells:
+        nc = min(s.nc, p.n, max(cells // min(s.mc, p.m), 512))
+        s = s._replace(mc=min(s.mc, cells // nc), nc=nc)
     s = s._replace(
         mc=even_block(p.m, s.mc, mr),
         kc=max(min(s.kc, p.k), 1),

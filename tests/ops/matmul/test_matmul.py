@@ -144,6 +144,14 @@ def test_batches_of_tiny_products_at_every_size():
         check_matmul(*map(ARRANGEMENTS["before a guard page"], (a, b)))
 
 
+@pytest.mark.parametrize(("m", "n", "k"), [(5000, 5000, 16), (64, 100_000, 64), (5000, 5000, 5000)])
+def test_a_16_bit_result_is_summed_in_a_small_workspace(m, n, k):
+    a, b = (np.broadcast_to(np.ones(k, "f2"), (rows, k)) for rows in (m, n))
+    for algo in legal_algorithms(ck.matmul, a, b.T):
+        with ck.config(threads=1):
+            assert ck.explain(ck.matmul, a, b.T, algo=algo).workspace < 4.5 * 2**20, algo
+
+
 def test_broadcast_operands():
     row, column = random_values((1, 40), "f4"), random_values((40, 1), "f4", 1)
     check_matmul(np.broadcast_to(row, (30, 40)), np.broadcast_to(column, (40, 70)))
