@@ -98,5 +98,7 @@ def test_experts():
 def test_low_precision():
     x, weight = normal(1, 64), ck.quantize(normal(19, 64), "q4_0")
     close(ck.linear(x, ck.pack_linear(weight)), x @ ck.dequantize(weight).T, 2e-2)
+    weight = ck.quantize(normal(19, 64), "fp8_e4m3", axis=0)
+    close(ck.linear(x, weight), x @ ck.dequantize(weight).T)
     a = (30 * normal(9, 40)).astype(np.int8)
     assert (ck.matmul(a, a.T, dtype=np.int32) == a.astype(int) @ a.T).all()
