@@ -5,7 +5,6 @@ python -m benchmarks.models.llama --model smollm2-q4_k_m.gguf
 """
 
 import argparse
-import functools
 import itertools
 import math
 import sys
@@ -19,6 +18,7 @@ import numpy as np
 import cpukernels as ck
 from benchmarks.models.llama_files import open_checkpoint
 from cpukernels.runtime.arrays import Array
+from cpukernels.runtime.cached import cached_property
 
 DEFAULT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SYSTEM = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
@@ -128,7 +128,7 @@ class Llama:
         views = split[:heads], split[:-kv_heads], split[heads:], attended
         return Room(x, normed, qkv, *views, mixed, both, both[:, :wide], both[:, wide:], gated)
 
-    @functools.cached_property
+    @cached_property
     def tokenizer(self) -> Any:
         return self._tokenizer()
 

@@ -13,6 +13,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from cpukernels.runtime.cached import cached_property
 from cpukernels.runtime.compiled import Compiled
 from cpukernels.simd import Span, address_of, cast, select, span_at, traced, when
 from cpukernels.simd.calls import call_c
@@ -145,7 +146,7 @@ class Builtin(Compiled):
 
     caller = "C"
 
-    @functools.cached_property
+    @cached_property
     def _definition(self) -> _MethodDef:
         name, address = self.function.__name__.encode(), self.load(int, int, int)[1]
         definition = _MethodDef(name, address, _FASTCALL)

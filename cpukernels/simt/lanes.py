@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from cpukernels.runtime.cached import cached_property
 from cpukernels.simd import Span
 from cpukernels.simt.observer import native
 from cpukernels.simt.program import Const, Number
@@ -87,15 +88,15 @@ class Group(dict[Number, Any]):
         """A value as a contiguous array, even if all lanes agree."""
         return np.ascontiguousarray(value) if value.ndim else np.full(self.size, value)
 
-    @functools.cached_property
+    @cached_property
     def block(self) -> Any:
         return self.pick(self.batch.places.block)
 
-    @functools.cached_property
+    @cached_property
     def warp(self) -> Any:
         return self.pick(self.batch.places.warp)
 
-    @functools.cached_property
+    @cached_property
     def laneid(self) -> Any:
         return self.pick(self.batch.places.laneid)
 

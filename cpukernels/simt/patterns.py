@@ -3,12 +3,12 @@
 The counters say how much a line costs. These say why, for advice and for the page's pictures.
 """
 
-import functools
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from cpukernels.runtime.cached import cached_property
 from cpukernels.simt.counters import count_wavefronts
 from cpukernels.simt.lanes import Group
 from cpukernels.simt.memory import Access, Reference
@@ -37,7 +37,7 @@ class Request:
     def fewest_sectors(self) -> int:
         return -(-len(set(self.address.tolist())) * self.width // SECTOR)
 
-    @functools.cached_property
+    @cached_property
     def wavefronts(self) -> tuple[int, int]:
         """Those that shared memory takes, and those of them that are conflicts."""
         count, totals = len(self.lanes), np.zeros(2, np.int64)
@@ -71,7 +71,7 @@ class Pattern:
     # A lane, the lanes around it and their addresses. Most are never looked at.
     windows: list[tuple[Any, Any, Any]] = field(default_factory=list)
 
-    @functools.cached_property
+    @cached_property
     def samples(self) -> list[Request]:
         samples, (threads, warp_size) = [], self.block
         for lane, lanes, address in self.windows:

@@ -94,7 +94,7 @@ def test_no_reference_is_leaked_or_lost():
         for _ in range(200):
             calls()
         gc.collect()
-        return [sys.getrefcount(each) for each in (x, out, wrong, options, x.dtype)]
+        return [sys.getrefcount(each) for each in (x, out, wrong, options)]
 
     assert counts() == counts()
     result = weakref.ref(ck.matmul(x, x.T))

@@ -16,6 +16,7 @@ from cpukernels.ops.conv.views import copier
 from cpukernels.ops.matmul.activations import activation_code
 from cpukernels.ops.matmul.strategy import odd_lines
 from cpukernels.runtime.arrays import c_strides, merge_axes
+from cpukernels.runtime.cached import cached_property
 from cpukernels.runtime.compiled import Routine
 from cpukernels.runtime.kernel import Launch
 from cpukernels.runtime.workspace import ALIGNMENT, Workspace, ceil_div, round_up
@@ -41,7 +42,7 @@ class Strategy:
     def across_pixels(self) -> bool:
         return self.stencil.across == "pixels"
 
-    @functools.cached_property
+    @cached_property
     def patch(self) -> Patch:
         p, axes = self.p, zip(self.p.slides, self.box, strict=True)
         reaches = [smallest_reach(*axis, neighbours=self.across_pixels) for axis in axes]
@@ -52,7 +53,7 @@ class Strategy:
         """The pixels that one call of the routine covers."""
         return (1, 1, 1, self.box[3]) if self.by_rows else self.box
 
-    @functools.cached_property
+    @cached_property
     def numbering(self) -> tuple[int, ...]:
         """Vectors of pixels run on through the halo, so its cells count too, and give waste."""
         if self.by_rows:
@@ -61,7 +62,7 @@ class Strategy:
             return tuple(stride // self.p.size for stride in self.patch.strides[:4])
         return c_strides(self.box, 1)
 
-    @functools.cached_property
+    @cached_property
     def length(self) -> int:
         """Of a line."""
         return 1 + sum((n - 1) * step for n, step in zip(self.box, self.numbering, strict=True))
@@ -76,7 +77,7 @@ class Strategy:
         usable = pixels == self.length and len(axes) == 1 and lane_stride == tensor.size
         return Access(tensor.strides, pixel_stride) if usable else None
 
-    @functools.cached_property
+    @cached_property
     def staged(self) -> bool:
         return self.in_place(self.p.out) is None
 
@@ -86,7 +87,7 @@ class Strategy:
         tile = self.stencil.tile
         return tile.nr if self.across_pixels and self.staged and tile.mr == 1 else 1
 
-    @functools.cached_property
+    @cached_property
     def stage(self) -> tuple[Access, int]:
         """Its arrangement and its bytes."""
         size, filters = self.p.size, self.block_groups * self.nc
@@ -104,7 +105,7 @@ class Strategy:
         """With room for the last vector to run over."""
         return round_up(self.patch.nbytes + max(self.quantum * self.p.size, CACHE_LINE), ALIGNMENT)
 
-    @functools.cached_property
+    @cached_property
     def workspace(self) -> Workspace:
         p, nr = self.p, self.stencil.tile.nr
         form = (

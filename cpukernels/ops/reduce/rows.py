@@ -12,6 +12,7 @@ from numpy.exceptions import AxisError
 from cpukernels.ops.reduce.blocks import Terms
 from cpukernels.ops.reduce.summary import Summary
 from cpukernels.runtime.arrays import Array, Result, merge_axes, result_for, result_like
+from cpukernels.runtime.cached import cached_property
 from cpukernels.runtime.options import whole_number
 from cpukernels.runtime.results import RECYCLED
 from cpukernels.simd import size_of
@@ -87,11 +88,11 @@ class Rows:
     group: int = 1  # neighbours along the last kept axis that share their statistics
     fallback: Callable[[Array], Any] | None = None  # NumPy's function, for an exotic dtype
 
-    @functools.cached_property
+    @cached_property
     def rows(self) -> int:
         return math.prod(axis.extent for axis in self.kept)
 
-    @functools.cached_property
+    @cached_property
     def length(self) -> int:
         return math.prod(axis.extent for axis in self.reduced)
 
@@ -116,7 +117,7 @@ class Rows:
     def flops(self) -> int:
         return self.rows * self.length * ((self.reader is not None) + (self.writer is not None))
 
-    @functools.cached_property
+    @cached_property
     def bytes(self) -> int:
         shape, dtype, *_ = self.results[0]
         return self.rows * self.length * self.elements.sizes[0] + math.prod(shape) * dtype.itemsize

@@ -1,6 +1,5 @@
 """Cutting a problem into tiles and segments, by its shape and strides alone."""
 
-import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +16,7 @@ from cpukernels.ops.reduce.passes import (
 from cpukernels.ops.reduce.rows import Axis, Method, Rows, simplified
 from cpukernels.ops.reduce.summary import Summary
 from cpukernels.ops.reduce.walk import STATE_PLANES
+from cpukernels.runtime.cached import cached_property
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.workspace import ceil_div, round_up
 from cpukernels.simd import CACHE_LINE, TARGET
@@ -61,7 +61,7 @@ class Strategy:
             return naive_cost(self.p)
         return self.p.rows * sum(x.cycles for x in self.passes) + self.p.bytes / _BYTES_PER_CYCLE
 
-    @functools.cached_property
+    @cached_property
     def width(self) -> int:
         """The most rows in a tile."""
         p, size = self.p, self.p.elements.sizes[0]
@@ -85,7 +85,7 @@ class Strategy:
             return math.lcm(64, self.p.group)
         return self.width if self.staged else 1
 
-    @functools.cached_property
+    @cached_property
     def segment(self) -> int:
         """Columns in a segment: whole blocks."""
         if self.p.writer and self.p.writer.whole_rows:
@@ -111,7 +111,7 @@ class Strategy:
         """For the state of every segment."""
         return self.tiles(self.width) * self.segments * PLANES * self.pitch
 
-    @functools.cached_property
+    @cached_property
     def may_split(self) -> bool:
         """Whether threads may share a tile, segment by segment."""
         if not self.reading or self.method == "naive":
@@ -125,7 +125,7 @@ class Strategy:
         line = round_up(length * size, CACHE_LINE) + CACHE_LINE
         return (line, size, lines * line) if along else (size, line, lines * line)
 
-    @functools.cached_property
+    @cached_property
     def private_bytes(self) -> int:
         """For a task's states, and the staged blocks of one pass."""
 

@@ -10,6 +10,7 @@ import numpy as np
 from cpukernels.ops.blocks.copy import Conversion, convert_block, copy_block
 from cpukernels.ops.blocks.matrix import Matrix, corner
 from cpukernels.runtime.arrays import Array, Result, element_of, merge_axes
+from cpukernels.runtime.cached import cached_property
 from cpukernels.runtime.kernel import Kernel, Launch
 from cpukernels.runtime.workspace import Workspace, ceil_div, round_up
 from cpukernels.simd import CACHE_LINE, Span, inline, minimum, select, traced, when
@@ -50,7 +51,7 @@ class Rows:
     def out_size(self) -> int:
         return self.results[-1].dtype.itemsize
 
-    @functools.cached_property
+    @cached_property
     def axes(self) -> list[tuple[int, ...]]:
         """(extent, stride in the input, in the result) of the other axes. Batches cut the first."""
         described = self.shape, self.strides, self.out_strides

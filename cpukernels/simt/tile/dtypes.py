@@ -1,6 +1,5 @@
 """Triton's types, and its rules for promoting them."""
 
-import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from cpukernels.runtime.cached import cached_property
 from cpukernels.simt.program import DType
 
 
@@ -30,13 +30,13 @@ class dtype:
     kind: str  # b, u, i, f, or p for a pointer
     primitive_bitwidth: int
 
-    @functools.cached_property
+    @cached_property
     def stored(self) -> DType:
         """What memory holds."""
         special = {"int1": np.bool_, "bfloat16": ml_dtypes.bfloat16}
         return np.dtype("int64" if self.kind == "p" else special.get(self.name, self.name))
 
-    @functools.cached_property
+    @cached_property
     def held(self) -> DType:
         """What a variable holds. A 16-bit float is a float32, rounded after every operation."""
         return np.dtype("float32") if self in (float16, bfloat16) else self.stored

@@ -1,6 +1,5 @@
 """The tile size and the blocks of `winograd`, with their workspace and cost."""
 
-import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -15,6 +14,7 @@ from cpukernels.ops.conv.winograd.nest import Buffer
 from cpukernels.ops.conv.winograd.scheme import Scheme
 from cpukernels.ops.matmul.strategy import even_block, odd_lines
 from cpukernels.ops.matmul.tile import Tile
+from cpukernels.runtime.cached import cached_property
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.workspace import ALIGNMENT, Workspace, ceil_div, round_up
 
@@ -38,12 +38,12 @@ class Cut:
     def k(self) -> int:
         return self.p.channels * self.p.slides[1].taps
 
-    @functools.cached_property
+    @cached_property
     def grid(self) -> tuple[int, ...]:
         """The tiles down and across a plane."""
         return tuple(ceil_div(s.outputs, s.dilation * self.scheme.m) for s in self.p.slides[2:])
 
-    @functools.cached_property
+    @cached_property
     def tiles(self) -> int:
         n, depth, height, width = self.p.slides
         return n.outputs * depth.outputs * height.dilation * width.dilation * math.prod(self.grid)
@@ -53,19 +53,19 @@ class Cut:
         extents = self.p.groups, self.p.filters, self.tiles
         return math.prod(map(ceil_div, extents, (self.sharing, self.nc, self.mc)))
 
-    @functools.cached_property
+    @cached_property
     def sharing(self) -> int:
         """The groups in a task: enough that it reads and writes a run of each pixel."""
         p = self.p
         fitting = _RUN_BYTES // (max(p.channels, p.filters) * p.size)
         return min(max(fitting, 1), p.groups) if self.nc == p.filters else 1
 
-    @functools.cached_property
+    @cached_property
     def block(self) -> int:
         """The filters that are multiplied before their outputs are written: such a run."""
         return round_up(min(_RUN_BYTES // self.p.size, self.sharing * self.nc), self.tile.nr)
 
-    @functools.cached_property
+    @cached_property
     def u_bytes(self) -> int:
         p = self.p
         return p.groups * round_up(p.filters, self.tile.nr) * self.scheme.n**2 * self.k * p.size
@@ -73,7 +73,7 @@ class Cut:
     def is_ready(self, tensor: Tensor) -> bool:
         return tensor.element == self.p.element and tensor.strides.c == tensor.size
 
-    @functools.cached_property
+    @cached_property
     def buffers(self) -> tuple[int, list[Buffer], int]:
         """The bytes of zeros; `v`, `sums` and the two stages; and the bytes of it all."""
         p, m, n = self.p, self.scheme.m, self.scheme.n
@@ -89,7 +89,7 @@ class Cut:
             offset += 0 if self.is_ready(tensor) else rows * columns * pixel
         return zeros, buffers, round_up(offset, ALIGNMENT)
 
-    @functools.cached_property
+    @cached_property
     def workspace(self) -> Workspace:
         panels = weights.panels_bytes(self.p, self.tile.nr)
         return Workspace(self.buffers[2], panels and panels + self.u_bytes)
