@@ -51,7 +51,8 @@ def product_case(
 
     name = f"{batch} of " * (batch > 0) + f"{m}x{n}x{k}" + f" {order}" * (order != "NN")
     items, info = max(batch, 1), np.dtype(dtype)
-    tolerance = 10 * float(np.finfo(info).resolution) if info.kind == "f" else 0
+    # A peer that sums all of k in one chain is off by about sqrt(k) roundings.
+    tolerance = max(10, k**0.5 / 2) * float(np.finfo(info).resolution) if info.kind == "f" else 0
     nbytes = items * (m * k + k * n + m * n) * info.itemsize
     limit: Any = "read" if m == 1 else "fma" if dtype == "float32" and m >= 1000 else None
     return Case(group, name, prepare, 2 * items * m * n * k, nbytes, tolerance, limit)

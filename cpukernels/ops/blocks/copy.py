@@ -6,6 +6,7 @@ from cpukernels.ops.blocks.matrix import Matrix, at, corner, flipped
 from cpukernels.runtime.compiled import interface
 from cpukernels.simd import (
     CACHE_LINE,
+    TARGET,
     Span,
     Vector,
     advance,
@@ -71,6 +72,16 @@ def _copy_rows(kinds: Conversion, rows: int, columns: int, source: Matrix, targe
         if whole < columns:
             live = columns - whole
             store(copy, whole, load(row, whole, live, lanes=kinds.lanes), live)
+
+
+@traced
+def _copy_band(kinds: Conversion, source: Matrix, target: Matrix) -> None:
+    """One vector of each row. A panel is too narrow to repay a loop along its rows."""
+    for i in range(_BAND):
+        if not TARGET.is_zen:  # where a second band would be too many streams
+            prefetch(at(source, i + _BAND, 0), 2)
+        x = load(at(source, i, 0, kinds.source), lanes=kinds.lanes)
+        store(at(target, i, 0, kinds.target), 0, x)
 
 
 @traced
@@ -155,7 +166,10 @@ def convert_block(
         while j < columns:
             height, breadth = minimum(rows - i, band), minimum(columns - j, width)
             panel = Matrix(at(target, i, j), target.row_stride, step)
-            if by_rows:
+            if by_rows and height == _BAND and breadth == nr and nr % kinds.lanes == 0:
+                for c in range(0, nr, kinds.lanes):
+                    _copy_band(kinds, corner(source, i, j + c), corner(panel, 0, c))
+            elif by_rows:
                 _copy_rows(kinds, height, breadth, corner(source, i, j), panel)
             elif alternate and breadth >= kinds.lanes:
                 _copy_alternate(kinds, height, breadth, corner(source, i, j), panel)

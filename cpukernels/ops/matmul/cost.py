@@ -11,7 +11,7 @@ from cpukernels.ops.matmul.sweep import DEPTH, multiply_sweep
 from cpukernels.ops.matmul.tile import Tile
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.workspace import ceil_div
-from cpukernels.simd import CACHE_LINE, native_lanes, size_of
+from cpukernels.simd import CACHE_LINE, TARGET, native_lanes, size_of
 from cpukernels.simd.pages import PAGE
 
 _FMA_LATENCY = 4
@@ -64,6 +64,8 @@ def _unpacked_slowdown(s: Strategy) -> float:
             slowdown *= 1.25
         else:  # most arrays start within a cache line, and so then does every load
             slowdown *= 1.04
+    if TARGET.is_zen and s.tile.distance and _defeats_prefetchers(s):
+        slowdown *= 2.5
     if p.m == 1 < s.tile.mr and not (s.pack_b or p.panel) and p.k * p.n * p.b.size > l1:
         slowdown *= 2.0  # a lone row leaves the tile nothing to do while B arrives
     if not s.pack_a and not p.a.has_contiguous_rows and s.kc * abs(p.a.column_stride) > l1:
@@ -95,9 +97,9 @@ def _fetch_cycles(p: Product, nbytes: int) -> float:
 
 def _defeats_prefetchers(s: Strategy) -> bool:
     """The hardware follows some 32 streams, and each distant row of B is one."""
-    if s.pack_b or s.product.panel or not isinstance(s.tile, Tile) or s.tile.distance:
+    if s.pack_b or s.product.panel or not isinstance(s.tile, Tile):
         return False
-    if s.reads_ahead:
+    if s.reads_ahead or (s.tile.distance and not TARGET.is_zen):
         return False
     p = s.product
     once = p.m == s.tile.mr or p.m <= s.tile.low.mr

@@ -9,9 +9,11 @@ from cpukernels.ops.matmul.strategy import Strategy
 from cpukernels.ops.matmul.streams import multiply_streams
 from cpukernels.ops.matmul.tile import multiply_tiles
 from cpukernels.runtime.machine import machine
-from cpukernels.simd import size_of
+from cpukernels.simd import TARGET, size_of
 
-_FEW_ROWS = 384  # with more, fetching B is too small a share of the time to repay smaller blocks
+# With more rows, fetching B is too small a share of the time to repay smaller blocks. On Zen, the
+# prefetches cost more than they hide.
+_FEW_ROWS = 0 if TARGET.is_zen else 384
 
 
 def packed(p: Product, settings: Settings) -> Schedule:

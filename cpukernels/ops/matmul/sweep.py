@@ -10,9 +10,9 @@ from typing import Any
 from cpukernels.ops.blocks.matrix import at, present
 from cpukernels.ops.matmul.block import Block, Lookahead, block_at, multiply_block
 from cpukernels.ops.matmul.tile import Tile, load_row, multiply_tile, row_starts, zeros
-from cpukernels.simd import ALL, address_of, fma, minimum, opaque, splat, store, traced
+from cpukernels.simd import ALL, TARGET, address_of, fma, minimum, opaque, splat, store, traced
 
-DEPTH = 16
+DEPTH = 8 if TARGET.is_zen else 16
 
 
 @traced
@@ -24,12 +24,12 @@ def _only_adds(block: Block) -> Any:
 
 
 @traced
-def _operands(tile: Tile, block: Block) -> tuple[Any, ...]:
+def _operands(tile: Tile, block: Block, m: int) -> tuple[Any, ...]:
     """A's values, each in all lanes, and where the rows of B and of C start."""
-    starts = row_starts(tile, block.a, tile.mr)
+    starts = row_starts(tile, block.a, m)
     factors = tuple(tuple(splat(x[p], tile.element) for x in starts) for p in range(DEPTH))
     rows = tuple(opaque(at(block.b, p, 0, tile.b_element)) for p in range(DEPTH))
-    return factors, rows, row_starts(tile, block.c, tile.mr)
+    return factors, rows, row_starts(tile, block.c, m)
 
 
 @traced
@@ -41,9 +41,11 @@ def _add_tile(tile: Tile, operands: Any, j: int, columns: int) -> None:
             tuple(fma(x, y, total) for y, total in zip(row, line, strict=True))
             for x, line in zip(column, sums, strict=True)
         )
-    for line, start in zip(sums, c, strict=True):
-        for i, old in enumerate(load_row(tile, start + j, columns)):
-            store(start + j, i * tile.lanes, line[i] + old, columns if tile.masked else ALL)
+    # All is loaded first, since a clamped tile has its last row twice.
+    olds = [load_row(tile, start + j, columns) for start in c]
+    for line, old, start in zip(sums, olds, c, strict=True):
+        for i, (x, y) in enumerate(zip(line, old, strict=True)):
+            store(start + j, i * tile.lanes, x + y, columns if tile.masked else ALL)
 
 
 @multiply_block.routine()
@@ -51,8 +53,8 @@ def multiply_sweep(tile: Tile, m: int, n: int, k: int, block: Block, ahead: Look
     """A's rows are contiguous. The first and last blocks of k take the usual strip."""
     for ir in range(0, m, tile.mr):
         part, rows = block_at(block, ir, 0), minimum(m - ir, tile.mr)
-        if rows == tile.mr and k == DEPTH and _only_adds(part):
-            operands, whole = _operands(tile, part), n & -tile.nr
+        if k == DEPTH and _only_adds(part):
+            operands, whole = _operands(tile, part, rows), n & -tile.nr
             for j in range(0, whole, tile.nr):
                 _add_tile(tile, operands, j, tile.nr)
             for j in range(whole, n, tile.lanes):

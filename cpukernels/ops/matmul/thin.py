@@ -16,6 +16,7 @@ from cpukernels.ops.matmul.sweep import DEPTH, multiply_sweep
 from cpukernels.ops.matmul.tile import Tile, multiply_tiles
 from cpukernels.runtime.machine import machine
 from cpukernels.simd import CACHE_LINE, TARGET, native_lanes, size_of
+from cpukernels.simd.pages import PAGE
 
 THIN = 64  # beyond this, packing the large operand is repaid
 
@@ -72,7 +73,10 @@ def thin_strategies(p: Product, settings: Settings) -> list[Strategy]:
 def _suits_a_sweep(p: Product, settings: Settings) -> bool:
     """Its first and last blocks of k are slow, and each block has a fixed cost."""
     large = p.k >= 8 * DEPTH and p.n >= 8 * native_lanes(p.element)
-    return 0 < p.m <= 4 and large and depth(p, settings, DEPTH) == DEPTH
+    # For over 4 rows a tall tile is leaner, but it reads more rows of B at once than Zen follows.
+    distant = p.k * p.n * p.b.size > machine().l2 and abs(p.b.row_stride) > PAGE // 4
+    most = 9 if TARGET.is_zen and distant else 4
+    return 0 < p.m <= most and large and depth(p, settings, DEPTH) == DEPTH
 
 
 def _task_columns(p: Product) -> int:
@@ -81,7 +85,8 @@ def _task_columns(p: Product) -> int:
 
 
 def _sweep(p: Product) -> Strategy:
-    tile, pack_a = Tile(p.element, p.b.element, p.m, 2), not p.a.has_contiguous_rows
+    mr, pack_a = even_block(p.m, 4), not p.a.has_contiguous_rows
+    tile = Tile(p.element, p.b.element, mr, 2, clamped=p.m % mr > 0)
     blocks, aligns = (THIN, DEPTH, _task_columns(p)), p.b.row_stride % TARGET.vector_bytes == 0
     return Strategy(
         p, multiply_sweep, tile, *blocks, pack_a, aligns_b=aligns and p.n >= 8 * tile.nr
