@@ -14,6 +14,8 @@ from cpukernels.simd.arithmetic import maximum, minimum, select
 from cpukernels.simd.convert import cast, iota, like, splat
 from cpukernels.simd.elements import ELEMENTS, native_lanes, size_of
 from cpukernels.simd.narrow import narrow, widen
+from cpukernels.simd.shuffle import halves
+from cpukernels.simd.target import TARGET
 from cpukernels.simd.tracing import (
     Span,
     Value,
@@ -24,6 +26,7 @@ from cpukernels.simd.tracing import (
     llvm_suffix,
     traced,
     value_of,
+    when,
 )
 from cpukernels.simd.types import BYTE_POINTER, VOID, SpanType, llvm_type
 
@@ -32,6 +35,7 @@ CACHE_LINE = 64  # bytes; Apple's are 128, which only makes some prefetches redu
 
 _STORED_AS = {"float16": "uint16", "bfloat16": "uint16", "bool": "uint8"}
 _INT32 = llvm_type("int32")
+_SLOW_MASKED_STORES = TARGET.is_zen and TARGET.isa == "avx2"  # a dozen cycles each
 
 
 @traced
@@ -124,16 +128,35 @@ def load(span: Span, index: int = 0, live: Any = ALL, fill: Any = 0, lanes: Any 
     return vector if type(fill) is int and fill == 0 else select(mask, vector, like(fill, vector))
 
 
+def _store_halves(span: Span, x: Value, count: Any) -> None:
+    """The first 4 to 7 words of an AVX2 register, by two stores that overlap."""
+    llvm = llvm_type("int32", 8)
+    words = emit.builder.bitcast(x.llvm, llvm)
+    picks = iota("int32", 8) + cast(count - 4, "int32")
+    last = call_llvm("llvm.x86.avx2.permd", llvm, words, picks.llvm)
+    for index, each in ((0, words), (count - 4, last)):
+        store(span, index, halves(value_of("int32", 8, each))[0])
+
+
 @traced
 def store(span: Span, index: int, x: Any, live: Any = ALL) -> None:
     """Write a vector or a scalar at `span + index`, converted to the span's element type."""
-    stored = _encode(x, span.element).llvm
-    pointer = _pointer(span, index, stored.type)
+    stored = _encode(x, span.element)
+    pointer = _pointer(span, index, stored.llvm.type)
     if live is ALL:
-        emit.builder.store(stored, pointer, align=1)
-    else:
-        name = f"llvm.masked.store.{llvm_suffix(stored.type)}.p0"
-        call_llvm(name, VOID, stored, pointer, _INT32(1), _mask(live, x.lanes).llvm)
+        emit.builder.store(stored.llvm, pointer, align=1)
+        return
+    size, is_count = size_of(span.element), isinstance(live, Value) and not live.lanes
+    needs_mask: Any = True
+    if _SLOW_MASKED_STORES and is_count and size >= 4 and size * x.lanes == TARGET.vector_bytes:
+        needs_mask = live < x.lanes // 2
+        with when(whole := live >= x.lanes):
+            store(span, index, x)
+        with when(~(whole | needs_mask)):
+            _store_halves(view(span + index, "int32"), stored, live * (size // 4))
+    with when(needs_mask):
+        name = f"llvm.masked.store.{llvm_suffix(stored.llvm.type)}.p0"
+        call_llvm(name, VOID, stored.llvm, pointer, _INT32(1), _mask(live, x.lanes).llvm)
 
 
 @traced

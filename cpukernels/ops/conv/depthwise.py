@@ -53,9 +53,9 @@ def _strategies(p: Convolution, settings: Settings) -> Iterator[Strategy]:
 
 def depthwise(p: Convolution, settings: Settings) -> Schedule:
     """A kernel that needs no patch if one suits, and else the cheaper use of the patch."""
-    mc, limit = settings.layout.get("conv", "mc"), settings.workspace_limit
+    limit = settings.workspace_limit
     if way := sliding if can_slide(p) else planes if has_plain_planes(p) else None:
-        schedule = way(p, mc)
+        schedule = way(p, settings)
         if limit is None or schedule.workspace.total(1) <= limit:
             return schedule
     return cheapest(_strategies(p, settings), settings)

@@ -5,9 +5,11 @@ is shifted by a tap straddles two cache lines and so costs double, but it serves
 tile that reads it. Masks leave out the padding at the sides; zeros stand in for a row of it.
 """
 
+import itertools
 from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
+from cpukernels.dispatch.settings import Settings
 from cpukernels.ops.blocks.matrix import Matrix, corner
 from cpukernels.ops.conv import weights
 from cpukernels.ops.conv.cost import overlapped, streaming_cycles
@@ -93,13 +95,13 @@ def _convolve_tile(
     low, high = (cast(minimum(maximum(edge - j, 0), reach), "int32") for edge in (before, after))
     places = (iota("int32", wide) + t for t in range(slider.taps))
     masks = [(place >= low) & (place < high) for place in places]
-    for r, start in enumerate(starts):
-        for t, mask in enumerate(masks):
-            x = load(start, j + t, mask, lanes=wide)
-            x = shuffle(x, x, range(0, wide, stride))
-            for i in range(tile.mr):
-                if 0 <= r - i * stride < slider.taps:
-                    totals[i] = fma(x, taps[(r - i * stride) * slider.taps + t], totals[i])
+    cells = itertools.product(range(slider.cells), range(slider.taps))
+    for r, t in sorted(cells, key=lambda cell: cell[slider.by_columns]):
+        x = load(starts[r], j + t, masks[t], lanes=wide)
+        x = shuffle(x, x, range(0, wide, stride))
+        for i in range(tile.mr):
+            if 0 <= r - i * stride < slider.taps:
+                totals[i] = fma(x, taps[(r - i * stride) * slider.taps + t], totals[i])
     return tuple((total,) for total in totals)
 
 
@@ -165,13 +167,15 @@ def convolve_planes(
     parallel(team, tasks, _task, (s, x, weight, bias, residual, out))
 
 
-def planes(p: Convolution, mc: int | None) -> Schedule:
-    """`mc` is the layout's, if it has one."""
+def planes(p: Convolution, settings: Settings) -> Schedule:
+    """16 registers hold only a column of taps, but other algorithms add them row by row."""
+    mc = settings.layout.get("conv", "mc")
+    by_columns = TARGET.registers < 32 and not settings.reproducible
     (items, depth, height, width), outputs = p.space, p.groups * p.filters
     mr, lanes = tile_length(height), native_lanes(p.element)
     lanes //= 2 if 2 * width <= lanes and TARGET.isa == "avx512" else 1  # fewer loads straddle
     tile = Tile(p.element, p.element, mr, 1, clamped=True, masked=True, width=lanes)
-    slider = Slider(tile, p.slides[3].taps, p.slides[3].stride)
+    slider = Slider(tile, p.slides[3].taps, p.slides[3].stride, by_columns)
     columns = even_block(width, min(ceil_div(mc or _TASK, mr), _WIDEST), lanes)
     rows = even_block(height, (mc or _TASK) // columns, mr)
     box = Index(1, 1, rows, columns, min(max(_TASK // (rows * columns), 1), outputs))

@@ -15,6 +15,7 @@ holds the address of each pixel of the strip, or of zeros where that is padding.
 from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
+from cpukernels.dispatch.settings import Settings
 from cpukernels.ops.blocks.matrix import Matrix, at, corner
 from cpukernels.ops.conv import weights
 from cpukernels.ops.conv.cost import overlapped, streaming_cycles
@@ -54,6 +55,7 @@ class Slider(NamedTuple):
     tile: Tile
     taps: int
     stride: int
+    by_columns: bool = False  # the order in which `planes.py` takes the taps
 
     @property
     def cells(self) -> int:
@@ -181,8 +183,9 @@ def slide_strips(
     parallel(team, tasks, _strip, (s, x, panels, bias, residual, out))
 
 
-def sliding(p: Convolution, mc: int | None) -> Schedule:
-    """`mc` is the layout's, if it has one."""
+def sliding(p: Convolution, settings: Settings) -> Schedule:
+    """The layout's `mc` bounds the pixels of a task."""
+    mc = settings.layout.get("conv", "mc")
     (_, _, height, width), lanes = p.slides, native_lanes(p.element)
     mr = tile_length(width.outputs)
     tile = Tile(p.element, p.element, mr, 1, clamped=True, masked=p.groups % lanes > 0)

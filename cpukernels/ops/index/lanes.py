@@ -11,11 +11,12 @@ from cpukernels.ops.index.combine import kinds_of
 from cpukernels.ops.index.indexed import Indexed
 from cpukernels.ops.index.naive import gather_cell, table_is_not_packed
 from cpukernels.ops.index.walk import Cells, Lookup, is_outside, visit_block
-from cpukernels.simd import Span, advance, cast, load, opaque, prefetch, size_of, traced
+from cpukernels.simd import TARGET, Span, advance, cast, load, opaque, prefetch, size_of, traced
 from cpukernels.simd.compress import any_true
 
 _LANES = 8
 _AHEAD = 256  # cells
+_PREFETCHES = not TARGET.is_zen  # where they add a third to the time
 
 
 def indices_are_contiguous(p: Indexed) -> str | None:
@@ -46,10 +47,11 @@ def gather_lanes(kinds: Kinds, rows: int, columns: int, cells: Cells, lookup: Lo
         while j < whole:
             if any_true(is_outside(cast(load(indices, j, lanes=_LANES), "int64"), lookup.length)):
                 break
-            if j < lookup.length:
-                prefetch(later + j)
-            prefetch(indices + (j + _AHEAD))
-            prefetch(target + (j + _AHEAD))
+            if _PREFETCHES:
+                if j < lookup.length:
+                    prefetch(later + j)
+                prefetch(indices + (j + _AHEAD))
+                prefetch(target + (j + _AHEAD))
             # Loading each index again is cheaper than taking it out of the vector.
             source, again = at(cells.table, i, j, kinds.table), opaque(indices + j)
             _copy_cells(source, cells.table.column_stride, again, lookup.step, target + j)

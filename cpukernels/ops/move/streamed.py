@@ -20,12 +20,14 @@ from cpukernels.ops.move.walk import move_block, side, walk
 from cpukernels.runtime.machine import machine
 from cpukernels.simd import (
     CACHE_LINE,
+    TARGET,
     Span,
     Vector,
     address_of,
     inline,
     load,
     minimum,
+    prefetch,
     stack,
     store,
     traced,
@@ -52,11 +54,19 @@ def _stream_row(stage: Span, target: Span) -> None:
         stream(target - back, offset, _line(stage - back, CACHE_LINE + offset))
 
 
+@traced
+def _prefetch_band(square: Square, source: Matrix) -> None:
+    """A band is more lines than Zen follows. Those of small items would evict one another."""
+    if TARGET.is_zen and square.size >= 4:
+        for j in range(_BAND // square.size):
+            prefetch(at(source, 0, j) + 3 * CACHE_LINE, 2)
+
+
 @inline
 def _transpose(square: Square, rows: int, columns: int, source: Matrix, to: Matrix) -> None:
     """Cover a small block."""
-    for row in range(0, rows, square.side):
-        for column in range(0, columns, square.side):
+    for column in range(0, columns, square.side):
+        for row in range(0, rows, square.side):
             i, j = minimum(row, rows - square.side), minimum(column, columns - square.side)
             transpose_square(square, corner(source, i, j), corner(to, i, j))
 
@@ -66,7 +76,8 @@ def stream_block(
     square: Square, rows: int, columns: int, source: Matrix, target: Matrix, _: int, carried: Span
 ) -> None:
     """`carried` has a line for each row."""
-    line, band, height = CACHE_LINE // square.size, _BAND // square.size, square.side
+    line, band = CACHE_LINE // square.size, _BAND // square.size
+    height = square.band if rows >= square.band else square.side
     end = columns - (columns - line) % band
     stage = stack("uint8", _STAGE_BYTES)
     fresh = Matrix(stage + CACHE_LINE, _STAGE, square.size)
@@ -79,6 +90,7 @@ def stream_block(
     for j in range(line, end, band):
         for row in range(0, rows, height):
             i = minimum(row, rows - height)
+            _prefetch_band(square, corner(source, i, j))
             _transpose(square, height, band, corner(source, i, j), fresh)
             for r in range(height):
                 kept, staged = carried + (row + r) * CACHE_LINE, stage + r * _STAGE
@@ -106,7 +118,7 @@ def streamed(p: Copy, _: Settings) -> Schedule:
     large = p.bytes > max(machine().l3 // 4, 4 * machine().l2)
     pays = large and min(rows.extent, columns.extent) * p.size >= _WORTHWHILE
     cycles = (1.5 if pays else 4) * CYCLES_PER_BYTE * p.size + 2 / square.side
-    carried = (down.step + square.side) * CACHE_LINE
+    carried = (down.step + square.band) * CACHE_LINE
     schedule = walk(stream_block, square, p.size, outer, down, across, cycles, carried)
     schedule.layout = {"square": square.side, **schedule.layout}
     return schedule
