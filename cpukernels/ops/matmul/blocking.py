@@ -48,7 +48,7 @@ def depth(p: Product, settings: Settings, automatic: int) -> int:
 
 
 def cache_blocks(
-    p: Product, settings: Settings, tile: Tile, *, reads_ahead: bool = False
+    p: Product, settings: Settings, tile: Tile, *, reads_ahead: bool = False, packs_a: bool = False
 ) -> tuple[int, int, int]:
     """`mc`, `kc` and `nc`.
 
@@ -67,6 +67,6 @@ def cache_blocks(
     kc = depth(p, settings, min(caches.l1 * 3 // 8 // (tile.mr * size), longest))
     row_bytes = max(min(kc, p.k), 1) * size
     nc = max(b_bytes // (row_bytes * tile.nr * (1 + reads_ahead)), 1) * tile.nr
-    roomy = caches.l3 >= caches.cores * (4 << 20) and is_ready(p.a, p.element)
+    roomy = caches.l3 >= caches.cores * (4 << 20) and is_ready(p.a, p.element) and not packs_a
     mc = min((4 << 20 if roomy else 2 << 20) // row_bytes, 2048)
     return layout.get("matmul", "mc", mc), kc, layout.get("matmul", "nc", nc)

@@ -60,7 +60,7 @@ def _unpacked_slowdown(s: Strategy) -> float:
         )
         if reused > machine().l2 // 2:
             slowdown *= 2.0
-        elif reused > l1:
+        elif reused > l1 and not TARGET.is_zen:
             slowdown *= 1.25
         else:  # most arrays start within a cache line, and so then does every load
             slowdown *= 1.04

@@ -10,6 +10,7 @@ from cpukernels.ops.matmul.streams import multiply_streams
 from cpukernels.ops.matmul.tile import multiply_tiles
 from cpukernels.runtime.machine import machine
 from cpukernels.simd import TARGET, size_of
+from cpukernels.simd.pages import PAGE
 
 # With more rows, fetching B is too small a share of the time to repay smaller blocks. On Zen, the
 # prefetches cost more than they hide.
@@ -25,11 +26,13 @@ def packed(p: Product, settings: Settings) -> Schedule:
 
 def pack_blocks(p: Product, settings: Settings) -> Strategy:
     """A's rows are read in place if they are contiguous: each sliver is only `mr` streams."""
-    pack_a = settings.layout.get("matmul", "pack_a", not p.a.has_contiguous_rows)
+    # Rows that lie whole pages apart share their sets of L1. On Zen, a wide B repays the copy.
+    collide = TARGET.is_zen and p.n >= 1024 and p.a.row_stride % PAGE == 0
+    pack_a = settings.layout.get("matmul", "pack_a", collide or not p.a.has_contiguous_rows)
     pack_b = settings.layout.get("matmul", "pack_b", True) or not p.b.has_contiguous_rows
     tile = tile_for(p, settings, p.element if pack_b else p.b.element)
     reads_ahead = p.m <= _FEW_ROWS and p.items * p.k * p.n * p.b.size > machine().l2
-    blocks = cache_blocks(p, settings, tile, reads_ahead=reads_ahead)
+    blocks = cache_blocks(p, settings, tile, reads_ahead=reads_ahead, packs_a=collide)
     return Strategy(p, multiply_tiles, tile, *blocks, pack_a, pack_b, reads_ahead)
 
 
