@@ -143,18 +143,20 @@ def _tails(x, out, lanes, i):
     live = i - 1
     start = 64 - simd.minimum(simd.maximum(live, 0), lanes)
     simd.prefetch(x + 64)
-    store(out, 128 * i, load(simd.opaque(x), start, live, fill=1, lanes=lanes))
-    store(out, 128 * i + 64, load(x, lanes=lanes), simd.first(live, lanes))
+    store(out, 192 * i, load(simd.opaque(x), start, live, fill=1, lanes=lanes))
+    store(out, 192 * i + 64, load(x, lanes=lanes), simd.first(live, lanes))
+    store(out, 192 * i + 128, load(x, lanes=lanes), live)
 
 
 @each([*NUMBERS, "float16", "bfloat16", "bool"])
 def test_dead_lanes_touch_no_memory(element):
     x = guarded(random_values(64, element))
     for lanes, got in run(_tails, x, count=67):
-        for i, (loaded, stored) in enumerate(got[: 128 * 67].reshape(67, 2, 64)):
+        for i, (loaded, *stored) in enumerate(got[: 192 * 67].reshape(67, 3, 64)):
             live = min(max(i - 1, 0), lanes)
             assert loaded[:lanes].tolist() == [*x[64 - live :].tolist(), *[1] * (lanes - live)]
-            assert stored.tolist() == [*x[:live].tolist(), *[0] * (64 - live)]
+            for each in stored:  # by a mask, and by a count
+                assert each.tolist() == [*x[:live].tolist(), *[0] * (64 - live)]
 
 
 @traced

@@ -53,7 +53,7 @@ def multiply_sweep(tile: Tile, m: int, n: int, k: int, block: Block, ahead: Look
     """A's rows are contiguous. The first and last blocks of k take the usual strip."""
     for ir in range(0, m, tile.mr):
         part, rows = block_at(block, ir, 0), minimum(m - ir, tile.mr)
-        if k == DEPTH and _only_adds(part):
+        if (tile.clamped or rows == tile.mr) and k == DEPTH and _only_adds(part):
             operands, whole = _operands(tile, part, rows), n & -tile.nr
             for j in range(0, whole, tile.nr):
                 _add_tile(tile, operands, j, tile.nr)

@@ -116,6 +116,15 @@ def test_sweeps_over_a_few_rows(m, dtype):
         assert results[0].tobytes() == results[1].tobytes()
 
 
+@pytest.mark.parametrize("m", range(5, 11))
+def test_several_rows_by_a_matrix_beyond_l2(m):
+    """Zen sweeps these with a tile whose last rows may be missing."""
+    k = ck.machine().l2 // 4000 + 130
+    a, b = random_values((m, k), "f4"), random_values((k, 1003), "f4", 1)
+    out = ARRANGEMENTS["before a guard page"](np.empty((m, 1003), "f4"))
+    assert_within(ck.matmul(a, b, out=out, algo="skinny"), *product_and_bound(a, b, b.dtype))
+
+
 @pytest.mark.parametrize("counts", [(1, 0, 0), (1, 3, 0, 2), (7, 4, 5, 1)])
 def test_a_sweep_serves_groups_of_any_height(counts):
     x = random_values((sum(counts), 160), "f4")
