@@ -18,10 +18,12 @@ from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
 from numba.core.typing.templates import signature
 
+from cpukernels.simd.target import TARGET
 from cpukernels.simd.tracing import DRY_RUN, Callee, emit, from_numba, to_numba
 from cpukernels.simd.types import BYTE_POINTER, VOID, SpanType
 
 COMPILER_LOCK = global_compiler_lock
+_STACK_ALIGNMENT = 16  # bytes, by the calling conventions
 
 # Who calls a compiled function: other compiled code, the launcher (see `_add_launch_entry`), C,
 # or Python, which either keeps the GIL or lets go of it.
@@ -34,6 +36,15 @@ class _KernelLibrary(JITCodeLibrary):
     def add_linking_library(self, library: Any) -> None:
         if library is not rtsys.library:
             super().add_linking_library(library)
+
+    def add_ir_module(self, module: Any) -> None:
+        """Align each frame for vectors. LLVM spills them unaligned, and a spill that straddles two
+        pages, as it does at some depths of the stack, can double a kernel's time."""
+        for function in module.functions:
+            if TARGET.vector_bytes > _STACK_ALIGNMENT and not function.is_declaration:
+                function.attributes.add("uwtable")  # llvmlite omits an alignment that stands alone
+                function.attributes.alignstack = TARGET.vector_bytes
+        super().add_ir_module(module)
 
     def _optimize_functions(self, module: Any) -> None:
         pass

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 import cpukernels as ck
@@ -5,6 +7,7 @@ from cpukernels.bench.assembly import inner_loops, loops_of
 from cpukernels.bench.calls import make_call
 from cpukernels.bench.sweep import shipped_layouts
 from cpukernels.dispatch.layouts import load_layout, shipped_folder
+from cpukernels.ops.matmul.tile import Tile, multiply_tiles
 from cpukernels.simd import TARGET
 from tests.support.checks import run_python
 
@@ -58,6 +61,14 @@ def assert_no_spill(layout, *call, **keywords):
     assert loop.is_tile
     assert (loop.vector_bytes, loop.spills) == (TARGET.vector_bytes, {})
     return loop
+
+
+@pytest.mark.skipif(TARGET.vector_bytes == 16, reason="every frame is aligned to 16 bytes")
+def test_spills_are_aligned():
+    too_large = Tile("float32", "float32", mr=10, vectors=4)
+    listing = multiply_tiles.specialise(too_large).assembly()
+    moves = re.findall(rf"vmov([au])\w+\t.*# {TARGET.vector_bytes}-byte Spill", listing)
+    assert set(moves) == {"a"}
 
 
 def layouts_for_this_cpu():
