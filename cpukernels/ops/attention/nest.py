@@ -41,10 +41,12 @@ def _seen_by(nest: Nest, length: int, first: Panel, last: Panel, start: int, end
 
 
 @traced
-def _sight(nest: Nest, workspace: Span, panel: Panel, own: int, count: int, mask: Matrix) -> Sight:
+def _sight(
+    nest: Nest, workspace: Span, panel: Panel, own: int, count: int, mask: Matrix, masks: bool
+) -> Sight:
     """`own` is the first query's position, counted from the step's first key."""
     earliest, latest = maximum(own - nest.left, -_FAR), minimum(own + nest.right, _FAR)
-    partial = (nest.copy_mask != 0) | (earliest + panel.queries > 1) | (latest < count - 1)
+    partial = masks | (earliest + panel.queries > 1) | (latest < count - 1)
     positions = workspace + nest.positions
     return Sight(cast(partial, "int64"), positions, earliest, latest, mask, nest.hiding)
 
@@ -90,12 +92,12 @@ def _task(index: int, workspace: Span, nest: Nest, call: Call) -> None:
         for slot in range(slots):
             panel = panel_at(nest, kv_head, first, slot, workspace)
             low, high = _seen_by(nest, length, panel, panel, start, end)
-            entries = matrix_in(workspace, nest.mask)
+            entries, masks = matrix_in(workspace, nest.mask), False
             if nest.copy_mask and low < high:
-                entries, low, high = fetch_mask(nest, panel, mask, low, high, entries)
+                entries, low, high, masks = fetch_mask(nest, panel, mask, low, high, entries)
             if low < high:
                 own = length - nest.queries + panel.query - low
-                sight = _sight(nest, workspace, panel, own, high - low, entries)
+                sight = _sight(nest, workspace, panel, own, high - low, entries, masks)
                 attend(panel.attend, _step(nest, workspace, panel, low - start, high - low, sight))
         start = end
 

@@ -117,8 +117,11 @@ def _hidden_from_all(element: Any, mask: Matrix, rows: int, j: int, hiding: floa
 @inline
 def fetch_mask(
     nest: Nest, panel: Panel, mask: Heads, start: int, end: int, own: Matrix
-) -> tuple[Matrix, int, int]:
-    """The panel's part of the mask, without the keys at either end that it hides altogether."""
+) -> tuple[Matrix, int, int, bool]:
+    """The panel's part of the mask, without the keys at either end that it hides altogether.
+
+    Last comes whether the rest may change a score. Of a mask for padding, it does not.
+    """
     same_heads = panel.heads == 1 or mask.head_stride == 0
     if same_heads and (panel.queries == 1 or mask.first.row_stride == 0):  # as for padding
         panel, own = _first_row(panel), Matrix(own.data, 0, nest.size)
@@ -128,4 +131,7 @@ def fetch_mask(
         high -= 1
     while low < high and _hidden_from_all(nest.element, own, rows, low, nest.hiding):
         low += 1
-    return corner(own, 0, low), start + low, start + high
+    neutral, j = 1.0 if nest.hiding == 0 else 0.0, low
+    while rows == 1 and j < high and at(own, 0, j, nest.element)[0] == neutral:
+        j += 1
+    return corner(own, 0, low), start + low, start + high, j < high

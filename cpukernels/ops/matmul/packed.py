@@ -15,6 +15,7 @@ from cpukernels.simd.pages import PAGE
 # With more rows, fetching B is too small a share of the time to repay smaller blocks. On Zen, the
 # prefetches cost more than they hide.
 _FEW_ROWS = 0 if TARGET.is_zen else 384
+_MANY_ROWS = 384  # beyond which a packed weight is best blocked like any other B, on Zen
 
 
 def packed(p: Product, settings: Settings) -> Schedule:
@@ -49,6 +50,9 @@ def prepacked(p: Product, settings: Settings) -> list[Strategy]:
     if 0 < p.m <= 2 and not settings.reproducible:  # only memory counts: read a panel to its end
         stream, kc = tile._replace(mr=p.m, clamped=True), depth(p, settings, 8192)
         return [plain._replace(routine=multiply_streams, tile=stream, kc=kc, reads_ahead=False)]
+    if TARGET.is_zen and p.m > _MANY_ROWS:
+        blocks = cache_blocks(p, settings, tile, packs_a=pack_a)
+        return [Strategy(p, multiply_tiles, tile, *blocks, pack_a)]
     if p.m > 2 * tile.mr:
         return [plain]
     return [plain._replace(tile=each, reads_ahead=False) for each in streaming_tiles(p, settings)]

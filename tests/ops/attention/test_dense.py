@@ -182,6 +182,16 @@ def test_no_finite_number_stands_in_for_minus_infinity(algo):
     assert ck.attention(q, 0 * k, v, mask=lowest, algo=algo) == 2
 
 
+@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.parametrize("entry", [0, 1, -np.inf])
+def test_a_mask_for_padding_with_one_other_entry(queries, entry):
+    for place in (3, 100, 279):
+        bias = np.where((np.arange(300) >= 3) & (np.arange(300) < 280), 0, -np.inf).astype("f4")
+        bias[place] = entry
+        for mask in (bias, bias == 0):
+            check_attention(*inputs(2, 1, queries, 300), mask=mask)
+
+
 @each_algorithm
 def test_a_weight_below_two_to_the_minus_100_becomes_zero(algo):
     k = np.float32([[0], [-99], [-101]]) * np.float32(np.log(2))
