@@ -18,6 +18,7 @@ from cpukernels.simd.memory import (
     opaque,
     prefetch,
     span_at,
+    settled,
     stack,
     store,
     view,

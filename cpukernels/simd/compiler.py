@@ -52,6 +52,9 @@ class _KernelLibrary(JITCodeLibrary):
     def _optimize_final_module(self) -> None:
         passes, builder = self._codegen._module_pass_manager()
         passes.run(self._final_module, builder)
+        # Generating code rewrites a module. So that `assembly` lists the very code that runs, both
+        # start from a clone of this one.
+        self._shared_module, self._final_module = self._final_module, self._final_module.clone()
 
 
 class _HelperLibrary(_KernelLibrary):

@@ -74,6 +74,20 @@ def opaque(span: Span) -> Span:
 
 
 @traced
+def settled(vectors: tuple[Vector, ...]) -> tuple[Vector, ...]:
+    """The same vectors, computed before any later load.
+
+    Short of address registers on AVX-512, LLVM does the loads of several steps at once and spills
+    them. It moves none across an empty piece of assembly that has side effects.
+    """
+    if TARGET.isa == "avx512" and vectors[0].lanes == native_lanes(vectors[0].element):
+        operands = [each.llvm for each in vectors[-8:]]  # more might not fit the registers
+        sink = ir.FunctionType(ir.VoidType(), [each.type for each in operands])
+        emit.builder.asm(sink, "", ",".join("v" * len(operands)), operands, side_effect=True)
+    return vectors
+
+
+@traced
 def stack(element: str, count: int) -> Span:
     """Room for a compile-time number of elements, aligned and unset, until the function returns."""
     room = cgutils.alloca_once(emit.builder, BYTE_POINTER.pointee, count * size_of(element))

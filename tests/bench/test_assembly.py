@@ -1,14 +1,18 @@
 import re
 
 import pytest
+from llvmlite import binding
 
 import cpukernels as ck
 from cpukernels.bench.assembly import inner_loops, loops_of
 from cpukernels.bench.calls import make_call
 from cpukernels.bench.sweep import shipped_layouts
 from cpukernels.dispatch.layouts import load_layout, shipped_folder
+from cpukernels.ops.matmul.block import Block, Lookahead
 from cpukernels.ops.matmul.tile import Tile, multiply_tiles
+from cpukernels.runtime.compiled import Static, _numba_type
 from cpukernels.simd import TARGET
+from cpukernels.simd.compiler import COMPILER_LOCK, MachineCode
 from tests.support.checks import run_python
 
 X86 = """
@@ -71,6 +75,21 @@ def test_spills_are_aligned():
     assert set(moves) == {"a"}
 
 
+def test_the_listing_is_of_the_code_that_runs():
+    def instructions(object_file):
+        sections = binding.ObjectFileRef.from_data(object_file).sections()
+        return b"".join(each.data() for each in sections if each.is_text())
+
+    signature = Static(Tile("float32", "float32", 4, 2)), int, int, int, Block, Lookahead
+    with COMPILER_LOCK:
+        code = MachineCode.compile(
+            multiply_tiles.function, [*map(_numba_type, signature)], "kernel"
+        )
+        (_, _, (running, kept)), *_ = code.dump()
+        listed = code.library.codegen._tm.emit_object(binding.parse_bitcode(kept).clone())
+    assert instructions(listed) == instructions(running) != b""
+
+
 def layouts_for_this_cpu():
     paths = shipped_layouts().values()
     return [x for x in paths if x.parent != shipped_folder() or x.stem == TARGET.isa]
@@ -98,6 +117,9 @@ def test_each_recipe_leaves_registers_for_its_operands(isa):
     [
         ("matmul", "96x256x64", "packed"),
         ("matmul", "96x8x64", "packed"),
+        ("matmul", "8x3072x768", "skinny"),
+        ("matmul", "16x3072x768", "skinny"),
+        ("matmul", "64x64x64", "direct"),
         ("conv2d", "1x16x16x16x64x3", "implicit"),
         ("conv2d", "1x16x16x16x64x3", "direct"),
         ("attention", "1x1x128x64", "flash"),

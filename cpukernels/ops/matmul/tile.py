@@ -33,6 +33,7 @@ from cpukernels.simd import (
     opaque,
     prefetch,
     select,
+    settled,
     size_of,
     splat,
     store,
@@ -122,7 +123,7 @@ def add_outer_product(sums: Sums, starts: tuple[Span, ...], offset: int, row: An
 
     def add_row(start: Span, line: tuple[Vector, ...]) -> tuple[Vector, ...]:
         x = like(advance(start, offset)[0], row[0])
-        return tuple(fma(x, y, total) for y, total in zip(row, line, strict=True))
+        return settled(tuple(fma(x, y, total) for y, total in zip(row, line, strict=True)))
 
     return tuple(map(add_row, starts, sums))
 
