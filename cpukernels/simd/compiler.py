@@ -33,6 +33,8 @@ Caller = Literal["kernel", "launcher", "C", "Python", "Python without the GIL"]
 class _KernelLibrary(JITCodeLibrary):
     """One run of the optimiser, without the passes for reference counts: kernels have none."""
 
+    _final_module: Any
+
     def add_linking_library(self, library: Any) -> None:
         if library is not rtsys.library:
             super().add_linking_library(library)
