@@ -7,6 +7,7 @@ go to `sliding.py` and `planes.py`, which are unrolled for their size and copy n
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from cpukernels.dispatch.algorithm import Schedule
@@ -58,4 +59,6 @@ def depthwise(p: Convolution, settings: Settings) -> Schedule:
         schedule = way(p, settings)
         if limit is None or schedule.workspace.total(1) <= limit:
             return schedule
-    return cheapest(_strategies(p, settings), settings)
+    schedule = cheapest(_strategies(p, settings), settings)
+    # `direct` may run the same tile for all but the same cost. A tie goes to the smaller patch.
+    return replace(schedule, cost=0.99 * schedule.cost)
