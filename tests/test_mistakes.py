@@ -53,7 +53,7 @@ def test_planning_with_several_mistakes(name, data):
         st.sets(st.sampled_from([*parameters(name)]), min_size=1, max_size=3).map(sorted)
     ):
         choices = mistakes_for(wrong.get(key))
-        wrong[key] = choices[data.draw(st.integers(0, len(choices) - 1), key)]
+        wrong[key] = choices[data.draw(st.integers(0, len(choices) - 1), label=key)]
     attempt(name, wrong, ck.explain)
 
 
