@@ -117,7 +117,6 @@ def test_each_recipe_leaves_registers_for_its_operands(isa):
     [
         ("matmul", "96x256x64", "packed"),
         ("matmul", "96x8x64", "packed"),
-        ("matmul", "8x3072x768", "skinny"),
         ("matmul", "16x3072x768", "skinny"),
         ("matmul", "64x64x64", "direct"),
         ("conv2d", "1x16x16x16x64x3", "implicit"),
@@ -127,6 +126,19 @@ def test_each_recipe_leaves_registers_for_its_operands(isa):
 )
 def test_the_recipe_spills_in_no_family(op, shape, algo, dtype):
     assert_no_spill(None, op, shape, dtype, algo=algo)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("rows", [4, 8])
+def test_a_few_rows_keep_their_sums_in_registers(rows, dtype):
+    """Only a sweep may reload, and only A's values. Zen sweeps 8 rows, and other CPUs do not."""
+    with ck.config(threads=1):
+        call = make_call("matmul", f"{rows}x3072x768", dtype, keywords={"algo": "skinny"})
+        loop, sweeps = loops_of(call)[0], call.plan().layout["kernel"] == "sweep"
+    assert loop.vector_bytes == TARGET.vector_bytes
+    assert loop.is_tile != sweeps
+    assert loop.spills.keys() <= ({"constants"} if sweeps else set())
 
 
 @pytest.mark.thorough

@@ -2,7 +2,8 @@
 
 The hardware prefetches each row of B as a stream of its own, and keeps the most lines in flight
 if all streams advance evenly, with few instructions between the loads. So this tile is narrow,
-takes `DEPTH` rows of B in straight-line code, and does nothing but add to C.
+takes `DEPTH` rows of B in straight-line code, and does nothing but add to C. Its sums stay in
+registers. A's values may outnumber the rest, and are then read from the stack.
 """
 
 from typing import Any
