@@ -13,7 +13,7 @@ from cpukernels.bench.report import Sheet
 from cpukernels.bench.selection import label
 from cpukernels.bench.study import Study
 from cpukernels.bench.sweep import Sweep
-from cpukernels.runtime.disk_cache import write_atomically
+from cpukernels.runtime.files import write_atomically
 
 _WIDTH, _HEIGHT = 900, 540
 _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 880, 15, 490  # of the plotted area

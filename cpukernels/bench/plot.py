@@ -15,7 +15,7 @@ from cpukernels.bench.limits import Limits
 from cpukernels.bench.selection import label
 from cpukernels.bench.study import Study
 from cpukernels.bench.sweep import Sweep
-from cpukernels.runtime.disk_cache import write_atomically
+from cpukernels.runtime.files import write_atomically
 
 Panel = tuple[float, Callable[[Any], None]]  # its height in inches, and what draws it on a figure
 

@@ -33,7 +33,7 @@ from cpukernels.cli._options import (
     number,
 )
 from cpukernels.dispatch.settings import config, get_num_threads
-from cpukernels.runtime.disk_cache import write_atomically
+from cpukernels.runtime.files import write_atomically
 
 _WIDE = 130  # columns that the table needs to give each figure its own
 

@@ -18,7 +18,7 @@ from cpukernels.cli._options import add_call, call_of, literal, new_file, number
 from cpukernels.dispatch.algorithm import Plan
 from cpukernels.dispatch.layouts import layout_text
 from cpukernels.dispatch.settings import config
-from cpukernels.runtime.disk_cache import write_atomically
+from cpukernels.runtime.files import write_atomically
 
 _SHADES = "\N{LIGHT SHADE}\N{MEDIUM SHADE}\N{DARK SHADE}\N{FULL BLOCK}"
 _COLOURS = ("red", "dark_orange", "yellow", "green")

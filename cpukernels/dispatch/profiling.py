@@ -8,11 +8,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from cpukernels.dispatch.settings import Settings, changed_settings, current_settings
 from cpukernels.dispatch.signature import signature_of
+from cpukernels.runtime.files import write_atomically
 
 TRACE_FORMAT = {"format": "cpukernels.trace", "version": 1}
 
@@ -73,7 +73,7 @@ class Profile:
             for call in self.calls
         ]
         trace = {"traceEvents": events, "otherData": TRACE_FORMAT}
-        Path(path).write_text(json.dumps(trace), encoding="utf-8")
+        write_atomically(path, json.dumps(trace).encode())
 
 
 @contextmanager

@@ -18,7 +18,7 @@ import platformdirs
 
 from cpukernels.dispatch.layouts import Layout, layout_text, load_layout
 from cpukernels.dispatch.signature import Signature
-from cpukernels.runtime.disk_cache import write_atomically
+from cpukernels.runtime.files import write_atomically
 from cpukernels.runtime.machine import machine
 
 Key = dict[str, Any]
@@ -70,6 +70,7 @@ class Store:
     def keep(self, key: Key, tuning: Tuning, timings: Mapping[str, Any]) -> Path:
         """Write a tuning, with what was measured for those who read the file."""
         name, tuned = file_name(key), {"algo": tuning.algo, **timings, "key": key}
+        self.folder.mkdir(parents=True, exist_ok=True)
         write_atomically(self.folder / name, layout_text(tuning.layout, tuned).encode())
         self._read[name] = tuning
         self._unread.discard(name)

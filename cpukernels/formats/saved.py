@@ -14,8 +14,6 @@ for a file that they would misread.
 import functools
 import json
 import os
-import stat
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -27,6 +25,7 @@ from cpukernels.formats.files import Contents, extra, fault
 from cpukernels.formats.quantized import Quantized
 from cpukernels.formats.safetensors_file import DTYPES
 from cpukernels.runtime.arrays import Array, intake
+from cpukernels.runtime.files import replacing
 
 VERSION = 1
 _KEY = "cpukernels"
@@ -97,18 +96,11 @@ def _write(path: Path, tensors: dict[str, Array], metadata: dict[str, str]) -> N
         )
         for name, x in tensors.items()
     }
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:
-        draft = Path(folder, path.name)
-        draft.touch()  # to learn the permissions that a new file gets
-        mode = stat.S_IMODE((path if path.exists() else draft).stat().st_mode)
+    with replacing(path) as draft:
         try:
             safetensors.serialize_file(specs, draft, metadata)
         except safetensors.SafetensorError as error:
             raise OSError(f"save_weights: cannot write {path}: {error}") from None
-        with draft.open("r+b") as file:
-            os.fsync(file.fileno())
-        draft.chmod(mode)
-        draft.replace(path)
 
 
 @public
@@ -154,4 +146,4 @@ def save_weights(
         raise FileNotFoundError(f"save_weights: {file}: its folder does not exist")
     tensors, entries = _flatten(weights)
     manifest = json.dumps({"version": VERSION, "quantized": entries})
-    _write(file.resolve(), tensors, {**notes, _KEY: manifest})
+    _write(file, tensors, {**notes, _KEY: manifest})

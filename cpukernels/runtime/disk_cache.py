@@ -11,7 +11,6 @@ import marshal
 import os
 import re
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -22,6 +21,7 @@ import llvmlite
 import numba
 import platformdirs
 
+from cpukernels.runtime.files import write_atomically
 from cpukernels.simd import TARGET
 
 _STARTED = time.time()
@@ -91,13 +91,5 @@ class Entry:
         if self._source is not None:
             body = marshal.dumps(dumped)
             with suppress(OSError):
+                self._path.parent.mkdir(parents=True, exist_ok=True)
                 write_atomically(self._path, hashlib.sha256(self._source + body).digest() + body)
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    """Readers see the old file or the new one, even if this process is killed."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:
-        draft = Path(folder, path.name)
-        draft.write_bytes(content)
-        draft.replace(path)

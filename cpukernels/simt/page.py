@@ -4,8 +4,8 @@ import html
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 
+from cpukernels.runtime.files import write_atomically
 from cpukernels.simt import listing
 from cpukernels.simt.cost import traffic_of
 from cpukernels.simt.patterns import BANKS, SECTOR, WORD, Request
@@ -175,4 +175,4 @@ def save(path: str | os.PathLike[str], name: str, reports: Mapping[str, Report])
     )
     body = _tag("body", *parts, style="margin: 1.5em; font-family: system-ui, sans-serif")
     text = f"{head}{_tag('title', name)}{body}</html>\n"
-    Path(path).write_text(text, "utf-8", "xmlcharrefreplace")
+    write_atomically(path, text.encode(errors="xmlcharrefreplace"))

@@ -3,11 +3,11 @@
 import html
 import os
 from collections import Counter, defaultdict
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from cpukernels.runtime.files import write_atomically
 from cpukernels.simt.lanes import Group, count_runs
 from cpukernels.simt.memory import Access
 from cpukernels.simt.observer import Observer
@@ -68,7 +68,8 @@ class TileReport(Report):
         return f"<pre>{html.escape(str(self))}</pre>"
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
-        Path(path).write_text(f'<!doctype html><meta charset="utf-8">{self._repr_html_()}', "utf-8")
+        text = f'<!doctype html><meta charset="utf-8">{self._repr_html_()}'
+        write_atomically(path, text.encode())
 
     @property
     def advice(self) -> list[Any]:
