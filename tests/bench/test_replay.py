@@ -9,7 +9,7 @@ from cpukernels.bench.replay import read_trace
 from cpukernels.dispatch.explaining import plan_and_key
 from tests.support.strategies import random_values
 
-SAMPLE = Path(__file__).parents[1] / "dispatch/samples/trace-v1.json"
+SAMPLE = Path(__file__).parents[1] / "stored/v1/trace.json"
 A = random_values((64, 64), np.float32)
 
 

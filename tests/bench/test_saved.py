@@ -9,7 +9,7 @@ from cpukernels.bench.saved import Figures, load
 from cpukernels.bench.timing import Timing
 
 # Every later release must open this file as it is.
-SAMPLE = Path(__file__).with_name("saved-version-1.json")
+SAMPLE = Path(__file__).parents[1] / "stored/v1/bench.json"
 TEXT = SAMPLE.read_text()
 
 

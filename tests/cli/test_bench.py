@@ -11,7 +11,7 @@ from cpukernels.bench.limits import fma_probe, read_probe
 from tests.support.lab import command, fix_times, hide_peers
 
 ADD = "bench add --shape 64x256 --threads 1"
-SAMPLE = Path(__file__).parents[1] / "bench" / "saved-version-1.json"
+SAMPLE = Path(__file__).parents[1] / "stored/v1/bench.json"
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from cpukernels.simd import TARGET
 from tests.support.clocks import fake_race
 from tests.support.lab import command
 
-TRACE = Path(__file__).parents[1] / "dispatch/samples/trace-v1.json"
+TRACE = Path(__file__).parents[1] / "stored/v1/trace.json"
 PRODUCT = "matmul --shape 96x256x160 --algo packed --threads 1"
 
 

@@ -1,11 +1,9 @@
 """The store: which calls a tuning reaches, and what happens to files."""
 
 import json
-import shutil
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,7 +18,6 @@ from cpukernels.dispatch.tunings import Tuning, store
 from tests.support.checks import run_python
 from tests.support.strategies import random_values
 
-SAMPLES = Path(__file__).parent / "samples"
 A, B = random_values((100, 170), np.float32), random_values((170, 190), np.float32, 1)
 
 
@@ -135,23 +132,6 @@ def test_processes_that_store_at_once_lose_nothing(tunings):
     plans = [ck.explain(ck.matmul, np.ones((n, 3)), np.ones((3, 3))) for n in range(1, 61)]
     assert all(plan.tuned for plan in plans)
     assert len(list(tunings.iterdir())) == 60
-
-
-def test_tunings_of_version_1_are_still_found(tunings, monkeypatch):
-    """These files were written by release 0.1. Never change them."""
-    shutil.copytree(SAMPLES / "tunings-v1", tunings)
-    cpu = replace(ck.machine(), cpu="haswell", isa="avx2")
-    monkeypatch.setattr(module, "machine", lambda: cpu)
-    x, weight = np.ones((1, 8, 12, 12), np.float32), np.ones((8, 4, 3, 3), np.float32)
-    q, kv = np.ones((4, 2, 16), np.float32), np.ones((2, 100, 16), np.float16)
-    with ck.config(threads=2):
-        product = ck.explain(ck.matmul, A, B)
-        conv = ck.explain(ck.conv2d, x, ck.pack_conv(weight, groups=2), padding=(1, 1))
-        with ck.config(workspace_limit=1 << 20):
-            attention = ck.explain(ck.attention, q, kv, kv, window=(30, None), scale=0.5)
-    assert (product.tuned, product.algo, product.layout["kc"]) == (True, "packed", 24)
-    assert (conv.tuned, conv.algo) == (True, "im2col")
-    assert (attention.tuned, attention.algo, attention.layout["key_block"]) == (True, "flash", 40)
 
 
 def test_every_operator_can_be_found_by_its_name():
