@@ -113,6 +113,10 @@ class Plan:
         return "\n".join(lines)
 
 
+class Explained(Exception):
+    """Carries a plan and its tuning's key out of the operator, in place of running it."""
+
+
 def _propose(algorithm: Algorithm[P], problem: P, settings: Settings) -> Schedule | str:
     if problem.exotic != (algorithm.name == "numpy"):
         return "no kernel takes this dtype" if problem.exotic else "it is only for exotic dtypes"

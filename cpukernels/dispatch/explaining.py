@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from cpukernels.dispatch.algorithm import Plan
-from cpukernels.dispatch.family import Explained, Inputs, family_of
+from cpukernels.dispatch.algorithm import Explained, Plan
+from cpukernels.dispatch.family import Inputs, family_of
 from cpukernels.dispatch.settings import changed_settings
 from cpukernels.dispatch.tunings import Key
 

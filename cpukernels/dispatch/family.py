@@ -11,7 +11,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from cpukernels.dispatch.algorithm import Algorithm, P, Plan, Schedule, choose
+from cpukernels.dispatch.algorithm import Algorithm, Explained, P, Plan, Schedule, choose
+from cpukernels.dispatch.deferring import call_numpy, defers
 from cpukernels.dispatch.profiling import record
 from cpukernels.dispatch.settings import Settings, changed_settings, current_settings
 from cpukernels.dispatch.shortcuts import Shortcut, Shortcuts, hazards_of
@@ -20,7 +21,7 @@ from cpukernels.dispatch.tunings import Key, key_for, store
 from cpukernels.runtime.arrays import (
     Array,
     Result,
-    as_array,
+    as_out,
     element_of,
     intake,
     same_view,
@@ -35,12 +36,8 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 _REMEMBERED = 2048  # calls in a family; a model has a few hundred
-_describe = attrgetter("shape", "strides", "dtype")
+_describe = attrgetter("shape", "strides", "dtype", "dtype.char")  # "l" may equal "q"
 _families: "weakref.WeakSet[Family[Any]]" = weakref.WeakSet()
-
-
-class Explained(Exception):
-    """Carries a plan and its tuning's key out of the operator, in place of running it."""
 
 
 class _Bound(NamedTuple):
@@ -135,15 +132,15 @@ class Family(Generic[P]):
         self, given: Inputs, options: tuple[Any, ...], out: Any, algo: Any, shortcut_key: Any
     ) -> Any:
         op, strides, settings = self.op, self._any_strides, current_settings()
+        if defers(op, given, out):
+            return call_numpy(op)
         inputs = tuple(
             x if x is None and position in self._optional else intake(x, op, any_strides=strides)
             for position, x in enumerate(given)
         )
         if wrapped := type(out) is tuple and len(out) == 1:  # as ufuncs allow
             (out,) = out
-        if out is not None and not isinstance(out, np.ndarray):
-            raise TypeError(f"{op}: out must be an ndarray, got {type(out).__name__}")
-        target = out if out is None else as_array(out, op)
+        target = out if out is None else as_out(out, op)
         bound = self._bound(inputs, options, target, algo, settings)
         start = time.perf_counter()
         result = bound.call(inputs, target)

@@ -18,20 +18,21 @@ from typing import Any
 import numpy as np
 
 from cpukernels.dispatch.settings import Settings
+from cpukernels.runtime.arrays import ABSENT, as_array, overrides
 from cpukernels.runtime.pool import pool
 
 Signature = dict[str, Any]  # holds only what both JSON and TOML can
 
 OPERATORS: dict[str, Callable[..., Any]] = {}
-_DEEPEST = 12  # frames from an operator down to here
+# NumPy's name for an array that may be passed as `x` too, and is stored as that.
+_ALSO_X = dict.fromkeys(("argsort", "compress", "sort", "take", "transpose"), "a")
+_ALSO_X["take_along_axis"] = "arr"
+_DEEPEST = 13  # frames from an operator down to here
 _LONGEST_OPTION = 8  # items; a longer list of numbers is an array
 
 
-def signature_of(op: str, settings: Settings) -> Signature | None:
-    """Of the running call of `op`. None for a fused function, which has no lasting name.
-
-    Arguments at their defaults are left out, so that a new keyword changes no signature.
-    """
+def arguments_of(op: str) -> dict[str, Any] | None:
+    """Those of the running call of `op`, by name. None for a fused function."""
     code = getattr(OPERATORS.get(op), "__code__", None)
     frame: FrameType | None = sys._getframe(1)
     for _ in range(_DEEPEST):
@@ -41,9 +42,19 @@ def signature_of(op: str, settings: Settings) -> Signature | None:
     if frame is None or frame.f_code is not code:
         return None
     values = frame.f_locals
+    return {name: values[name] for name in defaults_of(op)}
+
+
+def signature_of(op: str, settings: Settings) -> Signature | None:
+    """Of the running call of `op`. None for a fused function, which has no lasting name.
+
+    Arguments at their defaults are left out, so that a new keyword changes no signature.
+    """
+    if (values := arguments_of(op)) is None:
+        return None
     arguments = {
-        name: outline(values[name])
-        for name, default in _defaults(OPERATORS[op]).items()
+        "x" if name == _ALSO_X.get(op) else name: outline(values[name])
+        for name, default in defaults_of(op).items()
         if type(values[name]) is not type(default) or values[name] != default
     }
     signature: Signature = {"threads": settings.threads or pool.threads, "mode": settings.mode}
@@ -53,9 +64,14 @@ def signature_of(op: str, settings: Settings) -> Signature | None:
 
 
 @functools.cache
-def _defaults(function: Callable[..., Any]) -> dict[str, Any]:
-    parameters = inspect.signature(function).parameters
-    return {name: each.default for name, each in parameters.items() if name != "rng"}
+def defaults_of(op: str) -> dict[str, Any]:
+    """By parameter, with `ABSENT` for a required one."""
+    parameters = inspect.signature(OPERATORS[op]).parameters
+    return {
+        name: ABSENT if each.default is each.empty else each.default
+        for name, each in parameters.items()
+        if name != "rng" and not (name == "x" and op in _ALSO_X)
+    }
 
 
 def outline(value: Any) -> Any:
@@ -94,9 +110,11 @@ def _outline_of_object(value: Any) -> Any:
     if hasattr(value, "nnz"):
         sizes = {"shape": list(map(int, value.shape)), "nnz": int(value.nnz)}
         return {"type": type(value).__name__, "dtype": value.dtype.name, **sizes}
+    if overrides(value, "__array_function__"):  # it may be lazy, and costly to convert
+        return {"type": type(value).__name__}
     if hasattr(value, "__array__") or isinstance(value, list | tuple | memoryview | range):
         with suppress(TypeError, ValueError):
-            return outline(np.asarray(value))
+            return outline(as_array(value, ""))
     return {"type": type(value).__name__}
 
 

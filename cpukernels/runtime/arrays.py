@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -13,20 +14,106 @@ from cpukernels.simd import ELEMENTS
 Array = NDArray[Any]
 
 
+class _Absent:
+    def __repr__(self) -> str:
+        return "<required>"
+
+
+ABSENT: Any = _Absent()  # the default of an argument that is required, but has two names
+
+
 @functools.lru_cache(maxsize=256)
 def element_of(dtype: np.dtype[Any]) -> str | None:
     """The kernels' name for a dtype, or None for an exotic one.
 
-    bfloat16 is known by its name, since importing `ml_dtypes` can take over a second.
+    It goes by the name, since importing `ml_dtypes` can take over a second. Dtypes that compare
+    equal share a name, as caches need: where `long double` is `double`, it is float64.
     """
-    return dtype.name if dtype.name in ELEMENTS and dtype.type is not np.longdouble else None
+    return dtype.name if dtype.name in ELEMENTS else None
+
+
+def is_tensor(x: Any) -> bool:
+    """Whether it is PyTorch's, which it cannot be unless that has been imported."""
+    return issubclass(type(x), getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_sparse(x: Any) -> bool:
+    """Whether it is a sparse array or matrix of SciPy's. SciPy is never imported for this."""
+    sparse = sys.modules.get("scipy.sparse")
+    return sparse is not None and sparse.issparse(x)
+
+
+def overrides(x: Any, *methods: str) -> bool:
+    """Whether its class has one of these methods, other than that of `ndarray`."""
+    for name in methods:
+        usual = getattr(np.ndarray, name, ABSENT)
+        if getattr(type(x), name, usual) is not usual:
+            return True
+    return False
+
+
+def either(op: str, name: str, value: Any, x: Any) -> Any:
+    """The argument that NumPy calls `name`, given as `x`."""
+    if value is not ABSENT:
+        raise TypeError(f"{op}: got both {name} and x, which are two names for one argument")
+    return x
 
 
 def as_array(x: Any, op: str) -> Array:
-    """`np.asarray`, but a masked array is refused rather than unmasked."""
-    if type(x) is not np.ndarray and isinstance(x, np.ndarray) and isinstance(x, np.ma.MaskedArray):
+    """`np.asarray`, for any tensor too. It refuses what that would unmask, or take for a scalar."""
+    if type(x) is np.ndarray:
+        return x
+    if is_tensor(x):
+        return _view_of_tensor(x, op)
+    if issubclass(type(x), np.ndarray) and isinstance(x, np.ma.MaskedArray):
         raise TypeError(f"{op}: masked arrays are not supported; pass x.filled(value)")
+    if is_sparse(x):
+        raise TypeError(f"{op}: got a sparse {type(x).__name__}, expected dense; pass x.toarray()")
+    if x is ABSENT:
+        raise TypeError(f"{op}: a required argument is missing")
     return np.asarray(x)
+
+
+def _view_of_tensor(x: Any, op: str) -> Array:
+    """`Tensor.numpy` lacks the floats of `ml_dtypes`, so those cross as integers."""
+    torch, name = sys.modules["torch"], str(x.dtype).removeprefix("torch.")
+    if x.requires_grad and torch.is_grad_enabled():
+        raise TypeError(f"{op}: got a Tensor that requires grad, which is lost; pass x.detach()")
+    try:
+        if not name.startswith(("bfloat", "float8")):
+            return x.numpy()
+        import ml_dtypes
+
+        bits = x.view(torch.int16 if name == "bfloat16" else torch.int8)
+        return bits.numpy().view(getattr(ml_dtypes, name))
+    except (TypeError, RuntimeError) as error:
+        raise TypeError(f"{op}: got a Tensor that is no plain array in memory: {error}") from None
+
+
+def as_out(out: Any, op: str) -> Array:
+    """A plain array on the memory of `out`."""
+    if not (isinstance(out, np.ndarray) or is_tensor(out)):
+        raise TypeError(f"{op}: out must be an ndarray or a tensor, got {type(out).__name__}")
+    return as_array(out, op)
+
+
+def as_target(x: Any, op: str, name: str) -> Array:
+    """A writeable array on the memory of an argument that is updated in place."""
+    array = as_array(x, op)
+    if not (array is x or isinstance(x, np.ndarray) or is_tensor(x) or _is_view_of(array, x)):
+        came = f"got {type(x).__name__}, which NumPy has to copy and so cannot be written in place"
+        raise TypeError(f"{op}: {name} must be an array to update, {came}")
+    if not array.flags.writeable:
+        raise ValueError(f"{op}: {name} is read-only")
+    return array
+
+
+def _is_view_of(array: Array, x: Any) -> bool:
+    """An object may ignore `copy=False`, but then gives other memory the second time."""
+    try:
+        return same_view(array, np.asarray(x, copy=False))
+    except ValueError:
+        return False
 
 
 def has_whole_strides(x: Array) -> bool:

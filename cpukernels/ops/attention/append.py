@@ -13,7 +13,7 @@ from cpukernels.ops.attention.pages import Use, check_paging, checked_table, lin
 from cpukernels.ops.attention.problem import match_axes
 from cpukernels.ops.blocks.copy import Conversion, convert_block, copy_block
 from cpukernels.ops.blocks.matrix import Matrix, corner
-from cpukernels.runtime.arrays import Array, Result, as_array, element_of
+from cpukernels.runtime.arrays import Array, Result, as_array, as_target, element_of
 from cpukernels.runtime.dtypes import common_float
 from cpukernels.runtime.kernel import Launch, kernel
 from cpukernels.runtime.tasks import Team, parallel
@@ -123,18 +123,6 @@ def _copy(p: Appending, _: Settings) -> Schedule:
 APPEND = Family(_OP, _analyse, Algorithm("copy", _copy), any_strides=True)
 
 
-def _writable(name: str, given: Any) -> Array:
-    pages = as_array(given, _OP)
-    if pages.flags.owndata and pages is not given:
-        kind = type(given).__name__
-        raise TypeError(
-            f"{_OP}: {name} is a {kind}, expected an array that can be written in place"
-        )
-    if not pages.flags.writeable:
-        raise ValueError(f"{_OP}: {name} is read-only")
-    return pages
-
-
 def _ready(new: Array, pages: Array, other_pages: Array) -> tuple[Array, Array]:
     """New rows that no write can reach, and pages in this machine's byte order."""
     if not pages.dtype.isnative and new.dtype.kind not in "biuc":
@@ -186,7 +174,7 @@ def paged_append(
     >>> k_pages.ravel()
     array([8., 0., 0., 7.])
     """
-    keys, values = _writable("k_pages", k_pages), _writable("v_pages", v_pages)
+    keys, values = as_target(k_pages, _OP, "k_pages"), as_target(v_pages, _OP, "v_pages")
     k, keys = _ready(as_array(k, _OP), keys, values)
     v, values = _ready(as_array(v, _OP), values, keys)
     APPEND.run((keys, values, page_table, starts, k, v), (), None, algo)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from cpukernels.dispatch.algorithm import Algorithm, numpy_fallback
+from cpukernels.dispatch.deferring import call_numpy, defers
 from cpukernels.dispatch.family import Family
 from cpukernels.ops.elementwise.buffered import buffered
 from cpukernels.ops.elementwise.constants import packer
@@ -22,7 +23,7 @@ from cpukernels.ops.elementwise.problem import MAX_OPERANDS, Map, analyse
 from cpukernels.ops.elementwise.streamed import one_result_in_long_rows, streamed
 from cpukernels.ops.elementwise.symbols import Symbol, record
 from cpukernels.ops.elementwise.vector import rows_are_contiguous, vector
-from cpukernels.runtime.arrays import as_array
+from cpukernels.runtime.arrays import as_array, overrides
 from cpukernels.runtime.kernel import Launch
 
 dtype_of = operator.attrgetter("dtype")
@@ -56,6 +57,22 @@ def on_arrays(op: str, count: int) -> tuple[Formula]:
     return (one_step(op, [None] * count),)
 
 
+def _labels(x: Any) -> list[Any]:
+    """The names of an xarray object's axes, and its labels or a pandas object's."""
+    indexes = x.indexes.values() if hasattr(x, "indexes") else getattr(x, "axes", ())
+    return [getattr(x, "dims", None), *map(list, indexes)]
+
+
+def _check_labels(op: str, x: Any, operands: tuple[Any, ...]) -> None:
+    """Refuse to pair by position the elements that arithmetic would pair by label."""
+    if op == "where" or not overrides(x, "__array_ufunc__"):  # NumPy's `where` ignores labels
+        return
+    for other in operands:
+        if other is not x and type(other) is type(x) and _labels(other) != _labels(x):
+            came = f"got {type(x).__name__} arguments with different labels"
+            raise TypeError(f"{op}: {came}; align them, or pass their values")
+
+
 class Elementwise(Family[Map]):
     """A family whose option is a formula. Its first input is the packed constants, or None."""
 
@@ -83,7 +100,12 @@ class Elementwise(Family[Map]):
                 return record(op, *operands, out=out, algo=algo)
             if kind := constant_kind(x):
                 constants.append(x)
+            elif type(x) is np.ndarray:
+                arrays.append(x)
+            elif defers(self.op, operands):
+                return call_numpy(self.op)
             else:
+                _check_labels(self.op, x, operands)
                 arrays.append(as_array(x, self.op))
             key.append(kind or "")
         options = self._options.get(tuple(key))

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cpukernels.dispatch.algorithm import Algorithm, Schedule, numpy_fallback
+from cpukernels.dispatch.deferring import call_numpy, defers
 from cpukernels.dispatch.family import Family
 from cpukernels.dispatch.settings import Settings
 from cpukernels.ops.index.indexed import Axis, Bounds, Indexed, bits_of, fewest_axes
@@ -16,7 +17,17 @@ from cpukernels.ops.index.naive import naive
 from cpukernels.ops.index.rows import rows, rows_are_contiguous
 from cpukernels.ops.index.stream import CHUNK, Packing, bind_stream
 from cpukernels.ops.index.walk import axes_array
-from cpukernels.runtime.arrays import Array, Result, as_array, c_strides, element_of, result_for
+from cpukernels.runtime.arrays import (
+    ABSENT,
+    Array,
+    Result,
+    as_array,
+    as_out,
+    c_strides,
+    either,
+    element_of,
+    result_for,
+)
 from cpukernels.runtime.kernel import Launch
 from cpukernels.runtime.options import checked_axis, whole_number
 from cpukernels.runtime.results import new_array
@@ -131,49 +142,55 @@ def _as_mask(condition: Any, axis: int, size: int) -> Array:
 
 
 def _copy_into(out: Any, result: Array) -> Array:
-    if not isinstance(out, np.ndarray):
-        raise TypeError(f"{_OP}: out must be an ndarray, got {type(out).__name__}")
-    result_for(_OP, result.shape, result.dtype, as_array(out, _OP))
-    if not out.flags.writeable:
+    target = as_out(out, _OP)
+    result_for(_OP, result.shape, result.dtype, target)
+    if not target.flags.writeable:
         raise ValueError(f"{_OP}: out is read-only")
-    np.copyto(out, result)
+    np.copyto(target, result)
     return out
 
 
 @COMPRESS.operator
 def compress(
     condition: ArrayLike,
-    x: ArrayLike,
+    a: ArrayLike = ABSENT,
     axis: int | None = None,
-    *,
     out: Array | None = None,
+    *,
+    x: ArrayLike = ABSENT,
     algo: str | None = None,
 ) -> Array:
-    """The slices of `x` along an axis at which `condition` holds, as `numpy.compress`.
+    """The slices of `a` along an axis at which `condition` holds, as `numpy.compress`.
 
     Parameters
     ----------
     condition : array_like
-        Of one axis. If it is shorter than `x` along `axis`, the rest of `x` is dropped.
-    x : array_like
+        Of one axis. If it is shorter than `a` along `axis`, the rest of `a` is dropped.
+    a : array_like
     axis : int, optional
-        By default, `x` is flattened first.
+        By default, `a` is flattened first.
     out : ndarray, optional
         Where to put the result. It must have the result's shape.
+    x : array_like, optional
+        Another name for `a`.
     algo : str, optional
         One of `algorithms(compress)`, in place of the cheapest.
 
     Returns
     -------
     ndarray
-        As long along `axis` as there are true conditions, with the bits of `x`.
+        As long along `axis` as there are true conditions, with the bits of `a`.
 
     Examples
     --------
     >>> ck.compress([True, False, True], [10, 20, 30])
     array([10, 30])
     """
-    array = as_array(x, _OP)
+    if x is not ABSENT:
+        a = either(_OP, "a", a, x)
+    if not type(a) is type(condition) is np.ndarray and defers(_OP, (a, condition)):
+        return call_numpy(_OP)
+    array = as_array(a, _OP)
     if array.ndim != 1 and (axis is None or not array.ndim):
         array = array.reshape(-1)
     along = 0 if axis is None else checked_axis(_OP, whole_number(_OP, "axis", axis), array.ndim)

@@ -16,6 +16,7 @@ from cpukernels.ops.index.updates import Scatter, analyse, checked
 from cpukernels.runtime.arrays import (
     Array,
     as_array,
+    as_target,
 )
 from cpukernels.runtime.dtypes import kind_of
 from cpukernels.runtime.kernel import Launch
@@ -78,11 +79,8 @@ def _run(
     algo: Any,
 ) -> None:
     op = family.op
-    target, indices, values = as_array(given, op), as_indices(indices, op), as_array(values, op)
-    if target is not given and target.flags.owndata:
-        raise TypeError(f"{op}: target must be an array to update, got {type(given).__name__}")
-    if not target.flags.writeable:
-        raise ValueError(f"{op}: target is read-only")
+    target = as_target(given, op, "target")
+    indices, values = as_indices(indices, op), as_array(values, op)
     if not target.dtype.isnative:
         native = target.astype(target.dtype.newbyteorder("="))
         _run(family, native, indices, values, reduce, axis, algo)

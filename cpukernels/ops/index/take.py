@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cpukernels.dispatch.algorithm import Algorithm, numpy_fallback
+from cpukernels.dispatch.deferring import call_numpy, defers
 from cpukernels.dispatch.family import Family
 from cpukernels.formats.quantized import Quantized
 from cpukernels.ops.index.arguments import as_indices, check_integers
@@ -18,7 +19,7 @@ from cpukernels.ops.index.panels import panels, table_is_packed
 from cpukernels.ops.index.rows import rows, rows_are_contiguous
 from cpukernels.ops.matmul.weights import Packed, PackedLinear, PackedQuantized
 from cpukernels.ops.quantize.dequantize import dequantize
-from cpukernels.runtime.arrays import Array, as_array, element_of, result_for
+from cpukernels.runtime.arrays import ABSENT, Array, as_array, either, element_of, result_for
 from cpukernels.runtime.kernel import Launch
 from cpukernels.runtime.options import checked_axis, whole_number
 
@@ -95,33 +96,36 @@ def _take_coded(x: Quantized | PackedQuantized, indices: Any, out: Any, algo: An
 
 @TAKE.operator
 def take(
-    x: ArrayLike | Quantized | Packed,
-    indices: ArrayLike,
+    a: ArrayLike | Quantized | Packed = ABSENT,
+    indices: ArrayLike = ABSENT,
     axis: int | None = None,
-    *,
     out: Array | None = None,
+    *,
+    x: ArrayLike | Quantized | Packed = ABSENT,
     algo: str | None = None,
 ) -> Any:
-    """The slices of `x` that `indices` names along an axis, as `numpy.take`.
+    """The slices of `a` that `indices` names along an axis, as `numpy.take`.
 
     Parameters
     ----------
-    x : array_like, Quantized or Packed
+    a : array_like, Quantized or Packed
         With `axis=0`, the rows of a quantised or packed weight are read without unpacking the
         rest. Such a weight gives float32, unless it is float64.
     indices : array_like of int
         Of any shape and integer type. A negative one counts from the end.
     axis : int, optional
-        By default, `x` is flattened first.
+        By default, `a` is flattened first.
     out : ndarray, optional
         Where to put the result.
+    x : array_like, optional
+        Another name for `a`.
     algo : str, optional
         One of `algorithms(take)`, in place of the cheapest.
 
     Returns
     -------
     ndarray
-        Of shape `x.shape[:axis] + indices.shape + x.shape[axis + 1:]`, with the bits of `x`.
+        Of shape `a.shape[:axis] + indices.shape + a.shape[axis + 1:]`, with the bits of `a`.
 
     Raises
     ------
@@ -134,19 +138,23 @@ def take(
     array([[5, 6],
            [1, 2]])
     """
+    if x is not ABSENT:
+        a = either("take", "a", a, x)
+    if type(a) is not np.ndarray and defers("take", (a,)):
+        return call_numpy("take")
     if type(indices) is not np.ndarray:
         indices = as_indices(indices, "take")
     if axis is not None and type(axis) is not int:
         axis = whole_number("take", "axis", axis)
-    table = x
-    if isinstance(x, (Quantized, PackedQuantized)):
-        if len(x.shape) > 1 and axis in (0, -len(x.shape)):
-            return _take_coded(x, indices, out, algo)
-        table = dequantize(x) if isinstance(x, Quantized) else np.asarray(x)
-    elif isinstance(x, PackedLinear):
+    table = a
+    if isinstance(a, (Quantized, PackedQuantized)):
+        if len(a.shape) > 1 and axis in (0, -len(a.shape)):
+            return _take_coded(a, indices, out, algo)
+        table = dequantize(a) if isinstance(a, Quantized) else np.asarray(a)
+    elif isinstance(a, PackedLinear):
         if axis in (0, -2):
-            return TAKE.run((x.panels, indices), (0, x.shape), out, algo)
-        table = np.asarray(x, _widened(x.dtype))
+            return TAKE.run((a.panels, indices), (0, a.shape), out, algo)
+        table = np.asarray(a, _widened(a.dtype))
     if axis is None:
         return TAKE.run((as_array(table, "take").reshape(-1), indices), (0, None), out, algo)
     return TAKE.run((table, indices), (axis, None), out, algo)
@@ -154,33 +162,36 @@ def take(
 
 @TAKE_ALONG_AXIS.operator
 def take_along_axis(
-    x: ArrayLike,
-    indices: ArrayLike,
+    arr: ArrayLike = ABSENT,
+    indices: ArrayLike = ABSENT,
     axis: int | None = -1,
     *,
+    x: ArrayLike = ABSENT,
     out: Array | None = None,
     algo: str | None = None,
 ) -> Array:
-    """From each line of `x` along an axis, the cells that its own indices name.
+    """From each line of `arr` along an axis, the cells that its own indices name.
 
     It follows `numpy.take_along_axis`, and applies the result of `argsort` or `topk`.
 
     Parameters
     ----------
-    x : array_like
+    arr : array_like
     indices : array_like of int
-        With as many axes as `x`. On the axes other than `axis`, the two broadcast.
+        With as many axes as `arr`. On the axes other than `axis`, the two broadcast.
     axis : int or None
-        With None, `x` is flattened first.
+        With None, `arr` is flattened first.
     out : ndarray, optional
         Where to put the result.
+    x : array_like, optional
+        Another name for `arr`.
     algo : str, optional
         One of `algorithms(take_along_axis)`, in place of the cheapest.
 
     Returns
     -------
     ndarray
-        As long along `axis` as `indices`, with the bits of `x`.
+        As long along `axis` as `indices`, with the bits of `arr`.
 
     Raises
     ------
@@ -193,11 +204,15 @@ def take_along_axis(
     array([[30],
            [40]])
     """
-    if type(indices) is not np.ndarray:
+    if x is not ABSENT:
+        arr = either("take_along_axis", "arr", arr, x)
+    if type(arr) is not np.ndarray or type(indices) is not np.ndarray:
+        if defers("take_along_axis", (arr, indices)):
+            return call_numpy("take_along_axis")
         indices = as_indices(indices, "take_along_axis")
     if axis is None:
-        flat = as_array(x, "take_along_axis").reshape(-1)
+        flat = as_array(arr, "take_along_axis").reshape(-1)
         return TAKE_ALONG_AXIS.run((flat, indices), (0,), out, algo)
     if type(axis) is not int:
         axis = whole_number("take_along_axis", "axis", axis)
-    return TAKE_ALONG_AXIS.run((x, indices), (axis,), out, algo)
+    return TAKE_ALONG_AXIS.run((arr, indices), (axis,), out, algo)

@@ -6,11 +6,12 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from cpukernels.dispatch.algorithm import numpy_fallback
+from cpukernels.dispatch.deferring import call_numpy, defers
 from cpukernels.dispatch.family import Family
 from cpukernels.ops.matmul.product import Product, arithmetic_for, batch_axes, operand
 from cpukernels.ops.matmul.table import PRODUCTS
-from cpukernels.ops.sparse.matmul import ONLY_FOR_SPARSE, is_sparse, sparse_matmul
-from cpukernels.runtime.arrays import Array, Result, as_array, element_of, result_for
+from cpukernels.ops.sparse.matmul import ONLY_FOR_SPARSE, sparse_matmul
+from cpukernels.runtime.arrays import Array, Result, as_array, element_of, is_sparse, result_for
 from cpukernels.runtime.dtypes import as_dtype
 from cpukernels.runtime.kernel import Launch
 
@@ -100,9 +101,9 @@ MATMUL = Family(
 def matmul(
     a: ArrayLike,
     b: ArrayLike,
+    out: Array | None = None,
     *,
     dtype: DTypeLike | None = None,
-    out: Array | None = None,
     algo: str | None = None,
 ) -> Any:
     """The matrix product, as `numpy.matmul`.
@@ -140,6 +141,8 @@ def matmul(
         return sparse_matmul(a, b, dtype, out, algo)
     if dtype is not None:
         dtype = as_dtype("matmul", dtype)
+        if not type(a) is type(b) is _NDARRAY and defers("matmul", (a, b)):
+            return call_numpy("matmul")
         a, b = _rounded(a, dtype), _rounded(b, dtype)
     return MATMUL.run((a, b, None, None), (dtype,), out, algo)
 

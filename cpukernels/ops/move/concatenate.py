@@ -79,8 +79,8 @@ CONCATENATE: Family[Join] = _new_family()
 def concatenate(
     arrays: Sequence[ArrayLike] | Array,
     axis: int | None = 0,
-    *,
     out: Array | None = None,
+    *,
     algo: str | None = None,
 ) -> Array:
     """Join arrays along an axis that they have.

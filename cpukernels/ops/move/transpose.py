@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cpukernels.dispatch.algorithm import Algorithm, numpy_fallback
+from cpukernels.dispatch.deferring import call_numpy, defers
 from cpukernels.dispatch.family import Family
 from cpukernels.ops.move.copy import Copy, copy_of
 from cpukernels.ops.move.plain import blocked, naive
@@ -14,7 +15,7 @@ from cpukernels.ops.move.runs import runs, runs_are_long
 from cpukernels.ops.move.shuffled import has_few_channels, shuffled
 from cpukernels.ops.move.streamed import rows_are_long, streamed
 from cpukernels.ops.move.tiled import holds_a_square, tiled
-from cpukernels.runtime.arrays import Array, as_array, result_for
+from cpukernels.runtime.arrays import ABSENT, Array, as_array, either, result_for
 from cpukernels.runtime.kernel import Launch
 from cpukernels.runtime.options import checked_axis, whole_number
 
@@ -49,22 +50,25 @@ TRANSPOSE = Family("transpose", _analyse, *COPIES, numpy_fallback(_with_numpy), 
 
 @TRANSPOSE.operator
 def transpose(
-    x: ArrayLike,
+    a: ArrayLike = ABSENT,
     axes: Sequence[int] | None = None,
     *,
+    x: ArrayLike = ABSENT,
     out: Array | None = None,
     algo: str | None = None,
 ) -> Array:
-    """A C-contiguous copy of `x` with its axes permuted.
+    """A C-contiguous copy of `a` with its axes permuted.
 
     Parameters
     ----------
-    x : array_like
+    a : array_like
         Of any dtype and any strides.
     axes : sequence of int, optional
-        Axis `i` of the result is axis `axes[i]` of `x`. By default the axes are reversed.
+        Axis `i` of the result is axis `axes[i]` of `a`. By default the axes are reversed.
     out : ndarray, optional
-        Where to put the result. If it overlaps `x`, the result passes through a new array.
+        Where to put the result. If it overlaps `a`, the result passes through a new array.
+    x : array_like, optional
+        Another name for `a`.
     algo : str, optional
         One of `algorithms(transpose)`, in place of the cheapest.
 
@@ -80,7 +84,11 @@ def transpose(
            [2, 5],
            [3, 6]])
     """
-    array = as_array(x, "transpose")
+    if x is not ABSENT:
+        a = either("transpose", "a", a, x)
+    if type(a) is not np.ndarray and defers("transpose", (a,)):
+        return call_numpy("transpose")
+    array = as_array(a, "transpose")
     if axes is not None:
         given: Any = axes if np.iterable(axes) else [axes]
         axes = tuple([whole_number("transpose", "an axis", axis) for axis in given])

@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cpukernels.dispatch.algorithm import numpy_fallback
+from cpukernels.dispatch.deferring import call_numpy, defers
 from cpukernels.dispatch.family import Family
 from cpukernels.ops.sort.rows import Rows
 from cpukernels.ops.sort.schedule import BITONIC, NAIVE, QUICKSORT, RADIX, SAMPLESORT
 from cpukernels.ops.sort.tags import check_positions
-from cpukernels.runtime.arrays import Array, as_array, result_for
+from cpukernels.runtime.arrays import ABSENT, Array, as_array, either, result_for
 from cpukernels.runtime.kernel import Launch
 from cpukernels.runtime.options import checked_axis, flag, whole_number
 
@@ -55,6 +56,8 @@ ARGSORT = Family("argsort", partial(_analyse, "argsort"), *_TABLE, any_strides=T
 def _run(family: Family[Rows], x: Any, axis: Any, descending: Any, out: Any, algo: Any) -> Array:
     op = family.op
     if axis is None:
+        if defers(op, (x,)):
+            return call_numpy(op)
         x, axis = as_array(x, op).reshape(-1), 0
     descending = descending is not None and flag(op, "descending", descending)
     return family.run((x,), (whole_number(op, "axis", axis), descending), out, algo)
@@ -73,11 +76,12 @@ def _check_kind(op: str, kind: Any, stable: Any) -> None:
 
 @SORT.operator
 def sort(
-    x: ArrayLike,
+    a: ArrayLike = ABSENT,
     axis: int | None = -1,
-    *,
-    descending: bool = False,
     kind: str | None = None,
+    *,
+    x: ArrayLike = ABSENT,
+    descending: bool = False,
     stable: bool | None = None,
     out: Array | None = None,
     algo: str | None = None,
@@ -86,7 +90,7 @@ def sort(
 
     Parameters
     ----------
-    x : array_like
+    a : array_like
         Of any shape and strides.
     axis : int or None
         The axis to sort along. None sorts the flattened array.
@@ -95,14 +99,16 @@ def sort(
     kind, stable : optional
         Accepted as in NumPy. The result is the stable one whatever they say.
     out : ndarray, optional
-        Where to put the result. It may be strided, and may be `x`.
+        Where to put the result. It may be strided, and may be `a`.
+    x : array_like, optional
+        Another name for `a`.
     algo : str, optional
         One of `algorithms(sort)`, in place of the cheapest.
 
     Returns
     -------
     ndarray
-        Of the shape and dtype of `x`.
+        Of the shape and dtype of `a`.
 
     Notes
     -----
@@ -115,16 +121,19 @@ def sort(
     """
     if kind is not None:
         _check_kind("sort", kind, stable)
-    return _run(SORT, x, axis, descending, out, algo)
+    if x is not ABSENT:
+        a = either("sort", "a", a, x)
+    return _run(SORT, a, axis, descending, out, algo)
 
 
 @ARGSORT.operator
 def argsort(
-    x: ArrayLike,
+    a: ArrayLike = ABSENT,
     axis: int | None = -1,
-    *,
-    descending: bool = False,
     kind: str | None = None,
+    *,
+    x: ArrayLike = ABSENT,
+    descending: bool = False,
     stable: bool | None = None,
     out: Array | None = None,
     algo: str | None = None,
@@ -133,7 +142,7 @@ def argsort(
 
     Parameters
     ----------
-    x : array_like
+    a : array_like
         Of any shape and strides, with at most 2**32 elements along `axis`.
     axis : int or None
         The axis to sort along. None sorts the flattened array.
@@ -143,13 +152,15 @@ def argsort(
         Accepted as in NumPy. The result is the stable one whatever they say.
     out : ndarray, optional
         Where to put the result. It may be strided.
+    x : array_like, optional
+        Another name for `a`.
     algo : str, optional
         One of `algorithms(argsort)`, in place of the cheapest.
 
     Returns
     -------
     ndarray
-        int64, of the shape of `x`.
+        int64, of the shape of `a`.
 
     Notes
     -----
@@ -162,4 +173,6 @@ def argsort(
     """
     if kind is not None:
         _check_kind("argsort", kind, stable)
-    return _run(ARGSORT, x, axis, descending, out, algo)
+    if x is not ABSENT:
+        a = either("argsort", "a", a, x)
+    return _run(ARGSORT, a, axis, descending, out, algo)

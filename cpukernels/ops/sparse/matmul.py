@@ -14,17 +14,11 @@ from cpukernels.ops.sparse.driver import check_range, check_structure, over_batc
 from cpukernels.ops.sparse.naive import naive
 from cpukernels.ops.sparse.product import SparseProduct
 from cpukernels.ops.sparse.tiles import tiles
-from cpukernels.runtime.arrays import Array, as_array, element_of, result_for
+from cpukernels.runtime.arrays import Array, as_array, element_of, is_sparse, result_for
 from cpukernels.runtime.dtypes import optional_dtype
 from cpukernels.runtime.kernel import Launch
 
 _INDEX_TYPES = (np.dtype(np.int32), np.dtype(np.int64))
-
-
-def is_sparse(x: Any) -> bool:
-    """Whether `x` is one of SciPy's sparse arrays or matrices."""
-    module = sys.modules.get("scipy.sparse")
-    return module is not None and module.issparse(x)
 
 
 def _block(data: Array, indices: Array, indptr: Array, m: int, k: int) -> tuple[int, int]:
