@@ -1,7 +1,8 @@
 """The pytest flag `--simt`.
 
 pytest imports this in every run of every project that has cpukernels installed, so it stands
-outside the package and imports nothing unless the flag is given.
+outside the package and imports nothing unless the flag is given. It must load in old releases of
+pytest too, which have no `pytest.Parser`.
 """
 
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import pytest
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: "pytest.Parser") -> None:
     parser.getgroup("simt", "cpukernels' GPU simulator").addoption(
         "--simt", action="store_true", help="run numba.cuda kernels on the simulator"
     )
