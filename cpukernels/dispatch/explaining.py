@@ -1,12 +1,14 @@
 """`explain`: running an operator only as far as its plan."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from cpukernels.dispatch.algorithm import Explained, Plan
 from cpukernels.dispatch.family import Inputs, family_of
 from cpukernels.dispatch.settings import changed_settings
 from cpukernels.dispatch.tunings import Key
+from cpukernels.runtime.interrupts import uninterrupted
 
 
 def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
@@ -25,10 +27,14 @@ def plan_and_key(
     caller: str, op: Callable[..., Any], args: Inputs, kwargs: Mapping[str, Any]
 ) -> tuple[Plan, Key | None]:
     """A call's plan, and the key under which a tuning for it is stored."""
-    family = family_of(op, caller)
+    # Apart, since an operator that a signal's handler calls meanwhile must run.
+    return uninterrupted(_stop_at_plan, family_of(op, caller).op, partial(op, *args, **kwargs))
+
+
+def _stop_at_plan(name: str, call: Callable[[], Any]) -> tuple[Plan, Key | None]:
     try:
         with changed_settings(explaining=True):
-            op(*args, **kwargs)
+            call()
     except Explained as explained:
         return explained.args[0], explained.args[1]
-    raise AssertionError(f"{family.op} ran without asking for a plan")
+    raise AssertionError(f"{name} ran without asking for a plan")

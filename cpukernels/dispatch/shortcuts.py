@@ -26,7 +26,6 @@ from cpukernels.runtime.objects import (
     is_writeable,
     items_of,
     length_of,
-    list_items_of,
     new_bytes,
     new_tuple,
     release,
@@ -36,7 +35,7 @@ from cpukernels.runtime.objects import (
 )
 from cpukernels.runtime.pool import pool
 from cpukernels.runtime.tasks import THREADS
-from cpukernels.simd import Span, address_of, inline, span_at, stack
+from cpukernels.simd import Span, address_of, cast, inline, span_at, stack
 from cpukernels.simd.calls import call_c
 
 _ROOM, _LARGEST = 400, 3 + 2 * 64  # words in a fingerprint, and for an array with 64 axes
@@ -57,7 +56,8 @@ class Shortcut(NamedTuple):
 
 _CALL, _LAUNCH, _LEADING, _MAKE, _HAZARDS = range(5)
 _INPUTS, _OPTIONS, _OUT, _ALGO = range(4)
-_TABLE, _RECENT, _MISSED, _BOARD, _NDARRAY, _TUPLE, _NONE, _SETTINGS, _KEY = range(9)
+_GET, _RECENT, _MISSED, _BOARD, _NDARRAY, _TUPLE, _NONE, _SETTINGS, _KEY, _TYPE_ERROR = range(10)
+_KNOWN, _SHORTCUT = range(2)  # in a recent call's entry
 
 
 def hazards_of(inputs: tuple[Any, ...], out: Array, in_place: Container[int]) -> bytes:
@@ -132,7 +132,10 @@ def _holds(some_bytes: int, words: Span, count: int) -> bool:
 
 @inline
 def _find(state: Span, given: Span) -> tuple[int, int]:
-    """New references to the call's shortcut, and to its key if that was made. Either may be 0."""
+    """New references to the call's entry among the recent ones, and to its key if that was made.
+
+    Either may be 0. With no entry, an exception may be pending.
+    """
     words, found = stack("int64", _ROOM), stack("int64", 1)
     arrays = _fingerprint(state, given, words)
     if not arrays:
@@ -140,25 +143,27 @@ def _find(state: Span, given: Span) -> tuple[int, int]:
     call_c("PyContextVar_Get", state[_SETTINGS], 0, address_of(found))
     settings, options, algo = found[0], given[_OPTIONS], given[_ALGO]
     used, slot = _with_addresses(words, arrays, given, settings)
-    recent = list_items_of(state[_RECENT])[slot]
-    if recent != state[_NONE] and _holds(items_of(recent)[0], words, used):
-        shortcut = retain(items_of(recent)[1])
+    entry = call_c("PySequence_GetItem", state[_RECENT], slot)
+    if entry != state[_NONE] and _holds(items_of(entry)[_KNOWN], words, used):
         release(settings)
-        return shortcut, 0
+        return entry, 0
+    release(entry)
     name = call_c("PyObject_GetAttr", settings, state[_KEY])
-    key = new_tuple(new_bytes(words, arrays), retain(options), retain(algo), name)
-    shortcut = retain(call_c("PyDict_GetItemWithError", state[_TABLE], key)) if key else 0
-    if shortcut:  # an entry keeps its objects alive, so that no others get their addresses
+    found[0] = key = new_tuple(new_bytes(words, arrays), retain(options), retain(algo), name)
+    shortcut, entry = call_object(state[_GET], address_of(found), 1) if key else 0, 0
+    if shortcut and shortcut != state[_NONE]:
+        # An entry keeps its objects alive, so that no others get their addresses.
         known = new_bytes(words, used)
-        recent = new_tuple(known, retain(shortcut), retain(options), retain(algo), retain(settings))
-        if recent:
-            call_c("PyList_SetItem", state[_RECENT], slot, recent)
-    release(settings)
-    if call_c("PyErr_Occurred"):  # an option is unhashable, which the checks will name
-        call_c("PyErr_Clear")
+        entry = new_tuple(known, retain(shortcut), retain(options), retain(algo), retain(settings))
+        if entry:
+            call_c("PyList_SetItem", state[_RECENT], slot, retain(entry))
+    elif not shortcut and cast(call_c("PyErr_ExceptionMatches", state[_TYPE_ERROR]), "int32"):
+        call_c("PyErr_Clear")  # an option is unhashable, which the checks will name
         release(key)
         key = 0
-    return shortcut, key
+    release(shortcut)
+    release(settings)
+    return entry, key
 
 
 @inline
@@ -200,10 +205,13 @@ def _run(state: int, arguments: int, count: int) -> int:
         call_c("PyErr_BadArgument")
         return 0
     own, given = items_of(state), span_at(arguments, "int64")
-    shortcut, key = _find(own, given)
-    if shortcut:
-        result = _take(items_of(shortcut), given[_INPUTS], given[_OUT], own[_NONE])
-        release(shortcut)
+    entry, key = _find(own, given)
+    if entry:
+        shortcut = items_of(items_of(entry)[_SHORTCUT])
+        result = _take(shortcut, given[_INPUTS], given[_OUT], own[_NONE])
+        release(entry)
+    elif call_c("PyErr_Occurred"):  # such as Ctrl-C, while an option's own `__hash__` ran
+        result = 0
     else:
         longer = stack("int64", 5)
         for i in range(4):
@@ -213,6 +221,11 @@ def _run(state: int, arguments: int, count: int) -> int:
     if key:
         release(key)
     return result
+
+
+@_run.twin
+def _run_in_python(state: tuple[Any, ...], *arguments: Any) -> Any:
+    return state[_MISSED](*arguments, None)
 
 
 class Shortcuts:
@@ -227,8 +240,8 @@ class Shortcuts:
 
         A call that is not in the table goes to `missed` with one more argument: its key, or None.
         """
-        constants = pool.board, np.ndarray, tuple, None, SETTINGS, "shortcut_key"
-        return _run.bind(self.table, self._recent, missed, *constants)
+        constants = pool.board, np.ndarray, tuple, None, SETTINGS, "shortcut_key", TypeError
+        return _run.bind(self.table.get, self._recent, missed, *constants)
 
     def clear(self) -> None:
         self.table.clear()

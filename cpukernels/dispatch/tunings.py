@@ -19,6 +19,7 @@ import platformdirs
 from cpukernels.dispatch.layouts import Layout, layout_text, load_layout
 from cpukernels.dispatch.signature import Signature
 from cpukernels.runtime.files import write_atomically
+from cpukernels.runtime.interrupts import uninterrupted
 from cpukernels.runtime.machine import machine
 
 Key = dict[str, Any]
@@ -55,17 +56,23 @@ class Store:
     def find(self, key: Key, algorithms: Container[str]) -> Tuning | None:
         """A damaged file counts as absent, after one warning."""
         name = file_name(key)
-        if name in self._unread:
-            try:
-                self._read[name] = _load(self.folder / name, key, algorithms)
-            except FileNotFoundError:  # another process has found the default to be best
-                pass
-            except (OSError, ValueError) as error:
-                advice = "the defaults apply; tune again, or delete the file"
-                warnings.warn(f"cpukernels: {error}; {advice}", RuntimeWarning, stacklevel=2)
-            finally:
-                self._unread.discard(name)
+        if name in self._unread and (error := uninterrupted(self._try_reading, key, algorithms)):
+            advice = "the defaults apply; tune again, or delete the file"
+            warnings.warn(f"cpukernels: {error}; {advice}", RuntimeWarning, stacklevel=2)
         return self._read.get(name)
+
+    def _try_reading(self, key: Key, algorithms: Container[str]) -> Exception | None:
+        """Read a tuning once, and return what is wrong with it."""
+        name = file_name(key)
+        try:
+            self._read[name] = _load(self.folder / name, key, algorithms)
+        except FileNotFoundError:  # another process has found the default to be best
+            pass
+        except (OSError, ValueError) as error:
+            return error
+        finally:
+            self._unread.discard(name)
+        return None
 
     def keep(self, key: Key, tuning: Tuning, timings: Mapping[str, Any]) -> Path:
         """Write a tuning, with what was measured for those who read the file."""
@@ -98,7 +105,7 @@ def _load(path: Path, key: Key, algorithms: Container[str]) -> Tuning:
 @functools.cache
 def _store_in(chosen: str) -> Store:
     usual = platformdirs.user_data_path("cpukernels") / "tunings"
-    return Store(Path(chosen).expanduser().absolute() if chosen else usual)
+    return uninterrupted(Store, Path(chosen).expanduser().absolute() if chosen else usual)
 
 
 def store() -> Store:

@@ -1,8 +1,10 @@
 """Functions that are compiled on first use and kept on disk, and how arguments reach them."""
 
+import atexit
 import gc
 import os
 import struct
+import sys
 import typing
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -11,10 +13,12 @@ from typing import Any
 
 from numba.core import types
 
-from cpukernels.runtime.disk_cache import Entry
+from cpukernels.runtime.disk_cache import Entry, note_sources
+from cpukernels.runtime.interrupts import uninterrupted
 from cpukernels.simd import Span
 from cpukernels.simd.calls import call_routine
 from cpukernels.simd.compiler import COMPILER_LOCK, Caller, MachineCode
+from cpukernels.simd.float_mode import DEFAULT_MODE, swap_float_mode
 from cpukernels.simd.tracing import Traced
 from cpukernels.simd.types import SpanType, StaticType
 
@@ -24,6 +28,14 @@ if hasattr(os, "register_at_fork"):  # a child must not inherit a compiler caugh
         after_in_parent=COMPILER_LOCK.release,
         after_in_child=COMPILER_LOCK.release,
     )
+
+
+@atexit.register
+def _finish_compiling() -> None:
+    """After Ctrl-C the compiler runs on, and LLVM must not be torn down under it."""
+    with COMPILER_LOCK:
+        pass
+
 
 # Each is called with a function's name before it is compiled, for progress displays.
 compile_listeners: list[Callable[[str], None]] = []
@@ -72,12 +84,14 @@ def _numba_type(outline: Any) -> Any:
 
 @contextmanager
 def _without_collecting() -> Iterator[None]:
-    """The compiler's many objects would have the garbage collector take a tenth of its time."""
+    """Collect garbage only at the end. The compiler's many objects would have the collector take a
+    tenth of its time, and llvmlite's finalisers must not be left to a thread that takes signals."""
     was_collecting = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
+        gc.collect(0)
         if was_collecting:
             gc.enable()
 
@@ -91,26 +105,48 @@ class Compiled:
         self.function, self._fastmath = function, tuple(fastmath)
         self._loaded: dict[tuple[Any, ...], tuple[MachineCode, int]] = {}
         self.__doc__ = function.__doc__
+        note_sources(function.__module__.partition(".")[0])
 
     def load(self, *outlines: Any) -> tuple[MachineCode, int]:
         """The code and its address, for an outline, an element or an annotation per argument."""
         if outlines not in self._loaded:
-            with COMPILER_LOCK:
-                if outlines not in self._loaded:
-                    code = self._read_or_compile(tuple(map(_numba_type, outlines)))
-                    self._loaded[outlines] = code, code.address()
+            uninterrupted(self._load, outlines, False)
+        if outlines not in self._loaded:
+            for listener in compile_listeners:
+                listener(self.function.__name__)
+            # Numba imports the function's module, and so would wait for a thread still doing that.
+            spec = getattr(sys.modules.get(self.function.__module__), "__spec__", None)
+            if getattr(spec, "_initializing", False):
+                self._compile(outlines)
+            else:
+                uninterrupted(self._compile, outlines)
         return self._loaded[outlines]
 
-    def _read_or_compile(self, signature: tuple[Any, ...]) -> MachineCode:
-        entry = Entry(self.function, repr(signature))
-        if dumped := entry.read():
-            return MachineCode.load(dumped)
-        for listener in compile_listeners:
-            listener(self.function.__name__)
-        with _without_collecting():
-            code = MachineCode.compile(self.function, signature, self.caller, self._fastmath)
-        entry.write(code.dump())
-        return code
+    def _compile(self, outlines: tuple[Any, ...]) -> None:
+        """Compile in the default floating-point mode: another could flush a constant for good."""
+        with COMPILER_LOCK, _without_collecting():
+            _SWAP_MODE._load((int,), True)
+            swap = _SWAP_MODE.entry_point(int)
+            before = swap(DEFAULT_MODE)
+            try:
+                self._load(outlines, True)
+            finally:
+                swap(before)
+
+    def _load(self, outlines: tuple[Any, ...], may_compile: bool) -> None:
+        with COMPILER_LOCK:
+            if outlines in self._loaded:
+                return
+            signature = tuple(map(_numba_type, outlines))
+            entry = Entry(self.function, repr(signature))
+            if dumped := entry.read():
+                code = MachineCode.load(dumped)
+            elif may_compile:
+                code = MachineCode.compile(self.function, signature, self.caller, self._fastmath)
+                entry.write(code.dump())
+            else:
+                return
+            self._loaded[outlines] = code, code.address()
 
     def _use(self, static: Any, *outlines: Any) -> int:
         code, address = self.load(*outlines)
@@ -125,11 +161,25 @@ class Native(Compiled):
     def __init__(self, function: Callable[..., Any], *, holds_gil: bool) -> None:
         super().__init__(function)
         self.caller = "Python" if holds_gil else "Python without the GIL"
+        self._entry_points: dict[tuple[Any, ...], Callable[..., Any]] = {}
 
     def entry_point(self, *outlines: Any) -> Callable[..., Any]:
         """A builtin that checks nothing: the arrays must be what the function expects."""
+        if outlines not in self._entry_points:
+            uninterrupted(self._add_entry_point, outlines, self.load(*outlines)[0])
+        return self._entry_points[outlines]
+
+    def _add_entry_point(self, outlines: tuple[Any, ...], code: MachineCode) -> None:
         with COMPILER_LOCK:
-            return self.load(*outlines)[0].entry_point()
+            if outlines not in self._entry_points:
+                self._entry_points[outlines] = code.entry_point()
+
+
+def _swap_mode(mode: int) -> int:
+    return swap_float_mode(mode)
+
+
+_SWAP_MODE = Native(_swap_mode, holds_gil=True)
 
 
 class Interface(Traced):

@@ -23,6 +23,7 @@ import platformdirs
 
 from cpukernels.runtime.files import write_atomically
 from cpukernels.simd import TARGET
+from cpukernels.simd.types import DATA_OFFSET
 
 _STARTED = time.time()
 _IMPORT = re.compile(r"^\s*(?:from ([\w.]+) import (\([^)]*\)|.*)|import ([\w.]+))", re.MULTILINE)
@@ -35,17 +36,37 @@ def cache_folder() -> Path:
     return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("cpukernels")
 
 
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+@functools.cache
+def note_sources(package: str) -> dict[Path, tuple[int, ...]]:
+    """Remember which files a package has, while it is being imported.
+
+    A source is read only when a kernel needs it, and by then an upgrade may have replaced it.
+    """
+    stamps = {}
+    for folder in getattr(sys.modules.get(package), "__path__", ()):
+        for path in Path(folder).rglob("*.py"):
+            with suppress(OSError):
+                stamps[path] = _stamp(path.stat())
+    return stamps
+
+
 @functools.cache
 def _read_module(name: str) -> tuple[bytes, frozenset[str]]:
     """A module's digest, and the modules that it imports from its own package and from ours."""
     path = Path(getattr(sys.modules.get(name), "__file__", None) or "")
-    source = path.read_bytes()
-    if _STARTED < path.stat().st_mtime <= time.time():
-        raise OSError(f"{path} was edited after it was imported")
+    source, status, own = path.read_bytes(), path.stat(), name.partition(".")[0]
+    # Installers set the time of modification, but cannot set that of the last change of status.
+    edited = any(_STARTED < each <= time.time() for each in (status.st_mtime, status.st_ctime))
+    if edited or note_sources(own).get(path) not in (None, _stamp(status)):
+        raise OSError(f"{path} was replaced after it was imported")
     imported = set()
     for package, members, module in _IMPORT.findall(source.decode(errors="replace")):
         imported |= {package or module, *(f"{package}.{x}" for x in re.findall(r"\w+", members))}
-    packages = ("cpukernels", name.partition(".")[0])
+    packages = ("cpukernels", own)
     ours = (each for each in imported if each.partition(".")[0] in packages and each in sys.modules)
     return hashlib.sha256(source).digest(), frozenset(ours)
 
@@ -72,7 +93,7 @@ class Entry:
         identity = (
             (function.__code__.co_filename, function.__qualname__, signature),
             (TARGET.triple, TARGET.cpu, sorted(TARGET.features)),
-            (sys.version, numba.__version__, llvmlite.__version__),
+            (sys.version, numba.__version__, llvmlite.__version__, DATA_OFFSET),
             [getattr(numba.config, flag) for flag in _NUMBA_FLAGS],
         )
         key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]

@@ -1,5 +1,6 @@
 """`@kernel`: compiled loops that Python launches, with threads and workspace."""
 
+import ctypes
 import struct
 import sys
 from collections.abc import Callable, Iterable
@@ -63,6 +64,21 @@ def _launch(state: int, arrays: int, count: int) -> int:
     call_c("PyEval_RestoreThread", thread)
     release(block)
     return retain(bound[_NONE])
+
+
+@_launch.twin
+def _launch_in_python(state: tuple[Any, ...], *arrays: Any) -> None:
+    entry, count, _, *members = struct.unpack("8q", state[_NUMBERS])
+    if len(arrays) != count:
+        raise TypeError(f"the kernel takes {count} arrays, got {len(arrays)}")
+    block, team = state[_PREPARE](), (ctypes.c_int64 * 5)(*members)
+    team[_SHARED] += block.array.ctypes.data
+    team[_PRIVATE] += block.array.ctypes.data
+    frozen = ctypes.create_string_buffer(state[_FROZEN])
+    addresses = [ctypes.addressof(team), ctypes.addressof(frozen)]
+    addresses += [0 if x is None else x.ctypes.data for x in arrays]
+    pointers = (ctypes.c_void_p * _POINTERS)(*addresses)
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(entry)(ctypes.addressof(pointers))
 
 
 class Kernel(Compiled):

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from cpukernels.runtime.caches import detect_caches
+from cpukernels.runtime.interrupts import uninterrupted
 from cpukernels.simd import TARGET
 
 
@@ -80,6 +81,10 @@ def machine() -> Machine:
     >>> ck.machine().vector_bytes in (16, 32, 64)
     True
     """
+    return uninterrupted(_detect)
+
+
+def _detect() -> Machine:
     cpus = _allowed_cpus()
     # A core's second hardware thread shares its vector units and caches, and so adds nothing.
     cores = min(len(cpus), psutil.cpu_count(logical=False) or len(cpus), cpu_quota())

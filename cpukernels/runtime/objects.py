@@ -4,7 +4,11 @@ It is for the path that every call takes. Between two large kernels the interpre
 caches, and a line of Python then costs several times what it does in a loop.
 
 An object is its address. Fields are read from the structures that CPython's headers and NumPy's
-`ndarraytypes.h` declare; NumPy keeps its layout for all of version 2.
+`ndarraytypes.h` declare; NumPy keeps its layout for all of version 2. Where
+`offsets_hold` finds another layout, each builtin gives way to its twin in Python.
+
+Without a GIL, another thread may free what a list or a dictionary holds at any moment. So only a
+tuple's items are read in place.
 """
 
 import ctypes
@@ -12,6 +16,8 @@ import functools
 import operator
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from cpukernels.runtime.cached import cached_property
 from cpukernels.runtime.compiled import Compiled
@@ -22,6 +28,34 @@ _HEADER = object.__basicsize__ // 8  # words; the last is the object's type
 _DATA, _RANK, _SHAPE, _STRIDES, _BASE, _DTYPE, _FLAGS = range(_HEADER, _HEADER + 7)
 _WRITEABLE = 0x400
 _FASTCALL = 0x80
+_ITEMS, _CHARACTERS = tuple.__basicsize__, bytes.__basicsize__ - 1  # bytes from the object
+
+
+@functools.cache
+def offsets_hold() -> bool:
+    """Whether known objects have their fields where this module reads them."""
+
+    def field(x: Any, word: int, kind: Any = ctypes.c_size_t) -> int:
+        return kind.from_address(id(x) + 8 * word).value
+
+    array = np.zeros((5, 7), ">f4")[1:, ::2]
+    dtype, pair, text = array.dtype, (array, None), b"eight by"
+    axes = field(array, _SHAPE)
+    description = ctypes.string_at(id(dtype) + 8 * (_HEADER + 1), 3)
+    return (
+        all(field(x, _HEADER - 1) == id(type(x)) for x in (array, pair, text))
+        and all(field(x, _HEADER) == len(x) for x in (pair, text))
+        and field(pair, _ITEMS // 8) == id(array)
+        and ctypes.string_at(id(text) + _CHARACTERS, len(text)) == text
+        and field(array, _DATA) == array.ctypes.data
+        and field(array, _RANK, ctypes.c_int) == array.ndim
+        and field(array, _DTYPE) == id(dtype)
+        and description == (dtype.kind + dtype.char + dtype.byteorder).encode()
+        and field(array, _FLAGS, ctypes.c_int) == array.flags.num
+        and array.flags.num & _WRITEABLE != 0
+        and field(array, _STRIDES) == axes + 8 * array.ndim  # so `axes` is safe to follow
+        and tuple((ctypes.c_int64 * 4).from_address(axes)) == array.shape + array.strides
+    )
 
 
 @traced
@@ -44,19 +78,13 @@ def length_of(x: int) -> int:
 @traced
 def items_of(a_tuple: int) -> Span:
     """The objects in a tuple. The references are the tuple's."""
-    return span_at(a_tuple + tuple.__basicsize__, "int64")
-
-
-@traced
-def list_items_of(a_list: int) -> Span:
-    """The objects in a list, until it next changes."""
-    return span_at(_field(a_list, _HEADER + 1), "int64")
+    return span_at(a_tuple + _ITEMS, "int64")
 
 
 @traced
 def words_of(some_bytes: int) -> Span:
     """The contents of a `bytes`."""
-    return span_at(some_bytes + (bytes.__basicsize__ - 1), "int64")
+    return span_at(some_bytes + _CHARACTERS, "int64")
 
 
 @traced
@@ -141,10 +169,17 @@ _new_builtin = ctypes.PYFUNCTYPE(
 class Builtin(Compiled):
     """A function `(state, arguments, count)` that returns a new reference, or 0 to raise.
 
-    `arguments` is the address of a C array of `count` objects.
+    `arguments` is the address of a C array of `count` objects. Its twin is a Python function
+    `(state, *arguments)` that does the same.
     """
 
     caller = "C"
+    _twin: Callable[..., Any]
+
+    def twin(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Decorate the twin."""
+        self._twin = function
+        return function
 
     @cached_property
     def _definition(self) -> _MethodDef:
@@ -155,4 +190,6 @@ class Builtin(Compiled):
 
     def bind(self, *state: Any) -> Callable[..., Any]:
         """A builtin for Python, whose `state` is this tuple."""
+        if not offsets_hold():
+            return functools.partial(self._twin, state)
         return _new_builtin(self._definition, state, None)

@@ -1,28 +1,35 @@
 """The worker threads: starting, waking and stopping them, and how many a call may use.
 
 Workers are Python threads that spin in `tasks.serve`, without the GIL, for a moment after their
-last task, and then sleep on a lock. Numba's own layers do not serve a library: OpenMP kills a
+last task, and then sleep on a queue. Numba's own layers do not serve a library: OpenMP kills a
 forked child and changes PyTorch's thread count, and workqueue aborts under concurrent callers.
 """
 
 import atexit
 import ctypes
-import functools
 import operator
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable
+from queue import SimpleQueue
 from typing import Any
-
-import threadpoolctl
 
 from cpukernels.runtime import tasks
 from cpukernels.runtime.compiled import Native
+from cpukernels.runtime.interrupts import uninterrupted
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.workspace import aligned_empty
 
+# Importing threadpoolctl sets this, which turns off a safety check of Intel's OpenMP.
+_was_set = "KMP_DUPLICATE_LIB_OK" in os.environ
+import threadpoolctl  # noqa: E402
+
+if not _was_set:
+    os.environ.pop("KMP_DUPLICATE_LIB_OK", None)
+
+_SERVE = Native(tasks.serve, holds_gil=False)
 _SPIN_SECONDS = 500e-6  # outlasts the Python between two operators; a wake-up costs 50 to 100 µs
 
 
@@ -53,10 +60,9 @@ def _yield_address() -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-@functools.cache
 def worker_loop() -> Callable[..., None]:
     """`tasks.serve`, compiled."""
-    return Native(tasks.serve, holds_gil=False).entry_point(int, int, "int64")
+    return _SERVE.entry_point(int, int, "int64")
 
 
 class _Pool:
@@ -80,34 +86,34 @@ class _Pool:
         self.board[tasks.YIELD] = _yield_address()
         self._hiring = threading.Lock()
         self._workers: list[threading.Thread] = []
-        self._alarms: list[threading.Lock] = []
+        self._alarms: list[SimpleQueue[None]] = []  # a signal's handler may enter `put` again
 
     def wake(self, workers: int) -> None:
         """Have this many workers look at the board.
 
-        An alarm left unlocked makes a worker that is about to sleep look once more, so that none
+        An alarm left ringing makes a worker that is about to sleep look once more, so that none
         misses a job. Until one has used its alarm up, `RUNG` tells the launcher to skip this.
         Correctness never depends on it: a caller takes the tasks that others leave.
         """
         if workers > len(self._alarms):
-            self._hire(workers)
-        self.board[tasks.RUNG] = workers
-        for alarm in self._alarms[:workers]:
-            if alarm.locked():
-                try:  # noqa: SIM105 (`suppress` costs a third of a microsecond)
-                    alarm.release()
-                except RuntimeError:  # another caller was first
-                    pass
+            uninterrupted(self._hire, workers, worker_loop())
+        try:
+            self.board[tasks.RUNG] = workers
+            for alarm in self._alarms[:workers]:
+                if alarm.empty():
+                    alarm.put(None)
+        except BaseException:  # from a signal's handler: the next call must ring the rest
+            self.board[tasks.RUNG] = 0
+            raise
 
-    def _hire(self, workers: int) -> None:
-        serve = worker_loop()
+    def _hire(self, workers: int, serve: Callable[..., None]) -> None:
         with self._hiring:
             patience = self._patience(serve)
             while len(self._alarms) < workers and not self.board[tasks.STOP]:
-                number, alarm = len(self._alarms) + 1, threading.Lock()
-                shift = functools.partial(serve, number, patience, self.board)
+                number, alarm = len(self._alarms) + 1, SimpleQueue[None]()
+                arguments = serve, number, patience, alarm
                 worker = threading.Thread(
-                    None, self._work, f"cpukernels-{number}", (shift, alarm), daemon=True
+                    None, self._work, f"cpukernels-{number}", arguments, daemon=True
                 )
                 try:
                     worker.start()
@@ -125,15 +131,17 @@ class _Pool:
             fastest = min(fastest, time.perf_counter() - start)
         return max(int(spins * _SPIN_SECONDS / max(fastest, 2e-6)), spins)
 
-    def _work(self, shift: Callable[[], None], alarm: threading.Lock) -> None:
-        while alarm.acquire() and not self.board[tasks.STOP]:
+    def _work(
+        self, serve: Callable[..., None], number: int, patience: int, alarm: SimpleQueue[None]
+    ) -> None:
+        while not self.board[tasks.STOP]:
+            alarm.get()
             self.board[tasks.RUNG] = 0
-            shift()
+            serve(number, patience, self.board)
 
     def stop(self) -> None:
         """Get the workers out of compiled code before the interpreter frees it."""
-        with self._hiring:
-            self.board[tasks.STOP] = 1
+        self.board[tasks.STOP] = 1
         self.wake(len(self._alarms))
         for worker in self._workers:
             worker.join(timeout=0.1)

@@ -8,6 +8,7 @@ the last few such blocks are kept for the next result of about their size.
 import collections
 import functools
 import math
+import operator
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -29,8 +30,8 @@ class _Lease:
         self.__array_interface__ = block.__array_interface__
         self._give_back = functools.partial(_spare.append, block)
 
-    def __del__(self) -> None:
-        self._give_back()
+    # Python calls what this returns. A finaliser written in Python would swallow a Ctrl-C.
+    __del__ = property(operator.attrgetter("_give_back"))
 
 
 def _block(nbytes: int) -> Array:

@@ -24,9 +24,10 @@ from cpukernels.simd import (
     traced,
 )
 from cpukernels.simd.calls import call_c, make_task, run_task
+from cpukernels.simd.float_mode import float_mode, swap_float_mode
 
 # Cells of the board. The four groups have different writers, so they lie 128 bytes apart.
-TICKET, ENTRY, ARGUMENTS, FIRST, YIELD, STOP = range(6)
+TICKET, ENTRY, ARGUMENTS, FIRST, FLOAT_MODE, YIELD, STOP = range(7)
 UNFINISHED, TAKEN, BOARD_CELLS = 16, 32, 64
 RUNG = 48  # this many workers need no waking; see `pool.wake`
 THREADS = 49  # the most that a call may use, unless `config` says otherwise
@@ -75,7 +76,7 @@ def _run_job(board_address: int, threads: int, count: int, entry: int, arguments
         for index in range(count):
             run_task(entry, arguments, index, 0)
         return
-    board[ENTRY], board[ARGUMENTS] = entry, arguments
+    board[ENTRY], board[ARGUMENTS], board[FLOAT_MODE] = entry, arguments, float_mode()
     for first in range(0, count, _MASK):
         posted = count - first if count - first < _MASK else _MASK
         board[FIRST], board[UNFINISHED] = first, posted
@@ -99,6 +100,8 @@ def _work_or_spin(board: Span, thread: int, spins: int) -> int:
     index, rest = (end - 1, ticket - (1 << _BITS)) if thread & 1 else (start, ticket + 1)
     if compare_and_swap(board, TICKET, ticket, rest):
         # The job cannot end while a task is claimed, so only now is it safe to read.
+        if thread:
+            swap_float_mode(board[FLOAT_MODE])
         run_task(board[ENTRY], board[ARGUMENTS], board[FIRST] + index, thread)
         atomic_add(board, UNFINISHED, -1)
     return 0

@@ -5,12 +5,13 @@ which takes most of a kernel's compile time. Here a helper stays unoptimised IR 
 is whole. The calls into Numba's private interface for code libraries all stand in this file.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple, overload
 
 from llvmlite import ir
 from numba import _dynfunc
-from numba.core import compiler, cpu, types
+from numba.core import compiler, config, cpu, types
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.environment import Environment
@@ -69,6 +70,19 @@ class _HelperLibrary(_KernelLibrary):
         self._finalized = True
 
 
+@contextmanager
+def _jit_enabled() -> Iterator[None]:
+    """Lift `NUMBA_DISABLE_JIT`. Kernels cannot be interpreted, and Numba's own `min`, `max` and
+    the like are built with `@jit`."""
+    config.reload_config()  # now, or the compiler might do it and undo this
+    settings = vars(config)
+    disabled, settings["DISABLE_JIT"] = settings["DISABLE_JIT"], 0
+    try:
+        yield
+    finally:
+        settings["DISABLE_JIT"] = disabled
+
+
 def _compile(
     function: Callable[..., Any], arguments: Sequence[Any], library: Any, **options: Any
 ) -> Any:
@@ -78,7 +92,8 @@ def _compile(
     for name, value in options.items():
         setattr(flags, name, value)
     typing, target = cpu_target.typing_context, cpu_target.target_context
-    return compiler.compile_extra(typing, target, function, arguments, None, flags, {}, library)
+    with _jit_enabled():
+        return compiler.compile_extra(typing, target, function, arguments, None, flags, {}, library)
 
 
 def _fastmath(flags: Iterable[str]) -> Any:

@@ -5,7 +5,7 @@ from llvmlite import ir
 from cpukernels.simd.convert import cast
 from cpukernels.simd.memory import span_at, view
 from cpukernels.simd.tracing import Span, Vector, call_llvm, emit, llvm_suffix, traced, value_of
-from cpukernels.simd.types import BYTE_POINTER, llvm_type
+from cpukernels.simd.types import BYTE_POINTER, DATA_OFFSET, llvm_type
 
 
 @traced
@@ -32,5 +32,5 @@ def data_of_item(objects: Span, index: int) -> Span:
     As when a span is unboxed, only `PyArrayObject.data` is read. Asking Python for an array's
     address takes a microsecond, which a list of a hundred weights would pay at every call.
     """
-    field = span_at(view(objects, "int64")[index] + object.__basicsize__, "int64")
+    field = span_at(view(objects, "int64")[index] + DATA_OFFSET, "int64")
     return span_at(field[0])

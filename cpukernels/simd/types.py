@@ -1,7 +1,9 @@
 """The Numba types of kernels: vectors, spans and compile-time constants."""
 
+import ctypes
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.datamodel import models
@@ -13,6 +15,15 @@ from cpukernels.simd.elements import ELEMENTS
 
 BYTE_POINTER = ir.IntType(8).as_pointer()
 VOID = ir.VoidType()
+
+
+def _data_offset() -> int:
+    probe = np.empty(2)[1:]
+    words = (ctypes.c_size_t * (np.ndarray.__basicsize__ // 8)).from_address(id(probe))
+    return 8 * list(words).index(probe.ctypes.data)
+
+
+DATA_OFFSET = _data_offset()  # bytes from an ndarray to its field `PyArrayObject.data`
 
 
 def llvm_type(element: str, lanes: int | None = None) -> Any:
@@ -95,10 +106,10 @@ def _static_attribute(context: Any, builder: Any, static: StaticType, _: Any, na
 
 @unbox(SpanType)
 def _unbox_span(span: SpanType, array: Any, c: Any) -> Any:
-    """Read only `PyArrayObject.data`, the field after the object's header. None gives null."""
+    """Read only `PyArrayObject.data`. None gives null."""
     builder = c.builder
     address = cgutils.alloca_once_value(builder, ir.Constant(BYTE_POINTER, None))
     with builder.if_then(builder.icmp_unsigned("!=", array, c.pyapi.borrow_none())):
-        field = cgutils.pointer_add(builder, array, object.__basicsize__, address.type)
+        field = cgutils.pointer_add(builder, array, DATA_OFFSET, address.type)
         builder.store(builder.load(field), address)
     return NativeValue(builder.load(address))

@@ -1,4 +1,6 @@
+import itertools
 import os
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -9,10 +11,12 @@ import threadpoolctl
 
 import cpukernels as ck
 from cpukernels.runtime import pool
+from cpukernels.runtime.compiled import _SWAP_MODE
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.tasks import parallel
 from cpukernels.runtime.workspace import ALIGNMENT, Workspace, borrow
-from cpukernels.simd import address_of, atomic_add, atomic_load, inline, pause
+from cpukernels.simd import TARGET, address_of, atomic_add, atomic_load, inline, pause
+from cpukernels.simd.float_mode import DEFAULT_MODE
 from tests.support.checks import run_python
 
 
@@ -62,6 +66,56 @@ def test_one_launch_wakes_workers_that_have_gone_to_sleep_since():
         runs = np.zeros(4, np.int64)
         run(runs, np.zeros(3, np.int64))
         assert runs.tolist() == [3, 1, 1, 1]
+
+
+def test_workers_are_woken_after_ctrl_c_at_any_moment_of_waking_them():
+    def interrupt(*_):
+        if next(events) == moment:
+            raise KeyboardInterrupt
+
+    launch(3, 3)
+    for moment in itertools.count():  # noqa: B007
+        time.sleep(0.01)  # so that they sleep
+        events = itertools.count()
+        try:
+            sys.setprofile(interrupt)
+            pool.pool.wake(2)
+            sys.setprofile(None)
+            break
+        except KeyboardInterrupt:
+            assert len(set(launch(3, 3, meet=3)[1])) == 3
+    assert moment > 4
+
+
+@inline
+def _divide(index, workspace, job, runs, x):
+    atomic_add(runs, 0, 1)
+    while atomic_load(runs, 0) < job.meet:
+        pause()
+    x[2 * index] /= 3
+    x[2 * index + 1] /= 10
+
+
+@kernel
+def divide(team, job, runs, x):
+    parallel(team, job.tasks, _divide, (job, runs, x))
+
+
+@pytest.mark.skipif(not (TARGET.is_x86 or TARGET.is_arm), reason="its modes are not known")
+def test_workers_flush_and_round_as_their_caller_does():
+    flushing, towards_zero = (1 << 15, 3 << 13) if TARGET.is_x86 else (1 << 24, 3 << 22)
+    run, swap = divide.bind(Job(3, 3), ("int64", "float64"), 3), _SWAP_MODE.entry_point(int)
+    given, outcomes = np.tile([sys.float_info.min, 1.0], (3, 1)), set()
+    for mode in (DEFAULT_MODE | bits for bits in (flushing, 0, towards_zero, flushing, 0)):
+        x, before = given.copy(), swap(mode)
+        try:
+            run(np.zeros(1, np.int64), x)
+            expected = given / [3.0, 10.0]
+        finally:
+            after = swap(before)
+        assert (x.tobytes(), after) == (expected.tobytes(), mode)
+        outcomes.add(x.tobytes())
+    assert len(outcomes) == 3
 
 
 def test_a_launch_refuses_the_wrong_number_of_arrays():

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -103,6 +103,15 @@ def _walk_and_raise(state: int, arguments: int, count: int) -> int:
         release(result)
         return call_object(own[_RAISE], address_of(given + 1), 1)
     return result
+
+
+@_walk_and_raise.twin
+def _walk_and_raise_in_python(state: tuple[Any, ...], *given: Any) -> None:
+    walk, axes, failures, raise_if_outside = state
+    before = failures[0]
+    walk(given[3] if len(given) > 3 else axes, *given[:3], failures)
+    if failures[0] != before:
+        raise_if_outside(given[1])
 
 
 def _bind_checking(p: Indexed, routine: int, threads: int) -> Launch:
