@@ -27,6 +27,15 @@ from cpukernels.runtime.arrays import Array
 from cpukernels.runtime.kernel import Launch
 
 
+def _divisors(x: Array, grid: Grid, scale: Array) -> Array:
+    """The scales with 1 in place of 0, which may stand only for zeros."""
+    low, high = value_range("quantize", "x", x, grid)
+    if ((scale == 0) & (low != high)).any():
+        expected = "finite and not 0 as a float32, unless all of its values are 0"
+        raise ValueError(f"quantize: each scale must be {expected}")
+    return np.where(scale == 0, np.float32(1), scale)
+
+
 def _quantized(
     launch: Launch, format: Format, grid: Grid, x: Array, scale: Any, zero_point: Any
 ) -> Quantized:
@@ -34,7 +43,8 @@ def _quantized(
     codes = np.empty(grid.shape, np.int8) if format.name == "int4" else data
     # Whether the step adds zero points is fixed before it is known that they are all 0.
     added = np.zeros_like(scale) if format.affine and zero_point is None else zero_point
-    launch(x, codes, scale, added, status)
+    divisor = scale if scale is None or scale.all() else _divisors(x, grid, scale)
+    launch(x, codes, divisor, added, status)
     if status[NOT_FINITE]:
         raise not_finite("quantize", "x")
     if status[SCALE_OVERFLOWS]:
@@ -106,6 +116,7 @@ def quantize(
     scale, zero_point : array_like, optional
         A scalar, `(x.shape[axis],)` or, with `block`, the shape of `x` with `axis` counted in
         blocks. By default the codes just cover the values; only "uint8" then has a zero point.
+        A scale may be 0 where all of its values are.
     algo : str, optional
         One of `algorithms(quantize)`, in place of the cheapest.
 
