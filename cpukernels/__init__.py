@@ -67,6 +67,7 @@ from cpukernels.ops.norm import (
 )
 from cpukernels.ops.quantize import (
     Quantized,
+    Weights,
     calibrate,
     convert,
     dequantize,
@@ -85,6 +86,7 @@ __all__ = [
     "Packed",
     "Plan",
     "Quantized",
+    "Weights",
     "abs",
     "add",
     "algorithms",

@@ -1,105 +1,123 @@
-"""Reading one GGUF file."""
+"""Reading one GGUF file, of version 2 or 3.
+
+    "GGUF", version | how many tensors and keys | each key, type and value
+    | each tensor's name, shape, type and offset | padding | the tensors' bytes
+
+The gguf package's reader refuses a file for one tensor or string that it cannot read, and takes
+seconds over a vocabulary. Only its table of types is used.
+"""
 
 import functools
-from pathlib import Path
+import math
+import struct
 from typing import Any
-
-import numpy as np
 
 from cpukernels.formats.files import Contents, MappedFile, Tensor, extra, fault
 from cpukernels.formats.quantized import Quantized
 from cpukernels.formats.table import FORMATS
-from cpukernels.runtime.arrays import Array
-from cpukernels.runtime.dtypes import dtype_named
 
 _PLAIN = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     "BF16": "bfloat16",
 }
+# The types of metadata. Numbers have the codes of `struct`.
+_NUMBERS = dict(enumerate("BbHhIif?")) | dict(enumerate("Qqd", 10))
+_STRING, _ARRAY = 8, 9
+_MOST_AXES = 64  # as NumPy
 
 
 @functools.cache
-def _reader_class() -> Any:
-    gguf = extra("load_weights", "gguf")
-    kinds = gguf.GGUFValueType
+def _tensor_types() -> dict[int, tuple[str, int, int]]:
+    """Each type's name, and the values and bytes in a block."""
+    sizes = extra("load_weights", "gguf").GGML_QUANT_SIZES
+    types = {int(kind): (kind.name, *block) for kind, block in sizes.items()}
+    return types | {9: ("Q8_1", 32, 36)}  # as in ggml; the package says 40 bytes
 
-    class Reader(gguf.GGUFReader):  # type: ignore[misc, name-defined]
-        """The package's reader, changed in two places.
 
-        It stops at the file's end. And it takes an array of metadata whole: with several memmaps
-        for each item, a vocabulary costs seconds and more memory than a small model's weights.
-        """
+class _Header:
+    """Reads a file's values one after another."""
 
-        def __init__(self, path: Path) -> None:
-            self.arrays: dict[int, list[Any]] = {}  # by the `id` of a field's last part
-            super().__init__(path)
+    def __init__(self, file: MappedFile, at: int) -> None:
+        self.file, self.at = file, at
 
-        def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
-            self._check_end(offset + int(count) * np.dtype(dtype).itemsize)
-            return super()._get(offset, dtype, count, override_order)
+    def take(self, nbytes: int) -> bytes:
+        start, self.at = self.at, self.at + nbytes
+        self.file.check_end(self.at)
+        return self.file.bytes[start : self.at]
 
-        def _check_end(self, end: int) -> None:
-            if end > self.data.size:
-                raise ValueError(f"it ends at byte {self.data.size:,}, before byte {end:,}")
+    def unsigned(self, nbytes: int) -> int:
+        return int.from_bytes(self.take(nbytes), "little")
 
-        def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
-            if raw_type != kinds.ARRAY:
-                return super()._get_field_parts(orig_offs, raw_type)
-            items, end = self._array(orig_offs)
-            part = self._get(orig_offs, np.uint8, end - orig_offs)
-            self.arrays[id(part)] = items
-            return part.size, [part], [0], [kinds.ARRAY]
+    def string(self) -> str:
+        """Bytes that are not UTF-8 are kept, as Python keeps those of a file's name."""
+        return self.take(self.unsigned(8)).decode(errors="surrogateescape")
 
-        def _array(self, at: int) -> tuple[list[Any], int]:
-            kind, count = kinds(self._get(at, np.uint32)[0]), int(self._get(at + 4, np.uint64)[0])
-            at, items, data = at + 12, [], memoryview(self.data)
-            if kind in self.gguf_scalar_to_np:
-                numbers = self._get(at, self.gguf_scalar_to_np[kind], count)
-                return numbers.tolist(), at + numbers.nbytes
-            self._check_end(at + 8 * count)
-            for _ in range(count):
-                item: Any
-                if kind == kinds.ARRAY:
-                    item, at = self._array(at)
-                else:
-                    start, at = at + 8, at + 8 + int.from_bytes(data[at : at + 8], "little")
-                    self._check_end(at)
-                    item = str(data[start:at], "utf-8", "surrogateescape")
-                items.append(item)
-            return items, at
+    def numbers(self, code: str, count: int) -> list[Any]:
+        raw = self.take(count * struct.calcsize(code))
+        return list(struct.unpack(f"<{count}{code}", raw))
 
-        def contents(self, field: Any) -> Any:
-            is_array = field.types[0] == kinds.ARRAY
-            return self.arrays[id(field.parts[-1])] if is_array else field.contents()
+    def values(self, kind: int, count: int) -> list[Any]:
+        if kind in _NUMBERS:
+            return self.numbers(_NUMBERS[kind], count)
+        self.file.check_end(self.at + 8 * count)
+        if kind == _STRING:
+            return [self.string() for _ in range(count)]
+        if kind == _ARRAY:
+            return [self.values(self.unsigned(4), self.unsigned(8)) for _ in range(count)]
+        raise ValueError(f"its metadata has a value of the unknown type {kind}")
 
-    return Reader
+    def new_name(self, taken: dict[str, Any]) -> str:
+        if (name := self.string()) in taken:
+            raise ValueError(f"{name!r} stands twice")
+        return name
 
 
 def _tensor(
-    path: Path, file: MappedFile, name: str, kind: str, shape: Any, start: int, nbytes: int
+    file: MappedFile, name: str, kind: str, shape: list[int], start: int, nbytes: int
 ) -> Tensor:
-    if kind not in _PLAIN and kind.lower() not in FORMATS:
-        raise fault(path, f"tensor {name!r} has the unsupported type {kind}")
-    data: Array = file.view(start, nbytes)
     if kind in _PLAIN:
-        return data.view(dtype_named(_PLAIN[kind])).reshape(shape)
-    return Quantized.from_blocks(data, kind, shape)
-
-
-def read_gguf(path: Path) -> Contents:
-    """Shapes come in NumPy's order, the reverse of the file's."""
+        return file.array(name, _PLAIN[kind], shape, start)
+    if kind.lower() not in FORMATS:
+        raise fault(file.path, f"tensor {name!r} has the unsupported type {kind}")
+    data = file.view(start, nbytes)
     try:
-        reader = _reader_class()(path)
-        fields = ((key, x) for key, x in reader.fields.items() if not key.startswith("GGUF."))
-        metadata = {key: reader.contents(field) for key, field in fields}
-    except (ValueError, KeyError, IndexError, OverflowError, RecursionError) as error:
-        raise fault(path, f"it is truncated, damaged or not supported ({error})") from None
-    if reader.byte_order != "I":
-        raise fault(path, "it has the other byte order; gguf-convert-endian changes that")
-    file = MappedFile(path)
-    tensors: dict[str, Any] = {}
-    for t in reader.tensors:
-        facts = t.name, t.tensor_type.name, t.shape.tolist()[::-1], t.data_offset, t.n_bytes
-        tensors[t.name] = functools.partial(_tensor, path, file, *facts)
-    return Contents(tensors, metadata)
+        return Quantized.from_blocks(data, kind, tuple(shape))
+    except ValueError as error:
+        raise fault(file.path, f"tensor {name!r}: {error}") from None
+
+
+def _read(header: _Header) -> Contents:
+    file, (tensor_count, key_count) = header.file, header.numbers("Q", 2)
+    metadata, entries, tensors = dict[str, Any](), dict[str, Any](), dict[str, Any]()
+    for _ in range(key_count):
+        key = header.new_name(metadata)
+        (metadata[key],) = header.values(header.unsigned(4), 1)
+    for _ in range(tensor_count):
+        name, ndim = header.new_name(entries), header.unsigned(4)
+        if ndim > _MOST_AXES:
+            raise ValueError(f"tensor {name!r} has {ndim:,} axes")
+        entries[name] = header.numbers("Q", ndim)[::-1], header.unsigned(4), header.unsigned(8)
+    alignment = metadata.get("general.alignment", 32)
+    if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
+        raise ValueError(f"general.alignment must be a power of two, got {alignment!r}")
+    first = header.at + -header.at % alignment
+    for name, (shape, number, offset) in entries.items():
+        kind, size, block_bytes = _tensor_types().get(number, (f"number {number}", 1, 0))
+        start, nbytes = first + offset, math.prod(shape) // size * block_bytes
+        file.check_end(start + nbytes)
+        tensors[name] = functools.partial(_tensor, file, name, kind, shape, start, nbytes)
+    return Contents(tensors, metadata, [file])
+
+
+def read_gguf(file: MappedFile) -> Contents:
+    """Read and check the header. Shapes come in NumPy's order, the reverse of the file's."""
+    header = _Header(file, at=4)
+    try:
+        if (version := header.unsigned(4)) in (2, 3):
+            return _read(header)
+    except (ValueError, RecursionError) as error:
+        raise fault(file.path, f"it is truncated or damaged ({error})") from None
+    if version in (2 << 24, 3 << 24):
+        raise fault(file.path, "it has the other byte order; gguf-convert-endian changes that")
+    raise fault(file.path, f"it has GGUF version {version}, expected 2 or 3")

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from cpukernels.formats.affine import CODES, Grid
 from cpukernels.formats.block import Format
+from cpukernels.formats.pickles import checked_state, versioned
 from cpukernels.formats.table import format_named
 from cpukernels.runtime.arrays import Array, as_array
 from cpukernels.runtime.dtypes import dtype_named
@@ -81,8 +82,8 @@ def checked_scales(
     if scale is None:
         raise ValueError(f"{op}: {format.name} needs a scale here")
     scale = _on_grid(op, "scale", scale, grid)
-    if not (np.isfinite(scale).all() and scale.all()):
-        raise ValueError(f"{op}: each scale must be finite and not 0 as a float32")
+    if not np.isfinite(scale).all():
+        raise ValueError(f"{op}: each scale must be finite as a float32")
     if zero_point is None or not (zero_point := _on_grid(op, "zero_point", zero_point, grid)).any():
         return scale, None
     _, low, high = CODES[format.name]
@@ -207,10 +208,11 @@ class Quantized:
     def __getstate__(self) -> dict[str, Any]:
         """The arguments of `from_blocks`, whose names are kept for good."""
         arrays = dict(zip(("data", "scale", "zero_point"), self._operands, strict=True))
-        return arrays | {x: getattr(self, x) for x in ("format", "shape", "axis", "block")}
+        facts = {x: getattr(self, x) for x in ("format", "shape", "axis", "block")}
+        return versioned(**arrays, **facts)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        checked = self.from_blocks(**state)
+        checked = self.from_blocks(**checked_state("Quantized", state))
         for name in self.__slots__:
             object.__setattr__(self, name, getattr(checked, name))
 

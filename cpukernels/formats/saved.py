@@ -4,16 +4,19 @@ The metadata's key "cpukernels" holds JSON:
 
     {"version": 1,
      "quantized": {"w": {"format": "int4", "shape": [8, 64], "axis": 1, "block": 32,
-                         "scale": "w.scale", "zero_point": null}}}
+                         "scale": "w.scale", "zero_point": null}},
+     "metadata": {"layers": 2}}
 
-The tensor "w" is then `Quantized.data`, and "scale" and "zero_point" name other tensors. Every
-later release reads this. One may add keys, which earlier ones ignore; it raises the version only
-for a file that they would misread.
+The tensor "w" is then `Quantized.data`, and "scale" and "zero_point" name other tensors. "metadata"
+is optional, and has what safetensors cannot hold: all but valid text. Every later release reads
+this. One may add keys, which earlier ones ignore; it raises the version only for a file that they
+would misread.
 """
 
 import functools
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -50,6 +53,7 @@ def with_quantized(path: Path, contents: Contents) -> Contents:
     try:
         manifest = json.loads(metadata.pop(_KEY))
         version = manifest["version"]
+        metadata |= manifest.get("metadata", {}) if version == VERSION else {}
         for name, entry in manifest["quantized"].items() if version == VERSION else ():
             parts = {key: tensors.pop(entry[key]) for key in _PARTS if entry.get(key)}
             parts["data"] = tensors[name]
@@ -58,7 +62,12 @@ def with_quantized(path: Path, contents: Contents) -> Contents:
         raise fault(path, f"its metadata {_KEY!r} does not fit its tensors ({error!r})") from None
     if version != VERSION:
         raise fault(path, f"it has format version {version!r}, not {VERSION}; upgrade cpukernels")
-    return Contents(tensors, metadata)
+    return Contents(tensors, metadata, contents.files)
+
+
+def _is_text(value: Any) -> bool:
+    """Whether this is a str that UTF-8 can hold."""
+    return isinstance(value, str) and not re.search("[\ud800-\udfff]", value)
 
 
 def _plain(name: str, value: Any) -> Array:
@@ -71,8 +80,8 @@ def _plain(name: str, value: Any) -> Array:
 def _flatten(weights: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, Any]]:
     tensors, entries = {}, {}
     for name, given in weights.items():
-        if not isinstance(name, str) or name == "__metadata__":
-            raise TypeError(f"save_weights: a name must be a str, and not {name!r}")
+        if not _is_text(name) or name == "__metadata__":
+            raise TypeError(f"save_weights: a name must be a str of valid text, and not {name!r}")
         value = given.quantized() if hasattr(given, "quantized") else given  # of a `Packed`
         if not isinstance(value, Quantized):
             tensors[name] = _plain(name, value)
@@ -86,6 +95,21 @@ def _flatten(weights: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, An
                     entry[key] += "_"
                 tensors[entry[key]] = _plain(name, getattr(value, key))
     return tensors, entries
+
+
+def _header_metadata(metadata: Any, entries: dict[str, Any]) -> dict[str, str]:
+    if not isinstance(metadata, Mapping) or not all(isinstance(key, str) for key in metadata):
+        raise TypeError("save_weights: metadata must be a mapping whose keys are str")
+    if _KEY in metadata:
+        raise ValueError(f"save_weights: the metadata's key {_KEY!r} is reserved")
+    text = {key: x for key, x in metadata.items() if _is_text(key) and _is_text(x)}
+    manifest = {"version": VERSION, "quantized": entries}
+    if others := {key: x for key, x in metadata.items() if key not in text}:
+        manifest["metadata"] = others
+    try:
+        return text | {_KEY: json.dumps(manifest)}
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"save_weights: metadata must be what JSON can hold: {error}") from None
 
 
 def _write(path: Path, tensors: dict[str, Array], metadata: dict[str, str]) -> None:
@@ -108,7 +132,7 @@ def save_weights(
     path: str | os.PathLike[str],
     weights: Mapping[str, Any],
     *,
-    metadata: Mapping[str, str] | None = None,
+    metadata: Mapping[str, Any] | None = None,
 ) -> None:
     """Write arrays and `Quantized`s to a .safetensors file, which every later release loads.
 
@@ -119,7 +143,9 @@ def save_weights(
     path : path
     weights : mapping of str to array_like, Quantized or Packed
         A `Packed` is saved as the weights that were packed.
-    metadata : mapping of str to str, optional
+    metadata : mapping, optional
+        Text, or anything else that JSON can hold, by name. By default, that of `weights` if they
+        come from `load_weights`.
 
     Examples
     --------
@@ -135,15 +161,9 @@ def save_weights(
         raise ValueError(f"save_weights: {file}: only .safetensors files can be written")
     if not isinstance(weights, Mapping):
         raise TypeError(f"save_weights: weights must be a mapping, got {type(weights).__name__}")
-    notes = {} if metadata is None else metadata
-    if not isinstance(notes, Mapping) or not all(
-        isinstance(x, str) for x in (*notes, *notes.values())
-    ):
-        raise TypeError("save_weights: metadata must map str to str")
-    if _KEY in notes:
-        raise ValueError(f"save_weights: the metadata's key {_KEY!r} is reserved")
+    if metadata is None:
+        metadata = own if isinstance(own := getattr(weights, "metadata", None), dict) else {}
     if not file.parent.is_dir():
         raise FileNotFoundError(f"save_weights: {file}: its folder does not exist")
     tensors, entries = _flatten(weights)
-    manifest = json.dumps({"version": VERSION, "quantized": entries})
-    _write(file, tensors, {**notes, _KEY: manifest})
+    _write(file, tensors, _header_metadata(metadata, entries))

@@ -1,9 +1,11 @@
+import io
 import json
 import os
 import pickle
+import struct
 import sys
+import zipfile
 
-import gguf
 import numpy as np
 import psutil
 import pytest
@@ -11,26 +13,13 @@ import safetensors.numpy
 
 import cpukernels as ck
 from cpukernels.formats.safetensors_file import DTYPES
+from tests.formats.writing import METADATA, assert_same_weights, write_gguf, write_shards
 from tests.ops.quantize.reference import (
     AFFINE,
     BLOCK,
-    assert_same,
-    gguf_type,
     random_quantized,
 )
 from tests.support.strategies import random_values
-
-
-def assert_same_weights(loaded, weights):
-    assert set(loaded) == set(weights)
-    for name, expected in weights.items():
-        if isinstance(expected, ck.Quantized):
-            assert_same(loaded[name], expected)
-        else:
-            x = loaded[name]
-            assert (type(x), x.dtype, x.shape) == (np.ndarray, expected.dtype, expected.shape)
-            assert x.tobytes() == expected.tobytes()
-            assert not x.flags.writeable
 
 
 def test_what_is_saved_loads_back_identically(tmp_path):
@@ -111,63 +100,6 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     assert sorted(os.listdir(tmp_path)) == [path.name, "plain"]
 
 
-def write_shards(folder):
-    weights = {"a": random_values((2, 3), "bfloat16"), "b": random_values(5, "float8_e4m3fn")}
-    homes = {name: f"model-0000{i + 1}-of-00002.safetensors" for i, name in enumerate(weights)}
-    for name, file in homes.items():
-        safetensors.numpy.save_file({name: weights[name]}, folder / file, {"format": "pt"})
-    index = {"metadata": {"total_size": 17}, "weight_map": homes}
-    return weights, index, folder / "model.safetensors.index.json"
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_shards_are_found_by_their_index_or_folder(tmp_path, encoding):
-    weights, index, path = write_shards(tmp_path)
-    path.write_text(json.dumps(index, indent=2), encoding, newline="\r\n")
-    for loaded in map(ck.load_weights, (path, tmp_path)):
-        assert_same_weights(loaded, weights)
-        assert loaded.metadata == {"format": "pt", "total_size": 17}
-
-
-@pytest.mark.parametrize(
-    ("homes", "error", "message"),
-    [
-        ({"a": "gone.safetensors"}, FileNotFoundError, "shard 'gone.safetensors' is missing"),
-        ({"a": "../x.safetensors"}, ValueError, "outside its folder"),
-        ({"a": "model-00002-of-00002.safetensors"}, ValueError, "tensor 'a' .* lacks it"),
-        ({"a": 1}, ValueError, "weight_map"),
-    ],
-)
-def test_a_bad_index_is_named(tmp_path, homes, error, message):
-    path = write_shards(tmp_path)[2]
-    path.write_text(json.dumps({"weight_map": homes}))
-    with pytest.raises(error, match=f"index.json: .*{message}"):
-        ck.load_weights(path)
-
-
-METADATA = {"tokens": ["a", "", "字"], "numbers": [1, 2, 3], "nested": [[1], [2, 3]]}
-
-
-def write_gguf(path, weights, **options):
-    writer = gguf.GGUFWriter(path, "llama", **options)
-    writer.add_uint32("llama.block_count", 2)
-    for key, value in METADATA.items():
-        writer.add_array(key, value)
-    for name, x in weights.items():
-        if isinstance(x, ck.Quantized):
-            writer.add_tensor(name, x.data, raw_dtype=gguf_type(x.format))
-        elif x.dtype.name in ("bfloat16", "uint8"):
-            kind = gguf_type("q2_k" if x.dtype == np.uint8 else "bf16")
-            writer.add_tensor(name, x.view(np.uint8), raw_dtype=kind)
-        else:
-            writer.add_tensor(name, x)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
-
-
 @pytest.mark.parametrize("split", [0, 5])
 def test_gguf_with_a_type_for_each_tensor(tmp_path, split):
     weights = {x: random_quantized((2, 3, 256), x) for x in BLOCK if x != "mxfp8"}
@@ -218,3 +150,200 @@ def test_a_tensor_takes_memory_only_while_it_is_in_use(tmp_path):
     assert process.memory_info().rss - before > 48 << 20
     del view
     assert process.memory_info().rss - before < 16 << 20
+
+
+def gguf_by_hand(path, tensors, fields=(), version=3, alignment=32):
+    """Tensors are (name, shape, type, bytes), and fields (key, type, bytes)."""
+    head, body = struct.pack("<4sIQQ", b"GGUF", version, len(tensors), len(fields)), b""
+    for key, kind, raw in fields:
+        head += counted(key) + struct.pack("<I", kind) + raw
+    for name, shape, kind, raw in tensors:
+        body += bytes(-len(body) % alignment)
+        head += counted(name)
+        head += struct.pack(f"<I{len(shape)}QIQ", len(shape), *reversed(shape), kind, len(body))
+        body += raw
+    path.write_bytes(head + bytes(-len(head) % alignment) + body)
+    return path
+
+
+def counted(raw):
+    return struct.pack("<Q", len(raw)) + raw
+
+
+SOUND = b"w", (2,), 0, np.float32([1, 2]).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("shape", "kind", "nbytes", "message"),
+    [
+        ((64,), 1000, 18, "unsupported type number 1000"),
+        ((32,), 4, 10, "unsupported type number 4"),  # withdrawn from ggml
+        ((32,), 9, 36, "unsupported type Q8_1"),
+        ((), 8, 34, "blocks of 32"),
+        ((2, 16), 8, 34, "blocks of 32"),
+        ((0, 1 << 63), 0, 0, "shape that no array can have"),
+    ],
+)
+def test_one_odd_gguf_tensor_does_not_lock_out_the_others(tmp_path, shape, kind, nbytes, message):
+    path = gguf_by_hand(tmp_path / "m.gguf", [SOUND, (b"odd", shape, kind, bytes(nbytes))])
+    loaded = ck.load_weights(path)
+    assert (list(loaded), loaded["w"].tolist()) == (["w", "odd"], [1, 2])
+    with pytest.raises(ValueError, match=f"m.gguf: tensor 'odd'.*{message}"):
+        loaded["odd"]
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (3, 0), (1, 1, 1, 1, 2)])
+def test_gguf_tensors_without_axes_or_values(tmp_path, shape):
+    kinds = {"float32": 0, "float16": 1, "int8": 24, "int64": 27, "float64": 28, "bfloat16": 30}
+    weights = {dtype: np.full(shape, 3, dtype) for dtype in kinds}
+    tensors = [(k.encode(), shape, kinds[k], x.tobytes()) for k, x in weights.items()]
+    assert_same_weights(ck.load_weights(gguf_by_hand(tmp_path / "m.gguf", tensors)), weights)
+
+
+def test_odd_gguf_metadata_is_kept_by_loading_and_by_saving(tmp_path):
+    fields = [
+        (b"general.name", 8, counted(b"caf\xe9\0")),
+        (b"\xff", 8, counted(b"")),
+        (b"GGUF.version", 7, b"\1"),
+        (b"general.alignment", 4, struct.pack("<I", 256)),
+        (b"none", 9, struct.pack("<IQ", 8, 0)),
+        (b"limit", 6, struct.pack("<f", -np.inf)),
+        (b"large", 10, struct.pack("<Q", 2**64 - 1)),
+    ]
+    expected = {"general.name": "caf\udce9\0", "\udcff": "", "GGUF.version": True}
+    expected |= {"general.alignment": 256, "none": [], "limit": -np.inf, "large": 2**64 - 1}
+    loaded = ck.load_weights(gguf_by_hand(tmp_path / "m.gguf", [SOUND], fields, 2, 256))
+    ck.save_weights(tmp_path / "m.safetensors", loaded)
+    for each in (loaded, ck.load_weights(tmp_path / "m.safetensors")):
+        assert (each.metadata, each["w"].tolist()) == (expected, [1, 2])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"version": 1}, "GGUF version 1, expected 2 or 3"),
+        ({"version": 3 << 24}, "other byte order"),
+        ({"tensors": [SOUND, SOUND]}, "'w' stands twice"),
+        ({"fields": [(b"k", 13, bytes(64))]}, "unknown type 13"),
+        ({"fields": [(b"k", 9, struct.pack("<IQ", 8, 1 << 60))]}, "ends at byte"),
+        ({"fields": [(b"k", 9, struct.pack("<IQ", 9, 1) * 5000)]}, "damaged"),
+        ({"fields": [(b"general.alignment", 4, bytes(4))]}, "power of two, got 0"),
+    ],
+)
+def test_a_bad_gguf_header_is_named(tmp_path, changes, message):
+    with pytest.raises(ValueError, match=f"m.gguf: .*{message}"):
+        ck.load_weights(gguf_by_hand(tmp_path / "m.gguf", **{"tensors": [SOUND]} | changes))
+
+
+def safetensors_by_hand(path, entries, data=bytes(range(4))):
+    """`entries` follow a tensor "w" of two bytes."""
+    header = b'{"w": {"dtype": "U8", "shape": [2], "data_offsets": [0, 2]}, %s}' % entries
+    path.write_bytes(counted(header) + data)
+    return path
+
+
+def test_one_odd_safetensors_entry_does_not_lock_out_the_others(tmp_path):
+    odd = b'"odd": {"dtype": "F2", "shape": [8], "data_offsets": [2, 4]}, '
+    metadata = b'"__metadata__": {"name": "caf\xe9", "step": 3}'
+    loaded = ck.load_weights(safetensors_by_hand(tmp_path / "m", odd + metadata))
+    assert (loaded["w"].tolist(), loaded.metadata) == ([0, 1], {"name": "caf\udce9", "step": 3})
+    with pytest.raises(ValueError, match="'odd' has the unsupported type F2"):
+        loaded["odd"]
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        (b'"w": {"dtype": "U8", "shape": [2], "data_offsets": [2, 4]}', "'w' stands twice"),
+        (b'"v": {"dtype": "U8", "shape": [3], "data_offsets": [1, 4]}', "'v' does not begin"),
+        (b'"v": {"dtype": "U8", "shape": [1], "data_offsets": [3, 4]}', "'v' does not begin"),
+        (b'"v": {"dtype": "U8", "shape": [1], "data_offsets": [2, 3]}', "goes on after"),
+        (b'"v": {"dtype": "F32", "shape": [2], "data_offsets": [2, 4]}', "do not fit its shape"),
+        (b'"v": {"dtype": "U8", "shape": [-1, -2], "data_offsets": [2, 4]}', "whole numbers"),
+        (b'"v": {"shape": [2], "data_offsets": [2, 4]}', "lacks 'dtype'"),
+        (b'"v": 1', "damaged"),
+    ],
+)
+def test_a_bad_safetensors_header_is_named(tmp_path, entry, message):
+    with pytest.raises(ValueError, match=f"m.safetensors: .*{message}"):
+        ck.load_weights(safetensors_by_hand(tmp_path / "m.safetensors", entry))
+
+
+def test_saving_keeps_the_metadata_of_loaded_weights_unless_it_is_given(tmp_path):
+    _, index, path = write_shards(tmp_path)
+    path.write_text(json.dumps(index))
+    loaded, path = ck.load_weights(path), tmp_path / "new.safetensors"
+    for given in (None, {}, {"sizes": [1, 2.5], "format": "np"}):
+        ck.save_weights(path, loaded, metadata=given)
+        assert ck.load_weights(path).metadata == (loaded.metadata if given is None else given)
+    with safetensors.safe_open(path, "numpy") as theirs:
+        assert theirs.metadata()["format"] == "np"
+    for bad in ({1: "a"}, {"a": b"bytes"}, "text"):
+        with pytest.raises(TypeError, match="save_weights: metadata must be"):
+            ck.save_weights(path, loaded, metadata=bad)
+
+
+def written_by(save, *args):
+    save(buffer := io.BytesIO(), *args)
+    return buffer.getvalue()
+
+
+def zip_of(buffer, name):
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.writestr(name, b"")
+
+
+@pytest.mark.parametrize(
+    ("content", "kind"),
+    [
+        (written_by(np.save, np.ones(2)), "a NumPy .npy file"),
+        (written_by(np.savez, np.ones(2)), "a NumPy .npz archive"),
+        (written_by(zip_of, "archive/data.pkl"), "a PyTorch checkpoint"),
+        (written_by(zip_of, "model.gguf"), "a zip archive"),
+        (written_by(zip_of, "model.gguf")[:40], "a damaged zip archive"),
+        (pickle.dumps({}), "a Python pickle"),
+        (b"\x89HDF\r\n\x1a\n" + bytes(40), "an HDF5"),
+        (b"\x08\x0a\x12\x07pytorch", "an ONNX model"),
+        (b"\n<!DOCTYPE html>", "a web page"),
+    ],
+    ids=range(9),
+)
+@pytest.mark.parametrize("name", ["m.bin", "m.gguf", "m-00001-of-00002.safetensors"])
+def test_a_file_of_another_format_is_called_what_it_is(tmp_path, name, content, kind):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ValueError, match=f"{name}: it is {kind}"):
+        ck.load_weights(tmp_path / name)
+
+
+@pytest.mark.thorough
+def test_so_are_the_files_that_pytorch_and_onnx_write(tmp_path):
+    torch, onnx = pytest.importorskip("torch"), pytest.importorskip("onnx")
+    for zipped in (True, False):
+        torch.save({"w": torch.ones(2)}, tmp_path / "m.pt", _use_new_zipfile_serialization=zipped)
+        with pytest.raises(ValueError, match="it is a PyTorch checkpoint"):
+            ck.load_weights(tmp_path / "m.pt")
+    onnx.save(onnx.helper.make_model(onnx.helper.make_graph([], "g", [], [])), tmp_path / "m.onnx")
+    with pytest.raises(ValueError, match="it is an ONNX model"):
+        ck.load_weights(tmp_path / "m.onnx")
+    with pytest.raises(FileNotFoundError, match=r"only m\.onnx, m\.pt"):
+        ck.load_weights(tmp_path)
+
+
+def test_a_header_whose_length_looks_like_a_magic_number(tmp_path):
+    header = b'{"w": {"dtype": "U8", "shape": [], "data_offsets": [0, 1]}}'
+    (tmp_path / "m.pt").write_bytes(counted(header.ljust(0x120A08)) + b"\7")  # as ONNX begins
+    assert ck.load_weights(tmp_path / "m.pt")["w"] == 7
+
+
+@pytest.mark.parametrize("format", AFFINE)
+def test_a_dead_channel_may_have_a_scale_of_0(tmp_path, format):
+    x, scale = np.float32([[1, 2] * 16, [0, 0] * 16]), [0.5, 0]
+    q = ck.quantize(x, format, axis=0, scale=scale)
+    wrapped = ck.Quantized.from_blocks(q.data, format, x.shape, scale=scale, axis=0)
+    ck.save_weights(tmp_path / "m.safetensors", {"w": wrapped})
+    loaded = ck.load_weights(tmp_path)["w"]
+    assert (loaded.scale.tolist(), ck.dequantize(loaded).tolist()) == (scale, x.tolist())
+    if format == "int8":
+        np.testing.assert_allclose(ck.linear(np.ones(32, "f4"), loaded), [48, 0], 1e-5)
+    with pytest.raises(ValueError, match=r"quantize: .*unless all of its values are 0"):
+        ck.quantize(x[::-1], format, axis=0, scale=scale)

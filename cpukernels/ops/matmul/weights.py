@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 
 from cpukernels.dispatch.family import public
 from cpukernels.dispatch.settings import current_settings
+from cpukernels.formats.pickles import checked_state, versioned
 from cpukernels.formats.quantized import Quantized, assemble, grid_of
 from cpukernels.ops.blocks.copy import Conversion, convert_block, copy_block
 from cpukernels.ops.blocks.matrix import Matrix
@@ -43,6 +44,12 @@ class Packed:
 
     def __repr__(self) -> str:
         return f"Packed(shape={self.shape}, dtype={self.dtype})"
+
+    def __reduce_ex__(self, _protocol: Any) -> tuple[Any, ...]:
+        return *self.__reduce__(), versioned()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        checked_state("Packed", state)
 
 
 class PackedLinear(Packed):

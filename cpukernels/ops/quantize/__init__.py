@@ -1,6 +1,6 @@
 """Low precision. To learn how it works, read `formats/block.py`, a format, then `stream.py`."""
 
-from cpukernels.formats.checkpoint import load_weights
+from cpukernels.formats.checkpoint import Weights, load_weights
 from cpukernels.formats.quantized import Quantized
 from cpukernels.formats.saved import save_weights
 from cpukernels.ops.quantize.calibrate import calibrate
@@ -10,6 +10,7 @@ from cpukernels.ops.quantize.quantize import quantize
 
 __all__ = [
     "Quantized",
+    "Weights",
     "calibrate",
     "convert",
     "dequantize",
