@@ -23,6 +23,7 @@ from cpukernels.ops.attention.step import (
     capped,
     higher,
     masked,
+    raised,
     row_of,
     visible,
     weight,
@@ -65,6 +66,7 @@ from cpukernels.simd import (
 )
 
 _AHEAD = 256  # bytes from a load of a key to its prefetch, which only bridges L2 to L1
+_DEPTH = 66  # additions in a running sum, at most: 128 equal terms can lose 16 eps
 
 
 def vectors_beside(rows: int) -> int:
@@ -158,7 +160,7 @@ def _weigh(tile: Tile, step: Step, i: int) -> Vector:
         x = select(first(step.length - j, tile.lanes), x, -math.inf)
         store(scores, j, x)
         peak = higher(peak, x)
-    peak, mass = splat(reduce_max(peak), tile.element), splat(0, tile.element)
+    peak, mass = raised(old_peak, reduce_max(peak)), splat(0, tile.element)
     for j in range(0, step.length, tile.lanes):
         weights = weight(load(scores, j), peak)
         store(scores, j, weights)
@@ -205,16 +207,16 @@ def _update_totals(tile: Tile, sums: Sums, step: Step, d: int, decay: Span) -> N
 
 
 @inline
-def _add_values(tile: Tile, step: Step, run: int, d: int, decay: Span) -> None:
-    """Columns `d` to `d + nr` of the totals."""
+def _add_values(tile: Tile, step: Step, run: int, places: Any, d: int, decay: Span) -> None:
+    """Columns `d` to `d + nr` of the totals, for a range of places in each stream."""
     sums, weights = zeros(tile), row_starts(tile, step.scores, tile.mr)
-    for place in range(run):
+    for place in range(*places):
         j = place
         while j < step.length:  # a `range` would divide by its step
             sums, j = _add_value(tile, sums, step, weights, j, d), j + run
     if step.sight.partial and _tainted(sums):  # a weight of 0 does not hide a NaN
         sums = zeros(tile)
-        for place in range(run):
+        for place in range(*places):
             for j in range(place, step.length, run):
                 sums = _add_value_if_visible(tile, sums, step, weights, j, d)
     _update_totals(tile, sums, step, d, decay)
@@ -229,7 +231,11 @@ def attend_decode(tile: Tile, step: Step) -> None:
     for i in range(tile.mr):
         decay[i] = _weigh(tile, step, i)[0]
     whole = step.values.width - step.values.width % tile.nr
-    for d in range(0, whole, tile.nr):
-        _add_values(tile, step, run, d, decay)
-    for d in range(whole, step.values.width, tile.lanes):
-        _add_values(tile.strip, step, run, d, decay)
+    for place in range(0, run, _DEPTH // _streams(tile)):
+        places = place, minimum(place + _DEPTH // _streams(tile), run)
+        for d in range(0, whole, tile.nr):
+            _add_values(tile, step, run, places, d, decay)
+        for d in range(whole, step.values.width, tile.lanes):
+            _add_values(tile.strip, step, run, places, d, decay)
+        for i in range(tile.mr):
+            decay[i] = 1

@@ -109,7 +109,7 @@ def attention(
     -----
     16-bit floats are computed on as float32. A query that sees no key gives zeros, and what a
     hidden key or value holds, even NaN, has no effect. A weight below 2**-100 of the largest so
-    far becomes 0.
+    far may become 0. The error does not grow with the number of keys.
 
     Examples
     --------

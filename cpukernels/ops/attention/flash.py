@@ -23,6 +23,7 @@ from cpukernels.ops.attention.step import (
     capped,
     higher,
     masked,
+    raised,
     row_of,
     visible,
     weight,
@@ -39,6 +40,7 @@ from cpukernels.simd import (
     fma,
     inline,
     load,
+    maximum,
     minimum,
     prefetch,
     select,
@@ -50,6 +52,7 @@ from cpukernels.simd import (
 )
 
 _UNROLL = 4  # also makes the loops short enough for their ends to be predicted
+_DEPTH = 48  # additions in a running sum: 96 equal terms can lose 12 eps
 
 
 class PanelTile(Tile):
@@ -149,6 +152,12 @@ def _adjust(tile: Tile, step: Step) -> None:
             store(scores, 0, masked(step.sight, x, distance, entry))
 
 
+@traced
+def _part(step: Step, first: int) -> tuple[int, int]:
+    """The keys of one running sum. They are counted from the block's start, whatever is skipped."""
+    return maximum(first, 0), maximum(minimum(first + _DEPTH, step.length), 0)
+
+
 @inline
 def _weigh(tile: Tile, step: Step) -> Vector:
     """Turn the scores into weights, update the peak and the mass, and return the decay."""
@@ -156,11 +165,15 @@ def _weigh(tile: Tile, step: Step) -> Vector:
     peak = old_peak = _column(tile, statistics, PEAK)
     for j in range(step.length):
         peak = higher(peak, _column(tile, step.scores, j))
+    peak = raised(old_peak, peak)
     mass = splat(0, tile.element, tile.nr)
-    for j in range(step.length):
-        weights = weight(_column(tile, step.scores, j), peak)
-        _set_column(tile, step.scores, j, weights)
-        mass += weights
+    for first in range(-step.skipped, step.length, _DEPTH):
+        part, (start, end) = splat(0, tile.element, tile.nr), _part(step, first)
+        for j in range(start, end):
+            weights = weight(_column(tile, step.scores, j), peak)
+            _set_column(tile, step.scores, j, weights)
+            part += weights
+        mass += part
     decay = weight(old_peak, peak)
     _set_column(tile, statistics, PEAK, peak)
     _set_column(tile, statistics, MASS, fma(decay, _column(tile, statistics, MASS), mass))
@@ -206,16 +219,16 @@ def _update_totals(tile: Tile, sums: Sums, step: Step, d: int, decay: Span) -> N
 
 
 @inline
-def _add_values(tile: Tile, step: Step, d: int, decay: Span) -> None:
-    """Columns `d` to `d + mr` of the totals."""
-    sums, whole = zeros(tile), step.length & -_UNROLL
-    for j in range(0, whole, _UNROLL):
+def _add_values(tile: Tile, step: Step, start: int, end: int, d: int, decay: Span) -> None:
+    """Add some keys' values to columns `d` to `d + mr` of the totals."""
+    sums, whole = zeros(tile), start + ((end - start) & -_UNROLL)
+    for j in range(start, whole, _UNROLL):
         sums = _add_several_values(tile, sums, step, j, d)
-    for j in range(whole, step.length):
+    for j in range(whole, end):
         sums = _add_value(tile, sums, step, j, d)
     if step.sight.partial and _tainted(sums):  # a weight of 0 does not hide a NaN
         sums = zeros(tile)
-        for j in range(step.length):
+        for j in range(start, end):
             sums = _add_value_if_visible(tile, sums, step, j, d)
     _update_totals(tile, sums, step, d, decay)
 
@@ -230,7 +243,10 @@ def attend_flash(tile: PanelTile, given: Step) -> None:
     decay = stack(tile.element, tile.nr)
     store(decay, 0, _weigh(tile, step))
     whole = step.values.width - step.values.width % tile.period
-    for d in range(0, whole, tile.mr):
-        _add_values(tile, step, d, decay)
-    for d in range(whole, step.values.width, tile.edge.mr):
-        _add_values(tile.edge, step, d, decay)
+    for first in range(-step.skipped, step.length, _DEPTH):
+        start, end = _part(step, first)
+        for d in range(0, whole, tile.mr):
+            _add_values(tile, step, start, end, d, decay)
+        for d in range(whole, step.values.width, tile.edge.mr):
+            _add_values(tile.edge, step, start, end, d, decay)
+        store(decay, 0, splat(1, tile.element, tile.nr))

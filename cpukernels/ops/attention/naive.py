@@ -9,6 +9,7 @@ from cpukernels.ops.attention.step import (
     capped,
     higher,
     masked,
+    raised,
     row_of,
     visible,
     weight,
@@ -41,6 +42,7 @@ def attend_naive(tile: Tile, step: Step) -> None:
         scores[j] = masked(sight, score, j, at(sight.mask, 0, j, element)[0])
         peak = higher(peak, scores[j])
 
+    peak = raised(statistics[PEAK], peak)
     decay = weight(statistics[PEAK], peak)
     for d in range(width + 1):  # the mass too
         totals[d] *= decay

@@ -6,8 +6,12 @@ for each item, key head, block of queries and split of the keys:        a task
         find the rows of its keys and values
         for each panel that can see one of them:
             attend                                                      see `step.py`
+            at the end of a stretch of blocks, add its state to its grand totals
     write the result, or the state if there are other splits
 merge the splits
+
+So no running sum grows with the context. Stretches are counted from key 0, as blocks are, so that a
+query's bits do not depend on its panel.
 """
 
 from typing import Any
@@ -16,6 +20,7 @@ from cpukernels.ops.attention.operands import Context, item_of, locate, matrix_i
 from cpukernels.ops.attention.panels import (
     Panel,
     begin,
+    carry,
     copy_panel,
     fetch_mask,
     normalise,
@@ -52,12 +57,12 @@ def _sight(
 
 
 @traced
-def _step(nest: Nest, workspace: Span, panel: Panel, skip: int, count: int, sight: Sight) -> Step:
-    """For `count` keys of the block, after the first `skip`."""
-    rows = (Rows(workspace + (x.addresses + 8 * skip), x.width) for x in nest.sources)
-    keys, rotary, values = rows
+def _step(nest: Nest, workspace: Span, panel: Panel, keys: Any, sight: Sight) -> Step:
+    """`keys` are the block's first, the first that was located, and the panel's first and end."""
+    block, start, low, high = keys
+    rows = (Rows(workspace + (x.addresses + 8 * (low - start)), x.width) for x in nest.sources)
     scores = matrix_in(workspace, nest.scores)
-    return Step(count, keys, rotary, values, panel.q, panel.state, scores, nest.softcap, sight)
+    return Step(low - block, high - low, *rows, panel.q, panel.state, scores, nest.softcap, sight)
 
 
 @inline
@@ -84,21 +89,31 @@ def _task(index: int, workspace: Span, nest: Nest, call: Call) -> None:
 
     start += split * share
     start, stop = _seen_by(nest, length, leading, panel, start, minimum(start + share, length))
+    origin = start
     while start < stop:
-        end = minimum(start - start % nest.key_block + nest.key_block, stop)
+        block, stretch_start = start - start % nest.key_block, start - start % nest.stretch
+        end = minimum(block + nest.key_block, stop)
+        ends_stretch = end == stretch_start + nest.stretch
         for i in range(3):
             if nest.sources[i].width or i != 1:  # there may be no rotary part
                 locate(nest.sources[i], caches[i], context, start, end, workspace)
         for slot in range(slots):
             panel = panel_at(nest, kv_head, first, slot, workspace)
-            low, high = _seen_by(nest, length, panel, panel, start, end)
+            earliest, after = _seen_by(nest, length, panel, panel, origin, stop)
+            low, high = maximum(earliest, start), minimum(after, end)
+            first_stretch, last_block = earliest >= stretch_start, after <= end
+            carries = low < high and (not first_stretch if last_block else ends_stretch)
             entries, masks = matrix_in(workspace, nest.mask), False
             if nest.copy_mask and low < high:
                 entries, low, high, masks = fetch_mask(nest, panel, mask, low, high, entries)
             if low < high:
                 own = length - nest.queries + panel.query - low
                 sight = _sight(nest, workspace, panel, own, high - low, entries, masks)
-                attend(panel.attend, _step(nest, workspace, panel, low - start, high - low, sight))
+                attend(
+                    panel.attend, _step(nest, workspace, panel, (block, start, low, high), sight)
+                )
+            if carries:
+                carry(nest, panel, first_stretch, last_block)
         start = end
 
     copy, columns, target = nest.copy_out, nest.value_depth, out

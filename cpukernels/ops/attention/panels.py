@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 from cpukernels.ops.attention.operands import Heads, head_of, matrix_in
 from cpukernels.ops.attention.parameters import Nest
-from cpukernels.ops.attention.step import MASS, PEAK
+from cpukernels.ops.attention.step import MASS, PEAK, weight
+from cpukernels.ops.blocks.compensated import compensated_add
 from cpukernels.ops.blocks.copy import copy_block
 from cpukernels.ops.blocks.matrix import Matrix, at, corner
-from cpukernels.simd import Span, inline, lanes, load, minimum, select, store, traced
+from cpukernels.simd import Span, inline, lanes, load, minimum, select, splat, store, traced
 
 
 class Panel(NamedTuple):
@@ -75,10 +76,51 @@ def begin(nest: Nest, panel: Panel, q: Heads) -> None:
     if panel.heads * panel.queries < nest.forms[0].rows:  # stale rows might be subnormal, and slow
         _clear(flat, count)
     copy_panel(nest.copy_q, panel, nest.depth, q, 0, panel.q, True)
-    _rescale(flat, count, nest.scale)
-    _clear(at(panel.state, 0, 0, nest.element), nest.forms[0].state.size // nest.size)
-    for i in range(panel.rows):
-        at(panel.state, i, nest.value_depth + PEAK, nest.element)[0] = -math.inf
+    if 2.0**-126 <= abs(nest.scale) <= 2.0**127:
+        _rescale(flat, count, nest.scale)
+    else:  # float32 cannot hold the scale, so multiply in float64
+        for i in range(count):
+            flat[i] *= nest.scale
+    _reset(nest, panel.state, panel.rows)
+
+
+@inline
+def _reset(nest: Nest, state: Matrix, rows: int) -> None:
+    _clear(at(state, 0, 0, nest.element), nest.forms[0].state.size // nest.size)
+    for i in range(rows):
+        at(state, i, nest.value_depth + PEAK, nest.element)[0] = -math.inf
+
+
+@traced
+def _carry_vector(sums: Span, grand: Span, decay: Any, last: bool) -> None:
+    total, residual = compensated_add(decay * load(grand), load(sums))
+    store(grand, 0, total)
+    store(sums, 0, select(last, total, residual))
+
+
+@inline
+def carry(nest: Nest, panel: Panel, first: bool, last: bool) -> None:
+    """Add a stretch's totals and mass to the grand totals, by compensated summation.
+
+    The state keeps the residual, to which the next stretch adds. After the last, it gets the sum.
+    """
+    element, state, width = nest.element, panel.state, nest.value_depth
+    grand = Matrix(state.data + nest.grand_totals, state.row_stride, state.column_stride)
+    if first:
+        _reset(nest, grand, panel.rows)
+    transposed = state.row_stride < state.column_stride
+    for i in range(0, panel.heads * panel.queries, lanes(element) if transposed else 1):
+        old, new = at(grand, i, width + PEAK, element), at(state, i, width + PEAK, element)
+        if transposed:
+            decay = weight(load(old), load(new))
+            for d in range(width + MASS + 1):
+                _carry_vector(at(state, i, d, element), at(grand, i, d, element), decay, last)
+            store(old, 0, load(new))
+        else:
+            decay, peak = weight(splat(old[0], element), splat(new[0], element)), new[0]
+            for d in range(0, width + MASS + 1, lanes(element)):
+                _carry_vector(at(state, i, d, element), at(grand, i, d, element), decay, last)
+            old[0] = new[0] = peak  # the last vector may have run over them
 
 
 @traced

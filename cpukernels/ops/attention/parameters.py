@@ -65,6 +65,8 @@ class Nest(NamedTuple):
     task_panels: int
     query_blocks: int
     key_block: int
+    stretch: int  # keys, in whole blocks, after which a panel's state is added to its grand totals
+    grand_totals: int  # bytes from a panel's state to those
     splits: Splits
     forms: tuple[Form, ...]  # of a full panel, and of a last one with fewer queries
     sources: tuple[Source, ...]  # keys, rotary part, values

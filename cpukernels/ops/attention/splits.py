@@ -10,6 +10,7 @@ from cpukernels.ops.attention.operands import Heads, head_of, item_of, sequence_
 from cpukernels.ops.attention.panels import normalise
 from cpukernels.ops.attention.parameters import Call, Nest
 from cpukernels.ops.attention.step import MASS, PEAK, higher, weight
+from cpukernels.ops.blocks.compensated import compensated_add
 from cpukernels.ops.blocks.copy import copy_block
 from cpukernels.ops.blocks.matrix import Matrix, at
 from cpukernels.simd import Span, fma, inline, lanes, load, maximum, splat, store, traced
@@ -43,11 +44,15 @@ def _fold(element: Any, states: Matrix, count: int, width: int) -> None:
     for i in range(1, count):
         peak = higher(peak, at(states, i, width + PEAK, element)[0])
     for i in range(count):
-        state = at(states, i, 0, element)
-        decay = splat(weight(state[width + PEAK], peak), element)
-        for d in range(0, width + MASS + 1, lanes(element)):
-            earlier = load(merged, d) if i else splat(0, element)
-            store(merged, d, fma(decay, load(state, d), earlier))
+        own = at(states, i, width + PEAK, element)
+        own[0] = weight(own[0], peak)  # its decay takes the place of its peak
+    for d in range(0, width + MASS + 1, lanes(element)):
+        total = residual = splat(0, element)
+        for i in range(count):
+            state = at(states, i, 0, element)
+            addend = fma(state[width + PEAK], load(state, d), residual)
+            total, residual = compensated_add(total, addend)
+        store(merged, d, total)
 
 
 @inline

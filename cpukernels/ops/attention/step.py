@@ -8,6 +8,9 @@ weighted values (`totals`), both relative to that peak. A step that raises the p
     totals = decay * totals + exp(scores - peak) @ values
 
 The result is `totals / mass`, and no more than one block of scores ever exists.
+
+The peak may lag behind the largest score by up to 1. Each decay is rounded, so a peak that crept up
+in every step would leave the first keys with the errors of all of them.
 """
 
 import math
@@ -50,7 +53,8 @@ class Sight(NamedTuple):
 class Step(NamedTuple):
     """The operands of a step. Matrices have a row for each query, and lie in the workspace."""
 
-    length: int  # of the block
+    skipped: int  # keys at the start of the block that the panel does not see
+    length: int  # of the rest, with which the rows begin
     keys: Rows
     rotary: Rows  # further columns of the keys, which MLA stores apart; the width may be 0
     values: Rows
@@ -95,6 +99,12 @@ def capped(score: Any, softcap: float) -> Any:
 def higher(peak: Any, score: Any) -> Any:
     """One instruction, since it may pass over a NaN: that reaches the result through its weight."""
     return select(score > peak, score, peak)
+
+
+@traced
+def raised(peak: Any, largest: Any) -> Any:
+    """The peak for a step whose largest score is `largest`."""
+    return select(largest - peak > 1, largest, peak)
 
 
 @traced

@@ -39,6 +39,11 @@ class Strategy(NamedTuple):
     query_block: int
     key_block: int
     split_keys: int  # the fewest that are worth a task of their own; 0 forbids splitting
+    stretch_keys: int = 1024  # about ten blocks, whose sums lose little more than 1 eps
+
+    @property
+    def stretch(self) -> int:
+        return round_up(self.stretch_keys, self.key_block)
 
     @property
     def panels_across(self) -> int:
@@ -79,6 +84,8 @@ class _Floor:
         p, block = s.problem, min(s.key_block, s.problem.capacity)
         self.q = self._room(p.q.shape[-1], s.task_panels)
         self.state = self._room(p.v.shape[-1] + STATISTICS, s.task_panels)
+        states = self.used - self.state.offset
+        self.grand_totals = self._take(states * (p.capacity > s.stretch)) - self.state.offset
         overhang = max(s.tile.mr, s.last_tile.mr) * s.transposed  # of a block's last tile
         self.scores = self._room(block + overhang)
         self.positions = self._take(_line(s.panel_rows, p.element))
@@ -157,6 +164,8 @@ def _nest(s: Strategy) -> Nest:
         task_panels=s.task_panels,
         query_blocks=ceil_div(s.panels, s.task_panels),
         key_block=s.key_block,
+        stretch=s.stretch,
+        grand_totals=floor.grand_totals,
         splits=s.splits,
         forms=(_form(s, s.tile, floor), _form(s, s.last_tile, floor)),
         sources=sources,

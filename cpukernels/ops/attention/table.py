@@ -15,7 +15,7 @@ from cpukernels.simd import TARGET, native_lanes, size_of
 # A panel's scores take half of L1 on AVX-512. mode="reproducible" promises this very number.
 _FLASH_KEYS = 96
 _DECODE_KEYS = 128
-_NAIVE_KEYS = 4096  # so many that it only bounds the workspace
+_NAIVE_KEYS = 48  # as deep as the running sums of `flash`
 _MOST_QUERIES = 16  # for `decode`
 _SOFTMAX_COST = 18  # vector instructions for each vector of scores
 
@@ -114,6 +114,7 @@ def naive(p: Attention, settings: Settings) -> Schedule:
         query_block=1,
         key_block=_NAIVE_KEYS,
         split_keys=0,
+        stretch_keys=_NAIVE_KEYS,  # it adds each key straight to the state
     )
     return schedule(strategy, 100 + 2 * p.widths, settings)
 

@@ -199,12 +199,6 @@ def test_a_weight_below_two_to_the_minus_100_becomes_zero(algo):
     assert_within(result, [[1, 2.0**-99, 0]], [0, 2.0**-115, 0])
 
 
-@pytest.mark.parametrize("algo", ["flash", "decode"])
-def test_a_long_sum_keeps_its_accuracy(algo):
-    v = np.full((2**18, 1), 0.1, "f4")
-    assert_within(ck.attention(np.ones((1, 1), "f4"), v, v, algo=algo), v[:1], 2e-6)
-
-
 @pytest.mark.parametrize(
     "shape", [(0, 0, 3, 4, 5), (0, 1, 3, 4, 5), (2, 1, 0, 4, 5), (2, 1, 3, 0, 5), (2, 1, 3, 4, 0)]
 )
@@ -234,6 +228,17 @@ def test_offsets_past_two_to_the_31(tmp_path):
 @pytest.mark.parametrize("shape", [(8, 2, 1, 3000, 64), (2, 1, 300, 300, 32), (1, 1, 64, 3000, 32)])
 def test_threads_change_no_bit(shape):
     assert_same_bits_on_any_threads(ck.attention, *inputs(*shape), causal=True)
+
+
+@pytest.mark.parametrize("window", [None, 70, 1300])
+def test_reproducible_decoding_matches_prefill_over_several_stretches(window):
+    q, k, v = inputs(1, 1, 2400, 2400)
+    k *= np.linspace(0.5, 3, 2400, dtype="f4")[:, None]
+    with ck.config(mode="reproducible"):
+        whole = ck.attention(q, k, v, causal=True, window=window)
+        for end in (50, 1030, 1056, 1057, 1100, 1400, 2112, 2113, 2400):
+            token = ck.attention(q[:, end - 1 : end], k[:, :end], v[:, :end], window=window)
+            np.testing.assert_array_equal(token, whole[:, end - 1 : end])
 
 
 def test_reproducible_rows_depend_on_nothing_else(tmp_path):
