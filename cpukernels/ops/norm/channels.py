@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from cpukernels.dispatch.algorithm import Algorithm
 from cpukernels.dispatch.family import Family
 from cpukernels.ops.norm.apply import writer
-from cpukernels.ops.norm.formulas import AFFINE, STANDARDISED, standardising
+from cpukernels.ops.norm.formulas import STANDARDISED, standardising
 from cpukernels.ops.norm.given import Channels, given
 from cpukernels.ops.norm.pooled import groups_are_small, pooled
 from cpukernels.ops.norm.problem import (
@@ -66,7 +66,7 @@ def _analyse_batch(
         axes_of(x.shape, [channel], x.strides, result.strides),
         axes_of(x.shape, others, x.strides, result.strides),
         Elements(real_element(op, "x", x), target),
-        writer=writer(AFFINE, target),
+        writer=writer(STANDARDISED, target),
         eps=eps,
         given_elements=tuple(real_element(op, *each) for each in statistics.items()),
         given_strides=tuple(steps),
@@ -172,7 +172,8 @@ def batch_norm(
 
     Notes
     -----
-    The mean is subtracted first, so data far from 0 lose no accuracy.
+    The mean is subtracted first, so data far from 0 lose no accuracy. Statistics that are wider
+    than `x` keep their precision and their range.
 
     Examples
     --------

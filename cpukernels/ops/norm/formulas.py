@@ -34,10 +34,10 @@ def keep_coefficients(
 def _gain(summary: Summary, squares: Vector, scale: Vector, terms: Terms) -> Any:
     """`1 / sqrt(variance + eps)`, in the units of the scaled row."""
     wide = cast(scale, "float64")
-    spread = cast(divided(summary, squares, terms.length) + wide * terms.eps * wide, summary.work)
+    spread = divided(summary, squares, terms.length) + wide * terms.eps * wide
     # Scaled down, eps may underflow. A constant row must still give 0, and not 0 * inf.
     largest = select(terms.eps > 0, cast(float(np.finfo(summary.work).max), summary.work), math.inf)
-    return minimum(1 / sqrt(spread), largest)
+    return minimum(1 / cast(sqrt(spread), summary.work), largest)
 
 
 @traced
@@ -56,18 +56,18 @@ def _standardised(x: Vector, scale: Any, centre: Any, gain: Any, shift: Any) -> 
 
 @traced
 def rescaling(summary: Summary, sums: Vectors, scale: Vector, terms: Terms) -> Vectors:
-    """The two factors stay apart, since their product may be out of range."""
-    return scale, _gain(summary, sums[0], scale, terms)
+    """Two factors, since their product may be out of range.
+
+    Scaling down first would take the small elements of a huge row through underflow. There the
+    first factor is the product, times 16 to keep it a normal float.
+    """
+    gain, down = _gain(summary, sums[0], scale, terms), scale < 1
+    return select(down, 16 * gain * scale, scale), select(down, 1 / 16, gain)
 
 
 @traced
 def _rescaled(x: Vector, scale: Any, gain: Any) -> Any:
     return x * scale * gain
-
-
-@traced
-def _affine(x: Vector, centre: Any, gain: Any, shift: Any) -> Any:
-    return fma(x - centre, gain, shift)
 
 
 @traced
@@ -93,7 +93,6 @@ def _multiple(x: Vector, factor: Any) -> Any:
 
 STANDARDISED = Formula(_standardised, 4, 3)
 RESCALED = Formula(_rescaled, 2, 3)
-AFFINE = Formula(_affine, 3, 3)
 WEIGHT = Formula(_weight, 2, 8)
 LOG_WEIGHT = Formula(_log_weight, 2, 2)
 MULTIPLE = Formula(_multiple, 1, 1)

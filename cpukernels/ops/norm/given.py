@@ -1,8 +1,11 @@
 """The kernel of `batch_norm`, whose statistics are given: it has only the pass that writes."""
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
@@ -16,7 +19,20 @@ from cpukernels.runtime.compiled import Static
 from cpukernels.runtime.kernel import Launch, kernel
 from cpukernels.runtime.tasks import Team, parallel, shared_workspace
 from cpukernels.runtime.workspace import Workspace
-from cpukernels.simd import ELEMENTS, Span, advance, cast, minimum, span_at, sqrt, traced
+from cpukernels.simd import (
+    ELEMENTS,
+    Span,
+    advance,
+    bitcast,
+    cast,
+    maximum,
+    minimum,
+    select,
+    span_at,
+    sqrt,
+    traced,
+    when,
+)
 
 
 @dataclass(frozen=True)
@@ -37,15 +53,30 @@ class _Parameters(NamedTuple):
 
 @traced
 def _set_coefficients(p: _Parameters, arrays: Any, channel: int, state: State, row: int) -> None:
+    """Work out those of `STANDARDISED` in float64. What the centre lacks goes into the shift."""
     mean, variance, weight, bias = (
-        cast(advance(span, channel * stride)[0] if element else default, p.work)
+        cast(advance(span, channel * stride)[0] if element else default, "float64")
         for span, element, stride, default in zip(
             arrays, p.elements, p.strides, (0, 0, 1, 0), strict=True
         )
     )
     gain = weight / sqrt(variance + p.walk.terms.eps)
-    for number, coefficient in enumerate((mean, gain, bias)):
-        plane(state, number, p.work)[row] = coefficient
+    smallest, largest = float(np.finfo(p.work).smallest_normal), float(np.finfo(p.work).max)
+
+    def keep(*coefficients: Any) -> None:
+        for number, coefficient in enumerate(coefficients):
+            plane(state, number, p.work)[row] = coefficient
+
+    centre = cast(cast(mean, p.work), "float64")
+    keep(1.0, centre, gain, bias - (mean - centre) * gain)
+    # If the gain or `x - centre` may be out of range, the gain's exponent is applied first.
+    with when((abs(gain) < smallest) | (abs(gain) + abs(mean) > 2.0**100)):
+        centre = cast(cast(minimum(maximum(mean, -largest), largest), p.work), "float64")
+        shift = select(abs(gain) < math.inf, bias - (mean - centre) * gain, bias)
+        wanted = select(gain == 0, 0.5, maximum(abs(gain), smallest))
+        most = largest / 2 / maximum(abs(centre), 1.0)
+        scale = bitcast(bitcast(minimum(wanted, most), "int64") & (0x7FF << 52), "float64")
+        keep(scale, centre * scale, gain / scale, shift)
 
 
 @kernel

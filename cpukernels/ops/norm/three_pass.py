@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.ops.blocks.compensated import compensated_add
 from cpukernels.ops.blocks.matrix import at
 from cpukernels.ops.norm.apply import OUT_AHEAD, Application, write_row
 from cpukernels.ops.norm.formulas import MULTIPLE
@@ -39,7 +40,7 @@ from cpukernels.simd import (
 from cpukernels.simd.maths import exp_of_nonpositive
 
 _L1_ROW = 16 << 10  # bytes; the next row is prefetched only if L1 has room for it
-_DEPTH = 64  # additions in a running sum
+_DEPTH = 32  # additions in a running sum, each of which can lose eps / 2 beside the peak's 1
 
 
 class Peak(Largest):
@@ -79,26 +80,33 @@ def _tail(x: Span, i: int, live: int, peak: Any) -> Vector:
     return select(first(live, weights.lanes), weights, 0)
 
 
+@traced
+def _accumulate(total: float, addend: Any, residual: float) -> tuple[Any, Any]:
+    if addend.element == "float64":
+        return compensated_add(total, addend + residual)
+    return total + addend, residual
+
+
 @visit.routine()
 def softmax_rows(
     kind: Softmax, rows: int, columns: int, block: Block, _state: State, progress: Progress
 ) -> None:
     """The maximum, the exponentials, and their scaling. The second pass fetches the next row."""
-    whole, stretch = columns & -kind.wide, _DEPTH * kind.wide
+    whole, stretch = columns & -kind.wide, 2 * _DEPTH * kind.wide
     ahead = block.x.row_stride if columns * block.x.column_stride <= _L1_ROW else progress.ahead
     exponentials = Block(block.out, block.out, block.weight, block.bias)
     for row in range(rows):
         x, out = at(block.x, row, 0, kind.element), at(block.out, row, 0, kind.element)
-        peak, total = _peak(x, columns), 0.0
+        peak, total, residual = _peak(x, columns), 0.0, 0.0
         for start in range(0, whole, stretch):
-            sums = splat(0, kind.element, kind.wide)
+            sums = others = splat(0, kind.element, kind.wide)
             for i in range(start, minimum(start + stretch, whole), kind.wide):
                 prefetch_vector(x + i, kind.wide, ahead)
                 prefetch_vector(out + i, kind.wide, OUT_AHEAD)
                 weights = exp_of_nonpositive(load(x, i, lanes=kind.wide) - peak)
                 store(out, i, weights)
-                sums += weights
-            total += reduce_sum(sums)
+                sums, others = others, sums + weights  # two running sums take turns
+            total, residual = _accumulate(total, reduce_sum(sums + others), residual)
         for i in range(whole, columns, kind.lanes):
             total += reduce_sum(_tail(x, i, columns - i, peak))
         inverse = cast(1 / total, kind.element)

@@ -8,6 +8,7 @@ again with that row multiplied by a power of two. That is exact, and other rows 
 from dataclasses import astuple
 from typing import Any, NamedTuple
 
+from cpukernels.ops.blocks.compensated import compensated_add
 from cpukernels.ops.reduce.blocks import State, Terms, Vectors, scale_of
 from cpukernels.ops.reduce.summary import Context, Summary
 from cpukernels.simd import Span, Vector, cast, first, fma, like, select, splat, store, view, when
@@ -38,7 +39,7 @@ class Squares(Summary):
 
     @property
     def planes(self) -> tuple[str, ...]:
-        return ("float64",)
+        return "float64", *self.residual
 
     def start(self, lanes: int) -> Vectors:
         return (splat(0, self.work, lanes),)
@@ -46,6 +47,9 @@ class Squares(Summary):
     def step(self, sums: Vectors, x: Vector, context: Context) -> Vectors:
         scaled = x * context.scale
         return (fma(scaled, scaled, sums[0]),)
+
+    def merge(self, a: Vectors, seen: Any, b: Vectors, count: Any) -> Vectors:
+        return self.accumulate(a[0], b[0], a)
 
 
 class _ScaledSum(Squares):
@@ -72,7 +76,7 @@ class Moments(Squares):
 
     @property
     def planes(self) -> tuple[str, ...]:
-        return "float64", self.work, "float64"
+        return "float64", self.work, "float64", *self.residual
 
     def pivot(self, scouted: Vectors, count: Any) -> Any:
         return scouted[0] * _inverse(count, self.work)
@@ -96,7 +100,9 @@ class Moments(Squares):
     def merge(self, a: Vectors, seen: Any, b: Vectors, count: Any) -> Vectors:
         share = cast(count, "float64") * _inverse(seen + count, "float64")
         gap = (cast(b[1], "float64") - cast(a[1], "float64")) + (b[2] - a[2])
-        return fma(gap * gap, share * seen, a[0] + b[0]), a[1], fma(gap, share, a[2])
+        squares, *residual = self.accumulate(a[0], fma(gap * gap, share * seen, b[0]), a)
+        mean = a[1], fma(gap, share, a[2])
+        return squares, *(compensated_add(*mean) if residual else mean), *residual
 
 
 def checked_scale(

@@ -43,8 +43,14 @@ def divided(summary: Summary, x: Any, divisor: Any) -> Any:
 
 
 @traced
+def first_plane(summary: Summary, sums: Vectors, scale: Any, terms: Terms) -> Any:
+    """A sum, or a product of integers."""
+    return sums[0]
+
+
+@traced
 def last_plane(summary: Summary, sums: Vectors, scale: Any, terms: Terms) -> Any:
-    """A sum, an extreme or its column."""
+    """An extreme or its column."""
     return sums[-1]
 
 
@@ -65,7 +71,8 @@ def mean(summary: Summary, sums: Vectors, scale: Any, terms: Terms) -> Any:
 
 
 def _unscaled(summary: Summary, x: Any, scale: Any) -> Any:
-    return select(scale < 1, x * (1 / RANGES[summary.work].down), x)
+    limits = RANGES[summary.work]
+    return x * select(scale < 1, 1 / limits.down, select(scale > 1, 1 / limits.up, scale))
 
 
 @traced

@@ -84,7 +84,7 @@ class Rows:
     writer: Writer | None = None
     ordered: bool = False  # whether a row has to be read in its logical order
     ddof: float = 0
-    eps: float = math.inf  # beside which a tiny variance does not matter
+    eps: float = 0.0  # beside which a tiny variance does not matter
     group: int = 1  # neighbours along the last kept axis that share their statistics
     fallback: Callable[[Array], Any] | None = None  # NumPy's function, for an exotic dtype
 

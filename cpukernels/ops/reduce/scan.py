@@ -1,8 +1,10 @@
 """Cumulative sums. Floats are summed in float64, as `base + local`, where `local` starts afresh in
-each block: no running sum grows long, and each result is rounded once."""
+each block: no running sum grows long, and each result is rounded once. For a float64 result, what
+`base` loses to rounding is the start of the next `local`."""
 
 from typing import Any, NamedTuple
 
+from cpukernels.ops.blocks.compensated import compensated_add
 from cpukernels.ops.blocks.matrix import at
 from cpukernels.ops.reduce.across import for_each_strip
 from cpukernels.ops.reduce.blocks import (
@@ -72,6 +74,11 @@ def _total(scan: Scan, base: Vector, local: Vector) -> Vector:
 
 
 @traced
+def _restarted(scan: Scan, base: Vector, local: Vector) -> tuple[Vector, Vector]:
+    return compensated_add(base, local) if scan.restarts else (base + local, _nothing(scan))
+
+
+@traced
 def _elements(scan: Scan, x: Span, live: Any) -> Vector:
     return cast(cast(load(x, 0, live, lanes=scan.lanes), ELEMENTS[scan.target].register), scan.work)
 
@@ -93,16 +100,19 @@ def scan_along(
 ) -> None:
     """Each row of the block is contiguous."""
     whole, bases = columns & -scan.lanes, plane(state, 0, scan.work)
+    residuals = plane(state, 1, scan.work)
     for row in range(rows):
         x, out = at(block.x, row, 0, scan.source), at(block.out, row, 0, scan.target)
         local = _nothing(scan)
         base = select(progress.seen != 0, like(bases[row], local), local)
+        local = select(progress.seen != 0, like(residuals[row], local), local)
         for i in range(0, whole, scan.lanes):
             prefetch_vector(x + i, scan.lanes, progress.ahead)
             local = _scan_vector(scan, x + i, out + i, ALL, base, local)
         if whole < columns:
             local = _scan_vector(scan, x + whole, out + whole, columns - whole, base, local)
-        bases[row] = (base + local)[0]
+        base, local = _restarted(scan, base, local)
+        bases[row], residuals[row] = base[0], local[0]
 
 
 @inline
@@ -127,7 +137,8 @@ def _scan_strip(
     local, base = (select(progress.seen != 0, each, nothing) for each in planes)
     if scan.restarts:
         restart = (progress.seen & (_RESTART - 1)) < columns
-        base, local = select(restart, base + local, base), select(restart, nothing, local)
+        pairs = zip(_restarted(scan, base, local), (base, local), strict=True)
+        base, local = (select(restart, *pair) for pair in pairs)
     local = _scan_down(scan, block, row, live, columns, (base, local), progress.ahead)
     store_planes(state, row, (local, base)[: 1 + scan.restarts], live)
 

@@ -25,6 +25,7 @@ from cpukernels.simd import (
 )
 from cpukernels.simd.compress import lowest_bit, mask_bits
 from cpukernels.simd.maths import exp_of_nonpositive
+from cpukernels.simd.maths.exponential import expm1_near_zero
 
 
 class Sum(Summary):
@@ -32,10 +33,13 @@ class Sum(Summary):
 
     @property
     def planes(self) -> tuple[str, ...]:
-        return ("float64" if ELEMENTS[self.work].kind == "f" else self.work,)
+        return "float64" if ELEMENTS[self.work].kind == "f" else self.work, *self.residual
 
     def start(self, lanes: int) -> Vectors:
         return (splat(0, self.work, lanes),)
+
+    def merge(self, a: Vectors, seen: Any, b: Vectors, count: Any) -> Vectors:
+        return self.accumulate(a[0], b[0], a)
 
 
 class IntegerProduct(Summary):
@@ -67,13 +71,22 @@ class Product(Summary):
         return splat(1, "float64", lanes), splat(0, "int64", lanes)
 
     def step(self, sums: Vectors, x: Vector, context: Context) -> Vectors:
+        if self.element == "float64":  # a subnormal product would lose bits
+            small = abs(x) < 2.0**-1000
+            x, sums = (
+                select(small, x * 2.0**100, x),
+                (sums[0], select(small, sums[1] - 100, sums[1])),
+            )
+        return self._multiply(sums, x)
+
+    def _multiply(self, sums: Vectors, x: Vector) -> Vectors:
         bits = bitcast(sums[0] * x, "int64")
         field = (bits >> 52) & 0x7FF
         excess = select((field == 0) | (field == 0x7FF), 0, field - 1022)  # 0, inf and NaN stay
         return bitcast(bits - (excess << 52), "float64"), sums[1] + excess
 
     def combine(self, a: Vectors, b: Vectors) -> Vectors:
-        return self.step((a[0], a[1] + b[1]), b[0], Context())
+        return self._multiply((a[0], a[1] + b[1]), b[0])
 
 
 class Largest(Summary):
@@ -165,7 +178,10 @@ class WhereSmallest(WhereLargest):
 
 
 class Exponentials(Summary):
-    """The peak, and the sum of `exp(x - peak)`. A higher peak rescales the sum so far."""
+    """The peak, and the sum of `exp(x - peak)`. A higher peak rescales the sum so far.
+
+    Two running sums take turns, since each addition can lose eps / 2 beside the peak's 1.
+    """
 
     cycles = 9
     depth = 64
@@ -176,21 +192,28 @@ class Exponentials(Summary):
 
     @property
     def planes(self) -> tuple[str, ...]:
-        return self.work, "float64"
+        return self.work, "float64", *self.residual
 
     def pivot(self, scouted: Vectors, count: Any) -> Any:
         return select(scouted[0] == -math.inf, 0, scouted[0])  # such a block sums to 0, not NaN
 
     def start(self, lanes: int) -> Vectors:
-        return (splat(0, self.work, lanes),)
+        return (splat(0, self.work, lanes),) * 2
 
     def step(self, sums: Vectors, x: Vector, context: Context) -> Vectors:
-        return (sums[0] + exp_of_nonpositive(x - context.pivot),)
+        return sums[1], sums[0] + exp_of_nonpositive(x - context.pivot)
 
     def settle(self, sums: Vectors, scouted: Vectors, count: Any, position: Any) -> Vectors:
-        return scouted[0], cast(sums[0], "float64")
+        return scouted[0], cast(sums[0] + sums[1], "float64")
 
     def merge(self, a: Vectors, seen: Any, b: Vectors, count: Any) -> Vectors:
         gap = select(a[0] == b[0], 0, abs(cast(a[0], "float64") - cast(b[0], "float64")))
-        lower, higher = select(a[0] < b[0], a[1], b[1]), select(a[0] < b[0], b[1], a[1])
-        return maximum(a[0], b[0]), fma(lower, exp_of_nonpositive(-gap), higher)
+        peak, rises, decay = maximum(a[0], b[0]), a[0] < b[0], exp_of_nonpositive(-gap)
+        if not self.residual:
+            return peak, fma(select(rises, a[1], b[1]), decay, select(rises, b[1], a[1]))
+        # Many slight decays would each round the total, so what they take off joins the addend.
+        slight = rises & (gap < math.log(2) / 2)
+        addend = select(rises, b[1], b[1] * decay)
+        addend = select(slight, fma(a[1], expm1_near_zero(-gap), addend), addend)
+        total = select(rises & ~slight, a[1] * decay, a[1])
+        return peak, *self.accumulate(total, addend, (select(rises, a[2] * decay, a[2]),))

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from typing import Any, ClassVar, NamedTuple
 
+from cpukernels.ops.blocks.compensated import compensated_add
 from cpukernels.ops.reduce.blocks import (
     Progress,
     State,
@@ -32,6 +33,7 @@ from cpukernels.simd import (
     load,
     select,
     size_of,
+    splat,
     traced,
     when,
 )
@@ -89,6 +91,15 @@ class Summary:
     def planes(self) -> tuple[str, ...]:
         """The element types of the state."""
         return (self.work,)
+
+    @property
+    def residual(self) -> tuple[str, ...]:
+        """A last plane for a compensated sum, if the state is no wider than the running sums."""
+        return ("float64",) * (self.work == "float64")
+
+    def accumulate(self, total: Vector, addend: Vector, state: Vectors) -> Vectors:
+        """`total + addend`, and then the next residual if `state` ends in one."""
+        return compensated_add(total, addend + state[-1]) if self.residual else (total + addend,)
 
     def pivot(self, scouted: Vectors, count: Any) -> Any:
         raise NotImplementedError
@@ -149,6 +160,7 @@ def add_block(
         scouted = fold(summary.scout, context)
         context = context._replace(pivot=summary.pivot(scouted, columns))
     settled = summary.settle(fold(summary, context), scouted, columns, progress.position)
+    settled += tuple(splat(-0.0, element, lanes) for element in summary.planes[len(settled) :])
     with when(progress.seen != 0):
         earlier = load_planes(state, summary.planes, row, lanes, live)
         store_planes(state, row, summary.merge(earlier, progress.seen, settled, columns), live)

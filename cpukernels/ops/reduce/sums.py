@@ -40,7 +40,7 @@ def _analyse(op: str, x: Array, out: Any, axis: AxisLike, asked: DType | None, k
     elif op == "prod" and is_float:
         how = reader(Product, dtype, results.product)
     else:
-        how = reader(Sum if op == "sum" else IntegerProduct, dtype, results.last_plane)
+        how = reader(Sum if op == "sum" else IntegerProduct, dtype, results.first_plane)
     return reduction(
         op, x, out, axis, keep, dtype, how, functools.partial(getattr(np, op), dtype=asked)
     )
@@ -103,8 +103,9 @@ def sum(
 
     Notes
     -----
-    Floats are added in blocks on every axis. A float32 sum is within `20 * eps * sum(abs(a))`,
-    whatever its length. Integers wrap around. An empty sum is 0.
+    Floats are added in blocks on every axis. The error is within `20 * eps * sum(abs(a))` at any
+    length, if `sum(abs(a))` is in range; subnormals add exactly. Integers wrap around. An empty
+    sum is 0.
 
     Examples
     --------
@@ -153,7 +154,8 @@ def mean(
 
     Notes
     -----
-    Integers give float64. The numerics are those of `sum`; the mean of no elements is NaN.
+    Integers give float64. The numerics are those of `sum`, and the division may lose one subnormal
+    step. The mean of no elements is NaN.
 
     Examples
     --------

@@ -60,7 +60,8 @@ def var(
     Notes
     -----
     The squares are taken about the mean, so the relative error stays within `40 * eps` however
-    far the data lie from 0. A constant row gives exactly 0.
+    far the data lie from 0, plus one subnormal step. Only the result can overflow or underflow,
+    not the squares. A constant row gives exactly 0.
 
     Examples
     --------
@@ -85,7 +86,7 @@ def std(
 
     Notes
     -----
-    The numerics are those of `var`. It is finite even where the variance overflows.
+    The numerics are those of `var`. It is accurate even where the variance is out of range.
 
     Examples
     --------

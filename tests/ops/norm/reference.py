@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.ops.reduce.drawing import wide, work_eps
+from tests.ops.reduce.drawing import wide, work_dtype, work_eps
 from tests.support.checks import rounding_error
 
 
@@ -35,7 +35,7 @@ def softmax_family(name, x, axis, dtype):
     if name == "softmax":
         weights = np.exp(shifted) / total
         size = np.nan_to_num(weights * (20 + abs(shifted)))
-        return with_bound(weights, size + np.finfo("f4").tiny * (dtype != "float64"), dtype)
+        return with_bound(weights, size + np.finfo(work_dtype(dtype)).smallest_normal, dtype)
     if name == "log_softmax":
         return with_bound(shifted - np.log(total), 20 + abs(shifted) + np.log(total), dtype)
     expected = np.where(np.isfinite(peak), peak + np.log(total), peak).squeeze(axis)

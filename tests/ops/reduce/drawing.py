@@ -36,8 +36,12 @@ def wide(x):
     return np.asarray(x).astype(np.float64).astype(np.longdouble)
 
 
+def work_dtype(dtype):
+    return np.float64 if np.dtype(dtype) == np.float64 else np.float32
+
+
 def work_eps(dtype):
-    return float(np.finfo(np.float64 if np.dtype(dtype) == np.float64 else np.float32).eps)
+    return float(np.finfo(work_dtype(dtype)).eps)
 
 
 def every_way(op, rows, *args, **kwargs):

@@ -24,8 +24,9 @@ def test_sums_are_blocked_on_every_axis():
 def test_float64_sums_are_blocked_too():
     x = np.full((2, 1 << 20), 0.1)
     exact = np.longdouble(0.1) * (1 << 20)  # a running sum is off by 70,000 eps
-    for total in (*every_way(ck.sum, x), *(each[:, -1] for each in every_way(ck.cumsum, x))):
-        assert np.all(abs(total - exact) < 2000 * np.finfo(float).eps * exact)
+    for total, totals in zip(every_way(ck.sum, x), every_way(ck.cumsum, x), strict=True):
+        assert np.all(abs(total - exact) < 20 * np.finfo(float).eps * exact)
+        assert np.all(abs(totals[:, -1] - exact) < 300 * np.finfo(float).eps * exact)
 
 
 def test_the_mean_of_many_ones_is_one():
