@@ -128,9 +128,9 @@ def matmul(
 
     Notes
     -----
-    The error is at most `k * eps * (abs(a) @ abs(b))`, and in practice far less, since long sums
-    are added in blocks. float16 and bfloat16 are summed in float32 and rounded once. Integers
-    wrap around as in NumPy.
+    The error is at most `k * eps * (abs(a) @ abs(b))` plus `k` subnormal steps, if
+    `abs(a) @ abs(b)` is in range. In practice it is far less, since long sums are added in blocks.
+    float16 and bfloat16 are summed in float32 and rounded once. Integers wrap around as in NumPy.
 
     Examples
     --------

@@ -191,7 +191,8 @@ def avg_pool2d(
     -----
     The columns of a window are summed apart, in float32 for the 16-bit types, and in float64 if
     the window is longer than 128 on a side. The error is within `(height + width) * eps` of the
-    mean magnitude, before the result is rounded to its dtype.
+    mean magnitude plus one subnormal step, before the result is rounded to its dtype, if the
+    window's sum of magnitudes is in range.
 
     Examples
     --------
