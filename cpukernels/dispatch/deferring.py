@@ -44,7 +44,7 @@ def defers(op: str, operands: Sequence[Any], out: Any = None) -> bool:
     """
     protocols, method = _HOOKS.get(op, ((), ""))
     for position, x in enumerate((*operands, *(out if type(out) is tuple else (out,)))):
-        if type(x) in _PLAIN or isinstance(x, np.generic) or is_tensor(x):
+        if type(x) in _PLAIN or issubclass(type(x), np.generic) or is_tensor(x):
             continue
         if overrides(x, *protocols):
             return True

@@ -101,8 +101,9 @@ def as_target(x: Any, op: str, name: str) -> Array:
     """A writeable array on the memory of an argument that is updated in place."""
     array = as_array(x, op)
     if not (array is x or isinstance(x, np.ndarray) or is_tensor(x) or _is_view_of(array, x)):
-        came = f"got {type(x).__name__}, which NumPy has to copy and so cannot be written in place"
-        raise TypeError(f"{op}: {name} must be an array to update, {came}")
+        kind = type(x).__name__
+        reason = f"since {name} is a {kind}, NumPy has to copy it"
+        raise TypeError(f"{op}: {name} must be an array to update, got {kind}: {reason}")
     if not array.flags.writeable:
         raise ValueError(f"{op}: {name} is read-only")
     return array

@@ -105,7 +105,7 @@ def where(
     array([1., 0.])
     """
     result = WHERE.apply("where", (condition, x, y), out, algo)
-    return np.asarray(result) if isinstance(result, np.generic) else result  # as NumPy's does
+    return np.asarray(result) if issubclass(type(result), np.generic) else result  # as in NumPy
 
 
 @MASKED_FILL.operator

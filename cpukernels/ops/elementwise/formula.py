@@ -52,7 +52,8 @@ formula_of = functools.lru_cache(maxsize=4096)(Formula)
 
 def constant_kind(x: Any) -> str | None:
     """The kind of a Python or NumPy number; None for anything else."""
-    return _KINDS.get(type(x)) or (element_of(x.dtype) if isinstance(x, np.generic) else None)
+    kind = type(x)
+    return _KINDS.get(kind) or (element_of(x.dtype) if issubclass(kind, np.generic) else None)
 
 
 def refined(op: str, operands: Sequence[Any]) -> tuple[str, Sequence[Any]]:

@@ -1,14 +1,16 @@
 """`fuse`: a Python function of arrays, traced into one formula."""
 
 import functools
+import inspect
 import operator
 import types
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from cpukernels.dispatch.deferring import hand_over
 from cpukernels.dispatch.family import public
 from cpukernels.dispatch.settings import changed_settings, current_settings
 from cpukernels.ops.elementwise.constants import packer
@@ -16,23 +18,35 @@ from cpukernels.ops.elementwise.engine import Elementwise, dtype_of
 from cpukernels.ops.elementwise.formula import Formula, Node, constant_kind, formula_of
 from cpukernels.ops.elementwise.problem import broadcast
 from cpukernels.ops.elementwise.program import typing_of
-from cpukernels.ops.elementwise.purity import is_immutable, outside_values
-from cpukernels.ops.elementwise.symbols import Recording, Symbol
-from cpukernels.runtime.arrays import Array, as_array, result_for, same_view
+from cpukernels.ops.elementwise.purity import Reach
+from cpukernels.ops.elementwise.symbols import (
+    ARRAY,
+    Operand,
+    Recording,
+    Symbol,
+    has_own_arithmetic,
+    operand_of,
+)
+from cpukernels.runtime.arrays import Array, as_array, as_out, result_for, same_view
 
-ARRAY = "an array"  # stands for an argument, by identity
 _PLAIN = (str, int, float)
 
 
 class Trace(NamedTuple):
     """What a function did, given certain values."""
 
-    given: list[Any]  # the arguments and then the outside values
+    arguments: list[Any]  # with an `Operand` for each array
+    keywords: tuple[str, ...]  # the names of the last of them
+    reach: Reach
     formula: Formula
     constants: tuple[Any, ...]
     captured: tuple[Array, ...]  # inputs that follow the arguments
     returns_tuple: bool
     records: dict[Any, Array]  # the constants packed, by the inputs' dtypes
+
+
+def _is_several(returned: Any) -> bool:
+    return issubclass(type(returned), tuple | list)
 
 
 class Fused:
@@ -41,7 +55,11 @@ class Fused:
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self.__name__: str = getattr(function, "__name__", "fused")
-        self._function, self._outside = function, outside_values(function)
+        self._function, self._parameters = function, set[str]()
+        with suppress(ValueError):  # a builtin may have no signature
+            if not (isinstance(function, np.ufunc) or hasattr(function, "_family")):
+                self._parameters.update(inspect.signature(function).parameters)
+        self._takes_ours = not self._parameters.isdisjoint(("out", "algo"))
         self._family = Elementwise(self.__name__)
         self._latest: Trace | None = None
 
@@ -60,81 +78,124 @@ class Fused:
         return ".".join([*path, name]) if scope.get(name) is self else (fuse, (self._function,))
 
     def __call__(self, /, *args: Any, out: Any = None, algo: Any = None, **keywords: Any) -> Any:
+        if self._takes_ours:
+            self._check_keywords(out=out, algo=algo)
         arrays, given = [], []
         for x in (*args, *keywords.values()) if keywords else args:
-            if type(x) is not np.ndarray:
-                if type(x) is Symbol:  # within another fused function
-                    if out is not None or algo is not None:
-                        x._refuse("an inner out= or algo=", "pass it to the outer function")
-                    return self._function(*args, **keywords)
-                if (array := self._as_array(x)) is None:
-                    given.append(x)
-                    continue
-                x = array
-            arrays.append(x)
-            given.append(ARRAY)
-        _, formula, constants, captured, returns_tuple, records = self.trace(given, (*keywords,))
+            kind = type(x)
+            if kind is np.ndarray:
+                given.append(ARRAY if x.ndim else operand_of(kind, False))
+                arrays.append(x)
+            elif kind is Symbol:  # within another fused function
+                if out is not None or algo is not None:
+                    x._refuse("an inner out= or algo=", "pass it to the outer function")
+                return self._function(*args, **keywords)
+            elif x is None or constant_kind(x) or isinstance(x, _PLAIN):
+                given.append(x)
+            elif has_own_arithmetic(x) and not isinstance(x, np.ma.MaskedArray):
+                if out is not None:
+                    raise TypeError(f"{self.__name__}: out needs plain arrays, got {kind.__name__}")
+                return hand_over(self.__name__, self._function, args, keywords, algo)
+            elif (array := as_array(x, self.__name__)).shape == () and array[()] is x:
+                given.append(x)  # any other object, which the function gets as it is
+            else:
+                given.append(operand_of(kind, array.ndim > 0))
+                arrays.append(array)
+        trace = self.trace(given, (*keywords,), arrays)
+        _, _, _, formula, constants, captured, returns_tuple, records = trace
         arrays += captured
         dtypes = (*map(dtype_of, arrays),)
         if (record := records.get(dtypes)) is None and constants:
             record = records[dtypes] = packer(self.__name__, formula, *dtypes)(constants)
         if out is not None and len(formula.results) > 1:
             return self._into_several(formula, record, arrays, out, algo)
-        result = self._family.run((record, *arrays), (formula,), out, algo)
+        if out is not None and type(out) is not np.ndarray:  # NumPy has no function to leave it to
+            out = out[0] if type(out) is tuple and len(out) == 1 else out
+            target = out if out is None else as_out(out, self.__name__)
+            result = self._family.run((record, *arrays), (formula,), target, algo)
+            result = result if out is None else out
+        else:
+            result = self._family.run((record, *arrays), (formula,), out, algo)
         return (result,) if returns_tuple and len(formula.results) == 1 else result
 
-    def _as_array(self, x: Any) -> Array | None:
-        """None for a number or any other object, which the function gets as it is."""
-        if x is None or constant_kind(x) or isinstance(x, _PLAIN):
-            return None
-        array = as_array(x, self.__name__)
-        is_plain_object = array.dtype == object and not array.ndim and array[()] is x
-        return None if is_plain_object else array
+    def _check_keywords(self, **ours: Any) -> None:
+        for name, value in ours.items():
+            if value is not None and name in self._parameters:
+                clash = f"{name}= is a keyword of every fused function, and a parameter of this one"
+                raise TypeError(f"{self.__name__}: {clash}; pass it by position, or rename it")
 
-    def trace(self, arguments: list[Any], keywords: tuple[str, ...] = ()) -> Trace:
-        """Run the function on symbols, unless all that it can see is as it was the last time."""
-        given, latest = [*arguments, *keywords, *self._outside()], self._latest
+    def trace(
+        self, arguments: list[Any], keywords: tuple[str, ...] = (), arrays: Sequence[Array] = ()
+    ) -> Trace:
+        """Run the function on symbols, unless it is proved to do what it did the last time."""
+        latest = self._latest
         if (
             latest
-            and len(given) == len(latest.given)
-            and all(map(operator.is_, given, latest.given))
+            and keywords == latest.keywords
+            and len(arguments) == len(latest.arguments)
+            and all(map(operator.is_, arguments, latest.arguments))
+            and latest.reach.is_unchanged()
         ):
             return latest
-        recording = Recording(self.__name__)
-        values = [recording.add(Node("input")) if x is ARRAY else x for x in arguments]
-        split = len(values) - len(keywords)
+        reach = Reach(self._function, arguments, keywords)
+        recording = Recording(self.__name__, reach.operands if reach.pure else ())
+        if reach.asks_type:
+            recording.refuse("type() of what may be an array", "write isinstance(x, np.ndarray)")
+        returned = self._record(recording, arguments, keywords, () if reach.pure else arrays, reach)
+        results = tuple(self._result_nodes(recording, returned))
+        recording.open = False
+        formula, constants = formula_of(tuple(recording.nodes), results), tuple(recording.constants)
+        recorded = formula, constants, tuple(recording.captured), _is_several(returned)
+        trace = Trace(arguments, keywords, reach, *recorded, {})
+        self._latest = trace if reach.pure and not reach.arrays else None
+        return trace
+
+    def _record(
+        self,
+        recording: Recording,
+        arguments: list[Any],
+        keywords: tuple[str, ...],
+        arrays: Sequence[Array],
+        reach: Reach,
+    ) -> Any:
+        """What the function returns. `arrays` are the arguments, if it may know them otherwise."""
+        values = [recording.add(Node("input"), x) if type(x) is Operand else x for x in arguments]
+        places = [i for i, x in enumerate(arguments) if type(x) is Operand]
+        first: dict[int, Any] = {}
+        for place, array in zip(places, arrays, strict=False):  # for `x is y`
+            values[place] = first.setdefault(id(array), values[place])
+        shared = [x for x in arrays if any(np.may_share_memory(x, y) for y in reach.arrays)]
+        before, split = [x.tobytes() for x in shared], len(values) - len(keywords)
         # An operator on captured arrays has to run, even if the whole is only being explained.
         explaining = current_settings().explaining
         with changed_settings(explaining=False) if explaining else nullcontext():
             named = dict(zip(keywords, values[split:], strict=True))
             returned = self._function(*values[:split], **named)
-        results = tuple(self._result_nodes(recording, returned))
-        recording.open = False
-        captured = tuple(array for array, _ in recording.captured.values())
-        formula, constants = formula_of(tuple(recording.nodes), results), tuple(recording.constants)
-        trace = Trace(given, formula, constants, captured, isinstance(returned, tuple | list), {})
-        self._latest = trace if all(map(is_immutable, given)) else None
-        return trace
+        if recording.refusal:
+            raise recording.refusal
+        if before != [x.tobytes() for x in shared]:
+            recording.refuse("changing an argument under another name", "call it with out=")
+        return returned
 
     def _result_nodes(self, recording: Recording, returned: Any) -> Iterator[int]:
-        for x in returned if isinstance(returned, tuple | list) and returned else [returned]:
+        for x in returned if _is_several(returned) and returned else [returned]:
             if not (isinstance(x, Symbol | np.ndarray) or constant_kind(x)):
                 expected = "expected an array or a tuple of arrays"
                 raise TypeError(f"{self.__name__}: the function returned {x!r}, {expected}")
-            index = recording.index_of(x)
+            index = recording.symbol_of(x)._index
             is_leaf = not recording.nodes[index].arguments
-            yield recording.add(Node("copy", (index,)))._index if is_leaf else index
+            yield recording.add(Node("copy", (index,)), ARRAY)._index if is_leaf else index
 
     def _into_several(self, formula: Formula, record: Any, inputs: Any, out: Any, algo: Any) -> Any:
         """Write straight into all of `out` if that is safe, and else through new arrays."""
         op, count = self.__name__, len(formula.results)
-        if not isinstance(out, tuple) or any(not isinstance(x, np.ndarray | None) for x in out):
+        if not isinstance(out, tuple):
             raise TypeError(f"{op}: out must be a tuple of {count} arrays, one for each result")
         if len(out) != count:
             raise ValueError(f"{op}: out has {len(out)} arrays, expected {count}")
         shape = broadcast(op, [x.shape for x in inputs])
         _, dtypes = typing_of(op, formula, [x.dtype for x in inputs])
-        targets: list[Any] = [x if x is None else as_array(x, op) for x in out]
+        targets: list[Any] = [x if x is None else as_out(x, op) for x in out]
         direct = True
         for i, (target, dtype) in enumerate(zip(targets, dtypes, strict=True)):
             if target is not None and not target.flags.writeable:
@@ -158,8 +219,8 @@ def fuse(function: Callable[..., Any]) -> Fused:
     """Turn a function of arrays and scalars into one vector loop, without temporaries.
 
     The function may use arithmetic, comparisons, `& | ^ ~`, `astype`, our elementwise operators
-    and their NumPy namesakes. It runs on stand-ins for its arrays, so it should have no side
-    effects. Anything that cannot be fused raises `TypeError` and says what to write instead.
+    and their NumPy namesakes. It gives what the plain function
+    gives. Anything that cannot be fused raises `TypeError` and says what to write instead.
 
     Parameters
     ----------

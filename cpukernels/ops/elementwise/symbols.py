@@ -1,49 +1,108 @@
 """What a fused function gets in place of arrays: symbols, which record what is done to them."""
 
-from collections.abc import Callable
-from typing import Any, NoReturn
+import functools
+import sys
+from collections.abc import Callable, Container
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from cpukernels.ops.elementwise.formula import Node, constant_kind, refined
 from cpukernels.ops.elementwise.operations import OPERATIONS
-from cpukernels.runtime.arrays import Array, as_array, element_of
+from cpukernels.runtime.arrays import Array, as_array, element_of, is_sparse, is_tensor, overrides
 
 MAX_NODES = 4096  # stops a runaway Python loop, which tracing would unroll
 _SCIPY_NAMES = {"expit": "sigmoid"}
 _OUTSIDE = "do that outside the fused function, and pass the result in as an argument"
 
 
-class Recording:
-    """A formula in the making, with the values that go with it."""
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "abs", "eq", "lt")
+_OPERATOR_METHODS = tuple(f"__{name}__" for name in _ARITHMETIC)
 
-    def __init__(self, op: str) -> None:
-        self.op, self.open = op, True
+
+class Operand(NamedTuple):
+    """Stands for an array among the arguments, with all that tracing may know of it."""
+
+    kind: type = np.ndarray
+    has_axes: bool = True
+
+
+operand_of = functools.lru_cache(maxsize=64)(Operand)  # so that they compare by identity
+
+
+def has_own_arithmetic(x: Any) -> bool:
+    """Whether `x * y` may differ from that of its values, as for pandas, sparse and `np.matrix`."""
+    if issubclass(type(x), np.ndarray) and overrides(x, *_OPERATOR_METHODS):
+        return True
+    return is_sparse(x) or (not is_tensor(x) and overrides(x, "__array_ufunc__", "__array_function__"))
+
+
+def is_numpys_or_scipys(ufunc: Any) -> bool:
+    """Whether it is one of their ufuncs. Another may have any name, and run any code."""
+    modules = np, sys.modules.get("scipy.special")
+    return type(ufunc) is np.ufunc and any(getattr(x, ufunc.__name__, 0) is ufunc for x in modules)
+
+
+def _same_bits(x: Array, y: Array) -> bool:
+    return (x.shape, x.dtype) == (y.shape, y.dtype) and x.tobytes() == y.tobytes()
+
+
+class Recording:
+    """A formula in the making, with the values that go with it.
+
+    The loop runs after the function has returned, so an array that is no argument is copied as it
+    is used, unless its address is among those known to stay `unchanged`.
+    """
+
+    def __init__(self, op: str, unchanged: Container[int] = ()) -> None:
+        self.op, self.open, self._unchanged = op, True, unchanged
         self.nodes: list[Node] = []
         self.constants: list[Any] = []
-        self.captured: dict[int, tuple[Array, Symbol]] = {}  # arrays that were no argument, by id
+        self.captured: list[Array] = []
+        self.refusal: Exception | None = None  # it stands even if the function catches it
+        self._latest: dict[int, tuple[Array, Symbol]] = {}  # of each captured array, by address
 
-    def add(self, node: Node) -> "Symbol":
+    def refuse(self, what: str, instead: str, error: type[Exception] = TypeError) -> NoReturn:
+        self.refusal = error(f"{self.op}: {what} cannot be fused; {instead}")
+        raise self.refusal
+
+    def add(self, node: Node, operand: Operand) -> "Symbol":
         if len(self.nodes) == MAX_NODES:
-            raise ValueError(f"{self.op}: a fused function has at most {MAX_NODES} steps; split it")
+            limit = f"a fused function has at most {MAX_NODES} steps"
+            self.refusal = ValueError(f"{self.op}: {limit}; split it")
+            raise self.refusal
         self.nodes.append(node)
-        return Symbol(self, len(self.nodes) - 1)
+        return Symbol(self, len(self.nodes) - 1, operand)
 
-    def index_of(self, x: Any) -> int:
-        """The node for a symbol, a number or an array-like."""
+    def symbol_of(self, x: Any) -> "Symbol":
+        """For a symbol, a number or an array-like."""
         if type(x) is Symbol:
             if x._recording is not self or not self.open:
-                x._refuse("a value from another call", "return it from that call instead")
-            return x._index
+                self.refuse("a value from another call", "return it from that call instead")
+            return x
         if not (kind := constant_kind(x)):
+            if type(x) is not np.ndarray and has_own_arithmetic(x):
+                self.refuse(f"a {type(x).__name__} that is no argument", "pass it as one")
             x = as_array(x, self.op)
             if x.ndim or not (kind := constant_kind(x[()])):
-                if id(x) not in self.captured:
-                    self.captured[id(x)] = x, self.add(Node("input"))
-                return self.captured[id(x)][1]._index
+                return self._capture(x)
             x = x[()]
         self.constants.append(x)
-        return self.add(Node("constant", kind=kind))._index
+        return self.add(Node("constant", kind=kind), _SCALAR)
+
+    def _capture(self, x: Array) -> "Symbol":
+        is_safe, (held, symbol) = id(x) in self._unchanged, self._latest.get(id(x), (x, None))
+        if symbol is None or not (is_safe or _same_bits(held, x)):
+            distinct = tuple(slice(None if step else 1) for step in x.strides)
+            held = x if is_safe else np.broadcast_to(x[(*distinct, ...)].copy("K"), x.shape)
+            symbol = self.add(Node("input"), Operand(has_axes=x.ndim > 0))
+            self._latest[id(x)] = held, symbol
+            self.captured.append(held)
+        return symbol
+
+
+_SCALAR, _NO_AXES = Operand(np.generic, False), Operand(np.ndarray, False)
+ARRAY = operand_of(np.ndarray, True)
 
 
 def record(op: str, *operands: Any, **keywords: Any) -> "Symbol":
@@ -56,7 +115,12 @@ def record(op: str, *operands: Any, **keywords: Any) -> "Symbol":
             )
             symbol._refuse(f"{op} with {name}=", instead)
     op, given = refined(op, operands)
-    return symbol._recording.add(Node(op, tuple(map(symbol._recording.index_of, given))))
+    symbols = [*map(symbol._recording.symbol_of, given)]
+    # As in NumPy, a result without axes is a scalar, except that these keep an array one.
+    stays_array = op == "where" or (op == "astype" and symbol._operand != _SCALAR)
+    operand = ARRAY if any(x._operand.has_axes for x in symbols) else _SCALAR
+    operand = _NO_AXES if stays_array and operand is _SCALAR else operand
+    return symbol._recording.add(Node(op, tuple(x._index for x in symbols)), operand)
 
 
 def clip_step(x: Any, low: Any, high: Any) -> tuple[str, tuple[Any, ...]]:
@@ -77,12 +141,18 @@ def _where(condition: Any, *choices: Any) -> Any:
     return record("where", condition, *choices)
 
 
-_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+def _full_like(a: Any, fill_value: Any, dtype: Any = None, *rest: Any, **keywords: Any) -> Any:
+    return record(
+        "astype", fill_value, a, dtype=dtype, **keywords, **({"order": rest} if rest else {})
+    )
+
+
+FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.where: _where,
     np.clip: _clip,
-    np.zeros_like: lambda a, **keywords: record("astype", 0, a, **keywords),
-    np.ones_like: lambda a, **keywords: record("astype", 1, a, **keywords),
-    np.full_like: lambda a, fill_value, **keywords: record("astype", fill_value, a, **keywords),
+    np.zeros_like: lambda a, *rest, **keywords: _full_like(a, 0, *rest, **keywords),
+    np.ones_like: lambda a, *rest, **keywords: _full_like(a, 1, *rest, **keywords),
+    np.full_like: _full_like,
 }
 
 
@@ -90,6 +160,8 @@ def _methods(op: str) -> tuple[Callable[..., Any], ...]:
     """An operator's plain, reflected and in-place methods."""
 
     def in_place(self: "Symbol", other: Any) -> "Symbol":
+        if self._operand == _SCALAR:
+            return record(op, self, other)
         if self._recording.nodes[self._index].op == "input":
             self._refuse("changing an argument in place", "write x = x + y, and call it with out=x")
         self._index = record("assign", record(op, self, other), self)._index
@@ -105,18 +177,25 @@ def _refusal(what: str, instead: str) -> Any:
 class Symbol:
     """One element of an array whose values, shape and dtype are not known yet."""
 
-    __slots__ = ("_index", "_recording")
+    __slots__ = ("_index", "_operand", "_recording")
 
-    def __init__(self, recording: Recording, index: int) -> None:
-        self._recording, self._index = recording, index
+    def __init__(self, recording: Recording, index: int, operand: Operand) -> None:
+        self._recording, self._index, self._operand = recording, index, operand
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance` answers as it would for the array."""
+        return self._operand.kind
 
     def __repr__(self) -> str:
         return f"<an array within the fused function {self._recording.op}>"
 
     def _refuse(self, what: str, instead: str, error: type[Exception] = TypeError) -> NoReturn:
-        raise error(f"{self._recording.op}: {what} cannot be fused; {instead}")
+        self._recording.refuse(what, instead, error)
 
-    def astype(self, dtype: Any) -> "Symbol":
+    def astype(self, dtype: Any, *rest: Any, **keywords: Any) -> "Symbol":
+        if rest or keywords:
+            self._refuse("astype with options", "write x.astype(dtype)")
         if not element_of(np.dtype(dtype)):
             self._refuse(f"astype({np.dtype(dtype)})", _OUTSIDE)
         return record("astype", self, np.dtype(dtype).type(0))
@@ -125,18 +204,20 @@ class Symbol:
         op = _SCIPY_NAMES.get(ufunc.__name__, ufunc.__name__)
         if method != "__call__":
             self._refuse(f"{op}.{method}", _OUTSIDE)
+        if not is_numpys_or_scipys(ufunc):
+            self._refuse(f"a ufunc {op} that is not NumPy's or SciPy's", _OUTSIDE)
         if op not in OPERATIONS or "out" in keywords:
             instead = "use the value that it returns" if op in OPERATIONS else _OUTSIDE
             self._refuse(f"{op} with out=" if op in OPERATIONS else op, instead)
         return record(op, *operands, **keywords)
 
     def __array_function__(self, function: Any, _: Any, args: Any, keywords: Any) -> Any:
-        if function not in _FUNCTIONS:
+        if function not in FUNCTIONS:
             self._refuse(f"np.{function.__name__}", _OUTSIDE)
-        return _FUNCTIONS[function](*args, **keywords)
+        return FUNCTIONS[function](*args, **keywords)
 
     def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_"):
+        if not hasattr(self._operand.kind, name):
             raise AttributeError(name)
         self._refuse(f"an array's .{name}", _OUTSIDE, _NoSuchAttribute)
 
@@ -169,8 +250,10 @@ class Symbol:
     __getitem__ = __iter__ = __len__ = _refusal("indexing, len or a loop over an array", _OUTSIDE)
     __matmul__ = __rmatmul__ = _refusal("a matrix product", _OUTSIDE)
     __lshift__ = __rshift__ = __rlshift__ = __rrshift__ = _refusal("a shift", "write * or //")
+    __divmod__ = __rdivmod__ = _refusal("divmod", "write // and %")
+    __reduce_ex__ = _refusal("copying or pickling an array", _OUTSIDE)
     __array__ = _refusal("a function that is not elementwise, or np.asarray,", _OUTSIDE)
 
 
 class _NoSuchAttribute(AttributeError, TypeError):
-    """A TypeError like every other refusal, with which `hasattr` still works."""
+    """A TypeError like every other refusal, and what `__getattr__` has to raise."""

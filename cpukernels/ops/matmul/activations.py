@@ -13,8 +13,9 @@ import numpy as np
 from cpukernels.ops.blocks.matrix import Matrix, at
 from cpukernels.ops.elementwise.constants import packer, read_constants
 from cpukernels.ops.elementwise.formula import Formula, one_step
-from cpukernels.ops.elementwise.fusion import ARRAY, Fused
+from cpukernels.ops.elementwise.fusion import Fused
 from cpukernels.ops.elementwise.program import Program, typing_of
+from cpukernels.ops.elementwise.symbols import ARRAY
 from cpukernels.ops.elementwise.vector import map_lanes
 from cpukernels.ops.matmul.block import activate
 from cpukernels.simd import ALL, Value, stack, traced
