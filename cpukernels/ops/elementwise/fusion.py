@@ -55,11 +55,10 @@ class Fused:
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self.__name__: str = getattr(function, "__name__", "fused")
-        self._function, self._parameters = function, set[str]()
+        self._function, self._clashes = function, set[str]()
         with suppress(ValueError):  # a builtin may have no signature
             if not (isinstance(function, np.ufunc) or hasattr(function, "_family")):
-                self._parameters.update(inspect.signature(function).parameters)
-        self._takes_ours = not self._parameters.isdisjoint(("out", "algo"))
+                self._clashes = inspect.signature(function).parameters.keys() & {"out", "algo"}
         self._family = Elementwise(self.__name__)
         self._latest: Trace | None = None
 
@@ -78,11 +77,12 @@ class Fused:
         return ".".join([*path, name]) if scope.get(name) is self else (fuse, (self._function,))
 
     def __call__(self, /, *args: Any, out: Any = None, algo: Any = None, **keywords: Any) -> Any:
-        if self._takes_ours:
+        if self._clashes:
             self._check_keywords(out=out, algo=algo)
-        arrays, given = [], []
+        arrays: list[Array] = []
+        given: list[Any] = []
         for x in (*args, *keywords.values()) if keywords else args:
-            kind = type(x)
+            kind: Any = type(x)
             if kind is np.ndarray:
                 given.append(ARRAY if x.ndim else operand_of(kind, False))
                 arrays.append(x)
@@ -120,7 +120,7 @@ class Fused:
 
     def _check_keywords(self, **ours: Any) -> None:
         for name, value in ours.items():
-            if value is not None and name in self._parameters:
+            if value is not None and name in self._clashes:
                 clash = f"{name}= is a keyword of every fused function, and a parameter of this one"
                 raise TypeError(f"{self.__name__}: {clash}; pass it by position, or rename it")
 

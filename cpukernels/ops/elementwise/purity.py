@@ -174,8 +174,8 @@ class Reach:
                 self._found.add(name)
                 self._visit(self._read(attributes.get, name, _NOTHING))
 
-    def _read(self, *call: Any) -> Any:
-        probe = functools.partial(*call)
+    def _read(self, reader: Callable[..., Any], *arguments: Any) -> Any:
+        probe = functools.partial(reader, *arguments)
         self.values.append(probe())
         self.probes.append(probe)
         return self.values[-1]

@@ -34,7 +34,9 @@ def has_own_arithmetic(x: Any) -> bool:
     """Whether `x * y` may differ from that of its values, as for pandas, sparse and `np.matrix`."""
     if issubclass(type(x), np.ndarray) and overrides(x, *_OPERATOR_METHODS):
         return True
-    return is_sparse(x) or (not is_tensor(x) and overrides(x, "__array_ufunc__", "__array_function__"))
+    return is_sparse(x) or (
+        not is_tensor(x) and overrides(x, "__array_ufunc__", "__array_function__")
+    )
 
 
 def is_numpys_or_scipys(ufunc: Any) -> bool:
