@@ -4,7 +4,6 @@ import json
 import subprocess
 import sys
 import tracemalloc
-from collections import Counter
 
 import numba
 import numpy as np
@@ -216,5 +215,6 @@ def test_numbas_own_tests():
     command = [sys.executable, "-m", "tests.simt.numba_suite", "simt"]
     printed = subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout
     rows = [json.loads(line) for line in printed.splitlines()]
-    assert Counter(row["outcome"] for row in rows)["passed"] >= 309
-    assert all(row["outcome"] == "passed" for row in rows if row["test"].startswith("warp_ops"))
+    outcomes = {row["test"]: row.get("why", row["outcome"]) for row in rows}
+    expected = (ROOT / "tests/simt/numba_passing.txt").read_text().split()
+    assert {name: outcomes.get(name) for name in expected} == dict.fromkeys(expected, "passed")

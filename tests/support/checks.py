@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from functools import partial
 from pathlib import Path
 
 import ml_dtypes
@@ -49,19 +50,39 @@ def poisoned(shape, dtype):
     return np.full(shape, 1 if np.dtype(dtype).kind in "biu" else np.nan, dtype)
 
 
+def _bits(result):
+    parts = result if isinstance(result, tuple) else (result,)
+    return tuple((type(x), x.dtype, x.shape, x.tobytes()) for x in parts)
+
+
+def repeated(run):
+    """The result of `run()`, which must have the same bits on each way through dispatch.
+
+    A family's first call takes the Python path, a signature's next leaves a shortcut, and only the
+    third is sure to take the compiled path, which is the one that users run most.
+    """
+    results = [run() for _ in range(3)]
+    assert len(set(map(_bits, results))) == 1, "a repeated call gave another result"
+    return results[-1]
+
+
 def check(op, *args, expected, dtype, bound=0, arrange_out=None, **kwargs):
     """Run each legal algorithm; with `arrange_out`, also into a poisoned `out` so arranged."""
+
+    def into_out(algo):
+        out = arrange_out(blank)
+        assert op(*args, out=out, algo=algo, **kwargs) is out
+        return out
+
     for algo in legal_algorithms(op, *args, **kwargs):
-        result = op(*args, algo=algo, **kwargs)
+        result = repeated(partial(op, *args, algo=algo, **kwargs))
         assert result.dtype == dtype, algo
         assert type(result) is np.ndarray if np.ndim(expected) else isinstance(result, np.generic)
         assert_within(result, expected, bound, algo)
     if arrange_out:
         blank = poisoned(np.shape(expected), dtype)
         for algo in legal_algorithms(op, *args, out=arrange_out(blank), **kwargs):
-            out = arrange_out(blank)
-            assert op(*args, out=out, algo=algo, **kwargs) is out
-            assert_within(out, expected, bound, f"{algo} into out")
+            assert_within(repeated(partial(into_out, algo)), expected, bound, f"{algo} into out")
 
 
 def assert_same_bits_on_any_threads(op, *args, **kwargs):
@@ -72,9 +93,7 @@ def assert_same_bits_on_any_threads(op, *args, **kwargs):
         for threads in (1, 2, 3, 7):
             with ck.config(threads=threads):
                 most = max(most, ck.explain(op, *args, algo=algo, **kwargs).threads)
-                result = op(*args, algo=algo, **kwargs)
-            parts = result if isinstance(result, tuple) else (result,)
-            results.add(tuple(part.tobytes() for part in parts))
+                results.add(_bits(op(*args, algo=algo, **kwargs)))
         assert len(results) == 1, algo
     assert most > 1
 
