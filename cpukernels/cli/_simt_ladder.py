@@ -49,10 +49,10 @@ def _print_table(results: dict[str, Any]) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from cpukernels import simt
-    from cpukernels.simt import page
-    from cpukernels.simt.device import find_device
+    from cpukernels.simt.hardware.device import find_device
     from cpukernels.simt.kernels.climbing import climb
     from cpukernels.simt.kernels.ladders import LADDERS
+    from cpukernels.simt.report import page
 
     if args.name is None:
         if args.json:

@@ -19,8 +19,8 @@ def register(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from cpukernels.simt.device import find_device
-    from cpukernels.simt.residency import occupancy
+    from cpukernels.simt.hardware.device import find_device
+    from cpukernels.simt.hardware.occupancy import occupancy
 
     gpu = find_device(args.device)
     usual = (32, 64, 96, 128, 192, 256, 384, 512, 768, 1024)

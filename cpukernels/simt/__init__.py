@@ -1,21 +1,21 @@
 """A SIMT simulator that runs Numba-CUDA kernels, counts what a GPU would do, and finds bugs.
 
-A launch flows one way: `lowering` turns the source into a typed `program` with the rules in
-`intrinsics`, `execution` runs it over batches of `lanes` and `memory`, and the observers in
-`counters` and `races` fill the `report`. Its `advice`, `listing` and `page` explain it with the
-samples of `patterns` and the model in `cost`.
+A launch flows one way. `cuda` or `tile` takes the call. The `frontend` lowers the source to the
+`ir`, with the rules in `intrinsics`. The `engine` runs that on a model of the `hardware`, while
+the observers of `analysis` count and find bugs. `report` presents the result.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from cpukernels.simt import cuda, patterns  # noqa: F401 (patterns registers an observer)
-from cpukernels.simt.errors import CompileError, KernelError
+from cpukernels.simt import cuda
+from cpukernels.simt.cuda.kernel import run
+from cpukernels.simt.cuda.settings import config, record
+from cpukernels.simt.engine.result import Finding
+from cpukernels.simt.frontend.errors import CompileError
+from cpukernels.simt.hardware.occupancy import occupancy
 from cpukernels.simt.installing import install
-from cpukernels.simt.kernel import run
-from cpukernels.simt.report import Finding, Report
-from cpukernels.simt.residency import occupancy
-from cpukernels.simt.settings import config, record
+from cpukernels.simt.report.report import KernelError, Report
 
 if TYPE_CHECKING:
     from cpukernels.simt import kernels, tile, wmma

@@ -8,8 +8,9 @@ from typing import Any
 
 import numba
 
-from cpukernels.simt import cuda, source
-from cpukernels.simt.device_array import DeviceNDArray
+from cpukernels.simt import cuda
+from cpukernels.simt.cuda.arrays import DeviceNDArray
+from cpukernels.simt.frontend import source
 
 # These bind `cuda` or its `jit` when they are imported, so they must be imported afresh.
 _USERS_OF_CUDA = ("numba.cuda.random",)

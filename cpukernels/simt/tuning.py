@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.simt import settings
-from cpukernels.simt.arguments import InOut
-from cpukernels.simt.cost import Cost
-from cpukernels.simt.device import DeviceLike, find_device
-from cpukernels.simt.device_array import DeviceNDArray
-from cpukernels.simt.kernel import run
-from cpukernels.simt.report import Report
-from cpukernels.simt.residency import Occupancy, occupancy
+from cpukernels.simt.analysis.cost import Cost
+from cpukernels.simt.cuda import settings
+from cpukernels.simt.cuda.arguments import InOut
+from cpukernels.simt.cuda.arrays import DeviceNDArray
+from cpukernels.simt.cuda.kernel import run
+from cpukernels.simt.hardware.device import DeviceLike, find_device
+from cpukernels.simt.hardware.occupancy import Occupancy, occupancy
+from cpukernels.simt.report.report import Report
 
 Shape = int | tuple[int, ...]
 _BLOCKS: dict[int, Sequence[Shape]] = {

@@ -25,14 +25,14 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.simt.builder import Builder, constant
+from cpukernels.simt.engine.lanes import Group, by_warp
 from cpukernels.simt.intrinsics import arrays, threads
 from cpukernels.simt.intrinsics.arithmetic import dtype_argument
 from cpukernels.simt.intrinsics.containers import integer
 from cpukernels.simt.intrinsics.warp import collective
-from cpukernels.simt.lanes import Group, by_warp
-from cpukernels.simt.program import Compound, DType, Number, Site, describe
-from cpukernels.simt.registry import Intrinsic
+from cpukernels.simt.ir.builder import Builder, Compound, constant, describe
+from cpukernels.simt.ir.program import DType, Number, Site
+from cpukernels.simt.ir.registry import Intrinsic
 
 __all__ = ["fill", "load", "mma", "store"]
 

@@ -13,7 +13,7 @@ from numba.extending import register_jitable
 
 from cpukernels import simt
 from cpukernels.simt import cuda
-from cpukernels.simt.fusing import emulated_multiply_add, fused_multiply_add
+from cpukernels.simt.frontend.contraction import emulated_multiply_add, fused_multiply_add
 
 Point = collections.namedtuple("Point", "x y")
 PRIMES = (2, 3, 5, 7)

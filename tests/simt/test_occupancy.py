@@ -9,7 +9,7 @@ from numba import float32
 
 from cpukernels import simt
 from cpukernels.simt import cuda
-from cpukernels.simt.device import DEVICES, find_device
+from cpukernels.simt.hardware.device import DEVICES, find_device
 from tests.simt.test_hardware import recorded_cases
 
 HERE = Path(__file__).parent

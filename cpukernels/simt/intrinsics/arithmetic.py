@@ -7,10 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.simt import promotion
-from cpukernels.simt.builder import Builder, constant, dtypes_of, known, zip_numbers
-from cpukernels.simt.program import Compound, Number, describe
-from cpukernels.simt.registry import RULES, Method, implements
+from cpukernels.simt.ir import promotion
+from cpukernels.simt.ir.builder import (
+    Builder,
+    Compound,
+    constant,
+    describe,
+    dtypes_of,
+    known,
+    zip_numbers,
+)
+from cpukernels.simt.ir.program import Number
+from cpukernels.simt.ir.registry import RULES, Method, implements
 
 
 def _power(base: Any, exponent: Any) -> Any:

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.simt.builder import Builder, constant
+from cpukernels.simt.engine.memory import Reference, gather, locate
 from cpukernels.simt.intrinsics.arithmetic import dtype_argument
 from cpukernels.simt.intrinsics.containers import Slice, integer, steps_between
-from cpukernels.simt.memory import Reference, gather, locate
-from cpukernels.simt.program import Compound, Const, DType, Number, describe
-from cpukernels.simt.registry import Method, Rule
+from cpukernels.simt.ir.builder import Builder, Compound, Rule, constant, describe
+from cpukernels.simt.ir.program import Const, DType, Number
+from cpukernels.simt.ir.registry import Method
 
 _ZERO, _ONE, _NONE = constant(0), constant(1), constant(-1)
 

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from cpukernels.simd import Span
-from cpukernels.simt.builder import Builder, constant
+from cpukernels.simt.engine.memory import Access, Reference, bits
+from cpukernels.simt.engine.native import native
 from cpukernels.simt.intrinsics.arrays import Array, access
-from cpukernels.simt.memory import Access, Reference, bits
-from cpukernels.simt.observer import native
-from cpukernels.simt.program import describe
-from cpukernels.simt.registry import Intrinsic
+from cpukernels.simt.ir.builder import Builder, constant, describe
+from cpukernels.simt.ir.registry import Intrinsic
 
 _NAMES = ["add", "sub", "max", "min", "nanmax", "nanmin", "exch", "cas", "inc", "dec"]
 _NAMES += ["and_", "or_", "xor"]

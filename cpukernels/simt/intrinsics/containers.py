@@ -9,11 +9,11 @@ from typing import Any
 import numba
 import numpy as np
 
-from cpukernels.simt import promotion
-from cpukernels.simt.builder import Builder, constant, dtypes_of, known
 from cpukernels.simt.intrinsics.arithmetic import number_attribute, select
-from cpukernels.simt.program import Compound, Const, Number, describe
-from cpukernels.simt.registry import implements
+from cpukernels.simt.ir import promotion
+from cpukernels.simt.ir.builder import Builder, Compound, constant, describe, dtypes_of, known
+from cpukernels.simt.ir.program import Const, Number
+from cpukernels.simt.ir.registry import implements
 
 
 @implements(getattr)

@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.simt.builder import Builder, dtypes_of
-from cpukernels.simt.fusing import fused_multiply_add
-from cpukernels.simt.registry import RULES, Intrinsic, Rule, implements
+from cpukernels.simt.frontend.contraction import fused_multiply_add
+from cpukernels.simt.ir.builder import Builder, Rule, dtypes_of
+from cpukernels.simt.ir.registry import RULES, Intrinsic, implements
 
 _REAL = "f8 i8, f8 u8, f4 f4, f8 f8"
 _PAIR = "f4 f4 f4, f8 f8 f8"

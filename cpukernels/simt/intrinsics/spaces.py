@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.simt.builder import Builder, constant, known
+from cpukernels.simt.engine.buffer import Buffer
 from cpukernels.simt.intrinsics.arithmetic import dtype_argument
 from cpukernels.simt.intrinsics.arrays import Array, dense
-from cpukernels.simt.memory import Buffer
-from cpukernels.simt.program import Allocation, describe
-from cpukernels.simt.registry import Intrinsic, implements
+from cpukernels.simt.ir.builder import Builder, constant, describe, known
+from cpukernels.simt.ir.program import Allocation
+from cpukernels.simt.ir.registry import Intrinsic, implements
 
 
 def _declare(space: str, b: Builder, shape: Any, dtype: Any, alignment: Any = None) -> Array:

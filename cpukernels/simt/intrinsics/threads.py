@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.simt.builder import Builder, constant, dtypes_of, known
+from cpukernels.simt.engine.lanes import Group
+from cpukernels.simt.engine.launch import unravel
 from cpukernels.simt.intrinsics.arithmetic import select
-from cpukernels.simt.lanes import Group, unravel
-from cpukernels.simt.program import Compound, describe
-from cpukernels.simt.registry import Intrinsic, Method, Register
+from cpukernels.simt.ir.builder import Builder, Compound, constant, describe, dtypes_of, known
+from cpukernels.simt.ir.registry import Intrinsic, Method, Register
 
 _AXES = "xyz"
 

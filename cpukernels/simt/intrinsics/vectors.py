@@ -4,8 +4,8 @@ import collections
 import functools
 from typing import Any
 
-from cpukernels.simt.builder import Builder
-from cpukernels.simt.registry import Intrinsic
+from cpukernels.simt.ir.builder import Builder
+from cpukernels.simt.ir.registry import Intrinsic
 
 _C_NAMES = {
     **{"int8": "char", "int16": "short", "int32": "int", "int64": "long longlong"},

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.simt.builder import Builder, constant, dtypes_of
+from cpukernels.simt.engine.lanes import Group, ballot, by_warp, peers
+from cpukernels.simt.engine.memory import bits
 from cpukernels.simt.intrinsics.containers import integer
-from cpukernels.simt.lanes import Group, ballot, by_warp, peers
-from cpukernels.simt.memory import bits
-from cpukernels.simt.registry import Intrinsic, Rule
+from cpukernels.simt.ir.builder import Builder, Rule, constant, dtypes_of
+from cpukernels.simt.ir.registry import Intrinsic
 
 
 def _mask_type(b: Builder, kind: str) -> Any:

@@ -3,9 +3,10 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from cpukernels.simt import cost, settings
+from cpukernels.simt.analysis import cost
+from cpukernels.simt.cuda import settings
 from cpukernels.simt.kernels.ladders import Ladder
-from cpukernels.simt.report import Report
+from cpukernels.simt.report.report import Report
 
 
 @dataclass(frozen=True)

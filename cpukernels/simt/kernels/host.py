@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from cpukernels.simt import settings
+from cpukernels.simt.cuda import settings
 
 Array = Any  # inside a kernel: global, shared or local
 Floats = NDArray[np.float32]

@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 
 from cpukernels.simd.gpu_quads import load4, store4
-from cpukernels.simt.builder import Builder
 from cpukernels.simt.intrinsics import arrays
-from cpukernels.simt.program import describe
-from cpukernels.simt.registry import implements
+from cpukernels.simt.ir.builder import Builder, describe
+from cpukernels.simt.ir.registry import implements
 
 __all__ = ["load4", "store4"]
 

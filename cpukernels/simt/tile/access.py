@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.simt.builder import Builder
+from cpukernels.simt.engine.lanes import Group
+from cpukernels.simt.engine.memory import VERBS, Access, Reference, bits
 from cpukernels.simt.intrinsics import atomics, threads
-from cpukernels.simt.lanes import Group
-from cpukernels.simt.memory import VERBS, Access, Reference, bits
-from cpukernels.simt.registry import Intrinsic
+from cpukernels.simt.ir.builder import Builder
+from cpukernels.simt.ir.registry import Intrinsic
 from cpukernels.simt.tile import dtypes
 from cpukernels.simt.tile.arguments import SPACING, Region
 from cpukernels.simt.tile.operators import require_mask

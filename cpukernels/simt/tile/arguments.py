@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cpukernels.simt.builder import Builder
-from cpukernels.simt.device_array import DeviceNDArray
-from cpukernels.simt.memory import Buffer
-from cpukernels.simt.program import Allocation, Var
+from cpukernels.simt.cuda.arrays import DeviceNDArray
+from cpukernels.simt.engine.buffer import Buffer
+from cpukernels.simt.ir.builder import Builder
+from cpukernels.simt.ir.program import Allocation, Var
 from cpukernels.simt.tile import dtypes
 from cpukernels.simt.tile.tensor import Tensor
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.simt.builder import Builder
-from cpukernels.simt.lanes import Group
-from cpukernels.simt.registry import Intrinsic
+from cpukernels.simt.engine.lanes import Group
+from cpukernels.simt.ir.builder import Builder
+from cpukernels.simt.ir.registry import Intrinsic
 from cpukernels.simt.tile import dtypes
 from cpukernels.simt.tile.operators import RULES
 from cpukernels.simt.tile.tensor import Tensor, converted, expand, tensor

@@ -3,17 +3,18 @@
 import html
 import os
 from collections import Counter, defaultdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from cpukernels.runtime.files import write_atomically
-from cpukernels.simt.lanes import Group, count_runs
-from cpukernels.simt.memory import Access
-from cpukernels.simt.observer import Observer
-from cpukernels.simt.program import Block
-from cpukernels.simt.report import Report
-from cpukernels.simt.source import definition
+from cpukernels.simt.engine.lanes import Group, count_runs
+from cpukernels.simt.engine.memory import Access
+from cpukernels.simt.engine.observer import Observer
+from cpukernels.simt.engine.result import Result
+from cpukernels.simt.frontend.source import definition
+from cpukernels.simt.ir.program import Block
+from cpukernels.simt.report.report import Report
 
 NAMES = (
     *(f"global_{way}_{what}" for way in ("load", "store") for what in ("bytes", "sectors")),
@@ -42,9 +43,9 @@ class TileCounters(Observer):
             line[f"global_{kind}_sectors"] += count_runs(sectors)
             line[f"global_{kind}_bytes"] += len(access.lanes) * access.size
 
-    def finish(self, report: Report) -> None:
-        report.lines = {k: {name: x[name] for name in NAMES} for k, x in sorted(self.lines.items())}
-        report.counters = {name: sum(x[name] for x in self.lines.values()) for name in NAMES}
+    def finish(self, result: Result) -> None:
+        result.lines = {k: {name: x[name] for name in NAMES} for k, x in sorted(self.lines.items())}
+        result.counters = {name: sum(x[name] for x in self.lines.values()) for name in NAMES}
 
 
 class TileReport(Report):
@@ -68,8 +69,7 @@ class TileReport(Report):
         return f"<pre>{html.escape(str(self))}</pre>"
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
-        text = f'<!doctype html><meta charset="utf-8">{self._repr_html_()}'
-        write_atomically(path, text.encode())
+        Path(path).write_text(f'<!doctype html><meta charset="utf-8">{self._repr_html_()}', "utf-8")
 
     @property
     def advice(self) -> list[Any]:

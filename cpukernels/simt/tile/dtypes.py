@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from cpukernels.runtime.cached import cached_property
-from cpukernels.simt.program import DType
+from cpukernels.simt.ir.program import DType
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.simt import settings
-from cpukernels.simt.device import Dim3
-from cpukernels.simt.kernel import heed_findings
-from cpukernels.simt.launch import Launch
-from cpukernels.simt.program import Program
-from cpukernels.simt.races import Races
-from cpukernels.simt.report import Report, Thread
+from cpukernels.simt.analysis.races import Races
+from cpukernels.simt.cuda import settings
+from cpukernels.simt.cuda.kernel import heed_findings
+from cpukernels.simt.engine.execution import execute
+from cpukernels.simt.engine.launch import Launch
+from cpukernels.simt.engine.result import Thread
+from cpukernels.simt.hardware.device import Dim3
+from cpukernels.simt.ir.program import Program
+from cpukernels.simt.report.report import Report
 from cpukernels.simt.tile.arguments import Arguments, Region, download, upload
 from cpukernels.simt.tile.counters import TileCounters, TileReport
 from cpukernels.simt.tile.lowering import lower
@@ -42,7 +44,6 @@ class _TileLaunch(Launch):
             shared_bytes=0,
             device=now.device,
             step_limit=now.step_limit,
-            observers=[Races, TileCounters],
         )
         self.grid, self.blocks, self.regions = grid, math.prod(grid), regions  # it may be empty
         sizes = [math.prod(each.shape) for step in program.instructions() for each in step.targets]
@@ -170,7 +171,8 @@ def run(kernel: JITFunction, grid: Any, /, *args: Any, **kwargs: Any) -> Report:
     for each in written:
         if isinstance(each.array, np.ndarray) and not each.array.flags.writeable:
             raise ValueError(f"{kernel.fn.__name__} writes to {each.name}, which is read-only")
-    report = TileReport(**vars(_TileLaunch(program, sizes, taken.values, regions).run()))
+    launch = _TileLaunch(program, sizes, taken.values, regions)
+    report = TileReport(**vars(execute(launch, (Races, TileCounters))))
     for each in written:
         download(each)
     for reports in settings.current().recorders:

@@ -13,12 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cpukernels.simt.builder import Builder, Conflict, variable_for, zip_numbers
-from cpukernels.simt.flow import Path
-from cpukernels.simt.lowering import Lowering
-from cpukernels.simt.program import Const, Number, Program, Var, describe
-from cpukernels.simt.registry import Intrinsic, Method, invoke
-from cpukernels.simt.statements import assigned_in
+from cpukernels.simt.frontend.flow import Path
+from cpukernels.simt.frontend.lowering import Lowering, assigned_in
+from cpukernels.simt.ir.builder import Builder, Conflict, describe, variable_for, zip_numbers
+from cpukernels.simt.ir.program import Const, Number, Program, Var
+from cpukernels.simt.ir.registry import Intrinsic, Method, invoke
 from cpukernels.simt.tile import dtypes
 from cpukernels.simt.tile.arguments import parameter
 from cpukernels.simt.tile.checks import device_assert

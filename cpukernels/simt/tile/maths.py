@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.simt.builder import Builder
-from cpukernels.simt.registry import Intrinsic
+from cpukernels.simt.ir.builder import Builder
+from cpukernels.simt.ir.registry import Intrinsic
 from cpukernels.simt.tile.dtypes import (
     bfloat16,
     float16,

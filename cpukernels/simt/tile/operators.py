@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.simt.builder import Builder
-from cpukernels.simt.registry import Rule
+from cpukernels.simt.ir.builder import Builder, Rule
 from cpukernels.simt.tile import dtypes, shapes
 from cpukernels.simt.tile.tensor import Tensor, converted, elementwise, promoted, tensor
 

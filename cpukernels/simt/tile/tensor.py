@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.simt.builder import Builder, convert
-from cpukernels.simt.program import Compound, Const, Number, Var
-from cpukernels.simt.registry import Intrinsic, Method, Rule
+from cpukernels.simt.ir.builder import Builder, Compound, Rule, convert
+from cpukernels.simt.ir.program import Const, Number, Var
+from cpukernels.simt.ir.registry import Intrinsic, Method
 from cpukernels.simt.tile import dtypes
 
 MAX_ELEMENTS = 2**20  # Triton's limit for one tile

@@ -1,0 +1,1 @@
+"""The observers that count and find bugs, and the cost model and advice built on their counts."""

@@ -1,0 +1,1 @@
+"""Running a program over batches of lanes. It knows observers only by their interface."""

@@ -1,0 +1,217 @@
+"""Buffers, and the accesses of a group of lanes to them, with the checks of bounds and unset bytes.
+
+An address is a buffer's number and a byte offset, so one variable can hold a global array in one
+lane and a shared one in the next.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cpukernels.simt.engine.buffer import Buffer
+from cpukernels.simt.engine.lanes import Group
+from cpukernels.simt.ir.program import DType, Site
+
+VERBS = {"load": "reads", "store": "writes", "atomic": "atomically updates"}
+
+
+def bits(values: Any) -> Any:
+    """An int64 for each lane that is equal where the bytes are (for 16 bytes, a hash)."""
+    size = values.nbytes // len(values)
+    words = np.ascontiguousarray(values).reshape(len(values), -1).view(f"i{min(size, 8)}")
+    if size <= 8:
+        return words[:, 0].astype(np.int64)
+    return words[:, 0] + words[:, 1] * 0x5851F42D4C957F2D
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A load, a store or an atomic in the source."""
+
+    kind: str
+    site: Site
+    array: str  # as the source spells it
+    dtype: DType
+    count: int = 1  # consecutive elements that move as one vector
+    operation: str = ""  # of an atomic
+
+
+@dataclass(eq=False)
+class Access:
+    """What the lanes of one instruction do to one buffer."""
+
+    reference: Reference
+    group: Group
+    buffer: Buffer
+    positions: Any  # of these lanes in the group: an array, or a slice of everything
+    lanes: Any
+    address: Any  # int64 byte offsets into the buffer's data
+    indices: Sequence[Any]  # over the whole group
+    fields: Sequence[Any] = ()  # as `locate` takes them
+    written: Any = None  # `bits` of what a store or an atomic leaves
+    changed: Any = None  # for each lane, whether that differs from what was there
+
+    def __post_init__(self) -> None:
+        self.size = self.reference.dtype.itemsize * self.reference.count  # bytes for each lane
+        union = int(np.bitwise_or.reduce(self.address)) | self.size
+        self.grain = union & -union  # the largest power of two in the size and in every address
+        self.is_aligned = self.grain == self.size
+        # What to index `elements` with.
+        self.key = self.address >> self.size.bit_length() - 1 if self.is_aligned else self.address
+
+    @property
+    def width(self) -> int:
+        """Bytes in each hardware access.
+
+        A complex number in global memory moves as two, since only its parts are sure to be aligned.
+        """
+        halves = self.reference.dtype.kind == "c" and self.reference.count == 1
+        return self.size // 2 if halves and self.buffer.space == "global" else self.size
+
+    def elements(self, data: Any, dtype: Any) -> Any:
+        """Bytes as elements. If the access is not aligned, one starts at every byte."""
+        count, size = self.reference.count, self.size
+        if self.is_aligned:
+            return data.view(dtype) if count == 1 else data.view(dtype).reshape(-1, count)
+        return np.ndarray(len(data) - size + 1, (dtype, (count,) * (count > 1)), data, 0, 1)
+
+    def index_of(self, i: int) -> tuple[int, ...]:
+        position = np.arange(self.group.size)[self.positions][i]
+        return tuple(int(each[position] if each.ndim else each) for each in self.indices)
+
+    def spell(self, i: int) -> str:
+        """The element that the i-th lane touches."""
+        index = ", ".join(map(str, self.index_of(i)))
+        return f"{self.reference.array}[{index}]" if index else self.reference.array
+
+    def own(self, value: Any) -> Any:
+        """These lanes' part of a value of the group."""
+        return value[self.positions] if value.ndim else np.full(len(self.lanes), value)
+
+    def unset(self, clear: bool) -> Any:
+        """Which lanes touch a byte that was never written, or None."""
+        if self.buffer.unset is None:
+            return None
+        itemsize = self.reference.dtype.itemsize
+        flags = self.elements(self.buffer.unset, f"u{itemsize}" if itemsize < 16 else "c16")
+        found = flags[self.key]
+        if not found.any():
+            return None
+        if clear:
+            flags[self.key] = 0
+        return found.reshape(len(found), -1).any(axis=1)
+
+    def check_set(self, clear: bool = False) -> None:
+        if (unset := self.unset(clear)) is not None:
+            i, reference = int(unset.argmax()), self.reference
+            self.group.batch.launch.find(
+                "uninitialized",
+                reference.site,
+                f"{VERBS[reference.kind]} {self.spell(i)} in {self.buffer.space} memory, "
+                "which nothing has written",
+                self.group.batch.first_thread + self.lanes[unset],
+                array=reference.array,
+                index=self.index_of(i),
+            )
+
+    def load(self) -> Any:
+        values = self.elements(self.buffer.data, self.reference.dtype)[self.key]
+        self.check_set()
+        self.announce()
+        return values
+
+    def store(self, values: Any) -> None:
+        elements = self.elements(self.buffer.data, self.reference.dtype)
+        self.written = bits(values)
+        self.changed = bits(elements[self.key]) != self.written
+        if (unset := self.unset(clear=True)) is not None:
+            self.changed |= unset
+        elements[self.key] = values
+        self.announce()
+
+    def announce(self) -> None:
+        launch = self.group.batch.launch
+        if self.changed is not None and self.changed.any():
+            launch.changes += 1
+        for observer in launch.observers:
+            observer.access(self)
+
+
+def locate(reference: Reference, group: Group, fields: Sequence[Any]) -> Iterator[Access]:
+    """Resolve indices to addresses, and drop the lanes that are out of bounds.
+
+    The fields are a buffer's number, an offset, the two numbers of `Array.stray`, and then the
+    indices, the shape and the strides.
+    """
+    number, address, stray_index, stray_extent = fields[:4]
+    ndim = (len(fields) - 4) // 3
+    indices, shape, strides = (fields[4 + k * ndim : 4 + (k + 1) * ndim] for k in range(3))
+    outside: Any = None
+    if stray_extent.ndim or stray_extent >= 0:
+        outside = group.spread(stray_extent >= 0)
+        if outside.any():
+            i = int(outside.argmax())
+            index, extent = (int(group.spread(x)[i]) for x in (stray_index, stray_extent))
+            detail = f"{reference.array}, a view at index {index} of an axis of length {extent}"
+            _report(reference, group, outside, detail, (index,))
+    for axis, (index, extent, stride) in enumerate(zip(indices, shape, strides, strict=True)):
+        signed, index = index.dtype.kind != "u", index.astype(np.int64, copy=False)
+        end = extent - (reference.count - 1) if axis == ndim - 1 else extent
+        if extent.ndim or not 0 <= int(index.view(np.uint64).max() if index.ndim else index) < end:
+            index = np.where(index < 0, index + extent, index)[()] if signed else index
+            bad = group.spread((index < 0) | (index >= end))
+            if bad.any():
+                i = int(bad.argmax())
+                at, sizes = (tuple(int(group.spread(x)[i]) for x in y) for y in (indices, shape))
+                detail = f"{reference.array}{list(at)}, outside axis {axis} of the shape {sizes}"
+                _report(reference, group, bad, detail, at)
+                outside = bad if outside is None else outside | bad
+        address = address + index * stride
+    address = group.spread(address)
+    if (
+        reference.count > 1
+        and (bad := address % (reference.count * reference.dtype.itemsize)).any()
+    ):
+        detail = f"a vector of {reference.array} at an address that is not aligned to its size"
+        _report(reference, group, bad != 0, detail, None)
+        outside = (bad != 0) | (False if outside is None else outside)
+    for each in np.unique(number) if number.ndim else (number,):
+        chosen = number == each if number.ndim else None
+        if outside is not None:
+            chosen = ~outside if chosen is None else chosen & ~outside
+        positions = slice(None) if chosen is None else chosen.nonzero()[0]
+        buffer, lanes, own = group.batch.buffers[each], group.lanes[positions], address[positions]
+        if buffer.space == "shared":
+            own = own + group.shared_bases(buffer.stride)[positions]
+        elif buffer.space == "local":
+            own = own + lanes * buffer.stride
+        elif buffer.space == "constant" and reference.kind != "load" and len(lanes):
+            site = reference.site
+            raise TypeError(f"{site.file}:{site.line}: {reference.array} is a constant array")
+        if len(lanes):
+            yield Access(reference, group, buffer, positions, lanes, own, indices, fields)
+
+
+def _report(reference: Reference, group: Group, bad: Any, detail: str, index: Any) -> None:
+    group.batch.launch.find(
+        "out_of_bounds",
+        reference.site,
+        f"{VERBS[reference.kind]} {detail}",
+        group.batch.first_thread + group.lanes[bad],
+        array=reference.array,
+        index=index,
+    )
+
+
+def gather(reference: Reference, group: Group, parts: list[tuple[Access, Any]]) -> Any:
+    """One value for the group from those of its accesses. A lane out of bounds gets 0."""
+    if len(parts) == 1 and len(parts[0][1]) == group.size:
+        return parts[0][1]
+    values = np.zeros((group.size, *(reference.count,) * (reference.count > 1)), reference.dtype)
+    for access, part in parts:
+        values[access.positions] = part
+    return values

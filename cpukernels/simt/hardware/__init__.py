@@ -1,0 +1,1 @@
+"""The GPUs that can be simulated, and how many blocks fit on one."""

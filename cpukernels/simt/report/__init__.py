@@ -1,0 +1,1 @@
+"""A result as people read it: a listing, and a page."""

@@ -1,0 +1,179 @@
+"""A report as HTML, with no script and nothing to fetch. All text passes through `_tag`."""
+
+import html
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from cpukernels.simt.analysis.advice import advise
+from cpukernels.simt.analysis.cost import traffic_of
+from cpukernels.simt.analysis.patterns import BANKS, SECTOR, WORD, Request
+from cpukernels.simt.engine.result import Result
+from cpukernels.simt.report import listing
+
+# Every rule is under `.simt`, and takes its text colour from outside: a notebook has its own theme.
+_STYLE = """
+.simt { font: 14px/1.5 system-ui, sans-serif }
+.simt h2 { font-size: 1.3em; margin: .4em 0 } .simt h3 { font-size: 1.1em; margin: 1.2em 0 .4em }
+.simt p, .simt li { margin: .3em 0; max-width: 62em; overflow-wrap: anywhere }
+.simt .wide { overflow-x: auto }
+.simt table { border-collapse: collapse; table-layout: auto; margin: 0; font: 12.5px/1.5 monospace }
+.simt table tr { background: none }
+.simt table td, .simt table th { padding: 0 .7em; text-align: right; white-space: pre; border: 0 }
+.simt table th { vertical-align: bottom; border-bottom: 1px solid #8886 }
+.simt table td.source { text-align: left; border-left: 1px solid #8886 }
+.simt table td.line, .simt figcaption { opacity: .7 }
+.simt table tr:last-child td { border-top: 1px solid #8886; font-weight: bold }
+.simt table tr.advice { background: #f0a02030 } .simt table tr.bug { background: #e0404038 }
+.simt pre { white-space: pre-wrap; overflow-wrap: anywhere; padding: .5em; background: #e0404020 }
+.simt figure { margin: .5em 0 1.2em } .simt summary { cursor: pointer }
+.simt svg { width: 100%; max-width: 900px; height: auto; font: 11px sans-serif }
+.simt svg text { fill: currentColor; text-anchor: middle } .simt svg .axis { text-anchor: start }
+.simt svg rect { fill: none; stroke: #888 } .simt svg line { stroke: #3b82d6; opacity: .7 }
+.simt svg .good { fill: #3b82d655 } .simt svg .bad { fill: #e0603088 }
+.simt svg line.bad { stroke: #e06030 }
+"""
+_LEFT, _SPAN, _BOX = 64, 832, 20  # a picture's margin, the width of a row, and a box's height
+_LANES_AT, _TARGETS_AT = 2, 86
+
+
+class _Markup(str):
+    """Text that is HTML already."""
+
+
+def _tag(name: str, /, *children: str, **attributes: object) -> _Markup:
+    inner = "".join(each if isinstance(each, _Markup) else html.escape(each) for each in children)
+    pairs = (f' {k.rstrip("_")}="{html.escape(str(v))}"' for k, v in attributes.items() if v != "")
+    return _Markup(f"<{name}{''.join(pairs)}>{inner}</{name}>")
+
+
+def _box(x: float, y: int, width: float, style: str, label: object, tip: str) -> _Markup:
+    size = {"width": f"{width - 2:.1f}", "height": _BOX, "class_": style}
+    text = _tag("text", str(label), x=f"{x + width / 2 - 1:.1f}", y=y + 14)
+    return _tag("g", _tag("title", tip), _tag("rect", x=f"{x:.1f}", y=y, **size), text)
+
+
+def picture(request: Request, space: str, warp_size: int) -> _Markup:
+    """A row of lanes, a row of banks or sectors, and a line from each lane to what it touches."""
+    touched: dict[int, set[int]] = defaultdict(set)  # the words of a bank, the bytes of a sector
+    unit = WORD if space == "shared" else SECTOR
+    for start in request.address.tolist():
+        for byte in range(start, start + request.width):
+            key = byte // unit % BANKS if space == "shared" else byte // unit
+            touched[key].add(byte // WORD if space == "shared" else byte % SECTOR)
+    targets = list(range(BANKS)) if space == "shared" else sorted(touched)
+    step, lane_step = _SPAN / max(len(targets), 8), _SPAN / warp_size
+    if space == "shared":
+        wavefronts, conflicts = request.wavefronts
+        bad = {key for key in touched if conflicts and len(touched[key]) > 1}
+        caption = (
+            f"{wavefronts} wavefront{'s' * (wavefronts > 1)}, of which {conflicts} are conflicts. "
+            "Under each bank: the different words that it must serve, one after another."
+        )
+    else:
+        wasteful = request.sectors > request.fewest_sectors
+        bad = {key for key in touched if wasteful and len(touched[key]) < SECTOR}
+        caption = (
+            f"{request.sectors} sector{'s' * (request.sectors > 1)} of {SECTOR} bytes, where "
+            f"{request.fewest_sectors} could hold the data. Under each: the bytes that are used."
+        )
+    rows = {"lanes": _LANES_AT, "banks" if space == "shared" else "sectors": _TARGETS_AT}
+    rows["words" if space == "shared" else "bytes"] = _TARGETS_AT + _BOX
+    parts = [_tag("text", name, x=0, y=y + 14, class_="axis") for name, y in rows.items()]
+    address = dict(zip(request.lanes.tolist(), request.address.tolist(), strict=True))
+    for lane in range(warp_size):
+        x, label = _LEFT + lane * lane_step, "" if lane % (warp_size // 32 * 2 - 1) else lane
+        tip = f"lane {lane}: " + (f"byte {address[lane]}" if lane in address else "inactive")
+        parts.append(_box(x, _LANES_AT, lane_step, "good" * (lane in address), label, tip))
+        if lane in address:
+            key = address[lane] // unit % BANKS if space == "shared" else address[lane] // unit
+            x2 = _LEFT + (targets.index(key) + 0.5) * step - 1
+            ends = {"x1": f"{x + lane_step / 2 - 1:.1f}", "x2": f"{x2:.1f}", "y2": _TARGETS_AT}
+            parts.append(_tag("line", **ends, y1=_LANES_AT + _BOX, class_="bad" * (key in bad)))
+    for k, key in enumerate(targets):
+        x, count = _LEFT + k * step, len(touched[key])
+        style = "bad" if key in bad else "good" * (count > 0)
+        tip = f"bank {key}" if space == "shared" else f"the sector at byte {key * SECTOR}"
+        parts.append(_box(x, _TARGETS_AT, step, style, key if space == "shared" else "", tip))
+        under = {"x": f"{x + step / 2 - 1:.1f}", "y": _TARGETS_AT + _BOX + 14}
+        parts.append(_tag("text", str(count or ""), **under))
+    view = f"0 0 {_LEFT + _SPAN} {_TARGETS_AT + 2 * _BOX}"
+    drawing = _tag("svg", *parts, viewBox=view, role="img", **{"aria-label": caption})
+    return _tag("figure", drawing, _tag("figcaption", caption))
+
+
+def _source(result: Result) -> _Markup:
+    headings, rows = listing.margin(result)
+    styles = {each.line: "advice" for each in advise(result) if each.line}
+    here = result.program.function.__code__.co_filename
+    styles |= {each.line: "bug" for each in result.findings if each.file == here}
+    names = ["\n".join(each).strip() for each in (*headings, ("line",), ())]
+    body = [
+        _tag(
+            "tr",
+            *(_tag("td", each) for each in row.cells),
+            _tag("td", str(row.line or ""), class_="line"),
+            _tag("td", row.source or " ", class_="source"),
+            class_=styles.get(row.line or 0, ""),
+        )
+        for row in rows
+    ]
+    head = _tag("tr", *(_tag("th", name) for name in names))
+    return _tag("div", _tag("table", head, *body), class_="wide")
+
+
+def _section(heading: str, children: Iterable[str], within: str = "div") -> list[_Markup]:
+    content = list(children)
+    return [_tag("h3", heading), _tag(within, *content)] if content else []
+
+
+def fragment(result: Result) -> str:
+    """For a notebook's cell."""
+    warp_size, advice = result.device.warp_size, []
+    for each in advise(result):
+        space = "shared" if each.kind == "bank_conflict" else "global"
+        drawn = [picture(each.request, space, warp_size)] if each.request else []
+        advice.append(_tag("li", str(each), *drawn))
+    worst = {  # of the copies of an inlined access, the last one stays
+        (each.line, each.reference.kind, each.reference.array, each.space): each.worst
+        for each in sorted(traffic_of(result).patterns, key=lambda x: (x.line, x.excess(x.worst)))
+        if each.reference.kind != "atomic"
+    }
+    accesses = (
+        _tag(
+            "details",
+            _tag("summary", f"line {line}: {space} {kind} of {array}"),
+            picture(request, space, warp_size),
+        )
+        for (line, kind, array, space), request in worst.items()
+    )
+    findings = [_tag("pre", str(each)) for each in result.findings] or [_tag("p", "None.")]
+    return _tag(
+        "div",
+        _tag("style", _Markup(_STYLE)),
+        _tag("h2", listing.title(result)),
+        *(_tag("p", _tag("b", f"{name}: "), text) for name, text in listing.facts(result).items()),
+        *_section("Source", [_source(result)]),
+        *_section("Findings", findings),
+        *_section("Advice, worst first", advice, "ol"),
+        *_section("The worst request seen of each access", accesses),
+        class_="simt tex2jax_ignore mathjax_ignore",  # a $ in the source is no formula
+    )
+
+
+def save(path: str | os.PathLike[str], name: str, reports: Mapping[str, Result]) -> None:
+    """Write a whole page. A report's key, unless it is empty, is a heading above it."""
+    head = (
+        '<!doctype html>\n<html lang="en"><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        '<meta name="color-scheme" content="light dark">'
+    )
+    parts = (
+        part
+        for heading, result in reports.items()
+        for part in (_tag("h1", heading) if heading else "", fragment(result))
+    )
+    body = _tag("body", *parts, style="margin: 1.5em; font-family: system-ui, sans-serif")
+    text = f"{head}{_tag('title', name)}{body}</html>\n"
+    Path(path).write_text(text, "utf-8", "xmlcharrefreplace")
