@@ -4,8 +4,8 @@ import pytest
 from rich.console import Console
 
 import cpukernels as ck
-from cpukernels.bench.case import OURS, everyone_on, measure
-from cpukernels.bench.report import tables
+from cpukernels.bench.measure.case import OURS, everyone_on, measure
+from cpukernels.bench.report.tables import tables
 
 MEASUREMENTS = []
 NOTES = []

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import cpukernels as ck
-from cpukernels.bench.case import random_array
+from cpukernels.tuning.calls import random_array
 
 
 @pytest.mark.parametrize("algo", ck.algorithms(ck.exp)[:-1])

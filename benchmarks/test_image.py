@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import cpukernels as ck
-from cpukernels.bench.case import random_array
+from cpukernels.tuning.calls import random_array
 
 ARGUMENTS = {
     ck.greyscale: ((540, 960, 3),),

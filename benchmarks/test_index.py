@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import cpukernels as ck
-from cpukernels.bench.case import random_array
 from cpukernels.bench.cases.index import random_indices
+from cpukernels.tuning.calls import random_array
 
 ROUNDS = {"rounds": 9, "warmup_rounds": 1}
 

@@ -12,12 +12,12 @@ import pytest
 import cpukernels as ck
 from benchmarks.models.llama import DEFAULT, Llama, perplexity
 from benchmarks.models.llama_files import write_gguf
-from cpukernels.bench.case import OURS, Case
-from cpukernels.bench.timing import race
+from cpukernels.bench.measure.case import OURS, Case
 from cpukernels.runtime.kernel import Kernel
 from cpukernels.runtime.objects import Builtin, call_object, data_of, items_of
 from cpukernels.simd import address_of, span_at, stack
 from cpukernels.simd.calls import call_c
+from cpukernels.tuning.timing import race
 from tests.support.checks import run_python
 
 KINDS = ("Q8_0", "Q4_0", "Q4_K_M", "BF16")

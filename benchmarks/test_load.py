@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import cpukernels as ck
-from cpukernels.bench.case import random_array
-from cpukernels.bench.timing import race
+from cpukernels.tuning.calls import random_array
+from cpukernels.tuning.timing import race
 
 # `race` keeps a turn's fastest sample, which would hide a stalled thread. A stretch of calls this
 # long is a turn's only sample, and spans many of the scheduler's time slices.

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import cpukernels as ck
-from cpukernels.bench.case import random_array
 from cpukernels.ops.matmul.table import PRODUCTS
+from cpukernels.tuning.calls import random_array
 
 
 @pytest.mark.parametrize("algo", [each.name for each in PRODUCTS if each.name != "byte_dot"])

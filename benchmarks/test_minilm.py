@@ -5,7 +5,7 @@ import onnxruntime
 
 from benchmarks.models.hub import model_file
 from benchmarks.models.minilm import ONNX, MiniLM, embed_with_onnx
-from cpukernels.bench.case import OURS, Case
+from cpukernels.bench.measure.case import OURS, Case
 
 
 def test_minilm(compare):

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 import cpukernels as ck
-from cpukernels.bench.case import everyone_on
 from cpukernels.bench.cases.moe import (
     EXPERTS,
     PRODUCTS,
@@ -12,6 +11,7 @@ from cpukernels.bench.cases.moe import (
     random_weights,
     stage_shares,
 )
+from cpukernels.bench.measure.case import everyone_on
 
 FOR_FLOATS = [each for each in ck.algorithms(ck.moe) if not each.endswith("_dot")]
 ROUNDS = {"rounds": 3, "warmup_rounds": 1}

@@ -5,7 +5,8 @@ from functools import partial
 import numpy as np
 import pytest
 
-from cpukernels.bench.case import OURS, Case, random_array
+from cpukernels.bench.measure.case import OURS, Case
+from cpukernels.tuning.calls import random_array
 
 
 def in_torch(layers, blocks, head, image, memory_format):

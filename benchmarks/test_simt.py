@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from numba import float32
 
-from cpukernels.bench.timing import race
 from cpukernels.simt import cuda
+from cpukernels.tuning.timing import race
 from tests.support.checks import run_python
 
 

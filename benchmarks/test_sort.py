@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 import cpukernels as ck
-from cpukernels.bench.case import everyone_on, random_array
-from cpukernels.bench.timing import race
+from cpukernels.bench.measure.case import everyone_on
+from cpukernels.tuning.calls import random_array
+from cpukernels.tuning.timing import race
 
 
 def time_algorithm(benchmark, op, algo, *args, **kwargs):

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import cpukernels as ck
-from cpukernels.bench.case import random_array
 from cpukernels.bench.cases.sparse import random_sparse
+from cpukernels.tuning.calls import random_array
 
 
 @pytest.mark.parametrize(("algo", "block"), [("csr", 1), ("naive", 1), ("bsr", 16), ("naive", 16)])

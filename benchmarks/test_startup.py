@@ -4,8 +4,8 @@ import pickle
 
 import pytest
 
-from cpukernels.bench.common_calls import common_calls
-from cpukernels.bench.warmup import operator_names
+from cpukernels.tuning.calls import operator_names
+from cpukernels.tuning.examples import common_calls
 from tests.support.checks import run_python
 
 SCRIPT = """

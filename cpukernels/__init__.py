@@ -3,8 +3,6 @@
 What `__all__` lists is public and kept for good. The submodules are private.
 """
 
-from cpukernels.bench.search import tune
-from cpukernels.bench.warmup import warmup
 from cpukernels.dispatch.algorithm import Plan
 from cpukernels.dispatch.explaining import explain
 from cpukernels.dispatch.family import algorithms
@@ -79,6 +77,8 @@ from cpukernels.ops.reduce import argmax, argmin, cumsum, max, mean, min, prod, 
 from cpukernels.ops.sort import argsort, sample, sort, topk
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.pool import set_num_threads
+from cpukernels.tuning.tune import tune
+from cpukernels.tuning.warmup import warmup
 
 __version__ = "0.1.0"
 

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 import cpukernels as ck
-from cpukernels.bench.assembly import loops_of
+from cpukernels.tuning.assembly import loops_of
 
 
 def normal(*shape):

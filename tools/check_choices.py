@@ -18,10 +18,10 @@ from pathlib import Path
 from typing import Any
 
 import cpukernels as ck
-from cpukernels.bench.calls import Call, make_call
-from cpukernels.bench.search import legal_costs, steered
-from cpukernels.bench.timing import race
 from cpukernels.cli._common import progress
+from cpukernels.tuning.calls import Call, make_call
+from cpukernels.tuning.timing import race
+from cpukernels.tuning.tune import legal_costs, steered
 
 MARGIN, TARGET = 1.1, 0.9
 FLOPS = 1e5, 1e9  # a smaller call is all overhead

@@ -1,1 +1,1 @@
-"""Measuring: cases, peers, timing, and the limits of the machine."""
+"""The benchmarks: their `cases`, how to `measure` one, and how to `report` a run."""

@@ -3,9 +3,9 @@
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
-from cpukernels.bench.case import OURS, Case, measure
 from cpukernels.bench.cases.matmul import product_case
-from cpukernels.bench.report import tables
+from cpukernels.bench.measure.case import OURS, Case, measure
+from cpukernels.bench.report.tables import tables
 from cpukernels.dispatch.settings import get_num_threads
 from cpukernels.runtime.compiled import compile_listeners
 from cpukernels.runtime.machine import machine

@@ -6,18 +6,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from cpukernels.bench import saved
-from cpukernels.bench.case import Case
-from cpukernels.bench.limits import measure_limits
-from cpukernels.bench.page import write_page
-from cpukernels.bench.plot import write_plot
-from cpukernels.bench.regression import REGRESSION, Change, compare, key_of
-from cpukernels.bench.report import Sheet
-from cpukernels.bench.search import Report
-from cpukernels.bench.selection import label
-from cpukernels.bench.sheets import sheets
-from cpukernels.bench.study import Options, Study, study
-from cpukernels.bench.sweep import Sweep
+from cpukernels.bench.measure.case import Case, label
+from cpukernels.bench.measure.limits import measure_limits
+from cpukernels.bench.measure.study import Options, Study, study
+from cpukernels.bench.report import saved
+from cpukernels.bench.report.page import write_page
+from cpukernels.bench.report.plot import write_plot
+from cpukernels.bench.report.regression import REGRESSION, Change, compare, key_of
+from cpukernels.bench.report.sheets import sheets
+from cpukernels.bench.report.tables import Sheet
+from cpukernels.tuning.sweep import Sweep
+from cpukernels.tuning.timing import Progress
 
 
 @dataclass
@@ -32,7 +31,7 @@ class Run:
     changes: dict[saved.Key, Change] = field(default_factory=dict)
     sweeps: list[Sweep] = field(default_factory=list)
 
-    def measure(self, cases: Sequence[Case], report: Report) -> None:
+    def measure(self, cases: Sequence[Case], report: Progress) -> None:
         def advance(done: int, share: float) -> None:
             report(label(cases[done]), (done + share) / len(cases))
 

@@ -1,12 +1,10 @@
 """Which cases a run takes."""
 
-import re
 from collections.abc import Sequence
 
-import cpukernels
-from cpukernels.bench.calls import operator_named
-from cpukernels.bench.case import Case
 from cpukernels.bench.cases import cases_by_family
+from cpukernels.bench.measure.case import Case, dtype_of, operator_of
+from cpukernels.tuning.calls import operator_named
 
 # The short selection: each main kernel on a production shape, with some tails and strided inputs.
 SHORT = (
@@ -52,27 +50,6 @@ SHORT = (
     ("sums of rows against index_add_", "scatter into 1000"),
 )
 _FEW = 3  # cases of an operator that the short selection lacks
-
-
-def _words(case: Case) -> list[str]:
-    return re.findall(r"\w+", f"{case.name} {case.group}")
-
-
-def operator_of(case: Case) -> str:
-    """Its operator's name, found without making its arrays."""
-    return case.op or next((word for word in _words(case) if word in cpukernels.__all__), "")
-
-
-def dtype_of(case: Case) -> str:
-    """The dtype that a case names, or else float32."""
-    named = (word for word in _words(case) if re.fullmatch(r"(b?float|u?int)\d+", word))
-    return next(named, "float32")
-
-
-def label(case: Case) -> str:
-    """A name that can stand without its group."""
-    operator = operator_of(case)
-    return case.name if operator and operator in case.name else f"{case.group}: {case.name}"
 
 
 def select(

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from cpukernels.bench.calls import SHAPES, Call, dtype_with_kernels, make_call
 from cpukernels.runtime.pool import check_threads
+from cpukernels.tuning.calls import SHAPES, Call, dtype_with_kernels, make_call
 
 _FORMS = (f"{op} {' or '.join(forms)}" for op, forms in SHAPES.items())
 SHAPE_HELP = f"{'; '.join(_FORMS)}; else that of each array argument"

@@ -8,20 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.bench import saved
-from cpukernels.bench.calls import Call, make_call, parse_shape
-from cpukernels.bench.case import Case
-from cpukernels.bench.common_calls import common_calls
-from cpukernels.bench.conditions import pairs, summary
-from cpukernels.bench.peers import case_for
-from cpukernels.bench.plot import check_plot
-from cpukernels.bench.report import counted
+from cpukernels.bench.measure.case import Case, operator_of
+from cpukernels.bench.measure.conditions import pairs, summary
+from cpukernels.bench.measure.peers import case_for
+from cpukernels.bench.measure.study import Options
+from cpukernels.bench.report import saved
+from cpukernels.bench.report.plot import check_plot
+from cpukernels.bench.report.saved import Baseline
+from cpukernels.bench.report.sheets import sheets
+from cpukernels.bench.report.tables import counted
 from cpukernels.bench.run import Run
-from cpukernels.bench.saved import Baseline
-from cpukernels.bench.selection import operator_of, relatives, select
-from cpukernels.bench.sheets import sheets
-from cpukernels.bench.study import Options
-from cpukernels.bench.sweep import sweep
+from cpukernels.bench.selection import relatives, select
 from cpukernels.cli import _common
 from cpukernels.cli import sweep as sweeping
 from cpukernels.cli._options import (
@@ -34,6 +31,9 @@ from cpukernels.cli._options import (
 )
 from cpukernels.dispatch.settings import config, get_num_threads
 from cpukernels.runtime.files import write_atomically
+from cpukernels.tuning.calls import Call, make_call, parse_shape
+from cpukernels.tuning.examples import common_calls
+from cpukernels.tuning.sweep import sweep
 
 _WIDE = 130  # columns that the table needs to give each figure its own
 

@@ -5,16 +5,16 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from cpukernels.bench.assembly import Loop, loops_of
-from cpukernels.bench.blocks import Block, blocks_of, cache_sizes, caches_in_words, in_units
-from cpukernels.bench.report import counted
-from cpukernels.bench.search import legal_costs
-from cpukernels.bench.sweep import layout_file
+from cpukernels.bench.report.tables import counted
 from cpukernels.cli._common import add_command, print_json, progress
 from cpukernels.cli._options import add_call, call_of
 from cpukernels.dispatch.algorithm import Plan
 from cpukernels.dispatch.settings import config
 from cpukernels.simd import TARGET
+from cpukernels.tuning.assembly import Loop, loops_of
+from cpukernels.tuning.blocks import Block, blocks_of, cache_sizes, caches_in_words, in_units
+from cpukernels.tuning.sweep import layout_file
+from cpukernels.tuning.tune import legal_costs
 
 
 def register(commands: Any) -> None:

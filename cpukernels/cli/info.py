@@ -7,11 +7,10 @@ from typing import Any
 
 from rich.table import Table
 
-from cpukernels.bench.blocks import in_units
-from cpukernels.bench.conditions import conditions, pairs
-from cpukernels.bench.limits import measure_limits
-from cpukernels.bench.report import counted
-from cpukernels.bench.sheets import limits_sheet
+from cpukernels.bench.measure.conditions import conditions, pairs
+from cpukernels.bench.measure.limits import measure_limits
+from cpukernels.bench.report.sheets import limits_sheet
+from cpukernels.bench.report.tables import counted
 from cpukernels.cli._common import add_command, console, print_json, progress
 from cpukernels.cli._options import add_threads
 from cpukernels.dispatch.layouts import shipped_folder
@@ -19,6 +18,7 @@ from cpukernels.dispatch.settings import get_num_threads
 from cpukernels.dispatch.tunings import store
 from cpukernels.runtime.disk_cache import cache_folder
 from cpukernels.simd import TARGET
+from cpukernels.tuning.blocks import in_units
 
 
 def register(commands: Any) -> None:

@@ -7,18 +7,18 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from cpukernels.bench.blocks import caches_in_words, in_units
-from cpukernels.bench.page import write_page
-from cpukernels.bench.plot import check_plot, write_plot
-from cpukernels.bench.report import counted, duration
-from cpukernels.bench.search import steered
-from cpukernels.bench.sweep import Point, Sweep, keys_of, shipped_layouts, spelled, sweep
+from cpukernels.bench.report.page import write_page
+from cpukernels.bench.report.plot import check_plot, write_plot
+from cpukernels.bench.report.tables import counted, duration
 from cpukernels.cli._common import add_command, console, print_json, progress
 from cpukernels.cli._options import add_call, call_of, literal, new_file, number, option
 from cpukernels.dispatch.algorithm import Plan
 from cpukernels.dispatch.layouts import layout_text
 from cpukernels.dispatch.settings import config
 from cpukernels.runtime.files import write_atomically
+from cpukernels.tuning.blocks import caches_in_words, in_units
+from cpukernels.tuning.sweep import Point, Sweep, keys_of, shipped_layouts, spelled, sweep
+from cpukernels.tuning.tune import steered
 
 _SHADES = "\N{LIGHT SHADE}\N{MEDIUM SHADE}\N{DARK SHADE}\N{FULL BLOCK}"
 _COLOURS = ("red", "dark_orange", "yellow", "green")

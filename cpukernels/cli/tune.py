@@ -7,13 +7,14 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from cpukernels.bench.calls import Call
-from cpukernels.bench.replay import read_trace
-from cpukernels.bench.search import BUDGET, Report, search
 from cpukernels.cli._common import add_command, console, print_json, progress
 from cpukernels.cli._options import add_call, call_of, number
 from cpukernels.dispatch.settings import config, current_settings
 from cpukernels.dispatch.tunings import store
+from cpukernels.tuning.calls import Call
+from cpukernels.tuning.replay import read_trace
+from cpukernels.tuning.timing import Progress
+from cpukernels.tuning.tune import BUDGET, search
 
 _TRACE_BUDGET = 60.0  # seconds
 _LEAST_SHARE = 1.5  # seconds: enough to race a few algorithms and to confirm the winner
@@ -56,7 +57,7 @@ def run(args: argparse.Namespace) -> None:
     _show(rows, args.json)
 
 
-def _tune(call: Call, budget: float, report: Report) -> dict[str, Any]:
+def _tune(call: Call, budget: float, report: Progress) -> dict[str, Any]:
     found = search(call.op, call.args, call.kwargs, budget, report)
     return {
         "default": found.default.algo,
@@ -75,7 +76,7 @@ def _tune(call: Call, budget: float, report: Report) -> dict[str, Any]:
     }
 
 
-def _tune_trace(args: argparse.Namespace, rows: list[dict[str, Any]], report: Report) -> None:
+def _tune_trace(args: argparse.Namespace, rows: list[dict[str, Any]], report: Progress) -> None:
     """Each call gets the share of what is left that it has of the remaining calls' time."""
     groups, left = read_trace(args.trace), args.budget or _TRACE_BUDGET
     weight = sum(each.seconds for each in groups)

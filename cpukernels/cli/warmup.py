@@ -4,14 +4,14 @@ import argparse
 import time
 from typing import Any
 
-from cpukernels.bench.calls import operator_named
-from cpukernels.bench.report import counted
-from cpukernels.bench.warmup import can_keep_kernels, compile_ahead, float_name, operator_names
+from cpukernels.bench.report.tables import counted
 from cpukernels.cli._common import add_command, print_json, progress
 from cpukernels.cli._options import number, option
 from cpukernels.dispatch.settings import get_num_threads
 from cpukernels.runtime.disk_cache import cache_folder
 from cpukernels.runtime.machine import machine
+from cpukernels.tuning.calls import operator_named, operator_names
+from cpukernels.tuning.warmup import can_keep_kernels, compile_ahead, float_name
 
 
 def register(commands: Any) -> None:

@@ -1,12 +1,12 @@
 import pytest
 
-from cpukernels.bench.calls import make_call
-from cpukernels.bench.case import OURS, measure
 from cpukernels.bench.cases import all_cases
-from cpukernels.bench.peers import case_for
-from cpukernels.bench.selection import SHORT, dtype_of, operator_of, select
-from cpukernels.bench.stress import Soak, Window
-from cpukernels.bench.timing import Timing, race
+from cpukernels.bench.measure.case import OURS, dtype_of, measure, operator_of
+from cpukernels.bench.measure.peers import case_for
+from cpukernels.bench.measure.stress import Soak, Window
+from cpukernels.bench.selection import SHORT, select
+from cpukernels.tuning.calls import make_call
+from cpukernels.tuning.timing import Timing, race
 from tests.support.lab import fix_times
 
 

@@ -4,16 +4,16 @@ from xml.etree import ElementTree
 
 import pytest
 
-from cpukernels.bench.calls import make_call
-from cpukernels.bench.charts import heat_map, roofline_chart
-from cpukernels.bench.limits import Limits
-from cpukernels.bench.page import write_page
-from cpukernels.bench.peers import case_for
-from cpukernels.bench.plot import write_plot
-from cpukernels.bench.sheets import sheets
-from cpukernels.bench.study import Options, study
-from cpukernels.bench.sweep import Point, Sweep
-from cpukernels.bench.timing import Timing
+from cpukernels.bench.measure.limits import Limits
+from cpukernels.bench.measure.peers import case_for
+from cpukernels.bench.measure.study import Options, study
+from cpukernels.bench.report.charts import heat_map, roofline_chart
+from cpukernels.bench.report.page import write_page
+from cpukernels.bench.report.plot import write_plot
+from cpukernels.bench.report.sheets import sheets
+from cpukernels.tuning.calls import make_call
+from cpukernels.tuning.sweep import Point, Sweep
+from cpukernels.tuning.timing import Timing
 from tests.support.lab import fix_times, hide_peers
 
 NAME = '<script>add("&")</script> $\\no$ [bold]'

@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from cpukernels.bench.conditions import power_mode
-from cpukernels.bench.regression import judge
-from cpukernels.bench.saved import Figures, load
-from cpukernels.bench.timing import Timing
+from cpukernels.bench.measure.conditions import power_mode
+from cpukernels.bench.report.regression import judge
+from cpukernels.bench.report.saved import Figures, load
+from cpukernels.tuning.timing import Timing
 
 # Every later release must open this file as it is.
 SAMPLE = Path(__file__).parents[1] / "stored/v1/bench.json"

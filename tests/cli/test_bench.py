@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import cpukernels as ck
-from cpukernels.bench.case import OURS, Case
-from cpukernels.bench.limits import fma_probe, read_probe
+from cpukernels.bench.measure.case import OURS, Case
+from cpukernels.bench.measure.limits import fma_probe, read_probe
 from tests.support.lab import command, fix_times, hide_peers
 
 ADD = "bench add --shape 64x256 --threads 1"

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import cpukernels as ck
-from cpukernels.bench.limits import fma_probe
+from cpukernels.bench.measure.limits import fma_probe
 from tests.support.lab import command, fix_times
 
 

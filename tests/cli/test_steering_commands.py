@@ -6,11 +6,12 @@ from pathlib import Path
 import pytest
 
 import cpukernels as ck
-from cpukernels.bench import search, sweep
-from cpukernels.bench.calls import Call, make_call
 from cpukernels.dispatch.layouts import load_layout
 from cpukernels.dispatch.settings import current_settings
 from cpukernels.simd import TARGET
+from cpukernels.tuning import sweep
+from cpukernels.tuning import tune as search
+from cpukernels.tuning.calls import Call, make_call
 from tests.support.clocks import fake_race
 from tests.support.lab import command
 

@@ -3,7 +3,7 @@
 import itertools
 
 import cpukernels as ck
-from cpukernels.bench.timing import Timing
+from cpukernels.tuning.timing import Timing
 
 
 def plan_of(runner):

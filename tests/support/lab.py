@@ -2,8 +2,8 @@
 
 import sys
 
-from cpukernels.bench.timing import Timing
 from cpukernels.cli import main
+from cpukernels.tuning.timing import Timing
 
 PEERS = [
     "torch",

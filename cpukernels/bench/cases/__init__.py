@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 
-from cpukernels.bench.case import Case
+from cpukernels.bench.measure.case import Case
 
 
 def cases_by_family() -> dict[str, list[Case]]:

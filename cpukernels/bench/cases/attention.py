@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.bench.case import OURS, Case, Contenders, peer, random_array
+from cpukernels.bench.measure.case import OURS, Case, Contenders, peer
 from cpukernels.ops.attention import attention, mla_attention, paged_attention, rope
 from cpukernels.runtime.arrays import Array
+from cpukernels.tuning.calls import random_array
 
 PREFILL = ((16, 12, 128, 32), (1, 12, 512, 64), (1, 12, 1024, 64), (1, 8, 4096, 128))
 DECODE = ((32, 32, 4096, 128), (32, 8, 4096, 128), (9, 3, 512, 64))  # query heads, key heads, ...

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cpukernels.bench.case import OURS, Case, Contenders, peer, random_array
+from cpukernels.bench.measure.case import OURS, Case, Contenders, peer
 from cpukernels.ops import conv
+from cpukernels.tuning.calls import random_array
 
 
 class Layer(NamedTuple):

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.bench.case import OURS, Case, Contenders, peer, random_array
-from cpukernels.bench.onnx_peer import Node, onnx_contender
+from cpukernels.bench.measure.case import OURS, Case, Contenders, peer
+from cpukernels.bench.measure.onnx_peer import Node, onnx_contender
 from cpukernels.ops import elementwise
+from cpukernels.tuning.calls import random_array
 
 IN_CACHE, OUT_OF_CACHE = (128, 1024), (4096, 4096)
 

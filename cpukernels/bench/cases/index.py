@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.bench.case import OURS, Case, Composite, Contenders, peer, random_array
-from cpukernels.bench.onnx_peer import onnx_contender
+from cpukernels.bench.measure.case import OURS, Case, Composite, Contenders, peer
+from cpukernels.bench.measure.onnx_peer import onnx_contender
 from cpukernels.ops.index import compress, scatter, segment_reduce, take, take_along_axis
 from cpukernels.runtime.arrays import Array
+from cpukernels.tuning.calls import random_array
 
 
 def random_indices(shape: Any, length: int) -> Array:

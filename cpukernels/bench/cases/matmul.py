@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.bench.case import OURS, Case, Contenders, peer, random_array
+from cpukernels.bench.measure.case import OURS, Case, Contenders, peer
 from cpukernels.ops.matmul.linear import linear
 from cpukernels.ops.matmul.matmul import matmul
 from cpukernels.ops.matmul.weights import pack_linear
 from cpukernels.runtime.arrays import Array
+from cpukernels.tuning.calls import random_array
 
 SHAPES = (
     *((n, n, n) for n in (32, 64, 128, 256, 512, 1000, 1024, 1025, 2048)),

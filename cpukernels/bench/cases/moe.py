@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.bench.case import OURS, Case, Composite, Contenders, peer, random_array
-from cpukernels.bench.timing import race
+from cpukernels.bench.measure.case import OURS, Case, Composite, Contenders, peer
 from cpukernels.ops.matmul.weights import pack_linear
 from cpukernels.ops.moe import stages
 from cpukernels.ops.moe.moe import moe, moe_family, run_moe, schedule_moe
 from cpukernels.ops.moe.moe_route import moe_route
 from cpukernels.runtime.arrays import Array
+from cpukernels.tuning.calls import random_array
+from cpukernels.tuning.timing import race
 
 EXPERTS, TOP, WIDTH, HIDDEN = 32, 4, 512, 1024
 TOKENS = (1, 32, 1024)

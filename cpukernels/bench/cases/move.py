@@ -6,8 +6,9 @@ from math import prod
 
 import numpy as np
 
-from cpukernels.bench.case import OURS, Case, Contenders, peer, random_array
+from cpukernels.bench.measure.case import OURS, Case, Contenders, peer
 from cpukernels.ops.move import concatenate, transpose
+from cpukernels.tuning.calls import random_array
 
 
 def _name(shape: tuple[int, ...], dtype: str) -> str:

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.bench.case import OURS, Case, Contenders, peer, random_array
 from cpukernels.bench.cases.reduce import IN_CACHE, OUT_OF_CACHE
-from cpukernels.bench.onnx_peer import onnx_contender
+from cpukernels.bench.measure.case import OURS, Case, Contenders, peer
+from cpukernels.bench.measure.onnx_peer import onnx_contender
 from cpukernels.ops import norm
+from cpukernels.tuning.calls import random_array
 
 LOGITS = (8, 50257)
 _GROUP = "softmax and norms"

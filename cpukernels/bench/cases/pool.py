@@ -5,8 +5,9 @@ from functools import partial
 from itertools import product
 from typing import Any
 
-from cpukernels.bench.case import OURS, Case, Contenders, peer, random_array
+from cpukernels.bench.measure.case import OURS, Case, Contenders, peer
 from cpukernels.ops.image import avg_pool2d, max_pool2d
+from cpukernels.tuning.calls import random_array
 
 POOLS = (  # operator, channels, side, kernel, stride, padding
     (max_pool2d, 64, 112, 3, 2, 1),  # ResNet's stem

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.bench.case import OURS, Case, Contenders, random_array
+from cpukernels.bench.measure.case import OURS, Case, Contenders
 from cpukernels.formats.quantized import Quantized
 from cpukernels.formats.table import FORMATS
 from cpukernels.ops.matmul.linear import linear
@@ -14,6 +14,7 @@ from cpukernels.ops.matmul.matmul import matmul
 from cpukernels.ops.matmul.weights import pack_linear
 from cpukernels.ops.quantize import convert, dequantize, quantize
 from cpukernels.runtime.arrays import Array
+from cpukernels.tuning.calls import random_array
 
 _N, _K = 32768, 4096  # a language model's output layer: over 64 MiB in any format
 _DISTINCT = 64  # rows, which are then repeated

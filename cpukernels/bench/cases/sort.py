@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.bench.case import OURS, Case, Composite, Contenders, peer, random_array
+from cpukernels.bench.measure.case import OURS, Case, Composite, Contenders, peer
 from cpukernels.ops.sort import argsort, sample, sort, topk
 from cpukernels.runtime.arrays import Array
+from cpukernels.tuning.calls import random_array
 
 MILLION, VOCABULARY = 1_000_000, 50257
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.bench.case import OURS, Case, Contenders, peer, random_array
+from cpukernels.bench.measure.case import OURS, Case, Contenders, peer
 from cpukernels.ops.matmul.matmul import matmul
+from cpukernels.tuning.calls import random_array
 
 _SIDE, _COLUMNS = 4096, 64
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.bench.calls import Call, operator_named
-from cpukernels.bench.case import Case, Contenders, random_array
-from cpukernels.bench.peers import contenders_for
+from cpukernels.bench.measure.case import Case, Contenders
+from cpukernels.bench.measure.peers import contenders_for
+from cpukernels.tuning.calls import Call, operator_named, random_array
 
 _VIEWS: dict[str, Any] = {"of wider rows": np.s_[:, 3:-5], "every other column": np.s_[:, ::2]}
 

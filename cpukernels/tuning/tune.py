@@ -20,16 +20,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cpukernels.bench.timing import Timing, race
 from cpukernels.dispatch.algorithm import Plan
 from cpukernels.dispatch.explaining import explain, plan_and_key
 from cpukernels.dispatch.family import forget_plans, public
 from cpukernels.dispatch.layouts import SCHEMA, Layout, default_layout
 from cpukernels.dispatch.settings import changed_settings, current_settings
 from cpukernels.dispatch.tunings import Tuning, store
-from cpukernels.runtime.arrays import Array
 from cpukernels.runtime.options import real_number
 from cpukernels.simd import TARGET
+from cpukernels.tuning.calls import strided_zeros
+from cpukernels.tuning.timing import Progress, Timing, race
 
 BUDGET = 5.0  # seconds
 HOPELESS = 6  # times the least modelled cost: no model errs by so much
@@ -37,20 +37,11 @@ _GAIN = 1.03  # less is not worth a departure from the default
 _ROUNDS, _FINAL_ROUNDS = 3, 9  # an equal rival wins 8 rounds of 9 once in 50 times
 _SWITCHES, _BLOCKS = ("pack_a", "pack_b"), ("kc", "nc", "mc", "key_block", "query_block")
 
-Report = Callable[[str, float], None]  # of what is being done, and the share that is finished
-
 
 def steered(layout: Layout | None, function: Callable[[], Any]) -> Callable[[], Any]:
     """`function` under a layout, which also overrules any tuning. Entering it costs no time."""
     with changed_settings(chosen_layout=layout or current_settings().layout, logs=()):
         return functools.partial(contextvars.copy_context().run, function)
-
-
-def strided_zeros(shape: tuple[int, ...], dtype: Any, strides: tuple[int, ...]) -> Array:
-    """A new array with these strides, whatever their signs. Gaps take no memory until touched."""
-    reaches = [stride * max(extent - 1, 0) for extent, stride in zip(shape, strides, strict=True)]
-    memory = np.zeros(sum(map(abs, reaches)) + np.dtype(dtype).itemsize, np.uint8)
-    return np.ndarray(shape, dtype, memory, -sum(min(each, 0) for each in reaches), strides)
 
 
 def _rehearsal(op: Callable[..., Any], args: Any, kwargs: Any) -> "functools.partial[Any]":
@@ -83,7 +74,7 @@ class Outcome(NamedTuple):
 class _Search:
     """The best candidate so far, and the time that is left."""
 
-    def __init__(self, call: "functools.partial[Any]", budget: float, report: Report) -> None:
+    def __init__(self, call: "functools.partial[Any]", budget: float, report: Progress) -> None:
         self._call, self._budget, self._report, self.spent = call, budget, report, 0.0
         layout = default_layout()
         algo = self.plan(Tuning(call.keywords["algo"], layout)).algo
@@ -194,7 +185,7 @@ def search(
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any],
     budget: float = BUDGET,
-    report: Report = lambda doing, share: None,
+    report: Progress = lambda doing, share: None,
 ) -> Outcome:
     """Tune one call, and store the winner or drop an earlier one."""
     if (budget := real_number("tune", "budget", budget)) <= 0:

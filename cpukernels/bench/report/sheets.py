@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from cpukernels.bench.case import OURS, geometric_mean
-from cpukernels.bench.conditions import pairs
-from cpukernels.bench.limits import Limits
-from cpukernels.bench.regression import Change, key_of
-from cpukernels.bench.report import Sheet, by_group, counted, duration, figure, worst_ratio
-from cpukernels.bench.saved import Key
-from cpukernels.bench.selection import label
-from cpukernels.bench.study import Study
-from cpukernels.bench.timing import Timing
+from cpukernels.bench.measure.case import OURS, geometric_mean, label
+from cpukernels.bench.measure.conditions import pairs
+from cpukernels.bench.measure.limits import Limits
+from cpukernels.bench.measure.study import Study
+from cpukernels.bench.report.regression import Change, key_of
+from cpukernels.bench.report.saved import Key
+from cpukernels.bench.report.tables import Sheet, by_group, counted, duration, figure, worst_ratio
+from cpukernels.tuning.timing import Timing
 
 _BARS = "_.:-=+*#"
 _ABOVE_THE_ROOF = (

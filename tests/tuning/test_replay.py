@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import cpukernels as ck
-from cpukernels.bench.replay import read_trace
 from cpukernels.dispatch.explaining import plan_and_key
+from cpukernels.tuning.replay import read_trace
 from tests.support.strategies import random_values
 
 SAMPLE = Path(__file__).parents[1] / "stored/v1/trace.json"

@@ -7,15 +7,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cpukernels.bench.calls import Call
-from cpukernels.bench.case import OURS, Case, Composite, Measurement, everyone_on, measure
-from cpukernels.bench.limits import fma_probe, read_probe
-from cpukernels.bench.phases import Phases, first_calls
-from cpukernels.bench.search import legal_costs
-from cpukernels.bench.selection import dtype_of, operator_of
-from cpukernels.bench.stress import Crowd, Soak, crowd, soak
-from cpukernels.bench.timing import Timing
+from cpukernels.bench.measure.case import (
+    OURS,
+    Case,
+    Composite,
+    Measurement,
+    dtype_of,
+    everyone_on,
+    measure,
+    operator_of,
+)
+from cpukernels.bench.measure.limits import fma_probe, read_probe
+from cpukernels.bench.measure.phases import Phases, first_calls
+from cpukernels.bench.measure.stress import Crowd, Soak, crowd, soak
 from cpukernels.dispatch.algorithm import Plan
+from cpukernels.tuning.calls import Call
+from cpukernels.tuning.timing import Timing
+from cpukernels.tuning.tune import legal_costs
 
 
 class Options(NamedTuple):

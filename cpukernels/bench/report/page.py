@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from cpukernels.bench import charts
-from cpukernels.bench.conditions import conditions, summary
-from cpukernels.bench.limits import Limits
-from cpukernels.bench.report import Sheet
-from cpukernels.bench.selection import label
-from cpukernels.bench.study import Study
-from cpukernels.bench.sweep import Sweep
+from cpukernels.bench.measure.case import label
+from cpukernels.bench.measure.conditions import conditions, summary
+from cpukernels.bench.measure.limits import Limits
+from cpukernels.bench.measure.study import Study
+from cpukernels.bench.report import charts
+from cpukernels.bench.report.tables import Sheet
 from cpukernels.runtime.files import write_atomically
+from cpukernels.tuning.sweep import Sweep
 
 _WIDTH, _HEIGHT = 900, 540
 _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 880, 15, 490  # of the plotted area

@@ -14,14 +14,20 @@ from typing import Any
 import numpy as np
 
 import cpukernels
-from cpukernels.bench.calls import Call, check_room, dtype_with_kernels, operator_named, pack_for
-from cpukernels.bench.case import random_array
-from cpukernels.bench.search import strided_zeros
 from cpukernels.dispatch.family import family_of
 from cpukernels.dispatch.profiling import TRACE_FORMAT
 from cpukernels.dispatch.signature import OPERATORS, Signature
 from cpukernels.formats.table import format_named
 from cpukernels.runtime.arrays import Array
+from cpukernels.tuning.calls import (
+    Call,
+    check_room,
+    dtype_with_kernels,
+    operator_named,
+    pack_for,
+    random_array,
+    strided_zeros,
+)
 
 _LARGEST_FILE = 1 << 30
 _SIGNATURE = ("threads", "mode", "workspace_limit", "arguments")

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.bench.calls import Call
-from cpukernels.bench.case import OURS, Case, Contenders, peer
-from cpukernels.bench.onnx_peer import onnx_contender
+from cpukernels.bench.measure.case import OURS, Case, Contenders, peer
+from cpukernels.bench.measure.onnx_peer import onnx_contender
 from cpukernels.ops.matmul.weights import Packed
 from cpukernels.runtime.arrays import Array
+from cpukernels.tuning.calls import Call
 
 Contender = Callable[[], Any]
 

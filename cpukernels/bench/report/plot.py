@@ -10,12 +10,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from cpukernels.bench import charts
-from cpukernels.bench.limits import Limits
-from cpukernels.bench.selection import label
-from cpukernels.bench.study import Study
-from cpukernels.bench.sweep import Sweep
+from cpukernels.bench.measure.case import label
+from cpukernels.bench.measure.limits import Limits
+from cpukernels.bench.measure.study import Study
+from cpukernels.bench.report import charts
 from cpukernels.runtime.files import write_atomically
+from cpukernels.tuning.sweep import Sweep
 
 Panel = tuple[float, Callable[[Any], None]]  # its height in inches, and what draws it on a figure
 

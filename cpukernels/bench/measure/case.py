@@ -1,6 +1,7 @@
 """A benchmark case, and measuring it beside its peers."""
 
 import importlib
+import re
 import statistics
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -12,10 +13,10 @@ from typing import Any, Literal
 import numpy as np
 import threadpoolctl
 
-from cpukernels.bench.limits import Probe, evictor, limit_probe
-from cpukernels.bench.timing import Timing, race
+import cpukernels
+from cpukernels.bench.measure.limits import Probe, evictor, limit_probe
 from cpukernels.dispatch.profiling import profile
-from cpukernels.runtime.arrays import Array
+from cpukernels.tuning.timing import Timing, race
 
 OURS = "ours"
 Contenders = Mapping[str, Callable[[], Any]]
@@ -49,12 +50,6 @@ class Composite:
 
     def __call__(self, **keywords: Any) -> Any:
         return self.run(**keywords)
-
-
-def random_array(shape: tuple[int, ...], dtype: Any, seed: int = 0) -> Array:
-    """Normal values; integers up to about 30."""
-    values = np.random.default_rng(seed).standard_normal(shape, np.float32)
-    return (values if np.dtype(dtype).kind == "f" else 10 * values).astype(dtype, copy=False)
 
 
 def peer(name: str) -> Any:
@@ -159,3 +154,24 @@ def geometric_mean(measurements: Iterable[Measurement]) -> float | None:
     """Of the ratios, as far as there were peers."""
     ratios = [each.ratio for each in measurements if each.ratio]
     return statistics.geometric_mean(ratios) if ratios else None
+
+
+def _words(case: Case) -> list[str]:
+    return re.findall(r"\w+", f"{case.name} {case.group}")
+
+
+def operator_of(case: Case) -> str:
+    """Its operator's name, found without making its arrays."""
+    return case.op or next((word for word in _words(case) if word in cpukernels.__all__), "")
+
+
+def dtype_of(case: Case) -> str:
+    """The dtype that a case names, or else float32."""
+    named = (word for word in _words(case) if re.fullmatch(r"(b?float|u?int)\d+", word))
+    return next(named, "float32")
+
+
+def label(case: Case) -> str:
+    """A name that can stand without its group."""
+    operator = operator_of(case)
+    return case.name if operator and operator in case.name else f"{case.group}: {case.name}"

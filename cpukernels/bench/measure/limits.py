@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cpukernels.bench.timing import race
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.results import new_array
@@ -23,6 +22,7 @@ from cpukernels.simd import (
     store,
     traced,
 )
+from cpukernels.tuning.timing import race
 
 _CHAINS = 12  # more than latency times FMA units on x86, and few enough for 16 registers
 _STREAMS = 4  # one core needs several to keep its memory requests in flight

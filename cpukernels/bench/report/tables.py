@@ -8,7 +8,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from cpukernels.bench.case import OURS, Measurement, geometric_mean
+from cpukernels.bench.measure.case import OURS, Measurement, geometric_mean
 
 
 def figure(value: float) -> str:

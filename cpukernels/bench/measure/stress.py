@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from cpukernels.bench.case import Contenders, Measurement
-from cpukernels.bench.conditions import clock_mhz
-from cpukernels.bench.timing import Timing, race
+from cpukernels.bench.measure.case import Contenders, Measurement
+from cpukernels.bench.measure.conditions import clock_mhz
+from cpukernels.tuning.timing import Timing, race
 
 _WINDOWS = 20
 _SHIFT_SECONDS = 0.01  # of calls by each caller, so that starting it takes no share of the time

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 import cpukernels as ck
-from cpukernels.bench.calls import Call, make_call, operator_named
-from cpukernels.bench.case import random_array
+from cpukernels.tuning.calls import Call, make_call, operator_named, random_array
 
 _ROWS = 128, 1024
 _PRODUCTS = "512x512x512", "127x131x137", "32x32x32", "4096x16x64", "64x64x8192"

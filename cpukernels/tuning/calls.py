@@ -12,8 +12,6 @@ import numpy as np
 import psutil
 
 import cpukernels
-from cpukernels.bench.case import random_array
-from cpukernels.bench.warmup import operator_names
 from cpukernels.dispatch.explaining import explain
 from cpukernels.runtime.arrays import Array, element_of
 from cpukernels.runtime.dtypes import as_dtype
@@ -144,3 +142,21 @@ def make_call(
         hint = f" ({', '.join(made_up)} each get --shape and --dtype)" * (len(made_up) > 1)
         raise ValueError(f"{error}{hint}") from None
     return call
+
+
+def random_array(shape: tuple[int, ...], dtype: Any, seed: int = 0) -> Array:
+    """Normal values; integers up to about 30."""
+    values = np.random.default_rng(seed).standard_normal(shape, np.float32)
+    return (values if np.dtype(dtype).kind == "f" else 10 * values).astype(dtype, copy=False)
+
+
+def strided_zeros(shape: tuple[int, ...], dtype: Any, strides: tuple[int, ...]) -> Array:
+    """A new array with these strides, whatever their signs. Gaps take no memory until touched."""
+    reaches = [stride * max(extent - 1, 0) for extent, stride in zip(shape, strides, strict=True)]
+    memory = np.zeros(sum(map(abs, reaches)) + np.dtype(dtype).itemsize, np.uint8)
+    return np.ndarray(shape, dtype, memory, -sum(min(each, 0) for each in reaches), strides)
+
+
+def operator_names() -> list[str]:
+    """Every public operator."""
+    return [name for name in cpukernels.__all__ if hasattr(getattr(cpukernels, name), "_family")]

@@ -19,11 +19,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import cpukernels
-from cpukernels.bench.search import Report
 from cpukernels.dispatch.settings import changed_settings, get_num_threads
 from cpukernels.runtime.compiled import compile_listeners
 from cpukernels.runtime.disk_cache import cache_folder
 from cpukernels.runtime.pool import worker_loop
+from cpukernels.tuning.calls import operator_names
+from cpukernels.tuning.timing import Progress
 
 _MOST_PROCESSES = 16  # each takes some 300 MB
 
@@ -32,14 +33,9 @@ class _NotOnDisk(Exception):
     """Stops a call that is about to compile."""
 
 
-def operator_names() -> list[str]:
-    """Every public operator."""
-    return [name for name in cpukernels.__all__ if hasattr(getattr(cpukernels, name), "_family")]
-
-
 def _run(op: Any, dtype: str) -> None:
     """`op` is an operator's name, or a fused function."""
-    common = importlib.import_module("cpukernels.bench.common_calls")
+    common = importlib.import_module("cpukernels.tuning.examples")
     calls = (
         common.common_calls(op, dtype) if isinstance(op, str) else [common.plain_call(op, dtype)]
     )
@@ -107,7 +103,7 @@ def _serve() -> None:
         _run(name, sys.argv[1])
 
 
-def _in_processes(jobs: list[list[str]], dtype: str, processes: int, report: Report) -> None:
+def _in_processes(jobs: list[list[str]], dtype: str, processes: int, report: Progress) -> None:
     waiting = jobs[::-1]
     running: dict[subprocess.Popen[bytes], str] = {}
     try:
@@ -126,7 +122,7 @@ def _in_processes(jobs: list[list[str]], dtype: str, processes: int, report: Rep
 
 
 def compile_ahead(
-    ops: Sequence[Any], dtype: str, processes: int, report: Report = lambda doing, share: None
+    ops: Sequence[Any], dtype: str, processes: int, report: Progress = lambda doing, share: None
 ) -> list[str]:
     """Returns the names of the operators that had kernels to compile.
 

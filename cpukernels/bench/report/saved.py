@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cpukernels.bench.case import OURS, geometric_mean
-from cpukernels.bench.conditions import conditions
-from cpukernels.bench.report import by_group, worst_ratio
-from cpukernels.bench.study import Options, Study
-from cpukernels.bench.timing import Timing
+from cpukernels.bench.measure.case import OURS, geometric_mean
+from cpukernels.bench.measure.conditions import conditions
+from cpukernels.bench.measure.study import Options, Study
+from cpukernels.bench.report.tables import by_group, worst_ratio
 from cpukernels.runtime.pool import check_threads
+from cpukernels.tuning.timing import Timing
 
 FORMAT, VERSION = "cpukernels.bench", 1
 _LARGEST = 256 << 20  # bytes; the whole table takes about two megabytes

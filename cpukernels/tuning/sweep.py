@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.bench.blocks import blocks_of
-from cpukernels.bench.calls import Call
-from cpukernels.bench.search import Report, steered
-from cpukernels.bench.timing import Timing, race
 from cpukernels.dispatch.algorithm import Plan
 from cpukernels.dispatch.layouts import SCHEMA, Layout, load_layout, shipped_folder
 from cpukernels.dispatch.settings import current_settings
+from cpukernels.tuning.blocks import blocks_of
+from cpukernels.tuning.calls import Call
+from cpukernels.tuning.timing import Progress, Timing, race
+from cpukernels.tuning.tune import steered
 
 _MOST_POINTS = 4096
 _HEAT = 6  # layouts in one race, beside the default
@@ -135,7 +135,7 @@ def sweep(
     axes: Mapping[str, Sequence[Any]],
     title: str,
     rounds: int = 5,
-    report: Report = lambda doing, share: None,
+    report: Progress = lambda doing, share: None,
 ) -> Sweep:
     """Check and time a call under each layout, all with the default's algorithm.
 

@@ -5,13 +5,13 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from cpukernels.bench.blocks import caches_in_words, in_units
-from cpukernels.bench.limits import Limits
-from cpukernels.bench.report import counted, duration, figure
-from cpukernels.bench.selection import label
-from cpukernels.bench.sheets import ladder_of, peers_of, rate
-from cpukernels.bench.study import Study
-from cpukernels.bench.sweep import Point, Sweep, spelled
+from cpukernels.bench.measure.case import label
+from cpukernels.bench.measure.limits import Limits
+from cpukernels.bench.measure.study import Study
+from cpukernels.bench.report.sheets import ladder_of, peers_of, rate
+from cpukernels.bench.report.tables import counted, duration, figure
+from cpukernels.tuning.blocks import caches_in_words, in_units
+from cpukernels.tuning.sweep import Point, Sweep, spelled
 
 XY = tuple[float, float]
 

@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
-from cpukernels.bench.calls import Call
 from cpukernels.dispatch.algorithm import Plan
 from cpukernels.runtime.machine import machine
+from cpukernels.tuning.calls import Call
 
 
 class Block(NamedTuple):

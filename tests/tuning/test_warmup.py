@@ -3,8 +3,8 @@ import json
 import pytest
 
 import cpukernels as ck
-from cpukernels.bench.common_calls import common_calls
-from cpukernels.bench.warmup import operator_names
+from cpukernels.tuning.calls import operator_names
+from cpukernels.tuning.examples import common_calls
 from tests.support.checks import run_python
 from tests.support.lab import command
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import cpukernels as ck
-from cpukernels.bench import search
 from cpukernels.dispatch.layouts import load_layout
+from cpukernels.tuning import tune as search
 from tests.support.clocks import fake_race
 from tests.support.strategies import random_values
 

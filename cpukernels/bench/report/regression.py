@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from cpukernels.bench.saved import Baseline, Figures, Key
-from cpukernels.bench.study import Study
+from cpukernels.bench.measure.study import Study
+from cpukernels.bench.report.saved import Baseline, Figures, Key
 
 _LEAST_NOISE = 0.10  # two processes differ by this much, through where their pages happen to lie
 REGRESSION = "regression"

@@ -81,3 +81,6 @@ def race(
                 samples.append(_sample(function, batch[name]))
             timings[name].turns.append(min(samples))
     return timings
+
+
+Progress = Callable[[str, float], None]  # of what is being done, and the share that is finished

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from cpukernels.bench.case import peer
+from cpukernels.bench.measure.case import peer
 from cpukernels.runtime.arrays import Array
 
 # An operator, the names of its inputs, the name of its output, and its attributes.

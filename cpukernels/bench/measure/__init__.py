@@ -1,0 +1,1 @@
+"""Racing a case against its peers and the limits of the machine."""

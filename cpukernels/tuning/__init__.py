@@ -1,0 +1,1 @@
+"""Running the operators in order to steer them: tuning, warm-up, sweeps and assembly."""
