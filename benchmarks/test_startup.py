@@ -5,7 +5,7 @@ import pickle
 import pytest
 
 from cpukernels.tuning.calls import operator_names
-from cpukernels.tuning.examples import common_calls
+from cpukernels.tuning.examples import example_calls, typical_call
 from tests.support.checks import run_python
 
 SCRIPT = """
@@ -30,7 +30,7 @@ def test_import_and_first_matmul(cache, note, tmp_path):
 
 
 FIRST_CALL = """
-    import os, pathlib, pickle, time, cpukernels.bench.calls
+    import os, pathlib, pickle, time, cpukernels
     start = time.perf_counter()
     pickle.loads(pathlib.Path(os.environ["CALL"]).read_bytes())()  # this packs a weight anew
     print(time.perf_counter() - start)
@@ -39,10 +39,12 @@ FIRST_CALL = """
 
 @pytest.mark.parametrize("name", operator_names())
 def test_first_call(name, note, tmp_path):
-    """Of the operator's first and last common calls, each with nothing compiled before."""
-    calls, times = list(common_calls(name, "float32")), []
-    for i in {0, len(calls) - 1}:
-        (tmp_path / "call").write_bytes(pickle.dumps(calls[i]))
+    """Of the operator's typical call and its last example, each with nothing compiled before."""
+    times = []
+    for i, call in enumerate(
+        [typical_call(name, "float32"), [*example_calls(name, "float32")][-1]]
+    ):
+        (tmp_path / "call").write_bytes(pickle.dumps(call))
         places = {"CALL": tmp_path / "call", "CPUKERNELS_CACHE_DIR": tmp_path / str(i)}
         times.append(float(run_python(FIRST_CALL, **places)))
     note(f"first {name}: {max(times):.1f} s")

@@ -32,7 +32,7 @@ from cpukernels.cli._options import (
 from cpukernels.dispatch.settings import config, get_num_threads
 from cpukernels.runtime.files import write_atomically
 from cpukernels.tuning.calls import Call, make_call, parse_shape
-from cpukernels.tuning.examples import common_calls
+from cpukernels.tuning.examples import typical_call
 from cpukernels.tuning.sweep import sweep
 
 _WIDE = 130  # columns that the table needs to give each figure its own
@@ -94,7 +94,7 @@ def _own_calls(args: argparse.Namespace) -> dict[str, Call]:
 def _typical_case(op: str, dtype: str) -> Case:
     """For an operator that the table lacks, in this dtype at least."""
     try:
-        call = next(common_calls(op, dtype))
+        call = typical_call(op, dtype)
         shape = "x".join(map(str, np.shape(call.args[0])))
         return case_for(call, f"{op} {shape} {getattr(call.args[0], 'dtype', dtype)}")
     except TypeError as error:

@@ -11,8 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 
-import cpukernels
+from cpukernels.dispatch.algorithm import Plan
 from cpukernels.dispatch.explaining import explain
+from cpukernels.dispatch.signature import OPERATORS
+from cpukernels.ops.conv import pack_conv
+from cpukernels.ops.matmul.weights import pack_linear
 from cpukernels.runtime.arrays import Array, element_of
 from cpukernels.runtime.dtypes import as_dtype
 
@@ -39,7 +42,7 @@ class Call(NamedTuple):
     def __call__(self, **more: Any) -> Any:
         return self.op(*self.args, **{**self.kwargs, **more})
 
-    def plan(self, **more: Any) -> "cpukernels.Plan":
+    def plan(self, **more: Any) -> Plan:
         return explain(self.op, *self.args, **{**self.kwargs, **more})
 
 
@@ -49,7 +52,7 @@ def operator_named(name: str) -> Callable[..., Any]:
     if name not in names:
         near = difflib.get_close_matches(name.lower(), names) or list(SHAPES)
         raise ValueError(f"there is no operator {name!r}; try {', '.join(near)}")
-    return getattr(cpukernels, name)
+    return OPERATORS[name]
 
 
 def dtype_with_kernels(name: str) -> np.dtype[Any]:
@@ -110,10 +113,10 @@ def _input_shapes(name: str, sizes: Shape, keywords: dict[str, Any]) -> list[Sha
 def pack_for(name: str, weight: Any, groups: int = 1) -> Any:
     """The weight, packed for this operator."""
     if name.startswith("conv"):
-        return cpukernels.pack_conv(weight, groups=groups)
+        return pack_conv(weight, groups=groups)
     if name != "linear":
         raise ValueError(f"{name} takes no packed weight; linear and the convolutions do")
-    return cpukernels.pack_linear(weight)
+    return pack_linear(weight)
 
 
 def make_call(
@@ -159,4 +162,4 @@ def strided_zeros(shape: tuple[int, ...], dtype: Any, strides: tuple[int, ...]) 
 
 def operator_names() -> list[str]:
     """Every public operator."""
-    return [name for name in cpukernels.__all__ if hasattr(getattr(cpukernels, name), "_family")]
+    return sorted(OPERATORS)

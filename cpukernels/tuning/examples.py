@@ -1,16 +1,23 @@
-"""For each operator, calls that between them reach the kernels that most programs need."""
+"""Example calls of every operator. Between them they reach the kernels that most programs need.
+
+`warmup` runs them all. The tests that hold for every operator take the first, at a small size.
+"""
 
 import inspect
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-import cpukernels as ck
-from cpukernels.tuning.calls import Call, make_call, operator_named, random_array
+from cpukernels.dispatch.signature import OPERATORS
+from cpukernels.ops.matmul.weights import pack_linear
+from cpukernels.ops.quantize import quantize
+from cpukernels.runtime.arrays import Array
+from cpukernels.tuning.calls import Call, make_call, random_array
 
-_ROWS = 128, 1024
-_PRODUCTS = "512x512x512", "127x131x137", "32x32x32", "4096x16x64", "64x64x8192"
+_ROWS, _WIDTH = 128, 1024
+_PRODUCTS = "512x512x512", "127x131x137", "32x32x32", "4096x16x64", "64x64x8192", "100x8x8x8"
 _FEW_ROWS = tuple(f"{m}x1024x512" for m in (1, 2, 3, 4, 5, 8, 16))
 _LAYERS: tuple[tuple[str, dict[str, Any]], ...] = (  # for `make_call`
     ("1x64x56x56x64x3", {}),
@@ -25,114 +32,156 @@ _ALONG_AN_AXIS = "sum prod mean var std max min argmax argmin cumsum softmax log
 _WEIGHT_FORMATS = "q8_0", "q4_0"
 
 
-def _shaped(name: str, dtype: Any) -> Iterator[Call]:
-    """The operators whose algorithm and register tile depend on the shape."""
-    if name == "matmul":
-        for shape in (*_PRODUCTS, *_FEW_ROWS, "100x8x8x8"):
-            yield (call := make_call(name, shape, dtype))
-            yield call._replace(args=(call.args[0], call.args[1].mT.copy().mT))
-    if name == "linear":
-        for shape in ("128x3072x768", *_FEW_ROWS):
-            x, weight = make_call(name, shape, dtype).args
-            formats = _WEIGHT_FORMATS if x.dtype == np.float32 else ()
-            for each in (weight, *(ck.quantize(weight, format) for format in formats)):
-                yield from (Call(ck.linear, (x, w), {}) for w in (each, ck.pack_linear(each)))
-            for activation in (None, "relu", "gelu", "gelu_tanh", "silu"):
-                yield Call(ck.linear, (x, weight, weight[:, 0].copy()), {"activation": activation})
-    if name == "conv2d":
-        for shape, keywords in _LAYERS:
+def _ids(limit: int, *shape: int) -> Array:
+    return np.random.default_rng(limit).integers(0, limit, shape)
+
+
+def _arguments(name: str, dtype: Any, n: int, d: int) -> Iterator[tuple[Any, ...]]:
+    """The positional arguments of each call, and after them a dictionary if it has keywords."""
+    seeds = itertools.count()
+
+    def x(*shape: int) -> Array:
+        return random_array(shape or (n, d), dtype, next(seeds))
+
+    def sized(shape: str, *, packed: bool = False, **keywords: Any) -> tuple[Any, ...]:
+        call = make_call(name, shape, dtype, keywords, packed=packed)
+        return *call.args, call.kwargs
+
+    def pages(batch: int, each: int, *page: int) -> tuple[Array, ...]:
+        table = np.arange(batch * each).reshape(batch, each)
+        return x(table.size, *page), x(table.size, *page), table
+
+    match name:
+        case "matmul":
+            yield x(), x(d, 24)
+            for a, b, _ in map(sized, (*_PRODUCTS, *_FEW_ROWS)):
+                yield from ((a, b), (a, b.mT.copy().mT))
+        case "linear":
+            yield x(), x(24, d), x(24), {"residual": x(n, 24)}
+            for a, weight, _ in map(sized, ("128x3072x768", *_FEW_ROWS)):
+                formats = _WEIGHT_FORMATS if a.dtype == np.float32 else ()
+                for each in (weight, *(quantize(weight, format) for format in formats)):
+                    yield from ((a, each), (a, pack_linear(each)))
+                for activation in (None, "relu", "gelu", "gelu_tanh", "silu"):
+                    yield a, weight, x(len(weight)), {"activation": activation}
+        case "grouped_linear":
+            yield x(), x(2, 24, d), np.array([1, n - 1]), x(2, 24)
+            yield x(128, d), x(4, 256, d), np.array([1, 3, 24, 100])
+        case "moe":
+            for m, width, hidden in ((n, 8, 5), (128, 256, 512), (1, 256, 512)):
+                weights = x(3, hidden, width), x(3, hidden, width), x(3, width, hidden)
+                yield x(m, width), x(m, 2), _ids(3, m, 2), *weights
+        case "topk" | "moe_route":
+            yield from ((x(), 3), (x(), 8), (x(1024, 32), 4))
+        case "conv1d":
+            yield x(n, 4, 9), x(6, 4, 3), x(6)
+            yield sized("1x80x3000x384x3")
+        case "conv2d":
+            yield x(n, 4, 7, 9), x(6, 4, 3, 3), x(6)
+            for (shape, keywords), last in itertools.product(_LAYERS, (False, True)):
+                yield sized(shape, packed=True, channels_last=last, **keywords)
+        case "conv3d":
+            yield x(n, 4, 3, 4, 9), x(6, 4, 2, 3, 3), x(6)
+            yield sized("1x32x8x8x8x32x3")
+        case "conv_transpose2d":
+            yield x(n, 4, 7, 9), x(4, 6, 3, 3), x(6)
+            yield x(1, 128, 28, 28), x(128, 64, 4, 4), {"stride": 2}
+        case "max_pool2d" | "avg_pool2d":
+            yield x(n, 4, 6, 10), 2
             for last in (False, True):
-                yield make_call(name, shape, dtype, keywords | {"channels_last": last}, packed=True)
-    if name in ("conv1d", "conv3d"):
-        yield make_call(name, "1x80x3000x384x3" if name == "conv1d" else "1x32x8x8x8x32x3", dtype)
-    if name == "attention":
-        for depth in (64, 128):
-            yield make_call(name, f"1x12x256x{depth}", dtype)
-            for form in ("12x256x256", "12x1x512", "4x1x512", "3x1x512"):
-                yield make_call(name, f"1x12x{form}x{depth}", dtype, {"causal": True})
+                yield x(1, 64, 56, 64), 3, {"stride": 2, "padding": 1, "channels_last": last}
+                yield x(1, 64, 56, 64), 2, {"channels_last": last}
+        case "greyscale":
+            yield from ((x(n, d, 3),), (_ids(256, 540, 960, 3).astype(np.uint8),))
+        case "gaussian_blur" | "box_blur":
+            narrow, wide = (0.3, 1.5) if name == "gaussian_blur" else (3, 7)
+            yield x(n + 6, 20), narrow
+            yield from ((x(540, 960, 3), wide), (_ids(256, 540, 960, 3).astype(np.uint8), wide))
+        case "attention":
+            yield x(n, 4, 3, 8), x(n, 2, 5, 8), x(n, 2, 5, 6), {"mask": x(3, 5) > -1}
+            for depth in (64, 128):
+                yield sized(f"1x12x256x{depth}")
+                for form in ("12x256x256", "12x1x512", "4x1x512", "3x1x512"):
+                    yield sized(f"1x12x{form}x{depth}", causal=True)
+        case "paged_attention":
+            yield x(n, 4, 1, 8), *pages(n, 2, 2, 4, 8), 1 + _ids(8, n)
+            for heads in (4, 16):
+                yield x(1, heads, 1, 64), *pages(1, 32, 4, 16, 64), np.array([500])
+        case "paged_append":
+            yield *pages(n, 2, 2, 4, 8), _ids(6, n), x(n, 2, 3, 8), x(n, 2, 3, 8)
+        case "mla_attention":
+            yield x(n, 2, 1, 8), x(n, 2, 1, 4), x(n, 5, 6), x(n, 5, 4), x(2, 8, 6), x(2, 7, 6)
+            cache = x(1, 256, 512), x(1, 256, 64), x(16, 128, 512), x(16, 128, 512)
+            for length in (1, 256):
+                yield x(1, 16, length, 128), x(1, 16, length, 64), *cache
+        case "rope":
+            yield from ((x(n, 2, 5, 8), np.arange(5)), (x(1, 12, 128, 64), np.arange(128)))
+        case "layer_norm":
+            yield from ((x(), x(d), x(d)), (x(),))
+        case "rms_norm":
+            yield x(), x(d)
+        case "group_norm":
+            yield from ((x(n, 4, d), 2, x(4), x(4)), (x(1, 128, 32, 32), 32, x(128)))
+        case "batch_norm":
+            yield x(n, 4, d), x(4), abs(x(4)), x(4), x(4)
+            yield x(1, 128, 32, 32), x(128), abs(x(128))
+        case _ if name in _ALONG_AN_AXIS.split():
+            yield from ((x(), -1), (x(), 0))
+        case "sort" | "argsort":
+            yield from ((x(), -1), (x(1 << 19),), (x(1024, 16),))
+        case "sample":
+            yield x(), {"rng": 0}
+            yield from ((x(50000), each) for each in ({"top_p": 0.9}, {"top_k": 50}, {}))
+        case "take":
+            yield x(7, d), _ids(7, n), 0
+        case "take_along_axis":
+            yield x(), _ids(d, n, d // 4)
+        case "compress":
+            yield from ((x(n) > -1, x(), 0), (x(1 << 17) > 0, x(1 << 17)))
+        case "scatter":
+            yield x(7, d), _ids(7, n), x(), {"reduce": "sum"}
+        case "scatter_along_axis":
+            yield x(), _ids(d, n, d // 4), x(n, d // 4), {"reduce": "sum"}
+        case "segment_reduce":
+            yield x(), _ids(7, n), 7
+        case "where":
+            yield from ((x() > 0, x(), x(d)), (x() > 0, x(), x()))
+        case "masked_fill":
+            yield from ((x(), x(d) > 0, 2.0), (x(), x() > 0, 0.0))
+        case "clip":
+            yield x(), -0.5, 0.5
+        case "gelu":
+            yield from ((x(),), (x(), {"approximate": "tanh"}))
+        case "concatenate":
+            yield from (([x(), x(2, d)],), ([x(), x()], 1))
+        case "transpose":
+            yield from ((x(),), (x(2, 64, 12, 64), (0, 2, 1, 3)))
+        case "convert":  # which takes no float64
+            short = "bfloat16" if dtype == "bfloat16" else "float16"
+            yield from ((x().astype("float32"), short), (x().astype(short), "float32"))
+        case "quantize":
+            yield from ((x(), each) for each in ("int8", *_WEIGHT_FORMATS))
+        case "dequantize":
+            yield from ((quantize(x(), each),) for each in ("int8", *_WEIGHT_FORMATS))
+        case _:
+            yield plain_call(OPERATORS[name], dtype, (n, d)).args
 
 
-def _arguments(name: str, dtype: Any) -> list[tuple[Any, ...]]:
-    """Arrays, and after them a dictionary if there are keywords."""
-
-    def x(*shape: int) -> Any:
-        return random_array(shape or _ROWS, dtype, len(shape))
-
-    def ids(length: int, *shape: int) -> Any:
-        return np.random.default_rng(0).integers(0, length, shape)
-
-    def pages() -> tuple[Any, ...]:
-        return x(32, 4, 16, 64), x(32, 4, 16, 64), np.arange(32)[None], np.array([500])
-
-    def experts(tokens: int) -> tuple[Any, ...]:
-        chosen = np.full((tokens, 2), 0.5, dtype), ids(4, tokens, 2)
-        return x(tokens, 256), *chosen, x(4, 512, 256), x(4, 512, 256), x(4, 256, 512)
-
-    def latent(length: int) -> tuple[Any, ...]:
-        queries = x(1, 16, length, 128), x(1, 16, length, 64)
-        return *queries, x(1, 256, 512), x(1, 256, 64), *[x(16, 128, 512)] * 2
-
-    def pictures() -> list[Any]:
-        return [x(540, 960, 3), ids(256, 540, 960, 3).astype(np.uint8)]
-
-    narrow = "bfloat16" if dtype == "bfloat16" else "float16"  # `convert` takes no float64
-    conversions = ("float32", narrow), (narrow, "float32")
-    windows = [{"kernel_size": 3, "stride": 2, "padding": 1}, {"kernel_size": 2}]
-    pools = [each | {"channels_last": last} for each in windows for last in (False, True)]
-    table: dict[str, Any] = {
-        "paged_attention": lambda: [(x(1, heads, 1, 64), *pages()) for heads in (4, 16)],
-        "paged_append": lambda: [(*pages(), x(1, 4, 1, 64), x(1, 4, 1, 64))],
-        "mla_attention": lambda: [latent(1), latent(256)],
-        "rope": lambda: [(x(1, 12, 128, 64), np.arange(128))],
-        "conv_transpose2d": lambda: [(x(1, 128, 28, 28), x(128, 64, 4, 4), {"stride": 2})],
-        "max_pool2d avg_pool2d": lambda: [(x(1, 64, 56, 64), each) for each in pools],
-        "greyscale": lambda: [(each,) for each in pictures()],
-        "gaussian_blur": lambda: [(each, {"sigma": 1.5}) for each in pictures()],
-        "box_blur": lambda: [(each, {"size": 7}) for each in pictures()],
-        "layer_norm": lambda: [(x(), x(1024), x(1024)), (x(),)],
-        "rms_norm": lambda: [(x(), x(1024))],
-        "group_norm": lambda: [(x(1, 128, 32, 32), {"groups": 32, "weight": x(128)})],
-        "batch_norm": lambda: [(x(1, 128, 32, 32), x(128), abs(x(128)))],
-        _ALONG_AN_AXIS: lambda: [(x(), {"axis": axis}) for axis in (1, 0)],
-        "sort argsort": lambda: [(x(1 << 19),), (x(),), (x(1024, 16),)],
-        "topk moe_route": lambda: [(x(), {"k": 8}), (x(1024, 32), {"k": 4})],
-        "sample": lambda: [(x(50000), each) for each in ({"top_p": 0.9}, {"top_k": 50}, {})],
-        "take": lambda: [(x(), ids(128, 512), {"axis": 0})],
-        "take_along_axis": lambda: [(x(), ids(1024, *_ROWS), {"axis": 1})],
-        "compress": lambda: [(x(1 << 17) > 0, x(1 << 17))],
-        "scatter": lambda: [(x(), ids(128, 128), x(), {"reduce": "sum"})],
-        "scatter_along_axis": lambda: [(x(), ids(1024, *_ROWS), x(), {"reduce": "sum"})],
-        "segment_reduce": lambda: [(x(), ids(16, 128), {"num_segments": 16})],
-        "grouped_linear": lambda: [(x(), x(4, 256, 1024), np.array([1, 3, 24, 100]))],
-        "moe": lambda: [experts(128), experts(1)],
-        "where": lambda: [(x() > 0, x(), x())],
-        "masked_fill": lambda: [(x(), x() > 0, {"value": 0.0})],
-        "clip": lambda: [(x(), {"min": 0.0, "max": 1.0})],
-        "gelu": lambda: [(x(),), (x(), {"approximate": "tanh"})],
-        "concatenate": lambda: [([x(), x()], {"axis": 1})],
-        "transpose": lambda: [(x(),), (x(2, 64, 12, 64), {"axes": (0, 2, 1, 3)})],
-        "convert": lambda: [(x().astype(old), {"dtype": new}) for old, new in conversions],
-        "quantize": lambda: [(x(), {"format": each}) for each in (*_WEIGHT_FORMATS, "int8")],
-        "dequantize": lambda: [(ck.quantize(x(), each),) for each in (*_WEIGHT_FORMATS, "int8")],
-    }
-    return next((make() for names, make in table.items() if name in names.split()), [])
-
-
-def plain_call(op: Any, dtype: Any) -> Call:
-    """With a matrix for each argument that has no default."""
+def plain_call(op: Any, dtype: Any, shape: tuple[int, int] = (_ROWS, _WIDTH)) -> Call:
+    """A call with a positive matrix for each argument that has no default."""
     count = sum(each.default is each.empty for each in inspect.signature(op).parameters.values())
-    return Call(op, tuple(random_array(_ROWS, dtype, seed) for seed in range(count)), {})
+    return Call(op, tuple(abs(random_array(shape, dtype, seed)) for seed in range(count)), {})
 
 
-def common_calls(name: str, dtype: Any) -> Iterator[Call]:
-    """The most typical comes first."""
-    op, shaped = operator_named(name), _shaped(name, dtype)
-    if first := next(shaped, None):
-        yield first
-        yield from shaped
-        return
-    rows = _arguments(name, dtype)
-    for row in rows:
-        yield Call(op, row[:-1], row[-1]) if isinstance(row[-1], dict) else Call(op, row, {})
-    if not rows:
-        yield plain_call(op, dtype)
+def example_calls(name: str, dtype: Any, rows: int = _ROWS, width: int = _WIDTH) -> Iterator[Call]:
+    """Calls of an operator. The first has a batch of `rows`, each `width` long if it has rows."""
+    for *args, last in _arguments(name, dtype, rows, width):
+        has_keywords = isinstance(last, dict)
+        yield Call(
+            OPERATORS[name], (*args, *[last] * (not has_keywords)), last if has_keywords else {}
+        )
+
+
+def typical_call(name: str, dtype: Any) -> Call:
+    """The larger of the first two examples: some operators' first is tiny, for the tests."""
+    return max(itertools.islice(example_calls(name, dtype), 2), key=lambda call: call.plan().bytes)

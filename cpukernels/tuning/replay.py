@@ -13,11 +13,13 @@ from typing import Any
 
 import numpy as np
 
-import cpukernels
 from cpukernels.dispatch.family import family_of
 from cpukernels.dispatch.profiling import TRACE_FORMAT
+from cpukernels.dispatch.settings import config
 from cpukernels.dispatch.signature import OPERATORS, Signature
 from cpukernels.formats.table import format_named
+from cpukernels.ops.matmul.weights import pack_linear
+from cpukernels.ops.quantize import Quantized, quantize
 from cpukernels.runtime.arrays import Array
 from cpukernels.tuning.calls import (
     Call,
@@ -54,7 +56,7 @@ class Traced:
         settings = {name: x for name, x in self.signature.items() if name != "arguments"}
         if threads:
             settings["threads"] = threads
-        return cpukernels.config(**settings)
+        return config(**settings)
 
     def rebuild(self) -> Call:
         """Raises ValueError with the reason if that cannot be done."""
@@ -149,7 +151,7 @@ def _value(op: str, name: str, outline: Any) -> Any:
         case "Quantized":
             return _quantized(outline)
         case "Packed" if "format" in outline:
-            return cpukernels.pack_linear(_quantized(outline))
+            return pack_linear(_quantized(outline))
         case "Packed":
             weight = _random(outline["shape"], dtype_with_kernels(outline["dtype"]))
             return pack_for(op, weight, outline.get("groups", 1))
@@ -181,8 +183,8 @@ def _quantized(outline: dict[str, Any]) -> Any:
     format = format_named("tune", name)
     if format.affine:
         grid = {"axis": outline.get("axis"), "block": outline.get("block")}
-        return cpukernels.quantize(_random(shape, np.dtype(np.float32)), name, **grid)
+        return quantize(_random(shape, np.dtype(np.float32)), name, **grid)
     # Some formats can only be read. These bytes are a normal number as any format's scale.
     data = _random([*shape[:-1], shape[-1] // format.size * format.nbytes], np.dtype(np.uint8))
     data.fill(0x3C)
-    return cpukernels.Quantized.from_blocks(data, name, tuple(shape))
+    return Quantized.from_blocks(data, name, tuple(shape))

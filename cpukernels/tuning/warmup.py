@@ -1,7 +1,4 @@
-"""`warmup`: compile ahead of time, in parallel processes.
-
-The package imports this file, so it imports the rest of the lab only once it is called.
-"""
+"""`warmup`: compile ahead of time, in parallel processes."""
 
 import importlib
 import os
@@ -18,12 +15,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-import cpukernels
 from cpukernels.dispatch.settings import changed_settings, get_num_threads
+from cpukernels.dispatch.signature import OPERATORS
 from cpukernels.runtime.compiled import compile_listeners
 from cpukernels.runtime.disk_cache import cache_folder
 from cpukernels.runtime.pool import worker_loop
-from cpukernels.tuning.calls import operator_names
+from cpukernels.tuning.examples import example_calls, plain_call
 from cpukernels.tuning.timing import Progress
 
 _MOST_PROCESSES = 16  # each takes some 300 MB
@@ -35,10 +32,7 @@ class _NotOnDisk(Exception):
 
 def _run(op: Any, dtype: str) -> None:
     """`op` is an operator's name, or a fused function."""
-    common = importlib.import_module("cpukernels.tuning.examples")
-    calls = (
-        common.common_calls(op, dtype) if isinstance(op, str) else [common.plain_call(op, dtype)]
-    )
+    calls = example_calls(op, dtype) if isinstance(op, str) else [plain_call(op, dtype)]
     with changed_settings(threads=1, logs=()):
         for call in calls:
             call()
@@ -82,7 +76,7 @@ def _jobs(names: Sequence[str]) -> list[list[str]]:
     """A family's operators share kernels, and so a process. The slowest families go first."""
     families = defaultdict(list)
     for name in names:
-        home = getattr(cpukernels, name).__globals__["__name__"]  # cpukernels.ops.<family>...
+        home = OPERATORS[name].__globals__["__name__"]  # cpukernels.ops.<family>...
         families[home.split(".")[2]].append(name)
     slowest = "conv", "matmul", "attention", "sort"
     return [families[each] for each in sorted(families, key=lambda each: each not in slowest)]
@@ -170,7 +164,7 @@ def warmup(*ops: Callable[..., Any], dtype: DTypeLike = "float32") -> None:
     --------
     >>> ck.warmup(ck.exp, ck.add)
     """
-    known = {id(getattr(cpukernels, name)): name for name in operator_names()}
+    known = {id(op): name for name, op in sorted(OPERATORS.items())}
     for op in ops:
         if not hasattr(op, "_family"):
             raise TypeError(f"warmup: op must be an operator such as cpukernels.matmul, got {op!r}")

@@ -7,7 +7,7 @@ import pytest
 from cpukernels.bench.measure.limits import Limits
 from cpukernels.bench.measure.peers import case_for
 from cpukernels.bench.measure.study import Options, study
-from cpukernels.bench.report.charts import heat_map, roofline_chart
+from cpukernels.bench.report.charts import heat_map, roofline
 from cpukernels.bench.report.page import write_page
 from cpukernels.bench.report.plot import write_plot
 from cpukernels.bench.report.sheets import sheets
@@ -63,32 +63,35 @@ def test_the_page_stands_alone_and_text_stays_text(charts, tmp_path):
     assert {NAME, f"Ladder of {NAME}", f"Sweep of {NAME}", "4 KiB in L2", "naive"} <= {*page.texts}
 
 
+def shapes(chart, kind):
+    return list(ElementTree.fromstring(f"<g>{''.join(chart.shapes)}</g>").iter(kind))
+
+
 def test_the_heat_map_marks_where_the_cache_changes():
-    heat = heat_map(SWEEP)
-    assert [[cell.speed for cell in row] for row in heat.cells] == [
-        ["8.00", "4.00"],
-        ["2.00", "1.00"],
-    ]
-    assert [heat.borders(0, 1), heat.borders(1, 0), heat.borders(1, 1)] == [
-        (False, True),
-        (False, False),
-        (True, False),
-    ]
+    chart = heat_map(SWEEP)
+    speeds = [x.text for x in shapes(chart, "text") if x.text.endswith(".00")]
+    assert speeds == ["8.00", "4.00", "2.00", "1.00"]
+    corners = [(x.get("x"), x.get("y")) for x in shapes(chart, "rect")]
+    left, above = (x.attrib for x in shapes(chart, "line"))
+    assert (left["x1"], left["y1"]) == (left["x2"], left["y1"]) == corners[1]
+    assert (above["x1"], above["y1"]) == (above["x1"], above["y2"]) == corners[3]
 
 
 def test_dots_lie_within_the_axes_and_their_numbers_apart(charts):
     (one,) = charts["studies"]
-    chart = roofline_chart([one, replace(one, flops=0), one], LIMITS)
-    assert [dot.number for dot in chart.dots] == [1, 3]
-    first, second = chart.dots
-    assert first.at == pytest.approx((1 / 12, 64 * 256 / 1e6))
-    assert chart.x[0] < first.at[0] < chart.x[1]
-    assert chart.y[0] < first.at[1] < chart.y[1]
-    assert first.number_at != second.number_at
+    chart = roofline([one, replace(one, flops=0), one], LIMITS)
+    first, second = (link.find("text") for link in shapes(chart, "a"))
+    assert (first.text, second.text) == ("1", "3")
+    assert first.attrib != second.attrib
+    dot, ticks = shapes(chart, "circle")[0], shapes(chart, "text")
+    across = {x.text: float(x.get("x")) for x in ticks if x.get("text-anchor") == "middle"}
+    up = {x.text: float(x.get("y")) for x in ticks if x.get("text-anchor") == "end"}
+    assert across["0.01"] < float(dot.get("cx")) < across["0.1"]  # 1 / 12 flops a byte
+    assert up["0.01"] > float(dot.get("cy")) > up["0.1"]  # 0.016 GFLOP/s
 
 
 def test_plots(charts, tmp_path):
     write_plot(tmp_path / "a.SVG", **charts)
-    write_plot(tmp_path / "a.png", sweeps=[SWEEP])
+    write_plot(tmp_path / "a.png", **charts)
     assert ElementTree.parse(tmp_path / "a.SVG").getroot().tag.endswith("svg")
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")

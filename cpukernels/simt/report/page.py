@@ -1,11 +1,10 @@
-"""A report as HTML, with no script and nothing to fetch. All text passes through `_tag`."""
+"""A report as HTML, with pictures of which lane touches what."""
 
-import html
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 
+from cpukernels.formats.html import Markup, tag, write_html
 from cpukernels.simt.analysis.advice import advise
 from cpukernels.simt.analysis.cost import traffic_of
 from cpukernels.simt.analysis.patterns import BANKS, SECTOR, WORD, Request
@@ -38,23 +37,13 @@ _LEFT, _SPAN, _BOX = 64, 832, 20  # a picture's margin, the width of a row, and 
 _LANES_AT, _TARGETS_AT = 2, 86
 
 
-class _Markup(str):
-    """Text that is HTML already."""
+def _box(x: float, y: int, width: float, style: str, label: object, tip: str) -> Markup:
+    size = {"width": width - 2, "height": _BOX, "class_": style}
+    text = tag("text", str(label), x=x + width / 2 - 1, y=y + 14)
+    return tag("g", tag("title", tip), tag("rect", x=x, y=y, **size), text)
 
 
-def _tag(name: str, /, *children: str, **attributes: object) -> _Markup:
-    inner = "".join(each if isinstance(each, _Markup) else html.escape(each) for each in children)
-    pairs = (f' {k.rstrip("_")}="{html.escape(str(v))}"' for k, v in attributes.items() if v != "")
-    return _Markup(f"<{name}{''.join(pairs)}>{inner}</{name}>")
-
-
-def _box(x: float, y: int, width: float, style: str, label: object, tip: str) -> _Markup:
-    size = {"width": f"{width - 2:.1f}", "height": _BOX, "class_": style}
-    text = _tag("text", str(label), x=f"{x + width / 2 - 1:.1f}", y=y + 14)
-    return _tag("g", _tag("title", tip), _tag("rect", x=f"{x:.1f}", y=y, **size), text)
-
-
-def picture(request: Request, space: str, warp_size: int) -> _Markup:
+def picture(request: Request, space: str, warp_size: int) -> Markup:
     """A row of lanes, a row of banks or sectors, and a line from each lane to what it touches."""
     touched: dict[int, set[int]] = defaultdict(set)  # the words of a bank, the bytes of a sector
     unit = WORD if space == "shared" else SECTOR
@@ -80,7 +69,7 @@ def picture(request: Request, space: str, warp_size: int) -> _Markup:
         )
     rows = {"lanes": _LANES_AT, "banks" if space == "shared" else "sectors": _TARGETS_AT}
     rows["words" if space == "shared" else "bytes"] = _TARGETS_AT + _BOX
-    parts = [_tag("text", name, x=0, y=y + 14, class_="axis") for name, y in rows.items()]
+    parts = [tag("text", name, x=0, y=y + 14, class_="axis") for name, y in rows.items()]
     address = dict(zip(request.lanes.tolist(), request.address.tolist(), strict=True))
     for lane in range(warp_size):
         x, label = _LEFT + lane * lane_step, "" if lane % (warp_size // 32 * 2 - 1) else lane
@@ -89,43 +78,43 @@ def picture(request: Request, space: str, warp_size: int) -> _Markup:
         if lane in address:
             key = address[lane] // unit % BANKS if space == "shared" else address[lane] // unit
             x2 = _LEFT + (targets.index(key) + 0.5) * step - 1
-            ends = {"x1": f"{x + lane_step / 2 - 1:.1f}", "x2": f"{x2:.1f}", "y2": _TARGETS_AT}
-            parts.append(_tag("line", **ends, y1=_LANES_AT + _BOX, class_="bad" * (key in bad)))
+            ends = {"x1": x + lane_step / 2 - 1, "x2": x2, "y2": _TARGETS_AT}
+            parts.append(tag("line", **ends, y1=_LANES_AT + _BOX, class_="bad" * (key in bad)))
     for k, key in enumerate(targets):
         x, count = _LEFT + k * step, len(touched[key])
         style = "bad" if key in bad else "good" * (count > 0)
         tip = f"bank {key}" if space == "shared" else f"the sector at byte {key * SECTOR}"
         parts.append(_box(x, _TARGETS_AT, step, style, key if space == "shared" else "", tip))
-        under = {"x": f"{x + step / 2 - 1:.1f}", "y": _TARGETS_AT + _BOX + 14}
-        parts.append(_tag("text", str(count or ""), **under))
+        under = {"x": x + step / 2 - 1, "y": _TARGETS_AT + _BOX + 14}
+        parts.append(tag("text", str(count or ""), **under))
     view = f"0 0 {_LEFT + _SPAN} {_TARGETS_AT + 2 * _BOX}"
-    drawing = _tag("svg", *parts, viewBox=view, role="img", **{"aria-label": caption})
-    return _tag("figure", drawing, _tag("figcaption", caption))
+    drawing = tag("svg", *parts, viewBox=view, role="img", aria_label=caption)
+    return tag("figure", drawing, tag("figcaption", caption))
 
 
-def _source(result: Result) -> _Markup:
+def _source(result: Result) -> Markup:
     headings, rows = listing.margin(result)
     styles = {each.line: "advice" for each in advise(result) if each.line}
     here = result.program.function.__code__.co_filename
     styles |= {each.line: "bug" for each in result.findings if each.file == here}
     names = ["\n".join(each).strip() for each in (*headings, ("line",), ())]
     body = [
-        _tag(
+        tag(
             "tr",
-            *(_tag("td", each) for each in row.cells),
-            _tag("td", str(row.line or ""), class_="line"),
-            _tag("td", row.source or " ", class_="source"),
+            *(tag("td", each) for each in row.cells),
+            tag("td", str(row.line or ""), class_="line"),
+            tag("td", row.source or " ", class_="source"),
             class_=styles.get(row.line or 0, ""),
         )
         for row in rows
     ]
-    head = _tag("tr", *(_tag("th", name) for name in names))
-    return _tag("div", _tag("table", head, *body), class_="wide")
+    head = tag("tr", *(tag("th", name) for name in names))
+    return tag("div", tag("table", head, *body), class_="wide")
 
 
-def _section(heading: str, children: Iterable[str], within: str = "div") -> list[_Markup]:
+def _section(heading: str, children: Iterable[str], within: str = "div") -> list[Markup]:
     content = list(children)
-    return [_tag("h3", heading), _tag(within, *content)] if content else []
+    return [tag("h3", heading), tag(within, *content)] if content else []
 
 
 def fragment(result: Result) -> str:
@@ -134,26 +123,26 @@ def fragment(result: Result) -> str:
     for each in advise(result):
         space = "shared" if each.kind == "bank_conflict" else "global"
         drawn = [picture(each.request, space, warp_size)] if each.request else []
-        advice.append(_tag("li", str(each), *drawn))
+        advice.append(tag("li", str(each), *drawn))
     worst = {  # of the copies of an inlined access, the last one stays
         (each.line, each.reference.kind, each.reference.array, each.space): each.worst
         for each in sorted(traffic_of(result).patterns, key=lambda x: (x.line, x.excess(x.worst)))
         if each.reference.kind != "atomic"
     }
     accesses = (
-        _tag(
+        tag(
             "details",
-            _tag("summary", f"line {line}: {space} {kind} of {array}"),
+            tag("summary", f"line {line}: {space} {kind} of {array}"),
             picture(request, space, warp_size),
         )
         for (line, kind, array, space), request in worst.items()
     )
-    findings = [_tag("pre", str(each)) for each in result.findings] or [_tag("p", "None.")]
-    return _tag(
+    findings = [tag("pre", str(each)) for each in result.findings] or [tag("p", "None.")]
+    return tag(
         "div",
-        _tag("style", _Markup(_STYLE)),
-        _tag("h2", listing.title(result)),
-        *(_tag("p", _tag("b", f"{name}: "), text) for name, text in listing.facts(result).items()),
+        tag("style", Markup(_STYLE)),
+        tag("h2", listing.title(result)),
+        *(tag("p", tag("b", f"{name}: "), text) for name, text in listing.facts(result).items()),
         *_section("Source", [_source(result)]),
         *_section("Findings", findings),
         *_section("Advice, worst first", advice, "ol"),
@@ -164,16 +153,11 @@ def fragment(result: Result) -> str:
 
 def save(path: str | os.PathLike[str], name: str, reports: Mapping[str, Result]) -> None:
     """Write a whole page. A report's key, unless it is empty, is a heading above it."""
-    head = (
-        '<!doctype html>\n<html lang="en"><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        '<meta name="color-scheme" content="light dark">'
-    )
     parts = (
         part
         for heading, result in reports.items()
-        for part in (_tag("h1", heading) if heading else "", fragment(result))
+        for part in (tag("h1", heading) if heading else "", fragment(result))
     )
-    body = _tag("body", *parts, style="margin: 1.5em; font-family: system-ui, sans-serif")
-    text = f"{head}{_tag('title', name)}{body}</html>\n"
-    Path(path).write_text(text, "utf-8", "xmlcharrefreplace")
+    write_html(
+        path, name, *parts, style="body { margin: 1.5em; font-family: system-ui, sans-serif }"
+    )

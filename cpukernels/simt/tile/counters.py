@@ -1,13 +1,12 @@
 """What a tile kernel moves and computes, for each source line."""
 
-import html
 import os
 from collections import Counter, defaultdict
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from cpukernels.formats.html import tag, write_html
 from cpukernels.simt.engine.lanes import Group, count_runs
 from cpukernels.simt.engine.memory import Access
 from cpukernels.simt.engine.observer import Observer
@@ -66,10 +65,11 @@ class TileReport(Report):
         return "\n".join([title, "".join(f"{each:>15}" for each in headings), *table, *findings])
 
     def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(str(self))}</pre>"
+        return tag("pre", str(self))
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
-        Path(path).write_text(f'<!doctype html><meta charset="utf-8">{self._repr_html_()}', "utf-8")
+        """Write the table as a page."""
+        write_html(path, self.program.function.__name__, self._repr_html_())
 
     @property
     def advice(self) -> list[Any]:
