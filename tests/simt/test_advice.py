@@ -215,7 +215,7 @@ class Page(HTMLParser):
 
 
 def test_a_user_s_text_stays_text(tmp_path):
-    device = dataclasses.replace(simt.device.find_device("h100"), name="<i>mine</i>")
+    device = dataclasses.replace(simt.hardware.device.find_device("h100"), name="<i>mine</i>")
     report = simt.run(marked_up, 1, 128, ones(4096), ones(100), device=device)
     report.save_html(tmp_path / "report.html")
     for markup in (report._repr_html_(), (tmp_path / "report.html").read_text("utf-8")):

@@ -14,7 +14,7 @@ from tests.simt.test_hardware import recorded_cases
 
 HERE = Path(__file__).parent
 LADDERS = json.loads((HERE / "ladders-h100.json").read_text())
-H100_FILE = Path(simt.__file__).with_name("devices") / "h100.toml"
+H100_FILE = Path(simt.__file__).parent / "hardware/devices/h100.toml"
 
 
 def test_every_recorded_row():

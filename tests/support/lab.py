@@ -31,7 +31,7 @@ def fix_times(monkeypatch, seconds):
         return {name: Timing([seconds.get(name, 1e-3)] * rounds) for name in contenders}
 
     for module in ("case", "limits", "stress"):
-        monkeypatch.setattr(f"cpukernels.bench.{module}.race", race)
+        monkeypatch.setattr(f"cpukernels.bench.measure.{module}.race", race)
 
 
 def command(capsys, line, *paths):
