@@ -13,10 +13,10 @@ import psutil
 
 from cpukernels.dispatch.algorithm import Plan
 from cpukernels.dispatch.explaining import explain
-from cpukernels.dispatch.signature import OPERATORS
+from cpukernels.dispatch.signature import OPERATORS, defaults_of
 from cpukernels.ops.conv import pack_conv
 from cpukernels.ops.matmul.weights import pack_linear
-from cpukernels.runtime.arrays import Array, element_of
+from cpukernels.runtime.arrays import ABSENT, Array, element_of
 from cpukernels.runtime.dtypes import as_dtype
 
 # A convolution has N items, C channels, F filters and a kernel of K taps along each axis.
@@ -81,7 +81,8 @@ def check_room(nbytes: int) -> None:
 def _arrays_left(name: str, keywords: dict[str, Any]) -> list[str]:
     """The required arguments that the keywords do not give. Only arrays can be made up."""
     parameters = inspect.signature(operator_named(name)).parameters.values()
-    left = [p for p in parameters if p.default is p.empty and p.name not in keywords]
+    required = {each for each, default in defaults_of(name).items() if default is ABSENT}
+    left = [p for p in parameters if p.name in required - keywords.keys()]
     if options := [p.name for p in left if "array" not in str(p.annotation).lower()]:
         raise ValueError(f"{name} needs {' '.join(f'--set {each}=VALUE' for each in options)}")
     return [p.name for p in left]
