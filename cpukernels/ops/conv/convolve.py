@@ -9,10 +9,10 @@ from cpukernels.dispatch.family import Family
 from cpukernels.ops.conv.arguments import analyser
 from cpukernels.ops.conv.depthwise import depthwise, one_channel_a_group
 from cpukernels.ops.conv.direct import direct
-from cpukernels.ops.conv.exact import guarded
 from cpukernels.ops.conv.im2col import im2col, matrix_fits
 from cpukernels.ops.conv.implicit import implicit
 from cpukernels.ops.conv.options import Padding, PerAxis, frozen
+from cpukernels.ops.conv.padding import guarded
 from cpukernels.ops.conv.plain import blocked, naive
 from cpukernels.ops.conv.pointwise import is_a_matrix_product, pointwise
 from cpukernels.ops.conv.problem import Convolution
@@ -27,7 +27,12 @@ CONVOLUTIONS = (
     Algorithm("depthwise", guarded(depthwise), legal=one_channel_a_group),
     Algorithm("implicit", guarded(implicit)),
     Algorithm("direct", guarded(direct)),
-    Algorithm("winograd", guarded(winograd), legal=small_square_kernel, reproducible=False),
+    Algorithm(
+        "winograd",
+        guarded(winograd, checks_weights=True),
+        legal=small_square_kernel,
+        reproducible=False,
+    ),
     Algorithm("im2col", guarded(im2col), legal=matrix_fits, reproducible=False),
     Algorithm("blocked", guarded(blocked), reproducible=False),
     Algorithm("naive", naive, reproducible=False),
@@ -145,10 +150,11 @@ def conv2d(
 
     Notes
     -----
-    A sum of k products errs by at most `k * eps * conv2d(abs(x), abs(weight))`. The error of
-    "winograd", the usual choice for 3 by 3 kernels, is instead relative to the largest input
-    nearby; `config(mode="reproducible")` rules it out. float16 and bfloat16 are summed in float32
-    and rounded once. NaN and infinity reach only the outputs that read them.
+    A sum of k products errs by at most `(k + 2) * (eps * conv2d(abs(x), abs(weight)) + tiny)`, with
+    `tiny` the smallest subnormal. "winograd", the usual choice for 3 by 3 kernels, has larger
+    factors (see the manual); `config(mode="reproducible")` rules it out. Small integers sum
+    exactly. float16 and bfloat16 are summed in float32 and rounded once. NaN, infinity and
+    outliers reach only the outputs that read them.
 
     Examples
     --------

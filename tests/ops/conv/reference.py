@@ -5,10 +5,10 @@ import itertools
 import numpy as np
 
 import cpukernels as ck
-from tests.support.checks import assert_within, eps, legal_algorithms, poisoned, rounding_error
+from tests.support.checks import assert_within, legal_algorithms, poisoned, rounding_error
 
-# The multiple of eps * sum(abs(weight)) * max(abs(x)) that the docs state for `winograd`.
-WINOGRAD = 64
+# The docs' multiple of eps * conv(abs(x), abs(weight)) for `winograd`, in place of k + 2.
+WINOGRAD = 4096
 
 
 def wide(x):
@@ -68,14 +68,14 @@ def result_and_bounds(define, x, weight, addends, dtype, **options):
         np.abs(np.nan_to_num(a, posinf=0, neginf=0)) for a in (x, weight, *addends)
     )
     size = sum(addends, define(x, weight, **options))
-    unit = eps(np.float64 if np.dtype(dtype).itemsize == 8 else np.float32)
+    info = np.finfo(np.float64 if np.dtype(dtype).itemsize == 8 else np.float32)
     transposed = define is convolve_transposed
     by_filter = _by_group(weight, options["groups"], 0).swapaxes(1, 1 + transposed)
-    norms = by_filter.sum(axis=tuple(range(2, by_filter.ndim))).reshape(-1, *[1] * (x.ndim - 2))
     k = np.prod(by_filter.shape[2:])
     rounding = rounding_error(np.nan_to_num(exact, posinf=0, neginf=0), dtype)
-    normwise = WINOGRAD * norms * x.max(initial=0) + 2 * size
-    return exact, (k + 2) * unit * size + rounding, unit * normwise + rounding
+    unit, underflow = float(info.eps) * size, (k + 2) * float(info.smallest_subnormal)
+    direct = (k + 2) * unit + underflow + rounding
+    return exact, direct, max(k + 2, WINOGRAD) * unit + 32 * underflow + rounding
 
 
 def check_convolution(
@@ -102,7 +102,7 @@ def check_convolution(
         kwargs["residual"] = residual
     define = convolve_transposed if transposed else convolve
     found = result_and_bounds(define, first(x), weight, addends, dtype, **options)
-    expected, bound, normwise = (np.moveaxis(each, 1, -1) if last else each for each in found)
+    expected, bound, looser = (np.moveaxis(each, 1, -1) if last else each for each in found)
     expected = np.maximum(expected, 0) if kwargs.get("activation") else expected
     for form in (weight, ck.pack_conv(weight, groups=groups)):
         for out in [None] + ([arrange_out(poisoned(expected.shape, dtype))] if arrange_out else []):
@@ -111,4 +111,4 @@ def check_convolution(
                     out[...] = np.nan
                 result = op(x, form, bias, out=out, algo=algo, **kwargs)
                 assert result is out or (out is None and result.dtype == dtype), algo
-                assert_within(result, expected, normwise if algo == "winograd" else bound, algo)
+                assert_within(result, expected, looser if algo == "winograd" else bound, algo)

@@ -236,8 +236,7 @@ def test_reproducible_bits_depend_on_neither_batch_order_layout_nor_algorithm(
 def test_subnormals_are_kept():
     x, weight = np.full((1, 1, 5, 5), 2.0**-140, "f4"), np.ones((1, 1, 3, 3), "f4")
     for algo in legal_algorithms(ck.conv2d, x, weight):
-        bound = 2.0**-143 * (algo == "winograd")
-        assert_within(ck.conv2d(x, weight, algo=algo), np.full((1, 1, 3, 3), 9 * 2.0**-140), bound)
+        assert_within(ck.conv2d(x, weight, algo=algo), np.full((1, 1, 3, 3), 9 * 2.0**-140))
 
 
 def test_offsets_past_2_to_the_31(tmp_path):

@@ -1,5 +1,6 @@
 """The tile size and the blocks of `winograd`, with their workspace and cost."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -70,15 +71,25 @@ class Cut:
         p = self.p
         return p.groups * round_up(p.filters, self.tile.nr) * self.scheme.n**2 * self.k * p.size
 
+    @cached_property
+    def summary(self) -> tuple[int, ...]:
+        """The offsets of the parts of the guard's summary, which follows `u`, and of its end."""
+        p, panels = self.p, ceil_div(self.p.filters, self.tile.nr)
+        counts = p.groups * p.filters, panels * p.groups * p.channels, 1
+        return tuple(itertools.accumulate((n * p.size for n in counts), initial=self.u_bytes))
+
     def is_ready(self, tensor: Tensor) -> bool:
         return tensor.element == self.p.element and tensor.strides.c == tensor.size
 
     @cached_property
     def buffers(self) -> tuple[int, list[Buffer], int]:
-        """The bytes of zeros; `v`, `sums` and the two stages; and the bytes of it all."""
+        """The bytes of zeros; `v`, `sums` and the two stages; and the bytes of it all.
+
+        The guard's norms lie between the sink and `v`.
+        """
         p, m, n = self.p, self.scheme.m, self.scheme.n
         zeros = round_up(max(self.sharing * p.channels, self.block) * p.size, ALIGNMENT)
-        buffers, offset = [], 2 * zeros
+        buffers, offset = [], 2 * zeros + round_up(self.mc * p.size, ALIGNMENT)
         for row in (odd_lines(self.sharing * self.k * p.size), odd_lines(self.block * p.size)):
             buffers.append(Buffer(offset, row, odd_lines(self.mc * row)))
             offset += n * n * odd_lines(self.mc * row)
@@ -92,7 +103,7 @@ class Cut:
     @cached_property
     def workspace(self) -> Workspace:
         panels = weights.panels_bytes(self.p, self.tile.nr)
-        return Workspace(self.buffers[2], panels and panels + self.u_bytes)
+        return Workspace(self.buffers[2], panels and panels + self.summary[-1])
 
     def _moving_cycles(self) -> float:
         """For a task's transforms, and the copies around them."""
@@ -144,6 +155,8 @@ def for_threads(cut: Cut, threads: int) -> Cut:
     counts = {count, round_up(count, threads)}
     heights = {min(round_up(ceil_div(cut.tiles, n), mr), cut.mc) for n in counts}
     widths = {min(round_up(ceil_div(cut.nc, n), nr), cut.nc) for n in (1, 2, 4, threads)}
+    if cut.sharing > 1:  # the guard sees these groups as one, so they must stay together
+        widths = {cut.nc}
     cuts = (replace(cut, mc=mc, nc=nc) for mc in heights for nc in widths)
     return cut if threads == 1 else min(cuts, key=lambda each: each.cycles(threads))
 

@@ -11,6 +11,9 @@ of a task that share a row. A kernel's taps in depth count as more channels, so 
 channels. A dilation of d makes d * d planes of each, which take every d-th row and column.
 
 The transforms read and write pixels with contiguous channels. Other operands pass through a stage.
+
+A second pass runs the same loops over the tiles that the guard has marked. Its transforms only
+copy, and its one product is that of `implicit`: v is the patch, with a row for each output.
 """
 
 from typing import Any, NamedTuple
@@ -21,8 +24,10 @@ from cpukernels.ops.conv.patch import clear
 from cpukernels.ops.conv.problem import Index, Slide
 from cpukernels.ops.conv.tiles import Job, convolve_block
 from cpukernels.ops.conv.views import Copy, View, clip, copy_box, dot, moved
+from cpukernels.ops.conv.winograd.guard import Source, Summary
 from cpukernels.ops.conv.winograd.transforms import (
     Ending,
+    Guard,
     Window,
     transform_inputs,
     transform_outputs,
@@ -41,6 +46,16 @@ class Buffer(NamedTuple):
     column_stride: int
 
 
+class Products(NamedTuple):
+    """The matrix products that take v to the sums."""
+
+    direct: int  # whether this is the second pass
+    elements: int  # their number
+    rows: int  # for each tile
+    k: int
+    kc: int
+
+
 class Tiling(NamedTuple):
     """A convolution, cut into tiles of m by m outputs."""
 
@@ -55,15 +70,18 @@ class Tiling(NamedTuple):
     across: int
     tiles: int
     mc: int
-    kc: int
     nc: int
     sharing: int  # groups in a task, if they are so small that one block holds several
     block: int  # filters whose sums the workspace holds
     nr: int
+    products: Products
+    weight: Index  # its strides
+    summary: tuple[int, int, int]  # the offsets in `u` of its parts
     x: Access
     out: Access
     residual: Access
     zeros_bytes: int  # the workspace starts with zeros, and then as many bytes of sink
+    norms: int  # the offset of those of mc tiles
     v: Buffer  # tiles by elements
     sums: Buffer
     x_stage: Buffer  # rows by columns of pixels
@@ -71,23 +89,33 @@ class Tiling(NamedTuple):
     inputs: int  # the addresses of the routines
     multiply: int
     outputs: int
+    check: int
     relu: int
     activation: int
 
 
 class _Arrays(NamedTuple):
-    tables: Span  # the offsets in `v` of mc tiles, and then of the items of k
+    tables: Span  # the offsets in `v` of the rows of mc tiles, and then of the items of k
     x: Span
+    weight: Span
     u: Span
     bias: Span
     residual: Span
     out: Span
-    alarm: Span
+    marks: Span  # a byte for each tile, for each task's groups
 
 
 @traced
 def _buffer(workspace: Span, buffer: Buffer, row: int) -> Matrix:
     return Matrix(workspace + (buffer.offset + row * buffer.row_stride), *buffer[1:])
+
+
+@traced
+def _guard(t: Tiling, arrays: _Arrays, workspace: Span, start: int, tile: int, c: int) -> Guard:
+    """From a tile on, and from channel `c` of the input or of the output."""
+    limits, scales, integers = (arrays.u + offset for offset in t.summary)
+    summary = Summary(limits + c * t.size, scales + c * t.size, integers)
+    return Guard(summary, workspace + (t.norms + (tile - start) * t.size), arrays.marks + tile)
 
 
 @inline
@@ -131,19 +159,20 @@ def _copy(
 
 @inline
 def _transform_inputs(
-    t: Tiling, x: Span, start: int, end: int, c: int, channels: int, workspace: Span
+    t: Tiling, arrays: _Arrays, start: int, end: int, c: int, channels: int, workspace: Span
 ) -> None:
     _, depth, height, width = t.slides
     tile = start
     while tile < end:
         o, count = _run_at(t, tile, end, c)
         v = _buffer(workspace, t.v, tile - start)
+        guard = _guard(t, arrays, workspace, start, tile, c)
         for tap in range(depth.taps):
             d = o.d * depth.stride + tap * depth.dilation - depth.before
             first = Index(o.n, d, o.h - height.before, o.w - width.before, o.c)
             rows = t.n, height.inputs if 0 <= d < depth.inputs else 0
             window = _window(
-                t, x, t.x.strides, first, rows, ((count - 1) * t.m + t.n, width.inputs)
+                t, arrays.x, t.x.strides, first, rows, ((count - 1) * t.m + t.n, width.inputs)
             )
             if t.x.copy.box:
                 stage = _staged(window, workspace, t.x_stage)
@@ -152,7 +181,7 @@ def _transform_inputs(
             part = Matrix(
                 v.data + tap * t.sharing * t.channels * t.size, v.row_stride, v.column_stride
             )
-            transform_inputs(t.inputs, count, channels, window, workspace, part)
+            transform_inputs(t.inputs, count, channels, window, workspace, part, guard)
         tile += count
 
 
@@ -161,28 +190,27 @@ def _multiply(
     t: Tiling, tables: Span, tiles: int, filters: int, group: int, u: Span, workspace: Span
 ) -> None:
     """The elements are the groups of a job for the routine of `implicit`."""
-    k, row, elements = t.slides[1].taps * t.channels, t.nr * t.size, t.n * t.n
+    (_, elements, rows, k, kc), row = t.products, t.nr * t.size
     absent, none = Matrix(span_at(0), 0, 0), cast(0, "int64")
     for j in range(0, filters, t.nr):
-        sums = Matrix(
-            workspace + (t.sums.offset + (group * filters + j) * t.size), t.sums.row_stride, t.size
-        )
-        for pc in range(0, k, t.kc):
+        first = workspace + (t.sums.offset + (group * filters + j) * t.size)
+        sums = Matrix(first, t.sums.row_stride // rows, t.size)
+        for pc in range(0, k, kc):
             job = Job(
                 elements,
-                tiles,
+                tiles * rows,
                 minimum(filters - j, t.nr),
-                minimum(k - pc, t.kc),
+                minimum(k - pc, kc),
                 workspace + (t.v.offset + group * t.channels * t.size),
                 tables,
-                tables + 8 * (t.mc + pc),
+                tables + 8 * (t.mc * rows + pc),
                 Matrix(u + pc * row, row, t.size),
                 sums,
                 Finish(absent, sums if pc else absent, none, none),
                 t.v.column_stride,
                 k * row,
                 t.sums.column_stride // t.size,
-                u + (pc + t.kc if pc + t.kc < k else elements * k) * row,
+                u + (pc + kc if pc + kc < k else elements * k) * row,
                 none,
                 absent,
                 absent,
@@ -196,18 +224,24 @@ def _transform_outputs(
     t: Tiling, arrays: _Arrays, start: int, end: int, c: int, filters: int, workspace: Span
 ) -> None:
     bias = arrays.bias + c * t.size if address_of(arrays.bias) else workspace
+    residual = arrays.residual if address_of(arrays.residual) else workspace  # its strides are 0
+    x, weight = View(arrays.x, t.x.strides), View(arrays.weight, t.weight)
+    source, sink = (
+        Source(*t.slides[1:], t.channels, t.filters, x, weight),
+        workspace + t.zeros_bytes,
+    )
     tile = start
     while tile < end:
         o, count = _run_at(t, tile, end, c)
         rows, columns = (t.m, t.slides[2].outputs), (count * t.m, t.slides[3].outputs)
         out = _window(t, arrays.out, t.out.strides, o, rows, columns)
         result = _staged(out, workspace, t.out_stage) if t.out.copy.box else out
-        rows = t.m, t.slides[2].outputs if address_of(arrays.residual) else 0
-        addend = _window(t, arrays.residual, t.residual.strides, o, rows, columns)
+        addend = _window(t, residual, t.residual.strides, o, rows, columns)
         if t.residual.copy.box:
             _copy(t.residual.copy, filters, addend, t.residual.strides.c, result, t.size)
             addend = result
-        ending = Ending(bias, addend, t.relu, workspace, workspace + t.zeros_bytes, arrays.alarm)
+        guard = _guard(t, arrays, workspace, start, tile, c)
+        ending = Ending(bias, addend, t.relu, workspace, sink, guard, t.check, source, o)
         sums = _buffer(workspace, t.sums, tile - start)
         transform_outputs(t.outputs, count, filters, sums, result, ending)
         for i in range(result.bottom if t.activation else 0):
@@ -219,15 +253,28 @@ def _transform_outputs(
 
 
 @inline
-def _task(index: int, workspace: Span, t: Tiling, arrays: _Arrays) -> None:
-    index, group = divmod(index, (t.groups + t.sharing - 1) // t.sharing)
-    first, start = divmod(index, (t.tiles + t.mc - 1) // t.mc)
-    group, start, first = group * t.sharing, start * t.mc, first * t.nc
-    end, last = minimum(start + t.mc, t.tiles), minimum(first + t.nc, t.filters)
+def _skip(marks: Span, mark: int, start: int, end: int) -> int:
+    """The first tile from `start` on that has not this mark, or else `end`."""
+    while start < end and marks[start] == mark:
+        start += 1
+    return start
+
+
+@inline
+def _convolve(
+    t: Tiling, arrays: _Arrays, start: int, end: int, group: int, first: int, workspace: Span
+) -> None:
+    """Some tiles, by the filters of a task."""
     groups, padded = minimum(t.groups - group, t.sharing), (t.filters + t.nr - 1) // t.nr * t.nr
-    each_filter = t.n * t.n * t.slides[1].taps * t.channels * t.size
+    last, each_filter = (
+        minimum(first + t.nc, t.filters),
+        t.products.elements * t.products.k * t.size,
+    )
     clear(workspace, t.zeros_bytes)
-    _transform_inputs(t, arrays.x, start, end, group * t.channels, groups * t.channels, workspace)
+    clear(workspace + t.norms, t.mc * t.size)
+    _transform_inputs(t, arrays, start, end, group * t.channels, groups * t.channels, workspace)
+    if not t.products.direct and _skip(arrays.marks, 1, start, end) == end:
+        return
     for j in range(first, last, t.block):
         filters = minimum(last - j, t.block)
         for g in range(groups):
@@ -238,19 +285,40 @@ def _task(index: int, workspace: Span, t: Tiling, arrays: _Arrays) -> None:
         )
 
 
+@traced
+def _with_marks(arrays: _Arrays, offset: int) -> _Arrays:
+    return arrays._replace(marks=arrays.marks + offset)
+
+
+@inline
+def _task(index: int, workspace: Span, t: Tiling, whole: _Arrays) -> None:
+    index, group = divmod(index, (t.groups + t.sharing - 1) // t.sharing)
+    first, start = divmod(index, (t.tiles + t.mc - 1) // t.mc)
+    arrays, start = _with_marks(whole, group * t.tiles), start * t.mc
+    last = end = minimum(start + t.mc, t.tiles)
+    while start < last:
+        if t.products.direct:
+            start = _skip(arrays.marks, 0, start, last)
+            end = _skip(arrays.marks, 1, start, last)
+        if start < end:
+            _convolve(t, arrays, start, end, group * t.sharing, first * t.nc, workspace)
+        start = end
+
+
 @kernel
 def run_tiles(
     team: Team,
     t: Tiling,
     tables: Span,
     x: Span,
+    weight: Span,
     u: Span,
     bias: Span,
     residual: Span,
     out: Span,
-    alarm: Span,
+    marks: Span,
 ) -> None:
-    """`out = activation(convolve(x, weight) + bias + residual)`, unless it sets `alarm`."""
+    """`out = activation(convolve(x, weight) + bias + residual)`, in one of the two passes."""
     tasks = ((t.filters + t.nc - 1) // t.nc) * ((t.tiles + t.mc - 1) // t.mc)
     tasks *= (t.groups + t.sharing - 1) // t.sharing
-    parallel(team, tasks, _task, (t, _Arrays(tables, x, u, bias, residual, out, alarm)))
+    parallel(team, tasks, _task, (t, _Arrays(tables, x, weight, u, bias, residual, out, marks)))

@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from cpukernels.simd import ALL, Vector, fma, native_lanes, size_of
+from cpukernels.simd import ALL, Span, Vector, fma, load, native_lanes, size_of, traced, view
 
 # Where the polynomials are evaluated, beside infinity. Floats hold these and their products
 # exactly, and their magnitudes lie near 1, which keeps the transforms' rounding errors small.
@@ -28,6 +28,10 @@ def _with_roots(roots: Sequence[float], length: int) -> list[float]:
     return terms
 
 
+def _identity(size: int) -> Rows:
+    return [[i == j for j in range(size)] for i in range(size)]
+
+
 class Scheme(NamedTuple):
     """A tile size and an element type, fixed at compile time."""
 
@@ -35,6 +39,7 @@ class Scheme(NamedTuple):
     n: int
     taps: int
     masked: bool = False  # whether the last vector of a pixel may be partial
+    direct: bool = False  # whether the transforms only copy, for a convolution by the definition
 
     @property
     def m(self) -> int:
@@ -48,12 +53,19 @@ class Scheme(NamedTuple):
     def size(self) -> int:
         return size_of(self.element)
 
+    @property
+    def precision(self) -> int:
+        """The significant bits of an element."""
+        return 24 if self.size == 4 else 53
+
     def live(self, count: Any) -> Any:
         """The lanes to touch when `count` channels are left."""
         return count if self.masked else ALL
 
     def input_matrix(self) -> Rows:
         """B'."""
+        if self.direct:
+            return _identity(self.n)
         points = _POINTS[self.n]
         return [_with_roots([b for b in points if b != a], self.n) for a in (*points, None)]
 
@@ -66,7 +78,15 @@ class Scheme(NamedTuple):
 
     def output_matrix(self) -> Rows:
         """A'."""
+        if self.direct:
+            return _identity(self.m)
         return [[*(a**i for a in _POINTS[self.n]), i == self.m - 1] for i in range(self.m)]
+
+
+@traced
+def load_channels(scheme: Scheme, pixel: Span, c: int, count: int) -> Vector:
+    """The vector from channel `c` on, where `count` channels are left."""
+    return load(view(pixel, scheme.element), c, scheme.live(count))
 
 
 def _combine(factors: Sequence[float], vectors: Sequence[Vector]) -> Vector:
@@ -79,13 +99,38 @@ def _combine(factors: Sequence[float], vectors: Sequence[Vector]) -> Vector:
     return total
 
 
+def _mirrored(a: Sequence[float], b: Sequence[float]) -> bool:
+    """Whether two rows or columns belong to the points p and -p: every other sign differs."""
+    return any(
+        all(x == y * (-1) ** (i + odd) for i, (x, y) in enumerate(zip(a, b, strict=True)))
+        for odd in (0, 1)
+    )
+
+
 def times(matrix: Rows, vectors: Sequence[Vector]) -> list[Vector]:
-    """`matrix @ vectors`, for traced functions."""
-    return [_combine(factors, vectors) for factors in matrix]
+    """`matrix @ vectors`, for traced functions. Opposite points share their even and odd parts."""
+    rows, vectors, results = [list(row) for row in matrix], list(vectors), []
+    for j in range(1, len(vectors) - 1, 2):
+        if _mirrored([row[j] for row in rows], [row[j + 1] for row in rows]):
+            vectors[j : j + 2] = vectors[j] + vectors[j + 1], vectors[j] - vectors[j + 1]
+            for row in rows:
+                row[j : j + 2] = (row[j], 0) if row[j] == row[j + 1] else (0, row[j])
+    while rows:
+        a = rows.pop(0)
+        if rows and _mirrored(a, rows[0]):
+            pairs = list(zip(a, rows.pop(0), strict=True))
+            lead = [x for x, y in pairs if x != y][-1]
+            even = _combine([x * (x == y) for x, y in pairs], vectors)
+            odd = _combine([x / lead * (x != y) for x, y in pairs], vectors)
+            results += [_combine([1, sign * lead], [even, odd]) for sign in (1, -1)]
+        else:
+            results.append(_combine(a, vectors))
+    return results
 
 
-def sandwich(matrix: Rows, size: int, read: Any, write: Any) -> None:
+def sandwich(matrix: Rows, read: Any, write: Any) -> None:
     """`write(i, j, x)` for each element of `matrix @ square @ matrix'`; `read` gives the square."""
+    size = len(matrix[0])
     half = [times(matrix, [read(i, j) for i in range(size)]) for j in range(size)]
     for i, row in enumerate(zip(*half, strict=True)):
         for j, x in enumerate(times(matrix, row)):
