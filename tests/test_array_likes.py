@@ -111,6 +111,8 @@ def test_series_beside_arrays_scalars_and_options():
     assert ck.clip(s, 2).equals(s.clip(2))
     assert ck.clip(s, max=2).equals(s.clip(None, 2))
     assert ck.take(x=s, indices=[2], axis=0).equals(s[["c"]])
+    with pytest.raises(TypeError, match="sum: out must be an ndarray or a tensor, got Series"):
+        ck.sum(x, out=s)
     with pytest.raises(TypeError, match="add: masked"):
         ck.add(s, np.ma.array(x))
 

@@ -37,16 +37,16 @@ _HOOKS: dict[str, tuple[tuple[str, ...], str]] = {
 _PLAIN = frozenset({np.ndarray, types.NoneType, bool, int, float, complex, list, tuple})
 
 
-def defers(op: str, operands: Sequence[Any], out: Any = None) -> bool:
+def defers(op: str, operands: Sequence[Any]) -> bool:
     """Whether NumPy has this operator, and would leave it to one of these arguments.
 
     A tensor and `np.matrix` have methods too, but only for the type and shape of the result.
     """
     protocols, method = _HOOKS.get(op, ((), ""))
-    for position, x in enumerate((*operands, *(out if type(out) is tuple else (out,)))):
+    for position, x in enumerate(operands):
         if type(x) in _PLAIN or issubclass(type(x), np.generic) or is_tensor(x):
             continue
-        if overrides(x, *protocols):
+        if overrides(x, *protocols) or (method and type(x) is types.GeneratorType):
             return True
         if method and not position and type(x) is not np.matrix and overrides(x, method):
             return True

@@ -132,7 +132,7 @@ class Family(Generic[P]):
         self, given: Inputs, options: tuple[Any, ...], out: Any, algo: Any, shortcut_key: Any
     ) -> Any:
         op, strides, settings = self.op, self._any_strides, current_settings()
-        if defers(op, given, out):
+        if defers(op, given):
             return call_numpy(op)
         inputs = tuple(
             x if x is None and position in self._optional else intake(x, op, any_strides=strides)

@@ -18,6 +18,7 @@ _PLAIN = re.compile(
     r"|RAISE_VARARGS|LOAD_ASSERTION_ERROR|FORMAT_.+|CONVERT_VALUE"
 )
 _LOADS_NAME = re.compile(r"LOAD_(FAST(_CHECK|_BORROW)?|DEREF|GLOBAL)")
+_LOADS_OUTSIDE = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
 _CALLS = ("PRECALL", "CALL")
 
 
@@ -29,7 +30,7 @@ class Summary(NamedTuple):
     attributes: frozenset[str]
     imports: frozenset[str]
     typed: frozenset[str]  # the variables that `type` is given, and "" for anything else
-    operands: frozenset[str]  # the variables that it only ever hands to an operator such as `*`
+    escaping: frozenset[str]  # variables and attributes that do more than meet `*` and its kin
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
@@ -62,7 +63,7 @@ def summary_of(code: types.CodeType) -> Summary:
     steps = [*_instructions(code)]
     stored = {n for x in steps if re.match("STORE_(FAST|DEREF)", x.opname) for n in _names(x)}
     plain = all(_PLAIN.fullmatch(x.opname) for x in steps) and stored.isdisjoint(code.co_freevars)
-    typed, loaded, escaping = set[str](), set[str](), set[str]()
+    typed, escaping = set[str](), set[str]()
     for i, step in enumerate(steps):
         if step.opname == "IS_OP":  # two arguments may be one array
             plain &= steps[i - 1].opname == "LOAD_CONST"
@@ -71,8 +72,8 @@ def summary_of(code: types.CodeType) -> Summary:
             if argument.opname not in _CALLS and not _only_raises(steps[i:]):  # isinstance(x, type)
                 is_variable = _LOADS_NAME.fullmatch(argument.opname) and call.opname in _CALLS
                 typed.add(argument.argval if is_variable and argument.argval not in stored else "")
-        elif step.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
-            (loaded if _is_operand(steps[i + 1 : i + 3]) else escaping).add(step.argval)
+        elif step.opname in _LOADS_OUTSIDE and not _is_operand(steps[i + 1 : i + 3]):
+            escaping.add(step.argval)
 
     def names(*opnames: str) -> frozenset[str]:
         return frozenset(x.argval for x in steps if x.opname in opnames)
@@ -83,5 +84,5 @@ def summary_of(code: types.CodeType) -> Summary:
         names("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"),
         names("IMPORT_NAME"),
         frozenset(typed),
-        frozenset(loaded - escaping),
+        frozenset(escaping),
     )

@@ -18,7 +18,7 @@ from cpukernels.ops.elementwise.engine import Elementwise, dtype_of
 from cpukernels.ops.elementwise.formula import Formula, Node, constant_kind, formula_of
 from cpukernels.ops.elementwise.problem import broadcast
 from cpukernels.ops.elementwise.program import typing_of
-from cpukernels.ops.elementwise.purity import Reach
+from cpukernels.ops.elementwise.purity import VALUES, Reach
 from cpukernels.ops.elementwise.symbols import (
     ARRAY,
     Operand,
@@ -109,13 +109,7 @@ class Fused:
             record = records[dtypes] = packer(self.__name__, formula, *dtypes)(constants)
         if out is not None and len(formula.results) > 1:
             return self._into_several(formula, record, arrays, out, algo)
-        if out is not None and type(out) is not np.ndarray:  # NumPy has no function to leave it to
-            out = out[0] if type(out) is tuple and len(out) == 1 else out
-            target = out if out is None else as_out(out, self.__name__)
-            result = self._family.run((record, *arrays), (formula,), target, algo)
-            result = result if out is None else out
-        else:
-            result = self._family.run((record, *arrays), (formula,), out, algo)
+        result = self._family.run((record, *arrays), (formula,), out, algo)
         return (result,) if returns_tuple and len(formula.results) == 1 else result
 
     def _check_keywords(self, **ours: Any) -> None:
@@ -129,15 +123,14 @@ class Fused:
     ) -> Trace:
         """Run the function on symbols, unless it is proved to do what it did the last time."""
         latest = self._latest
-        if (
-            latest
-            and keywords == latest.keywords
-            and len(arguments) == len(latest.arguments)
-            and all(map(operator.is_, arguments, latest.arguments))
-            and latest.reach.is_unchanged()
-        ):
-            return latest
-        reach = Reach(self._function, arguments, keywords)
+        if latest and latest.reach.is_unchanged():
+            alike = keywords == latest.keywords and len(arguments) == len(latest.arguments)
+            if alike and all(map(operator.is_, arguments, latest.arguments)):
+                return latest
+        else:
+            latest = None
+        is_known = latest and VALUES.issuperset(map(type, arguments))
+        reach = latest.reach if latest and is_known else Reach(self._function, arguments, keywords)
         recording = Recording(self.__name__, reach.operands if reach.pure else ())
         if reach.asks_type:
             recording.refuse("type() of what may be an array", "write isinstance(x, np.ndarray)")
@@ -147,7 +140,7 @@ class Fused:
         formula, constants = formula_of(tuple(recording.nodes), results), tuple(recording.constants)
         recorded = formula, constants, tuple(recording.captured), _is_several(returned)
         trace = Trace(arguments, keywords, reach, *recorded, {})
-        self._latest = trace if reach.pure and not reach.arrays else None
+        self._latest = trace if reach.pure and reach.repeatable else None
         return trace
 
     def _record(

@@ -26,7 +26,7 @@ from cpukernels.runtime.arrays import Array
 _BUILTINS = """abs all any bool complex divmod enumerate float int isinstance len list max min pow
     range reversed round str sum tuple zip AssertionError TypeError ValueError"""
 _NUMBERS = {kind for kind in np.sctypeDict.values() if issubclass(kind, np.number | np.bool_)}
-_VALUES = {int, float, complex, bool, str, types.NoneType, Operand, *_NUMBERS}
+VALUES = {int, float, complex, bool, str, types.NoneType, Operand, *_NUMBERS}
 _HARMLESS = {  # by address
     *(id(getattr(builtins, name)) for name in _BUILTINS.split()),
     *(id(x) for x in vars(math).values() if callable(x)),
@@ -35,6 +35,8 @@ _HARMLESS = {  # by address
 _METHODS = {"astype", "clip", "append"}  # of symbols, and of lists that the function made
 # Their code is not read: it asks for types, but hands a symbol to its own methods.
 _LIBRARIES = {"cpukernels", "numpy", "scipy", "pandas", "torch", *sys.stdlib_module_names}
+_USUAL = {"__module__", "__doc__", "__dict__", "__weakref__", "__annotations__", "__init__"}
+_USUAL |= {"__call__", "__firstlineno__", "__static_attributes__"}  # `__call__` is always read
 _LONGEST = 64  # items that are looked at in a container; more spoil the proof
 _NOTHING = object()
 
@@ -43,13 +45,28 @@ def _is_library(module: Any) -> bool:
     return str(module).partition(".")[0] in _LIBRARIES
 
 
+def _is_special(name: str) -> bool:
+    return name.startswith("__")
+
+
+def _only_holds_attributes(kind: type) -> bool:
+    """Whether using an instance runs no code but that of methods which are called by name."""
+    for owner in kind.__mro__[:-1]:
+        special = {*filter(_is_special, vars(owner))}
+        if _is_library(owner.__module__) or not special <= _USUAL:
+            return False
+    return True
+
+
 class Reach:
     """What a function can get at from its arguments, its variables and their attributes.
 
     Attributes
     ----------
     pure : bool
-        Whether it changes nothing, and depends only on its arguments and on what `probes` give.
+        Whether it changes nothing outside itself.
+    repeatable : bool
+        Whether, if pure, it depends only on its arguments and on what `probes` give.
     probes, values : list
         Each reads one variable or attribute outside, and gave that value.
     operands : set
@@ -61,7 +78,7 @@ class Reach:
     """
 
     def __init__(self, function: Any, arguments: list[Any], keywords: tuple[str, ...]) -> None:
-        self.pure, self.asks_type = True, False
+        self.pure, self.repeatable, self.asks_type = True, True, False
         self.probes: list[Callable[[], Any]] = []
         self.values: list[Any] = []
         self.operands: set[int] = set()
@@ -70,12 +87,15 @@ class Reach:
         self._holders: list[Any] = []  # of attributes
         self._names: set[str] = set()  # of attributes, of whichever object
         self._found = set(_METHODS)
+        self._escaping: set[str] = set()
+        self._operand_names: set[str] = set()
         self._typed: list[tuple[Any, str]] = []
         try:
             self._visit_all([function, *arguments])
         except RecursionError:  # a long chain of objects
             self.pure = False
-        self.pure &= self._names <= self._found and not any(x[0] == "_" for x in self._names)
+        self.pure &= self._names <= self._found and not any(map(_is_special, self._names))
+        self.pure &= self._operand_names.isdisjoint(self._escaping)
         for asker, name in self._typed:
             given = _bound(function, arguments, keywords) if asker is function else {}
             self.asks_type |= name != "self" and type(given.get(name, Operand())) is Operand
@@ -86,7 +106,7 @@ class Reach:
 
     def _visit(self, x: Any) -> None:
         kind = type(x)
-        if kind in _VALUES or id(x) in _HARMLESS or id(x) in self._seen:
+        if kind in VALUES or id(x) in _HARMLESS or id(x) in self._seen:
             return
         self._seen.add(id(x))
         if kind is types.FunctionType:
@@ -99,11 +119,21 @@ class Reach:
         elif kind.__name__ == "Fused" and kind.__module__.startswith("cpukernels."):
             self._visit(x._function)
         elif not (is_numpys_or_scipys(x) or (issubclass(kind, np.dtype) and x.isbuiltin)):
-            self.pure = False
-            self._visit_unknown(x)
+            self.pure &= _only_holds_attributes(kind)
+            self.repeatable = False
+            self._visit_object(x)
 
-    def _visit_unknown(self, x: Any) -> None:
-        """Only to find its arrays and helpers."""
+    def _visit_named(self, name: str, x: Any) -> None:
+        """The value of a variable or attribute."""
+        if type(x) is not np.ndarray:
+            return self._visit(x)
+        self.repeatable = False
+        self._operand_names.add(name)
+        self.operands.add(id(x))
+        self.arrays.append(x)
+
+    def _visit_object(self, x: Any) -> None:
+        """Find its arrays and helpers."""
         kind = type(x)
         if x is type:
             self.asks_type = True
@@ -133,6 +163,7 @@ class Reach:
         code = self._read(getattr, f, "__code__")
         summary = summary_of(code)
         self.pure &= summary.plain
+        self._escaping |= summary.escaping
         self._typed += [(f, name) for name in summary.typed]
         variables = {
             name: self._read(f.__globals__.get, name, _NOTHING) for name in summary.globals
@@ -145,11 +176,7 @@ class Reach:
             except ValueError:  # it has no value yet
                 self.pure = False
         for name, x in variables.items():
-            if type(x) is np.ndarray and name in summary.operands:
-                self.operands.add(id(x))
-                self.arrays.append(x)
-            else:
-                self._visit(x)
+            self._visit_named(name, x)
         self._visit(self._read(getattr, f, "__defaults__"))
         if code.co_kwonlyargcount and (named := self._read(getattr, f, "__kwdefaults__")):
             self._visit_all([self._read(named.get, name, _NOTHING) for name in named])
@@ -172,7 +199,7 @@ class Reach:
         for name in names:
             if name in attributes:
                 self._found.add(name)
-                self._visit(self._read(attributes.get, name, _NOTHING))
+                self._visit_named(name, self._read(attributes.get, name, _NOTHING))
 
     def _read(self, reader: Callable[..., Any], *arguments: Any) -> Any:
         probe = functools.partial(reader, *arguments)

@@ -101,6 +101,31 @@ def test_an_array_that_is_only_an_operand_is_not_copied():
     trace = ck.fuse(lambda x: np.tanh(x * Y)).trace([ARRAY])
     assert trace.captured[0] is Y
 
+    class Scale:
+        def __init__(self):
+            self.weight = Y.copy()
+
+        def reads(self, x):
+            return self.weight * x
+
+        def decay(self):
+            np.multiply(self.weight, 0.5, self.weight)
+            return 0
+
+        def changes(self, x):
+            return self.weight * x + self.decay()
+
+    class Hidden(Scale):
+        __neg__ = Scale.decay
+
+        def changes(self, x):
+            return self.weight * x + -self
+
+    layer = Scale()
+    assert ck.fuse(Scale.reads).trace([layer, ARRAY]).captured[0] is layer.weight
+    for kind in (Scale, Hidden):
+        assert_within(ck.fuse(kind.changes)(kind(), X), X * Y)
+
 
 def test_the_class_and_identity_of_arguments():
     def function(x, y):
