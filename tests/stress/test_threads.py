@@ -6,6 +6,7 @@ import pytest
 
 import cpukernels as ck
 from cpukernels.dispatch.family import forget_plans
+from cpukernels.dispatch.shortcuts import Shortcut, Shortcuts
 from tests.support.calls import OPERATORS, arguments, bits
 
 
@@ -53,3 +54,27 @@ def test_eight_threads_share_a_packed_weight_from_its_first_use():
             weight = ck.pack_conv(given["weight"])
             for result in callers.map(ck.conv2d, [given["x"]] * 8, [weight] * 8):
                 np.testing.assert_array_equal(result, expected)
+
+
+@pytest.mark.thorough
+@pytest.mark.usefixtures("_frequent_switches")
+def test_no_call_runs_the_shortcut_that_another_thread_puts_in_its_place():
+    """More calls than slots, and a table that is emptied. It tells most without a GIL."""
+    known = Shortcuts()
+    run = known.runner(lambda inputs, options, out, algo, key: learn(key, len(inputs[0])))
+
+    def learn(key, size):
+        known.table[key] = Shortcut(lambda *_: size, None, (), None, None)
+        return size
+
+    def wrong_answers(seed):
+        calls = [(np.empty(n),) for n in np.random.default_rng(seed).permutation(600)]
+        wrong = 0
+        for turn in range(300):
+            wrong += sum(run(inputs, (), None, None) != len(inputs[0]) for inputs in calls)
+            if turn % 20 == seed:
+                known.clear()
+        return wrong
+
+    with ThreadPoolExecutor(8) as callers:
+        assert list(callers.map(wrong_answers, range(8))) == [0] * 8
