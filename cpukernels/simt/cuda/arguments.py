@@ -14,7 +14,7 @@ from cpukernels.simt.intrinsics.arithmetic import dtype_argument
 from cpukernels.simt.intrinsics.arrays import Array
 from cpukernels.simt.ir.builder import Builder, constant, convert
 from cpukernels.simt.ir.program import Allocation, DType, Var
-from cpukernels.simt.ir.promotion import as_dtype
+from cpukernels.simt.ir.promotion import as_dtype, may_be_jitted
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Arguments:
             with np.errstate(all="ignore"):
                 self.values.append(value if dtype is None else convert(value, dtype))
             return self.values[-1].dtype
-        if arg is None or as_dtype(arg) is not None or hasattr(arg, "py_func"):
+        if arg is None or as_dtype(arg) is not None or hasattr(arg, "py_func") or may_be_jitted(arg):
             return Static(arg)
         return self._take_array(arg, declared)
 

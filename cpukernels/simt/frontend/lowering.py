@@ -19,7 +19,7 @@ from cpukernels.simt.frontend.flow import Flow, Loop, Names, Path
 from cpukernels.simt.frontend.source import defines, definition
 from cpukernels.simt.ir.builder import Builder, Compound, Conflict, Rule, constant, describe, known
 from cpukernels.simt.ir.program import Block, Number, Program, Site
-from cpukernels.simt.ir.promotion import as_dtype, best_signature, is_jitable
+from cpukernels.simt.ir.promotion import as_dtype, best_signature, is_jitable, may_be_jitted
 from cpukernels.simt.ir.registry import RULES, Intrinsic, Register, invoke
 
 _NAMES = {
@@ -46,6 +46,12 @@ class Frame:
     lines: list[str]
     returns: list[Path] = field(default_factory=list)
     names: Names = field(default_factory=dict)  # as they were at its latest call of another
+
+
+def _is_from_a_library(function: FunctionType) -> bool:
+    """Whether its body is not meant for kernels. Those of `numba.cuda.random` are."""
+    module = str(function.__module__)
+    return module.startswith(_LIBRARIES) and not module.endswith(".cuda.random")
 
 
 def _literal(node: ast.expr) -> Any:
@@ -513,8 +519,8 @@ class Lowering(Flow):
             return callee(*args, **kwargs)
         if hasattr(callee, "py_func"):
             return self.inline(callee, args, kwargs)
-        if isinstance(callee, FunctionType) and not str(callee.__module__).startswith(_LIBRARIES):
-            if is_jitable(callee):
+        if isinstance(callee, FunctionType) and not _is_from_a_library(callee):
+            if may_be_jitted(callee) or is_jitable(callee):
                 return self.inline(SimpleNamespace(py_func=callee), args, kwargs)
             raise TypeError(f"{callee.__name__} needs @cuda.jit or @njit to be called in a kernel")
         raise TypeError(f"{describe(callee)} is not supported in a kernel")

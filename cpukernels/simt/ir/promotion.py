@@ -3,10 +3,11 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 import numpy as np
-from numba.core import sigutils, types, typing
+from numba.core import config, sigutils, types, typing
 from numba.np import numpy_support
 
 from cpukernels.simt.ir.program import DType
@@ -81,6 +82,11 @@ def unify(*dtypes: DType) -> DType:
 def parse_signature(signature: Any) -> tuple[Sequence[Any], Any]:
     """The types of the arguments, and of the result (None if it is not given)."""
     return sigutils.normalize_signature(signature)
+
+
+def may_be_jitted(function: Any) -> bool:
+    """Whether `@njit` may have marked a function: with `NUMBA_DISABLE_JIT` it stays plain."""
+    return bool(vars(config)["DISABLE_JIT"]) and isinstance(function, FunctionType)
 
 
 def is_jitable(function: Any) -> bool:
