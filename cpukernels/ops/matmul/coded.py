@@ -10,7 +10,7 @@ from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.formats.block import Format
 from cpukernels.formats.table import FORMATS
-from cpukernels.ops.blocks.copy import Conversion, copy_block
+from cpukernels.ops.blocks.copy import Conversion
 from cpukernels.ops.blocks.matrix import Matrix, at
 from cpukernels.ops.matmul.coded_tile import MOST_ROWS, CodedTile, multiply_coded
 from cpukernels.ops.matmul.coded_weights import LANES, Coding
@@ -18,9 +18,10 @@ from cpukernels.ops.matmul.cost import MEMORY_BYTES
 from cpukernels.ops.matmul.product import Product
 from cpukernels.ops.matmul.strategy import Strategy, fitted, schedule
 from cpukernels.runtime.arrays import Result
+from cpukernels.runtime.compiled import Routine
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.workspace import ceil_div, round_up
-from cpukernels.simd import Span, Vector, cast, load, size_of, stack, traced
+from cpukernels.simd import Span, Vector, cast, inline, load, size_of, stack, traced
 
 
 class CodedProduct(NamedTuple):
@@ -46,19 +47,24 @@ class CodedProduct(NamedTuple):
 class Method(NamedTuple):
     """A way to multiply x by a group of codes."""
 
-    write_record: Any  # traced: (format, a group of x, where to)
-    record_bytes: Callable[[Format], int]  # at most those of the group as float32
+    write_records: Routine  # a `copy_block` for a `Recording`; only its target's address counts
+    record_bytes: Callable[[Format], int]
     add_group: Any  # see `CodedTile`
     cycles: float  # for each row of x, value of k and vector of the result
     unrolls: bool  # whether a group's code is short enough to repeat for each group of a block
+    outlier_bytes: int = 0  # room after the records, for each value of x
+    rounds: bool = False  # whether x is rounded to 8 bits, outliers aside
 
 
 class Recording(NamedTuple):
     """What `write_records` is compiled for. It stands in a strategy's `packers`."""
 
+    routine: Routine
     format: Format
-    write_record: Any
+    fine: bool
     record: int
+    height: int
+    rounds: bool
     source: str = "float32"
 
     @property
@@ -66,34 +72,26 @@ class Recording(NamedTuple):
         return size_of(self.source)
 
     def address(self, kinds: Conversion) -> int:
-        return write_records.address(self._replace(source=kinds.source))
+        return self.routine.address(self._replace(source=kinds.source))
 
 
 @traced
-def _write(recording: Recording, x: Span, record: Span) -> None:
-    group: Vector = cast(load(x, lanes=recording.format.group), "float32")
-    recording.write_record(recording.format, group, record)
+def _load_group(recording: Recording, x: Span) -> Vector:
+    return cast(load(x, lanes=recording.format.group), "float32")
 
 
-@copy_block.routine()
-def write_records(
-    recording: Recording, rows: int, columns: int, source: Matrix, target: Matrix, _: int
-) -> None:
-    """Only `target`'s address counts. A last, short group is filled with zeros."""
-    size, spare = recording.format.group, stack("float32", recording.format.group)
-    whole = columns & -size if source.column_stride == recording.source_size else 0
-    for i in range(rows):
-        record = target.data + i * recording.record
-        for p in range(0, whole, size):
-            _write(recording, at(source, i, p, recording.source), record)
-            record += rows * recording.record
-        for p in range(whole, columns, size):
-            for j in range(size):
-                spare[j] = 0
-                if p + j < columns:
-                    spare[j] = at(source, i, p + j, recording.source)[0]
-            _write(recording, spare, record)
-            record += rows * recording.record
+@inline
+def group_of(recording: Recording, x: Matrix, i: int, p: int, columns: int) -> Vector:
+    """The group of row i that starts at column p. A last, short one is filled with zeros."""
+    size = recording.format.group
+    if p + size <= columns and x.column_stride == recording.source_size:
+        return _load_group(recording, at(x, i, p, recording.source))
+    spare = stack("float32", recording.format.group)
+    for j in range(size):
+        spare[j] = 0
+        if p + j < columns:
+            spare[j] = at(x, i, p + j, recording.source)[0]
+    return _load_group(recording, spare)
 
 
 def coded_strategy(method: Method, p: Product, coding: Coding, settings: Settings) -> Strategy:
@@ -104,8 +102,10 @@ def coded_strategy(method: Method, p: Product, coding: Coding, settings: Setting
     tile = CodedTile(format, method.add_group, record, *coding[2:], height)
     kc = round_up(max(p.k, 1), format.group)
     mc = min(max(machine().l2 // 2 // (kc // format.group * record), 16), MOST_ROWS)
-    packers: Any = {"a": Recording(format, method.write_record, record)}
+    recording = Recording(method.write_records, format, coding.fine, record, height, method.rounds)
+    packers: Any = {"a": recording}
     s = Strategy(p._replace(k=kc), multiply_coded, tile, mc, kc, p.n, pack_a=True, packers=packers)
+    s = s._replace(a_row_bytes=(kc // format.group + 1) * record + kc * method.outlier_bytes)
     if s.staged:
         s = s._replace(nc=1024)
     return fitted(s, settings)._replace(product=p)

@@ -17,11 +17,12 @@ from typing import Any, NamedTuple
 
 from cpukernels.formats.block import Blocks, Format, Group
 from cpukernels.formats.interleave import interleave
-from cpukernels.ops.blocks.matrix import Matrix, corner
+from cpukernels.ops.blocks.matrix import Matrix, at, corner
 from cpukernels.ops.matmul.block import Block, Lookahead, block_at, multiply_block
 from cpukernels.ops.matmul.coded_weights import LANES, WIDTH, Entry
 from cpukernels.ops.matmul.tile import Sums, Tile, finish_tile, load_row, row_starts
 from cpukernels.simd import (
+    CACHE_LINE,
     Span,
     inline,
     load,
@@ -193,6 +194,12 @@ def _add_block(tile: CodedTile, step: _Step) -> None:
 
 
 @traced
+def _prefetch_row(start: Span) -> None:
+    for offset in range(0, 4 * WIDTH, CACHE_LINE):
+        prefetch(start + offset, 2)
+
+
+@traced
 def _load_sums(tile: Tile, sums: Matrix, rows: int, columns: int) -> Sums:
     return tuple(load_row(tile, start, columns) for start in row_starts(tile, sums, rows))
 
@@ -219,7 +226,7 @@ def multiply_coded(tile: CodedTile, m: int, n: int, k: int, block: Block, _: Loo
         blocks * format.nbytes if tile.packed else (k * format.nbytes - 1) // format.size + 1
     )
     ahead = 0 if tile.packed else WIDTH * row_bytes  # all of its rows are read at once
-    stride = m * tile.record
+    stride, pace = m * tile.record, tile.height // max(blocks, 1) + 1
     for j in range(0, n, WIDTH):
         codes, columns = entry.codes + j * row_bytes, minimum(n - j, WIDTH)
         if format.affine:
@@ -235,6 +242,9 @@ def multiply_coded(tile: CodedTile, m: int, n: int, k: int, block: Block, _: Loo
                 fetched = codes + ahead + b * WIDTH * format.nbytes
                 _add_block(tile, _Step(interleaved, fetched, scales, rows, records, stride, sums))
                 records += format.groups * stride
+                if tile.height > 1:  # or else finishing waits for memory, row after row
+                    for row in range(i + b * pace, i + minimum((b + 1) * pace, rows)):
+                        _prefetch_row(at(block.c, row, j))
             totals, part = Matrix(view(sums, "uint8"), 4 * WIDTH, 4), block_at(block, i, j)
             if columns == WIDTH:
                 finish_sums(tile.of_c, rows, columns, totals, part)

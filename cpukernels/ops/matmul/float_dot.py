@@ -3,23 +3,59 @@
 The result is that of a float32 product with `dequantize(weight)`. A record is a group of x.
 
 E4M3 is so dear to widen that it is scaled late: a group's products make a chain of their own, and
-only its end meets the scale. Its unscaled values are below 2, so they overflow hardly before x.
+only its end meets the scale. Lest that chain overflow, a group of huge x is divided by a power of
+two, which follows it in the record.
 """
 
 from typing import Any, NamedTuple
 
 from cpukernels.formats.block import Format, Group, levels, value
-from cpukernels.ops.matmul.coded import Method
+from cpukernels.formats.nibbles import largest_size
+from cpukernels.ops.blocks.copy import copy_block
+from cpukernels.ops.blocks.matrix import Matrix
+from cpukernels.ops.matmul.coded import Method, Recording, group_of
 from cpukernels.ops.matmul.coded_tile import CodedTile, sweep, with_scales
 from cpukernels.ops.matmul.coded_weights import LANES, WIDTH
-from cpukernels.simd import TARGET, Span, Vector, fma, load, shuffle, splat, store, traced, view
+from cpukernels.simd import (
+    TARGET,
+    Span,
+    Vector,
+    cast,
+    fma,
+    load,
+    select,
+    shuffle,
+    splat,
+    store,
+    traced,
+    view,
+)
 from cpukernels.simd.minifloat import E4M3, widen_float8_words, word_unit
+
+_HUGE = 2.0**100  # up to here, a chain is far from overflowing
+_HEADROOM = 2.0**14  # exceeds the sum of a group of E4M3 values, 32 * 448
 
 
 @traced
-def write_record(format: Format, x: Vector, record: Span) -> None:
+def _write_record(recording: Recording, x: Vector, record: Span) -> None:
     """In the order of the codes."""
-    store(view(record, "float32"), 0, shuffle(x, x, format.order))
+    floats = view(record, "float32")
+    if _scales_late(recording):
+        divisor = select(largest_size(x) > _HUGE, cast(_HEADROOM, "float32"), 1)
+        x, floats[x.lanes] = x * (word_unit(E4M3) / divisor), divisor
+    store(floats, 0, shuffle(x, x, recording.format.order))
+
+
+@copy_block.routine()
+def write_records(
+    recording: Recording, rows: int, columns: int, source: Matrix, target: Matrix, _: int
+) -> None:
+    """Copy each group of x."""
+    for i in range(rows):
+        record = target.data + i * recording.record
+        for p in range(0, columns, recording.format.group):
+            _write_record(recording, group_of(recording, source, i, p, columns), record)
+            record += rows * recording.record
 
 
 class _Steps(NamedTuple):
@@ -39,15 +75,16 @@ def _add_rows(tile: CodedTile, steps: _Steps, count: int, records: Span, sums: S
         for i, line in enumerate(totals):
             x = splat(view(records + i * tile.record, "float32")[p], "float32")
             line[:] = [fma(x, w, total) for w, total in zip(weights, line, strict=True)]
-    for row, line in zip(cells, totals, strict=True):
+    for i, (row, line) in enumerate(zip(cells, totals, strict=True)):
         for v, (cell, total) in enumerate(zip(row, line, strict=True)):
             if steps.scales:
-                store(sums, cell, fma(total * steps.scales[v], word_unit(E4M3), load(sums, cell)))
+                divisor = view(records + i * tile.record, "float32")[len(steps.weights)]
+                store(sums, cell, fma(total * steps.scales[v], divisor, load(sums, cell)))
             else:
                 store(chains, cell, total)
 
 
-def _scales_late(tile: CodedTile) -> bool:
+def _scales_late(tile: CodedTile | Recording) -> bool:
     return tile.format.minifloat == E4M3 and not tile.fine
 
 
@@ -75,4 +112,8 @@ def add_group(tile: CodedTile, unpacked: Any, m: int, records: Span, sums: Span)
         sweep(_add_rows, tile, steps, m, records + 16 * first, sums)
 
 
-FLOAT_DOT = Method(write_record, lambda format: 4 * format.group, add_group, 0.55, unrolls=False)
+def _record_bytes(format: Format) -> int:
+    return 4 * (format.group + (format.minifloat == E4M3))
+
+
+FLOAT_DOT = Method(write_records, _record_bytes, add_group, 0.55, unrolls=False)

@@ -7,7 +7,12 @@ One instruction then does four multiplications in each lane. A group's dot produ
 The second term is the same for every row of the weight, so it is where the integer sum starts.
 Only the result is converted to float32 and scaled. A record is
 
-    | q: a group of int8 | start: int32 | scale: float32 | sum(q): float32 | padding |
+    | q: a group of int8 | start: int32 | scale: float32 | sum(q): float32 | outliers: uint32 |
+
+A value that is large for its row would make that scale too coarse for its neighbours. It is 0 in
+the record, and goes to a list after the records (see `outliers.py`). In the first record of a
+tile's rows, the last word says how many words further on their outliers start. Those of the
+records before end there.
 """
 
 from typing import Any
@@ -15,30 +20,42 @@ from typing import Any
 from cpukernels.formats.block import Format, Group
 from cpukernels.formats.nibbles import largest_size
 from cpukernels.formats.table import FORMATS
-from cpukernels.ops.matmul.coded import Method
-from cpukernels.ops.matmul.coded_tile import CodedTile, sweep, with_scales
+from cpukernels.ops.blocks.copy import copy_block
+from cpukernels.ops.blocks.matrix import Matrix, corner
+from cpukernels.ops.matmul.coded import Method, Recording
+from cpukernels.ops.matmul.coded_tile import MOST_ROWS, CodedTile, sweep, with_scales
 from cpukernels.ops.matmul.coded_weights import LANES, WIDTH, Coding
+from cpukernels.ops.matmul.outliers import (
+    OUTLIER_BYTES,
+    SMALLEST,
+    add_outliers,
+    list_outliers,
+    outlier_limit,
+)
 from cpukernels.simd import (
     TARGET,
     Span,
-    Vector,
+    address_of,
     bitcast,
     cast,
     fma,
     load,
+    minimum,
     reduce_sum,
+    select,
     shuffle,
     splat,
+    stack,
     store,
     traced,
     view,
 )
 from cpukernels.simd.bytes import HAS_BYTE_DOT, byte_bias, dot_bytes
+from cpukernels.simd.compress import mask_bits
 from cpukernels.simd.maths.floats import at_least
 
-_START, _SCALE, _SUM = range(3)  # the words after the codes
+_START, _SCALE, _SUM, _OUTLIERS = range(4)  # the words after the codes
 _ROUNDER, _ROUNDER_BITS = 1.5 * 2.0**23, 0x4B400000  # adding it leaves an integer in the low bits
-_SMALLEST = 2.0**-119  # of a group's range, so that neither its scale nor the inverse overflows
 
 
 def codes_are_integers(coding: Coding) -> str | None:
@@ -49,16 +66,61 @@ def codes_are_integers(coding: Coding) -> str | None:
 
 
 @traced
-def write_record(format: Format, x: Vector, record: Span) -> None:
-    """NaN or infinity in x gets into the scale, and so into every result of that row."""
-    size = at_least(largest_size(x), _SMALLEST)
-    q = bitcast(fma(x, 127 / size, _ROUNDER), "int32") - _ROUNDER_BITS
-    codes, total = cast(q, "int8"), reduce_sum(q)
+def _tail(format: Format, record: Span) -> Span:
+    return view(record + format.group, "float32")
+
+
+@traced
+def _link(format: Format, record: Span, outliers: Span) -> None:
+    view(_tail(format, record), "uint32")[_OUTLIERS] = (
+        address_of(outliers) - address_of(record)
+    ) >> 2
+
+
+def _outliers_of(format: Format, record: Span) -> Span:
+    return view(record, "float32") + view(_tail(format, record), "uint32")[_OUTLIERS]
+
+
+@traced
+def _write_record(format: Format, group: Span, limit: float, record: Span) -> None:
+    """Round the values up to `limit`. For now, the last word has a bit for each of the others."""
+    x = load(group, lanes=format.group)
+    beyond = ~(abs(x) <= limit)  # NaN too
+    kept = select(beyond, 0, x)
+    size = at_least(largest_size(kept), SMALLEST)
+    q = bitcast(fma(kept, 127 / size, _ROUNDER), "int32") - _ROUNDER_BITS
+    codes, total, tail = cast(q, "int8"), reduce_sum(q), _tail(format, record)
     store(view(record, "int8"), 0, shuffle(codes, codes, format.order))
-    tail = record + format.group
     view(tail, "int32")[_START] = total * (byte_bias(format.largest) - format.zero)
-    view(tail, "float32")[_SCALE] = size * (1 / 127) + size * 0  # infinity becomes NaN
-    view(tail, "float32")[_SUM] = total
+    tail[_SCALE], tail[_SUM] = size * (1 / 127), total
+    view(tail, "uint32")[_OUTLIERS] = mask_bits(beyond)
+
+
+@copy_block.routine()
+def write_records(
+    recording: Recording, rows: int, columns: int, x: Matrix, target: Matrix, _: int
+) -> None:
+    """Write the records row by row, and then list the outliers in the order of the records."""
+    format, stride = recording.format, rows * recording.record
+    end = target.data + (columns + format.group - 1) // format.group * stride
+    outliers = view(end + recording.record, "float32")  # one more record only ends the list
+    for i in range(rows):
+        record = target.data + i * recording.record
+        limit = outlier_limit(recording, x, i, columns, outliers)  # the list's room takes the copy
+        for p in range(0, columns, format.group):
+            _write_record(format, outliers + p, limit, record)
+            record += stride
+    record, marks = target.data, stack("int64", MOST_ROWS)
+    for p in range(0, columns, format.group):
+        for first in range(0, rows, recording.height):
+            count = minimum(rows - first, recording.height)
+            for i in range(count):
+                tail = _tail(format, record + i * recording.record)
+                marks[i] = i << 32 | view(tail, "uint32")[_OUTLIERS]
+            _link(format, record, outliers)
+            outliers = list_outliers(recording, corner(x, first, p), marks, count, outliers)
+            record += count * recording.record
+    _link(format, end, outliers)
 
 
 @traced
@@ -90,8 +152,19 @@ def add_group(tile: CodedTile, unpacked: Any, m: int, records: Span, sums: Span)
     groups: list[Group] = [with_scales(tile, *each) for each in unpacked]
     groups = [each._replace(words=tuple(each.words)) for each in groups]
     together = min(TARGET.registers // 2 // len(groups[0].words), len(groups))
+    first, end = (_outliers_of(tile.format, x) for x in (records, records + m * tile.record))
     for v in range(0, len(groups), together):
-        sweep(_add_rows, tile, tuple(groups[v : v + together]), m, records, sums + v * LANES)
+        some = tuple(groups[v : v + together])
+        sweep(_add_rows, tile, some, m, records, sums + v * LANES)
+        add_outliers(tile, some, first, end, sums + v * LANES)
 
 
-INTEGER_DOT = Method(write_record, lambda format: format.group + 16, add_group, 0.2, unrolls=True)
+def _record_bytes(format: Format) -> int:
+    return format.group + 16
+
+
+def integer_dot(x_element: str) -> Method:
+    """float64 is never rounded to 8 bits: all of it is carried apart, so `float_dot` is cheaper."""
+    rounds = x_element != "float64"
+    cycles = 0.2 if rounds else 2
+    return Method(write_records, _record_bytes, add_group, cycles, True, OUTLIER_BYTES, rounds)

@@ -124,7 +124,7 @@ def linear(
     The numerics are those of `matmul`. 16-bit weights beside float32 input are converted in
     registers or while packing, never as a whole. So are quantised ones, whose sums are float32.
     With an integer format, x is rounded to 8 bits under one scale for each 32 values, which costs
-    each value at most 1/254 of the largest among them; `algo="float_dot"` does not round it.
+    under 1% of a typical result. Outliers and float64 are not, nor is any x by `algo="float_dot"`.
 
     Examples
     --------

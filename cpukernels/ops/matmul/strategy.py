@@ -37,6 +37,7 @@ class Strategy(NamedTuple):
     reads_ahead: bool = False  # whether to prefetch B's next block
     aligns_b: bool = False  # whether to take the columns before B's first whole vector apart
     packers: Mapping[str, Routine] | None = None  # by operand, in place of `convert_block`
+    a_row_bytes: int = 0  # what a packer needs for each row of A, if not that of kc elements
 
     @property
     def staged(self) -> bool:
@@ -78,7 +79,8 @@ def _copies(s: Strategy) -> dict[str, tuple[int, int, int]]:
     p, size, copies = s.product, size_of(s.product.element), {}
     rows, columns = min(s.mc, p.m), s.task_columns
     if s.pack_a:
-        copies["a"] = rows * odd_lines(s.kc * size), odd_lines(s.kc * size), size
+        stride = odd_lines(s.a_row_bytes or s.kc * size)
+        copies["a"] = rows * stride, stride, size
     if s.pack_b:
         copies["b"] = s.kc * s.nc * size, s.tile.nr * size, s.kc * size
     if s.staged:

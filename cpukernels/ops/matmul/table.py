@@ -11,7 +11,7 @@ from cpukernels.ops.matmul.byte_dot import byte_dot, bytes_into_int32
 from cpukernels.ops.matmul.coded import schedule_coded
 from cpukernels.ops.matmul.direct import direct, rows_of_b_are_contiguous
 from cpukernels.ops.matmul.float_dot import FLOAT_DOT
-from cpukernels.ops.matmul.integer_dot import INTEGER_DOT, codes_are_integers
+from cpukernels.ops.matmul.integer_dot import codes_are_integers, integer_dot
 from cpukernels.ops.matmul.packed import packed
 from cpukernels.ops.matmul.plain import blocked, naive, weight_is_not_packed
 from cpukernels.ops.matmul.split_k import small_result, split_k
@@ -40,7 +40,9 @@ PRODUCTS = (
 # Those of `linear` for a quantised weight.
 CODED_PRODUCTS = (
     Algorithm(
-        "integer_dot", partial(schedule_coded, INTEGER_DOT), lambda p: codes_are_integers(p.coding)
+        "integer_dot",
+        lambda p, settings: schedule_coded(integer_dot(p.product.a.element), p, settings),
+        lambda p: codes_are_integers(p.coding),
     ),
     Algorithm("float_dot", partial(schedule_coded, FLOAT_DOT)),
 )

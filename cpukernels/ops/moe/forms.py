@@ -11,7 +11,7 @@ from cpukernels.ops.matmul.blocking import depth
 from cpukernels.ops.matmul.coded import Method, coded_cycles, coded_strategy
 from cpukernels.ops.matmul.cost import best, cycles
 from cpukernels.ops.matmul.float_dot import FLOAT_DOT
-from cpukernels.ops.matmul.integer_dot import INTEGER_DOT, codes_are_integers
+from cpukernels.ops.matmul.integer_dot import codes_are_integers, integer_dot
 from cpukernels.ops.matmul.packed import pack_blocks, prepacked
 from cpukernels.ops.matmul.plain import Loops, multiply_naive
 from cpukernels.ops.matmul.product import Product, operand
@@ -37,6 +37,7 @@ class Load(NamedTuple):
     tallest: int  # what one group can be expected not to exceed
     stack: Stack
     element: str  # of the arithmetic
+    x_element: str  # as the caller gave it
 
     @property
     def active(self) -> int:
@@ -79,8 +80,7 @@ class Choice(NamedTuple):
     def workspace(self) -> int:
         """For a thread's copy of a block of the weight or, if that is quantised, of a batch."""
         if self.method:
-            tile = self.many.tile
-            return min(self.load.rows, MOST_ROWS) * self.many.kc // tile.format.group * tile.record
+            return min(self.load.rows, MOST_ROWS) * self.many.a_row_bytes
         cells = max(s.pack_b * s.kc * s.nc for s in (self.few, self.many))
         return cells * size_of(self.load.element)
 
@@ -176,6 +176,11 @@ def coded(method: Method, load: Load, settings: Settings) -> Choice:
     return Choice(load, s._replace(nc=1024), s._replace(nc=128), _FEW_ROWS, method)
 
 
+def coded_as_integers(load: Load, settings: Settings) -> Choice:
+    """`coded`, by the `integer_dot` that suits x."""
+    return coded(integer_dot(load.x_element), load, settings)
+
+
 Chooser = Callable[[Load, Settings], Choice]
 
 
@@ -199,9 +204,7 @@ def grouped_algorithms(schedule: Callable[..., Schedule]) -> tuple[Algorithm[Any
     return (
         Algorithm("adaptive", partial(schedule, adaptive), weights_are_floats),
         Algorithm("packed", partial(schedule, packed), weights_are_floats),
-        Algorithm(
-            "integer_dot", partial(schedule, partial(coded, INTEGER_DOT)), all_codes_are_integers
-        ),
+        Algorithm("integer_dot", partial(schedule, coded_as_integers), all_codes_are_integers),
         Algorithm("float_dot", partial(schedule, partial(coded, FLOAT_DOT)), weights_are_quantised),
         Algorithm("naive", partial(schedule, naive), weights_are_not_packed, reproducible=False),
     )

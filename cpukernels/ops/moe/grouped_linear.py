@@ -113,7 +113,7 @@ def _starts(group_sizes: Array, rows: int) -> Array:
 
 
 def _schedule(choose: Chooser, p: Grouped, settings: Settings) -> Schedule:
-    choice, (rows, _, stack, element) = choose(p.load, settings), p.load
+    choice, (rows, _, stack, element, _) = choose(p.load, settings), p.load
     size, staged = size_of(element), p.results[0].dtype.name != element
     workspace = Workspace(choice.workspace, batches_bytes(rows, stack.groups))
 
@@ -163,9 +163,8 @@ def _analyse(
     is_ready = x.flags.c_contiguous and x.dtype.name == element
     converted = len(x) * (k * (not is_ready) + n * (dtype.name != element))
     bias_rows = 0 if bias is None else len(np.atleast_2d(bias))
-    return Grouped(
-        (result,), Load(len(x), len(x), stack, element), bias_rows, activation, converted
-    )
+    load = Load(len(x), len(x), stack, element, x.dtype.name)
+    return Grouped((result,), load, bias_rows, activation, converted)
 
 
 GROUPED_LINEAR = Family(

@@ -73,7 +73,7 @@ def analyse_moe(x: Array, gates: Array, experts: Array, *rest: Any) -> Mixture:
     dtype, element = result_type("moe", stacks, x)
     result = result_for("moe", (*x.shape[:-1], down.n), dtype, out, contiguous=True)
     tokens, top = math.prod(x.shape[:-1]), experts.shape[-1]
-    loads = (Load(tokens * top, tokens, each, element) for each in (gate, up, down))
+    loads = (Load(tokens * top, tokens, each, element, x.dtype.name) for each in (gate, up, down))
     return Mixture((result,), (*loads,), tokens, top, bounds_of("moe", experts, 0, up.groups))
 
 

@@ -91,7 +91,7 @@ def coded_product(x, q, algo, dtype, *addends):
     """`x @ q.T` and the documented bound. Sums are float32 even for a float64 result."""
     weight, dtype = values_of(q).T, np.float32 if dtype == np.float64 else dtype
     expected, bound = product_and_bound(x, weight, np.dtype(dtype), *addends)
-    if algo == "integer_dot":
+    if algo == "integer_dot" and x.dtype != np.float64:
         groups = np.arange(x.shape[-1]) // 32
         sizes = np.abs(x.astype(np.float64))
         for group in set(groups):

@@ -101,9 +101,8 @@ def test_nan_and_infinity_stay_in_their_rows_and_tiny_values_are_harmless():
     for algo in ("integer_dot", "float_dot"):
         result = ck.linear(x, q, algo=algo)
         assert np.isnan(result[1]).all()
-        assert not np.isfinite(result[2]).any()
         assert_within(result[finite], *coded_product(x[finite], q, algo, np.float32))
-    np.testing.assert_array_equal(result[2], coded_product(x, q, algo, np.float32)[0][2])
+        np.testing.assert_array_equal(result[2], coded_product(x, q, "float_dot", "f4")[0][2])
 
 
 @pytest.mark.parametrize("format", ["fp8_e4m3", pytest.param("fp8_e5m2", marks=THOROUGH)])
@@ -116,9 +115,12 @@ def test_every_fp8_code_has_its_value_at_each_place_in_a_group(format):
         np.testing.assert_array_equal(ck.linear(rows, ck.pack_linear(q))[-1], expected)
 
 
-@pytest.mark.parametrize("size", [1e-30, 1e36])
-def test_e4m3_keeps_its_bound_for_tiny_and_huge_x(size):
-    x, q = random_values((2, 64), "f4") * size, random_quantized((33, 64), "fp8_e4m3")
+@pytest.mark.parametrize("format", ["fp8_e4m3", pytest.param("mxfp8", marks=THOROUGH)])
+@pytest.mark.parametrize("size", [1e-42, 1e-36, 1e-30, 1e30, 1e36, 3e38])
+def test_e4m3_keeps_its_bound_for_tiny_and_huge_x(format, size):
+    rng = np.random.default_rng(0)
+    x = (rng.uniform(0.5, 1, (2, 64)) * size).astype("f4")
+    q = ck.quantize(rng.uniform(0, 0.01, (33, 64)).astype("f4"), format)
     assert_within(ck.linear(x, ck.pack_linear(q)), *coded_product(x, q, "float_dot", np.float32))
 
 
@@ -147,6 +149,7 @@ def test_bits_do_not_depend_on_the_vector_width():
     script = """
         import numpy as np, cpukernels as ck
         x = np.random.default_rng(0).standard_normal((45, 256), np.float32)
+        x[:, ::19] *= 9
         for format, algo in (("q8_0", "integer_dot"), ("q8_0", "float_dot"), ("mxfp8", None)):
             print(ck.linear(x[:5], ck.quantize(x, format), algo=algo).tobytes().hex())
     """
