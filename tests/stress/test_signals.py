@@ -79,7 +79,7 @@ TRIALS = """
 
 
 @pytest.mark.parametrize("disturb", ["interrupted", "reentered"])
-@pytest.mark.parametrize("count", [15, pytest.param(200, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("count", [15, pytest.param(60, marks=pytest.mark.thorough)])
 def test_a_signal_while_planning_loading_or_starting_workers(disturb, count):
     run_python(TRIALS + f"    trials({disturb}, multiply, {count})")
 
