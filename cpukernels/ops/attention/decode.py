@@ -207,7 +207,7 @@ def _update_totals(tile: Tile, sums: Sums, step: Step, d: int, decay: Span) -> N
 
 
 @inline
-def _add_values(tile: Tile, step: Step, run: int, places: Any, d: int, decay: Span) -> None:
+def _add_part(tile: Tile, step: Step, run: int, places: Any, d: int, decay: Span) -> None:
     """Columns `d` to `d + nr` of the totals, for a range of places in each stream."""
     sums, weights = zeros(tile), row_starts(tile, step.scores, tile.mr)
     for place in range(*places):
@@ -222,20 +222,25 @@ def _add_values(tile: Tile, step: Step, run: int, places: Any, d: int, decay: Sp
     _update_totals(tile, sums, step, d, decay)
 
 
+@inline
+def _add_values(tile: Tile, step: Step, run: int, d: int, decay: Span, ones: Span) -> None:
+    """The block's parts in turn. The totals decay only with the first."""
+    depth = _DEPTH // _streams(tile)
+    for place in range(0, run, depth):
+        factors = ones if place else decay
+        _add_part(tile, step, run, (place, minimum(place + depth, run)), d, factors)
+
+
 @attend.routine()
 def attend_decode(tile: Tile, step: Step) -> None:
     """A step for `tile.mr` queries. The matrices' rows are contiguous."""
     run = (step.length - 1) // _streams(tile) + 1  # the keys in a stream
     _score(tile, step, run)
-    decay = stack(tile.element, tile.mr)
+    decay, ones = stack(tile.element, tile.mr), stack(tile.element, tile.mr)
     for i in range(tile.mr):
-        decay[i] = _weigh(tile, step, i)[0]
+        decay[i], ones[i] = _weigh(tile, step, i)[0], 1
     whole = step.values.width - step.values.width % tile.nr
-    for place in range(0, run, _DEPTH // _streams(tile)):
-        places = place, minimum(place + _DEPTH // _streams(tile), run)
-        for d in range(0, whole, tile.nr):
-            _add_values(tile, step, run, places, d, decay)
-        for d in range(whole, step.values.width, tile.lanes):
-            _add_values(tile.strip, step, run, places, d, decay)
-        for i in range(tile.mr):
-            decay[i] = 1
+    for d in range(0, whole, tile.nr):
+        _add_values(tile, step, run, d, decay, ones)
+    for d in range(whole, step.values.width, tile.lanes):
+        _add_values(tile.strip, step, run, d, decay, ones)

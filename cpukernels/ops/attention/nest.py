@@ -57,12 +57,14 @@ def _sight(
 
 
 @traced
-def _step(nest: Nest, workspace: Span, panel: Panel, keys: Any, sight: Sight) -> Step:
-    """`keys` are the block's first, the first that was located, and the panel's first and end."""
-    block, start, low, high = keys
+def _step(nest: Nest, workspace: Span, panel: Panel, places: Any, sight: Sight) -> Step:
+    """`places` are the block's first key, the first that was located, and the panel's first and end."""
+    block, start, low, high = places
     rows = (Rows(workspace + (x.addresses + 8 * (low - start)), x.width) for x in nest.sources)
+    keys, rotary, values = rows
     scores = matrix_in(workspace, nest.scores)
-    return Step(low - block, high - low, *rows, panel.q, panel.state, scores, nest.softcap, sight)
+    operands = keys, rotary, values, panel.q, panel.state, scores
+    return Step(low - block, high - low, *operands, nest.softcap, sight)
 
 
 @inline
