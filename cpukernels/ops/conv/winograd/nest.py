@@ -226,14 +226,12 @@ def _transform_outputs(
     bias = arrays.bias + c * t.size if address_of(arrays.bias) else workspace
     residual = arrays.residual if address_of(arrays.residual) else workspace  # its strides are 0
     x, weight = View(arrays.x, t.x.strides), View(arrays.weight, t.weight)
-    source, sink = (
-        Source(*t.slides[1:], t.channels, t.filters, x, weight),
-        workspace + t.zeros_bytes,
-    )
+    (_, depth, height, width), sink = t.slides, workspace + t.zeros_bytes
+    source = Source(depth, height, width, t.channels, t.filters, x, weight)
     tile = start
     while tile < end:
         o, count = _run_at(t, tile, end, c)
-        rows, columns = (t.m, t.slides[2].outputs), (count * t.m, t.slides[3].outputs)
+        rows, columns = (t.m, height.outputs), (count * t.m, width.outputs)
         out = _window(t, arrays.out, t.out.strides, o, rows, columns)
         result = _staged(out, workspace, t.out_stage) if t.out.copy.box else out
         addend = _window(t, residual, t.residual.strides, o, rows, columns)
