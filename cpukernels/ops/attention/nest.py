@@ -58,7 +58,7 @@ def _sight(
 
 @traced
 def _step(nest: Nest, workspace: Span, panel: Panel, places: Any, sight: Sight) -> Step:
-    """`places` are the block's first key, the first that was located, and the panel's first and end."""
+    """`places`: the block's first key, the first one located, and the panel's first and end."""
     block, start, low, high = places
     rows = (Rows(workspace + (x.addresses + 8 * (low - start)), x.width) for x in nest.sources)
     keys, rotary, values = rows

@@ -142,7 +142,7 @@ def test_append_needs_pages_that_it_can_write_and_room_for_all_tokens():
     pages, new = np.zeros((1, 1, 2, 1), "f4"), np.ones((1, 1, 2, 1), "f4")
     with pytest.raises(ValueError, match="v_pages is read-only"):
         ck.paged_append(pages, read_only(pages), [[0]], [0], new, new)
-    with pytest.raises(TypeError, match="v_pages must be an array.*got list"):
+    with pytest.raises(TypeError, match=r"v_pages must be an array.*got list"):
         ck.paged_append(pages, pages.tolist(), [[0]], [0], new, new)
     with pytest.raises(ValueError, match=r"starts\[0\] is 1, expected 0 to 0"):
         ck.paged_append(pages, pages, [[0]], [1], new, new)
