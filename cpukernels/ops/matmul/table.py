@@ -38,7 +38,7 @@ PRODUCTS = (
 )
 
 # Those of `linear` for a quantised weight.
-CODED_PRODUCTS = (
+CODED_PRODUCTS: tuple[Algorithm[Any], ...] = (
     Algorithm(
         "integer_dot",
         lambda p, settings: schedule_coded(integer_dot(p.product.a.element), p, settings),
