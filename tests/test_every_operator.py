@@ -66,3 +66,13 @@ def test_out_is_filled_unless_it_is_read_only_or_misshapen(name):
     assert (out == 1).all()
     assert call(name, arguments(name) | {"out": out}) is out
     np.testing.assert_array_equal(out, expected)
+
+
+@each_operator
+def test_dispatch_is_handed_each_argument_under_its_own_name(name, monkeypatch):
+    requests, given = [], arguments(name)
+    monkeypatch.setattr("cpukernels.dispatch.family.signature_of", lambda x, _: requests.append(x))
+    call(name, given, ck.explain)
+    for key, value in requests[-1].by_name().items():
+        expected = given.get(key, parameters(name)[key].default)
+        assert value is expected or value == expected, key

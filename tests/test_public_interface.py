@@ -1,5 +1,6 @@
 import doctest
 import inspect
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -31,3 +32,17 @@ def test_import_loads_no_extra_starts_no_thread_and_changes_no_setting():
         print(state() == before, heavy & set(sys.modules))
     """)
     assert printed == "True set()"
+
+
+def interface():
+    """A line for each public function: its parameters with their defaults, and its algorithms."""
+    for name in FUNCTIONS:
+        function = getattr(ck, name)
+        found = inspect.signature(function).parameters.values()
+        bare = inspect.Signature([each.replace(annotation=each.empty) for each in found])
+        algos = sorted(ck.algorithms(function)) if hasattr(function, "_family") else []
+        yield " ".join([f"{name}{bare}", *algos])
+
+
+def test_names_signatures_and_algorithms_are_the_recorded_ones():
+    assert [*interface()] == Path(__file__).with_name("interface.txt").read_text().splitlines()

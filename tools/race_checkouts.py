@@ -62,14 +62,15 @@ class Checkout:
     """A process that serves timings."""
 
     def __init__(self, root: Path, what: str, **variables: str) -> None:
-        self._process: Any = subprocess.Popen(
+        process: Any = subprocess.Popen(
             [sys.executable, __file__, "serve", what],
             env=os.environ | {"PYTHONPATH": str(root), **variables},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
         )
-        self.names: list[str] = self._process.stdout.readline().rstrip("\n").split("\t")
+        self._process = process
+        self.names: list[str] = process.stdout.readline().rstrip("\n").split("\t")
 
     def seconds(self, name: str) -> float:
         print(name, file=self._process.stdin, flush=True)

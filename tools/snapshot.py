@@ -64,7 +64,7 @@ def record(names: list[str]) -> dict[str, Any]:
             if not isinstance(cost, str) and (cost < MOST_CYCLES or algo == plan.algo):
                 found[f"{label}: bits of {algo}"] = digest(call, algo)
         if "example" in label:
-            loops = loops_of(call)[:1]
+            loops = loops_of(call.__call__)[:1]
             found[f"{label}: inner loop"] = Counter(x.name for each in loops for x in each.body)
     return found
 

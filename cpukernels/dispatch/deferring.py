@@ -14,7 +14,7 @@ import numpy as np
 from cpukernels.dispatch.algorithm import Explained, Plan
 from cpukernels.dispatch.profiling import record
 from cpukernels.dispatch.settings import current_settings
-from cpukernels.dispatch.signature import arguments_of, defaults_of
+from cpukernels.dispatch.signature import Request, defaults_of
 from cpukernels.runtime.arrays import ABSENT, as_array, is_tensor, overrides
 
 _UFUNC, _FUNCTION = "__array_ufunc__", "__array_function__"
@@ -53,11 +53,11 @@ def defers(op: str, operands: Sequence[Any]) -> bool:
     return False
 
 
-def call_numpy(op: str) -> Any:
-    """NumPy's answer to the running call of `op`."""
-    given, defaults = arguments_of(op), defaults_of(op)
-    assert given is not None
-    algo = given.pop("algo")
+def call_numpy(op: str, out: Any, algo: Any, arguments: tuple[Any, ...] | None) -> Any:
+    """NumPy's answer to a call of `op`. For `arguments`, see `Request`."""
+    request = Request(op, arguments, out, algo)
+    given, defaults = request.by_name(), defaults_of(op)
+    del given["algo"]
     operands = [given.pop(name) for name, default in defaults.items() if default is ABSENT]
     if op == "clip":  # NumPy wants both bounds
         names = ("a_min", "a_max") if given["min"] is given["max"] is None else ("min", "max")
@@ -66,13 +66,14 @@ def call_numpy(op: str) -> Any:
     for x in (*operands, *options.values(), *(operands[0] if op == "concatenate" else ())):
         if x is ABSENT or issubclass(type(x), np.ma.MaskedArray):
             as_array(x, op)  # which refuses it
-    return hand_over(op, getattr(np, op), operands, options, algo)
+    return hand_over(request, getattr(np, op), operands, options)
 
 
 def hand_over(
-    op: str, function: Callable[..., Any], args: Sequence[Any], keywords: dict[str, Any], algo: Any
+    request: Request, function: Callable[..., Any], args: Sequence[Any], keywords: dict[str, Any]
 ) -> Any:
     """Call a function in place of a kernel, as the algorithm `numpy`."""
+    op, algo = request.op, request.algo
     if not (algo is None or (isinstance(algo, str) and algo == "numpy")):
         reason = "is illegal here: an argument has rules of its own"
         raise ValueError(f"{op}: algo={algo!r} {reason}; legal: numpy")
@@ -81,5 +82,5 @@ def hand_over(
         raise Explained(Plan(op, "numpy", {}, {"numpy": 0.0}, 0, 0, 0, 1), None)
     result = function(*args, **keywords)
     if settings.logs:
-        record(settings, op, "numpy", tuple(x for x in args if hasattr(x, "shape")), start)
+        record(settings, request, "numpy", tuple(x for x in args if hasattr(x, "shape")), start)
     return result

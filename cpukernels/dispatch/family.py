@@ -16,7 +16,7 @@ from cpukernels.dispatch.deferring import call_numpy, defers
 from cpukernels.dispatch.profiling import record
 from cpukernels.dispatch.settings import Settings, changed_settings, current_settings
 from cpukernels.dispatch.shortcuts import Shortcut, Shortcuts, hazards_of
-from cpukernels.dispatch.signature import OPERATORS, Signature, signature_of
+from cpukernels.dispatch.signature import OPERATORS, Request, Signature, signature_of
 from cpukernels.dispatch.tunings import Key, key_for, store
 from cpukernels.runtime.arrays import (
     Array,
@@ -31,7 +31,7 @@ from cpukernels.runtime.pool import pool
 from cpukernels.runtime.results import maker
 
 Inputs = tuple[Any, ...]
-Call = Callable[[Inputs, Any], Any]  # of the inputs and `out`
+Call = Callable[[Inputs, Any, Any], Any]  # of the inputs, `out` and the public arguments
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -78,8 +78,9 @@ class Family(Generic[P]):
         self._analyse, self._in_place, self._any_strides = analyse, in_place, any_strides
         self._calls: dict[Any, _Bound] = {}
         self._shortcuts = Shortcuts()  # to those calls
-        # Takes a tuple of array-likes or None, a hashable tuple of options, `out` and `algo`.
-        self.run: Callable[[Inputs, tuple[Any, ...], Any, Any], Any] = self._run_first
+        # Takes a tuple of array-likes or None, a hashable tuple of options, `out`, `algo`, and
+        # the operator's other arguments as they came: see `Request`.
+        self.run: Callable[[Inputs, tuple[Any, ...], Any, Any, Any], Any] = self._run_first
         _families.add(self)
 
     def operator(self, function: F) -> F:
@@ -88,11 +89,11 @@ class Family(Generic[P]):
         OPERATORS[self.op] = function
         return public(function)
 
-    def plan(self, problem: P, settings: Settings, algo: Any) -> tuple[Plan, Schedule]:
+    def plan(self, problem: P, settings: Settings, request: Request) -> tuple[Plan, Schedule]:
         """A stored tuning's choice, or else the cost model's. A given layout overrules tunings."""
-        op, threads = self.op, settings.threads or pool.threads
+        op, algo, threads = self.op, request.algo, settings.threads or pool.threads
         tunable = op in store().ops and not (settings.reproducible or settings.chosen_layout)
-        key = self._tuning_key(settings) if tunable else None
+        key = self._tuning_key(request, settings) if tunable else None
         if tuning := key and store().find(key, algorithms(OPERATORS[op])):
             steered = replace(settings, chosen_layout=tuning.layout)
             wanted = tuning.algo if algo is None else algo
@@ -101,8 +102,8 @@ class Family(Generic[P]):
                 return replace(plan, tuned=True), schedule
         return choose(op, self.table, problem, settings, algo, threads)
 
-    def _tuning_key(self, settings: Settings) -> Key | None:
-        signature = signature_of(self.op, settings)
+    def _tuning_key(self, request: Request, settings: Settings) -> Key | None:
+        signature = signature_of(request, settings)
         return signature and key_for(self.op, self.shared_signature(signature))
 
     def shared_signature(self, signature: Signature) -> Signature:
@@ -122,18 +123,27 @@ class Family(Generic[P]):
         """A launch that need only serve inputs and a result with these shapes and strides."""
         return launch
 
-    def _run_first(self, inputs: Inputs, options: tuple[Any, ...], out: Any, algo: Any) -> Any:
+    def _run_first(
+        self, inputs: Inputs, options: tuple[Any, ...], out: Any, algo: Any, arguments: Any
+    ) -> Any:
         """Neither `explain` nor a mistake compiles anything."""
-        result = self._run_slowly(inputs, options, out, algo, None)
+        result = self._run_slowly(inputs, options, out, algo, arguments, None)
         self.run = self._shortcuts.runner(self._run_slowly)
         return result
 
     def _run_slowly(
-        self, given: Inputs, options: tuple[Any, ...], out: Any, algo: Any, shortcut_key: Any
+        self,
+        given: Inputs,
+        options: tuple[Any, ...],
+        out: Any,
+        algo: Any,
+        arguments: Any,
+        shortcut_key: Any,
     ) -> Any:
         op, strides, settings = self.op, self._any_strides, current_settings()
         if defers(op, given):
-            return call_numpy(op)
+            return call_numpy(op, out, algo, arguments)
+        request = Request(op, arguments, out, algo)
         inputs = tuple(
             x if x is None and position in self._optional else intake(x, op, any_strides=strides)
             for position, x in enumerate(given)
@@ -141,30 +151,35 @@ class Family(Generic[P]):
         if wrapped := type(out) is tuple and len(out) == 1:  # as ufuncs allow
             (out,) = out
         target = out if out is None else as_out(out, op)
-        bound = self._bound(inputs, options, target, algo, settings)
+        bound = self._bound(inputs, options, target, request, settings)
         start = time.perf_counter()
-        result = bound.call(inputs, target)
+        result = bound.call(inputs, target, arguments)
         if settings.logs:
-            record(settings, op, bound.algo, inputs, start)
+            record(settings, request, bound.algo, inputs, start)
         elif shortcut_key and not wrapped and all(map(is_, (*given, out), (*inputs, target))):
             self._add_shortcut(shortcut_key, bound, inputs, out, result)
         return result if out is None else out
 
     def _bound(
-        self, inputs: Inputs, options: tuple[Any, ...], out: Any, algo: Any, settings: Settings
+        self,
+        inputs: Inputs,
+        options: tuple[Any, ...],
+        out: Any,
+        request: Request,
+        settings: Settings,
     ) -> _Bound:
         arrays = self.outline(inputs), out is None or _describe(out)
-        key = options, algo, settings.key, pool.threads, arrays
+        key = options, request.algo, settings.key, pool.threads, arrays
         with suppress(KeyError, TypeError):  # the checks below will name what is unhashable
             return self._calls[key]
         problem = self._analyse(*inputs, out, *options)
-        plan, schedule = self.plan(problem, settings, algo)
+        plan, schedule = self.plan(problem, settings, request)
         if settings.explaining:
-            raise Explained(plan, self._tuning_key(settings))
+            raise Explained(plan, self._tuning_key(request, settings))
         launch, results = schedule.bind(plan.threads), problem.results
         call = _allocating(launch, results)
         if out is not None:
-            call = self._into_out(call, results[0].in_out, options, algo)
+            call = self._into_out(call, results[0].in_out, options, request.algo)
         only = results[0] if len(results) == 1 and results[0].shape else None
         return _remember(self._calls, key, _Bound(call, plan.algo, launch, only))
 
@@ -185,16 +200,16 @@ class Family(Generic[P]):
     def _into_out(self, call: Call, in_out: bool, options: tuple[Any, ...], algo: Any) -> Call:
         """Write straight into `out` where that is safe, and else through a new array."""
 
-        def checked(inputs: Inputs, out: Array) -> Array:
+        def checked(inputs: Inputs, out: Array, arguments: Any) -> Array:
             if not out.flags.writeable:
                 raise ValueError(f"{self.op}: out is read-only")
             if not in_out:
-                np.copyto(out, call(inputs, None), "unsafe")
+                np.copyto(out, call(inputs, None, None), "unsafe")
             elif self._clobbers(inputs, out):
                 with changed_settings(logs=()):
-                    np.copyto(out, self.run(inputs, options, None, algo), "unsafe")
+                    np.copyto(out, self.run(inputs, options, None, algo, arguments), "unsafe")
             else:
-                call(inputs, out)
+                call(inputs, out, None)
             return out
 
         return checked
@@ -223,17 +238,17 @@ def _remember(memory: dict[Any, T], key: Any, value: T) -> T:
 def _allocating(launch: Launch, results: tuple[Result, ...]) -> Call:
     """Add to a launch the making of its results. One without axes becomes a NumPy scalar."""
     if not results:  # it works in place, or only the data tell its result's shape
-        return lambda inputs, out: launch(*inputs)
+        return lambda inputs, out, _: launch(*inputs)
     makers = [maker(result) for result in results]
 
-    def general(inputs: Inputs, out: None) -> Any:
+    def general(inputs: Inputs, out: None, _: Any) -> Any:
         arrays = [make() for make in makers]
         launch(*inputs, *arrays)
         made = tuple(array if array.ndim else array[()] for array in arrays)
         return made[0] if len(made) == 1 else made
 
     if len(results) == 1 and results[0].in_out:
-        return lambda inputs, out: launch(*inputs, out)
+        return lambda inputs, out, _: launch(*inputs, out)
     return general
 
 

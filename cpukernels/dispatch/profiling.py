@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cpukernels.dispatch.settings import Settings, changed_settings, current_settings
-from cpukernels.dispatch.signature import signature_of
+from cpukernels.dispatch.signature import Request, signature_of
 from cpukernels.runtime.files import write_atomically
 
 TRACE_FORMAT = {"format": "cpukernels.trace", "version": 1}
@@ -29,12 +29,14 @@ class ProfiledCall:
     _signature: str = field(default="{}", repr=False)  # JSON, which equal calls share
 
 
-def record(settings: Settings, op: str, algo: str, inputs: tuple[Any, ...], start: float) -> None:
+def record(
+    settings: Settings, request: Request, algo: str, inputs: tuple[Any, ...], start: float
+) -> None:
     """Log a call that has just ended."""
     seconds = time.perf_counter() - start
     shapes = tuple(x.shape for x in inputs if x is not None)
-    signature = sys.intern(json.dumps(signature_of(op, settings) or {}))
-    call = ProfiledCall(op, algo, shapes, seconds, start, signature)
+    signature = sys.intern(json.dumps(signature_of(request, settings) or {}))
+    call = ProfiledCall(request.op, algo, shapes, seconds, start, signature)
     for log in settings.logs:
         log.append(call)
 

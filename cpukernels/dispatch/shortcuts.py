@@ -47,7 +47,7 @@ _MIX = 0x5851F42D4C957F2D  # any odd number with well-mixed bits
 class Shortcut(NamedTuple):
     """How to repeat a call. With `make` or `hazards`, it is `launch(*leading, *inputs, result)`."""
 
-    call: Callable[[tuple[Any, ...], Any], Any]  # of the inputs and `out`; it serves every case
+    call: Callable[..., Any]  # of the inputs, `out` and the public arguments; it serves every case
     launch: Launch
     leading: tuple[Any, ...]
     make: Callable[[], Array] | None  # a new result
@@ -55,7 +55,7 @@ class Shortcut(NamedTuple):
 
 
 _CALL, _LAUNCH, _LEADING, _MAKE, _HAZARDS = range(5)
-_INPUTS, _OPTIONS, _OUT, _ALGO = range(4)
+_INPUTS, _OPTIONS, _OUT, _ALGO, _PUBLIC, _SHORTCUT_KEY, _MISSED_COUNT = range(7)
 _GET, _RECENT, _MISSED, _BOARD, _NDARRAY, _TUPLE, _NONE, _SETTINGS, _KEY, _TYPE_ERROR = range(10)
 _KNOWN, _SHORTCUT = range(2)  # in a recent call's entry
 
@@ -177,15 +177,16 @@ def _is_free(out: int, inputs: int, hazards: Span, none: int) -> bool:
 
 
 @inline
-def _take(shortcut: Span, inputs: int, out: int, none: int) -> int:
+def _take(shortcut: Span, given: Span, none: int) -> int:
+    inputs, out = given[_INPUTS], given[_OUT]
     arrays, hazards = stack("int64", _ARGUMENTS), shortcut[_HAZARDS]
     if shortcut[_MAKE] != none:
         result = call_object(shortcut[_MAKE])
     elif hazards != none and _is_free(out, inputs, words_of(hazards), none):
         result = retain(out)
     else:
-        arrays[0], arrays[1] = inputs, out
-        return call_object(shortcut[_CALL], address_of(arrays), 2)
+        arrays[0], arrays[1], arrays[2] = inputs, out, given[_PUBLIC]
+        return call_object(shortcut[_CALL], address_of(arrays), 3)
     if not result:
         return 0
     count = 0
@@ -201,23 +202,23 @@ def _take(shortcut: Span, inputs: int, out: int, none: int) -> int:
 
 @Builtin
 def _run(state: int, arguments: int, count: int) -> int:
-    if count != 4:
+    if count != _PUBLIC + 1:
         call_c("PyErr_BadArgument")
         return 0
     own, given = items_of(state), span_at(arguments, "int64")
     entry, key = _find(own, given)
     if entry:
         shortcut = items_of(items_of(entry)[_SHORTCUT])
-        result = _take(shortcut, given[_INPUTS], given[_OUT], own[_NONE])
+        result = _take(shortcut, given, own[_NONE])
         release(entry)
     elif call_c("PyErr_Occurred"):  # such as Ctrl-C, while an option's own `__hash__` ran
         result = 0
     else:
-        longer = stack("int64", 5)
-        for i in range(4):
+        longer = stack("int64", _MISSED_COUNT)
+        for i in range(count):
             longer[i] = given[i]
-        longer[4] = key if key else own[_NONE]
-        result = call_object(own[_MISSED], address_of(longer), 5)
+        longer[_SHORTCUT_KEY] = key if key else own[_NONE]
+        result = call_object(own[_MISSED], address_of(longer), _MISSED_COUNT)
     if key:
         release(key)
     return result
@@ -236,7 +237,7 @@ class Shortcuts:
         self._recent: list[Any] = [None] * (1 << _SLOT_BITS)
 
     def runner(self, missed: Callable[..., Any]) -> Callable[..., Any]:
-        """A function of (inputs, options, out, algo).
+        """A function of (inputs, options, out, algo, the public arguments).
 
         A call that is not in the table goes to `missed` with one more argument: its key, or None.
         """

@@ -1,19 +1,15 @@
 """A call in the terms of the public interface, which outlive any change inside the package.
 
-Traces and tunings store these. A family is handed its operator's arguments in a private form, and
-passing the public one along too would slow every call. So the few calls that need it, those that
-are profiled or planned, read it from the operator's frame. An operator therefore must not rebind
-a parameter to a private form.
+Traces and tunings store these. A family plans from its operator's arguments in a private form, so
+the operator hands over the public ones too, as a bare tuple that a repeated call never opens.
 """
 
 import functools
 import inspect
 import math
-import sys
 from collections.abc import Callable
 from contextlib import suppress
-from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,31 +23,30 @@ OPERATORS: dict[str, Callable[..., Any]] = {}
 # NumPy's name for an array that may be passed as `x` too, and is stored as that.
 _ALSO_X = dict.fromkeys(("argsort", "compress", "sort", "take", "transpose"), "a")
 _ALSO_X["take_along_axis"] = "arr"
-_DEEPEST = 13  # frames from an operator down to here
 _LONGEST_OPTION = 8  # items; a longer list of numbers is an array
 
 
-def arguments_of(op: str) -> dict[str, Any] | None:
-    """Those of the running call of `op`, by name. None for a fused function."""
-    code = getattr(OPERATORS.get(op), "__code__", None)
-    frame: FrameType | None = sys._getframe(1)
-    for _ in range(_DEEPEST):
-        if frame is None or frame.f_code is code:
-            break
-        frame = frame.f_back
-    if frame is None or frame.f_code is not code:
+class Request(NamedTuple):
+    """A call as its caller made it."""
+
+    op: str
+    # In the operator's order, without `out` and `algo`. None for a call from within the package,
+    # and for a fused function, which has no lasting name.
+    arguments: tuple[Any, ...] | None
+    out: Any
+    algo: Any
+
+    def by_name(self) -> dict[str, Any]:
+        """All arguments, in the operator's order."""
+        values, last = iter(self.arguments or ()), {"out": self.out, "algo": self.algo}
+        return {x: last[x] if x in last else next(values) for x in defaults_of(self.op)}
+
+
+def signature_of(request: Request, settings: Settings) -> Signature | None:
+    """Describe a call. Defaults are left out, so that a new keyword changes no signature."""
+    if request.arguments is None:
         return None
-    values = frame.f_locals
-    return {name: values[name] for name in defaults_of(op)}
-
-
-def signature_of(op: str, settings: Settings) -> Signature | None:
-    """Of the running call of `op`. None for a fused function, which has no lasting name.
-
-    Arguments at their defaults are left out, so that a new keyword changes no signature.
-    """
-    if (values := arguments_of(op)) is None:
-        return None
+    op, values = request.op, request.by_name()
     arguments = {
         "x" if name == _ALSO_X.get(op) else name: outline(values[name])
         for name, default in defaults_of(op).items()
@@ -74,8 +69,12 @@ def defaults_of(op: str) -> dict[str, Any]:
     }
 
 
+@functools.singledispatch
 def outline(value: Any) -> Any:
-    """An argument without its data. Anything but an array or a plain option has a "type"."""
+    """An argument without its data. Anything but an array or a plain option has a "type".
+
+    `Packed` and `Quantized` register their own.
+    """
     if isinstance(value, np.ndarray):
         dtype = value.dtype.name if value.dtype.isnative else value.dtype.str
         return {"dtype": dtype, "shape": list(value.shape), "strides": list(value.strides)}
@@ -98,15 +97,6 @@ def _is_long_array(items: Any) -> bool:
 
 
 def _outline_of_object(value: Any) -> Any:
-    """`Packed` and `Quantized` stand in higher layers, and so are known by name."""
-    kinds = {each.__name__ for each in type(value).__mro__}
-    if "Quantized" in kinds:
-        return _quantized("Quantized", value.format, value.shape, value.axis, value.block)
-    if "PackedQuantized" in kinds:
-        return _quantized("Packed", value.coding.format, *value.grid)
-    if "Packed" in kinds:
-        groups = {"groups": value.groups} if hasattr(value, "groups") else {}
-        return {"type": "Packed", "dtype": value.dtype.name, "shape": list(value.shape), **groups}
     if hasattr(value, "nnz"):
         sizes = {"shape": list(map(int, value.shape)), "nnz": int(value.nnz)}
         return {"type": type(value).__name__, "dtype": value.dtype.name, **sizes}
@@ -116,8 +106,3 @@ def _outline_of_object(value: Any) -> Any:
         with suppress(TypeError, ValueError):
             return outline(as_array(value, ""))
     return {"type": type(value).__name__}
-
-
-def _quantized(kind: str, format: str, shape: Any, axis: Any, block: Any) -> dict[str, Any]:
-    grid = {name: x for name, x in (("axis", axis), ("block", block)) if x is not None}
-    return {"type": kind, "format": format, "shape": list(shape), **grid}

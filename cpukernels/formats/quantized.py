@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from cpukernels.dispatch.signature import outline
 from cpukernels.formats.affine import CODES, Grid
 from cpukernels.formats.block import Format
 from cpukernels.formats.pickles import checked_state, versioned
@@ -250,3 +251,14 @@ def assemble(
 def grid_of(q: Quantized) -> Grid:
     """The shape and the granularity."""
     return Grid(q.shape, q.axis, q.block)
+
+
+def weight_outline(kind: str, format: str, shape: Any, axis: Any, block: Any) -> dict[str, Any]:
+    """What traces and tunings keep of a quantised weight."""
+    grid = {name: x for name, x in (("axis", axis), ("block", block)) if x is not None}
+    return {"type": kind, "format": format, "shape": list(shape), **grid}
+
+
+outline.register(
+    Quantized, lambda q: weight_outline("Quantized", q.format, q.shape, q.axis, q.block)
+)

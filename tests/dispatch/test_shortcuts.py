@@ -14,7 +14,7 @@ from cpukernels.simd import ELEMENTS
 
 
 def key_of(inputs, out=None, options=()):
-    return Shortcuts().runner(lambda *arguments: arguments[-1])(inputs, options, out, None)
+    return Shortcuts().runner(lambda *arguments: arguments[-1])(inputs, options, out, None, None)
 
 
 def test_a_key_tells_apart_whatever_a_plan_depends_on():
@@ -54,7 +54,7 @@ def test_out_is_written_directly_only_if_it_lies_apart(step, out_step, in_place)
             lambda *_: 0, launch, (launched,), None, hazards
         )
         run = known.runner(None)
-        run((None, x), (), out, None)
+        run((None, x), (), out, None, None)
         same = bool(in_place) and start == 30 and step == out_step
         assert len(launched) == (same or not np.may_share_memory(x, out))
 
@@ -70,13 +70,17 @@ def test_a_shortcut_holds_only_for_its_settings_threads_and_time():
     known, x = Shortcuts(), np.zeros(3)
     run, threads = known.runner(lambda *_: "missed"), ck.get_num_threads()
     known.table[key_of((x,))] = Shortcut(lambda *_: "taken", None, (), None, None)
-    outcomes = [run((x,), (), None, None), run((x,), (), None, None), run((x,), (), None, "naive")]
+    outcomes = [
+        run((x,), (), None, None, None),
+        run((x,), (), None, None, None),
+        run((x,), (), None, "naive", None),
+    ]
     for context in (ck.profile(), ck.config(workspace_limit=1), threadpool_limits(threads + 1)):
         with context:
-            outcomes.append(run((x,), (), None, None))
-    outcomes.append(run((x,), (), None, None))
+            outcomes.append(run((x,), (), None, None, None))
+    outcomes.append(run((x,), (), None, None, None))
     known.clear()
-    outcomes.append(run((x,), (), None, None))
+    outcomes.append(run((x,), (), None, None, None))
     assert outcomes == ["taken"] * 2 + ["missed"] * 4 + ["taken", "missed"]
 
 

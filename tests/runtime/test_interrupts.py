@@ -38,7 +38,7 @@ def test_ctrl_c_while_an_option_is_hashed_comes_out():
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        Shortcuts().runner(lambda *_: None)((None,), (Option(),), None, None)
+        Shortcuts().runner(lambda *_: None)((None,), (Option(),), None, None, None)
 
 
 def test_freeing_a_large_result_runs_no_python_that_could_swallow_ctrl_c():

@@ -177,4 +177,10 @@ def paged_append(
     keys, values = as_target(k_pages, _OP, "k_pages"), as_target(v_pages, _OP, "v_pages")
     k, keys = _ready(as_array(k, _OP), keys, values)
     v, values = _ready(as_array(v, _OP), values, keys)
-    APPEND.run((keys, values, page_table, starts, k, v), (), None, algo)
+    APPEND.run(
+        (keys, values, page_table, starts, k, v),
+        (),
+        None,
+        algo,
+        (k_pages, v_pages, page_table, starts, k, v),
+    )

@@ -122,4 +122,6 @@ def attention(
         scoring = USUAL_SCORING[causal]
     else:
         scoring = scoring_of("attention", causal, scale, window, softcap)
-    return ATTENTION.run((q, k, v, mask), scoring, out, algo)
+    return ATTENTION.run(
+        (q, k, v, mask), scoring, out, algo, (q, k, v, mask, causal, scale, window, softcap)
+    )

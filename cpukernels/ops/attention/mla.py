@@ -226,4 +226,10 @@ def mla_attention(
     array([ 2., 20.])
     """
     scoring = scoring_of(_OP, causal, scale, None, None)
-    return MLA.run((q, q_rope, latent, k_rope, w_uk, w_uv), scoring, out, algo)
+    return MLA.run(
+        (q, q_rope, latent, k_rope, w_uk, w_uv),
+        scoring,
+        out,
+        algo,
+        (q, q_rope, latent, k_rope, w_uk, w_uv, causal, scale),
+    )

@@ -102,4 +102,10 @@ def paged_attention(
     """
     usual = scale is None and window is None and softcap is None
     scoring = USUAL_SCORING[True] if usual else scoring_of(_OP, True, scale, window, softcap)
-    return PAGED.run((q, k_pages, v_pages, page_table, lengths), scoring, out, algo)
+    return PAGED.run(
+        (q, k_pages, v_pages, page_table, lengths),
+        scoring,
+        out,
+        algo,
+        (q, k_pages, v_pages, page_table, lengths, scale, window, softcap),
+    )

@@ -213,4 +213,10 @@ def rope(
     plain = type(base) is float and type(interleaved) is bool and rotary_dim is None
     if not (plain and 0 < base < math.inf):  # a decoding step has no time for calls
         options = _checked(*options)
-    return ROPE.run((x, positions, inv_freq), options, out, algo)
+    return ROPE.run(
+        (x, positions, inv_freq),
+        options,
+        out,
+        algo,
+        (x, positions, base, interleaved, rotary_dim, inv_freq),
+    )

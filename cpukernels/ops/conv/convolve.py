@@ -47,13 +47,14 @@ def _family(rank: int) -> Family[Convolution]:
 CONV1D, CONV2D, CONV3D = map(_family, (1, 2, 3))
 
 
-def _run(family: Family[Convolution], arrays: Any, options: Any, out: Any, algo: Any) -> Array:
-    x, weight, bias, residual = arrays
-    stride, padding, dilation, groups, channels_last, activation = options
+def _run(family: Family[Convolution], arguments: tuple[Any, ...], out: Any, algo: Any) -> Array:
+    x, weight, bias, stride, padding, dilation, groups, channels_last, activation, residual = (
+        arguments
+    )
     weight, groups, packed = unpacked(family.op, weight, groups)
     options = frozen(family.op, stride, padding, dilation, groups, channels_last)
     options = *options, activation_key(activation), packed
-    return family.run((x, weight, bias, residual), options, out, algo)
+    return family.run((x, weight, bias, residual), options, out, algo, arguments)
 
 
 @CONV1D.operator
@@ -95,8 +96,19 @@ def conv1d(
     >>> ck.conv1d([[1.0, 2.0, 4.0]], [[[-1.0, 1.0]]], padding=[(1, 0)])
     array([[1., 1., 2.]])
     """
-    options = stride, padding, dilation, groups, channels_last, activation
-    return _run(CONV1D, (x, weight, bias, residual), options, out, algo)
+    arguments = (
+        x,
+        weight,
+        bias,
+        stride,
+        padding,
+        dilation,
+        groups,
+        channels_last,
+        activation,
+        residual,
+    )
+    return _run(CONV1D, arguments, out, algo)
 
 
 @CONV2D.operator
@@ -162,8 +174,19 @@ def conv2d(
     array([[[[4., 6., 4.],
              [4., 6., 4.]]]])
     """
-    options = stride, padding, dilation, groups, channels_last, activation
-    return _run(CONV2D, (x, weight, bias, residual), options, out, algo)
+    arguments = (
+        x,
+        weight,
+        bias,
+        stride,
+        padding,
+        dilation,
+        groups,
+        channels_last,
+        activation,
+        residual,
+    )
+    return _run(CONV2D, arguments, out, algo)
 
 
 @CONV3D.operator
@@ -203,5 +226,16 @@ def conv3d(
     >>> ck.conv3d(np.ones((1, 2, 8, 8, 8)), np.ones((5, 2, 2, 2, 2)), stride=2).shape
     (1, 5, 4, 4, 4)
     """
-    options = stride, padding, dilation, groups, channels_last, activation
-    return _run(CONV3D, (x, weight, bias, residual), options, out, algo)
+    arguments = (
+        x,
+        weight,
+        bias,
+        stride,
+        padding,
+        dilation,
+        groups,
+        channels_last,
+        activation,
+        residual,
+    )
+    return _run(CONV3D, arguments, out, algo)

@@ -217,4 +217,10 @@ def conv_transpose2d(
     array, count, packed = unpacked(_OP, weight, groups)
     options = frozen(_OP, stride, padding, dilation, count, channels_last)
     extra = whole(_OP, "output_padding", output_padding, 1)
-    return TRANSPOSED.run((x, array, bias), (*options, extra, packed), out, algo)
+    return TRANSPOSED.run(
+        (x, array, bias),
+        (*options, extra, packed),
+        out,
+        algo,
+        (x, weight, bias, stride, padding, output_padding, dilation, groups, channels_last),
+    )

@@ -76,6 +76,9 @@ class PackedConv(Packed):
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(pack_conv, groups=self.groups), (self.weight,)
 
+    def _outline(self) -> dict[str, Any]:
+        return super()._outline() | {"groups": self.groups}
+
 
 def unpacked(op: str, weight: Any, groups: Any) -> tuple[Any, Any, bool]:
     """The weight as an array, the number of groups, and whether the weight is packed."""

@@ -75,7 +75,7 @@ def gelu(
     >>> ck.gelu([-1.0, 1.0])
     array([-0.15865525,  0.84134475])
     """
-    return GELU.apply(_variant("gelu", approximate), (x,), out, algo)
+    return GELU.apply(_variant("gelu", approximate), (x,), out, algo, (x, approximate))
 
 
 @SWIGLU.operator
@@ -104,7 +104,7 @@ def swiglu(
     array([0.        , 1.46211716])
     """
     if type(gate) is ndarray and type(up) is ndarray:
-        return SWIGLU.run((None, gate, up), _SWIGLU_OF_ARRAYS, out, algo)
+        return SWIGLU.run((None, gate, up), _SWIGLU_OF_ARRAYS, out, algo, (gate, up))
     return SWIGLU.apply("swiglu", (gate, up), out, algo)
 
 
@@ -140,4 +140,6 @@ def geglu(
     >>> ck.geglu([0.0, 1.0], [5.0, 2.0])
     array([0.        , 1.68268949])
     """
-    return GEGLU.apply(_variant("geglu", approximate), (gate, up), out, algo)
+    return GEGLU.apply(
+        _variant("geglu", approximate), (gate, up), out, algo, (gate, up, approximate)
+    )

@@ -67,10 +67,10 @@ def clip(
     array([0, 3, 6])
     """
     if min is None and max is None:
-        return CLIP.apply(*clip_step(a, a_min, a_max), out, algo)
+        return CLIP.apply(*clip_step(a, a_min, a_max), out, algo, (a, a_min, a_max, min, max))
     if a_min is not None or a_max is not None:
         raise ValueError("clip: pass either a_min and a_max, or min and max, not both kinds")
-    return CLIP.apply(*clip_step(a, min, max), out, algo)
+    return CLIP.apply(*clip_step(a, min, max), out, algo, (a, a_min, a_max, min, max))
 
 
 @WHERE.operator

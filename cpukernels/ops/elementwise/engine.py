@@ -82,17 +82,22 @@ class Elementwise(Family[Map]):
         super().__init__(op, problem, *MAPS, optional=(0,), in_place=inputs, any_strides=True)
         self._options: dict[Any, tuple[Any, ...]] = {}
 
-    def apply(self, op: str, operands: tuple[Any, ...], out: Any, algo: Any) -> Any:
-        """Run one of `OPERATIONS` on array-likes and scalars or, within `fuse`, record it."""
-        options = self._options.get(op)
+    def apply(
+        self, op: str, operands: tuple[Any, ...], out: Any, algo: Any, arguments: Any = None
+    ) -> Any:
+        """Run one of `OPERATIONS` on array-likes and scalars or, within `fuse`, record it.
+
+        `arguments` are the operator's own, where those are not just the operands.
+        """
+        options, arguments = self._options.get(op), arguments or operands
         for x in operands:
             if type(x) is not np.ndarray:
-                return self._apply_to_any(op, operands, out, algo)
+                return self._apply_to_any(op, operands, out, algo, arguments)
         if options is None:
             options = self._options[op] = on_arrays(op, len(operands))
-        return self.run((None, *operands), options, out, algo)
+        return self.run((None, *operands), options, out, algo, arguments)
 
-    def _apply_to_any(self, op: str, operands: Any, out: Any, algo: Any) -> Any:
+    def _apply_to_any(self, op: str, operands: Any, out: Any, algo: Any, arguments: Any) -> Any:
         op, operands = refined(op, operands)
         arrays, constants, key = [], [], [op]
         for x in operands:
@@ -103,7 +108,7 @@ class Elementwise(Family[Map]):
             elif type(x) is np.ndarray:
                 arrays.append(x)
             elif defers(self.op, operands):
-                return call_numpy(self.op)
+                return call_numpy(self.op, out, algo, arguments)
             else:
                 _check_labels(self.op, x, operands)
                 arrays.append(as_array(x, self.op))
@@ -112,4 +117,4 @@ class Elementwise(Family[Map]):
         if options is None:
             options = self._options[tuple(key)] = (one_step(op, key[1:]),)
         pack = constants and packer(self.op, *options, *map(dtype_of, arrays))
-        return self.run((pack(constants) if pack else None, *arrays), options, out, algo)
+        return self.run((pack(constants) if pack else None, *arrays), options, out, algo, arguments)

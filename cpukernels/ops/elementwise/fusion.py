@@ -13,6 +13,7 @@ import numpy as np
 from cpukernels.dispatch.deferring import hand_over
 from cpukernels.dispatch.family import public
 from cpukernels.dispatch.settings import changed_settings, current_settings
+from cpukernels.dispatch.signature import Request
 from cpukernels.ops.elementwise.constants import packer
 from cpukernels.ops.elementwise.engine import Elementwise, dtype_of
 from cpukernels.ops.elementwise.formula import Formula, Node, constant_kind, formula_of
@@ -95,7 +96,9 @@ class Fused:
             elif has_own_arithmetic(x) and not isinstance(x, np.ma.MaskedArray):
                 if out is not None:
                     raise TypeError(f"{self.__name__}: out needs plain arrays, got {kind.__name__}")
-                return hand_over(self.__name__, self._function, args, keywords, algo)
+                return hand_over(
+                    Request(self.__name__, None, None, algo), self._function, args, keywords
+                )
             elif (array := as_array(x, self.__name__)).shape == () and array[()] is x:
                 given.append(x)  # any other object, which the function gets as it is
             else:
@@ -109,7 +112,7 @@ class Fused:
             record = records[dtypes] = packer(self.__name__, formula, *dtypes)(constants)
         if out is not None and len(formula.results) > 1:
             return self._into_several(formula, record, arrays, out, algo)
-        result = self._family.run((record, *arrays), (formula,), out, algo)
+        result = self._family.run((record, *arrays), (formula,), out, algo, None)
         return (result,) if returns_tuple and len(formula.results) == 1 else result
 
     def _check_keywords(self, **ours: Any) -> None:
@@ -198,9 +201,9 @@ class Fused:
                 or any(np.may_share_memory(x, target) for x in targets[:i])
             )
         if direct:
-            self._family.run((record, *inputs, *targets), (formula,), None, algo)
+            self._family.run((record, *inputs, *targets), (formula,), None, algo, None)
             return out
-        results = self._family.run((record, *inputs), (formula,), None, algo)
+        results = self._family.run((record, *inputs), (formula,), None, algo, None)
         for target, result in zip(targets, results, strict=True):
             if target is not None:
                 np.copyto(target, result, "unsafe")

@@ -60,7 +60,7 @@ def unary(name: str, doc: str, op: str = "") -> Unary:
 
     def function(x: ArrayLike, out: Array | None = None, *, algo: str | None = None) -> Any:
         if type(x) is ndarray:
-            return family.run((None, x), plain, out, algo)
+            return family.run((None, x), plain, out, algo, (x,))
         return family.apply(op, (x,), out, algo)
 
     return _publish(family, function, "x : array_like\n    Of any shape.", doc)
@@ -74,7 +74,7 @@ def binary(name: str, doc: str) -> Binary:
         x1: ArrayLike, x2: ArrayLike, /, out: Array | None = None, *, algo: str | None = None
     ) -> Any:
         if type(x1) is ndarray and type(x2) is ndarray:
-            return family.run((None, x1, x2), plain, out, algo)
+            return family.run((None, x1, x2), plain, out, algo, (x1, x2))
         return family.apply(name, (x1, x2), out, algo)
 
     operands = (

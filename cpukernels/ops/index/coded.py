@@ -45,4 +45,6 @@ def take_coded(gather: Gather, x: Quantized | PackedQuantized, indices: Array) -
     if grid.block or grid.axis == 0:  # else all rows share them
         places = rows // grid.block if grid.block and grid.axis == 0 else rows
         own = [each if each is None else gather(each, places) for each in scales]
-    return DEQUANTIZE.run((codes, *own), options, None, None).reshape(indices.shape + x.shape[1:])
+    return DEQUANTIZE.run((codes, *own), options, None, None, None).reshape(
+        indices.shape + x.shape[1:]
+    )

@@ -189,11 +189,11 @@ def compress(
     if x is not ABSENT:
         a = either(_OP, "a", a, x)
     if not type(a) is type(condition) is np.ndarray and defers(_OP, (a, condition)):
-        return call_numpy(_OP)
+        return call_numpy(_OP, out, algo, (condition, a, axis))
     array = as_array(a, _OP)
     if array.ndim != 1 and (axis is None or not array.ndim):
         array = array.reshape(-1)
     along = 0 if axis is None else checked_axis(_OP, whole_number(_OP, "axis", axis), array.ndim)
     mask = _as_mask(condition, along, array.shape[along])
-    result = COMPRESS.run((mask, array), (along,), None, algo)
+    result = COMPRESS.run((mask, array), (along,), None, algo, (condition, a, axis))
     return result if out is None else _copy_into(out, result)

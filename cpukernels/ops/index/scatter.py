@@ -78,7 +78,7 @@ def _run(
     axis: Any,
     algo: Any,
 ) -> None:
-    op = family.op
+    op, arguments = family.op, (given, indices, values, reduce, axis)
     target = as_target(given, op, "target")
     indices, values = as_indices(indices, op), as_array(values, op)
     if not target.dtype.isnative:
@@ -96,7 +96,7 @@ def _run(
         target, axis = target.reshape(-1), 0
     elif type(axis) is not int:
         axis = whole_number(op, "axis", axis)
-    family.run((target, indices, values), (reduce, axis), None, algo)
+    family.run((target, indices, values), (reduce, axis), None, algo, arguments)
 
 
 @SCATTER.operator

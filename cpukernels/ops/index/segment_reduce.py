@@ -117,4 +117,10 @@ def segment_reduce(
         segment_ids = as_indices(segment_ids, _OP)
     if type(num_segments) is not int:
         num_segments = whole_number(_OP, "num_segments", num_segments)
-    return SEGMENT_REDUCE.run((values, segment_ids), (num_segments, reduce), out, algo)
+    return SEGMENT_REDUCE.run(
+        (values, segment_ids),
+        (num_segments, reduce),
+        out,
+        algo,
+        (values, segment_ids, num_segments, reduce),
+    )

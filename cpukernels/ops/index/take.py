@@ -86,12 +86,14 @@ TAKE_ALONG_AXIS = Family(
 )
 
 
-def _take_coded(x: Quantized | PackedQuantized, indices: Any, out: Any, algo: Any) -> Array:
+def _take_coded(arguments: tuple[Any, ...], out: Any, algo: Any) -> Array:
+    x, indices, _ = arguments
+
     def gather(table: Array, rows: Array) -> Array:
-        return TAKE.run((table, rows), (0, None), None, algo if table.ndim > 1 else None)
+        return TAKE.run((table, rows), (0, None), None, algo if table.ndim > 1 else None, arguments)
 
     values = take_coded(gather, x, indices)
-    return values if out is None else TAKE.run((values[None], 0), (0, None), out, None)
+    return values if out is None else TAKE.run((values[None], 0), (0, None), out, None, arguments)
 
 
 @TAKE.operator
@@ -141,7 +143,7 @@ def take(
     if x is not ABSENT:
         a = either("take", "a", a, x)
     if type(a) is not np.ndarray and defers("take", (a,)):
-        return call_numpy("take")
+        return call_numpy("take", out, algo, (a, indices, axis))
     if type(indices) is not np.ndarray:
         indices = as_indices(indices, "take")
     if axis is not None and type(axis) is not int:
@@ -149,15 +151,17 @@ def take(
     table = a
     if isinstance(a, (Quantized, PackedQuantized)):
         if len(a.shape) > 1 and axis in (0, -len(a.shape)):
-            return _take_coded(a, indices, out, algo)
+            return _take_coded((a, indices, axis), out, algo)
         table = dequantize(a) if isinstance(a, Quantized) else np.asarray(a)
     elif isinstance(a, PackedLinear):
         if axis in (0, -2):
-            return TAKE.run((a.panels, indices), (0, a.shape), out, algo)
+            return TAKE.run((a.panels, indices), (0, a.shape), out, algo, (a, indices, axis))
         table = np.asarray(a, _widened(a.dtype))
     if axis is None:
-        return TAKE.run((as_array(table, "take").reshape(-1), indices), (0, None), out, algo)
-    return TAKE.run((table, indices), (axis, None), out, algo)
+        return TAKE.run(
+            (as_array(table, "take").reshape(-1), indices), (0, None), out, algo, (a, indices, axis)
+        )
+    return TAKE.run((table, indices), (axis, None), out, algo, (a, indices, axis))
 
 
 @TAKE_ALONG_AXIS.operator
@@ -208,11 +212,11 @@ def take_along_axis(
         arr = either("take_along_axis", "arr", arr, x)
     if type(arr) is not np.ndarray or type(indices) is not np.ndarray:
         if defers("take_along_axis", (arr, indices)):
-            return call_numpy("take_along_axis")
+            return call_numpy("take_along_axis", out, algo, (arr, indices, axis))
         indices = as_indices(indices, "take_along_axis")
     if axis is None:
         flat = as_array(arr, "take_along_axis").reshape(-1)
-        return TAKE_ALONG_AXIS.run((flat, indices), (0,), out, algo)
+        return TAKE_ALONG_AXIS.run((flat, indices), (0,), out, algo, (arr, indices, axis))
     if type(axis) is not int:
         axis = whole_number("take_along_axis", "axis", axis)
-    return TAKE_ALONG_AXIS.run((arr, indices), (axis,), out, algo)
+    return TAKE_ALONG_AXIS.run((arr, indices), (axis,), out, algo, (arr, indices, axis))

@@ -133,10 +133,30 @@ def linear(
     """
     key = None if activation is None else activation_key(activation)
     if type(weight) is PackedLinear:
-        return LINEAR.run((x, weight.panels, bias, residual), (key, weight.shape), out, algo)
+        return LINEAR.run(
+            (x, weight.panels, bias, residual),
+            (key, weight.shape),
+            out,
+            algo,
+            (x, weight, bias, activation, residual),
+        )
     if type(weight) is PackedQuantized:
-        return CODED_LINEAR.run((x, weight.table, bias, residual), (key, weight.coding), out, algo)
+        return CODED_LINEAR.run(
+            (x, weight.table, bias, residual),
+            (key, weight.coding),
+            out,
+            algo,
+            (x, weight, bias, activation, residual),
+        )
     if type(weight) is Quantized:
         table, coding = table_of("linear", "weight", weight)
-        return CODED_LINEAR.run((x, table, bias, residual), (key, coding), out, algo)
-    return LINEAR.run((x, weight, bias, residual), (key, None), out, algo)
+        return CODED_LINEAR.run(
+            (x, table, bias, residual),
+            (key, coding),
+            out,
+            algo,
+            (x, weight, bias, activation, residual),
+        )
+    return LINEAR.run(
+        (x, weight, bias, residual), (key, None), out, algo, (x, weight, bias, activation, residual)
+    )

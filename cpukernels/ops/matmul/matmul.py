@@ -142,9 +142,9 @@ def matmul(
     if dtype is not None:
         dtype = as_dtype("matmul", dtype)
         if not type(a) is type(b) is _NDARRAY and defers("matmul", (a, b)):
-            return call_numpy("matmul")
+            return call_numpy("matmul", out, algo, (a, b, dtype))
         a, b = _rounded(a, dtype), _rounded(b, dtype)
-    return MATMUL.run((a, b, None, None), (dtype,), out, algo)
+    return MATMUL.run((a, b, None, None), (dtype,), out, algo, (a, b, dtype))
 
 
 def _rounded(x: ArrayLike, dtype: np.dtype[Any]) -> Array:

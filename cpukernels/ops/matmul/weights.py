@@ -7,8 +7,9 @@ from numpy.typing import ArrayLike
 
 from cpukernels.dispatch.family import public
 from cpukernels.dispatch.settings import current_settings
+from cpukernels.dispatch.signature import outline
 from cpukernels.formats.pickles import checked_state, versioned
-from cpukernels.formats.quantized import Quantized, assemble, grid_of
+from cpukernels.formats.quantized import Quantized, assemble, grid_of, weight_outline
 from cpukernels.ops.blocks.copy import Conversion, convert_block, copy_block
 from cpukernels.ops.blocks.matrix import Matrix
 from cpukernels.ops.matmul.coded_weights import check_matrix, pack_codes, tabulate, unpack_codes
@@ -44,6 +45,10 @@ class Packed:
 
     def __repr__(self) -> str:
         return f"Packed(shape={self.shape}, dtype={self.dtype})"
+
+    def _outline(self) -> dict[str, Any]:
+        """What traces and tunings keep of it."""
+        return {"type": "Packed", "dtype": self.dtype.name, "shape": list(self.shape)}
 
     def __reduce_ex__(self, _protocol: Any) -> tuple[Any, ...]:
         return *self.__reduce__(), versioned()
@@ -95,6 +100,9 @@ class PackedQuantized(Packed):
     def __repr__(self) -> str:
         return f"Packed(shape={self.shape}, format={self.coding.format!r})"
 
+    def _outline(self) -> dict[str, Any]:
+        return weight_outline("Packed", self.coding.format, *self.grid)
+
 
 class _Packing(NamedTuple):
     copy: int
@@ -144,3 +152,6 @@ def pack_linear(weight: ArrayLike | Quantized | Packed) -> Packed:
     _pack.bind(packing, ("uint8", "uint8"))(array, panels)
     panels.flags.writeable = False
     return PackedLinear(panels, array.shape)
+
+
+outline.register(Packed, lambda x: x._outline())

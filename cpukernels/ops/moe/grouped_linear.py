@@ -217,4 +217,10 @@ def grouped_linear(
     """
     given = as_weights(_OP, "weights", weights, out)
     inputs = x, given.array, given.ids, as_indices(group_sizes, _OP), bias
-    return GROUPED_LINEAR.run(inputs, (activation_key(activation), given.packed), out, algo)
+    return GROUPED_LINEAR.run(
+        inputs,
+        (activation_key(activation), given.packed),
+        out,
+        algo,
+        (x, weights, group_sizes, bias, activation),
+    )

@@ -160,7 +160,7 @@ def run_moe(family: Family[Mixture], given: tuple[Any, ...], out: Any, algo: Any
         dtype, _ = common_type("moe", **arrays)
         gate, up = (Weights(np.array(each, dtype, order="C")) for each in arrays.values())
     inputs = x, gates, as_indices(experts, "moe"), *gate[:2], *up[:2], *down[:2]
-    return family.run(inputs, (gate.packed, up.packed, down.packed), out, algo)
+    return family.run(inputs, (gate.packed, up.packed, down.packed), out, algo, given)
 
 
 MOE = moe_family(schedule_moe)

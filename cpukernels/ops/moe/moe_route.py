@@ -229,4 +229,4 @@ def moe_route(
     (array([[0.6, 0.4]]), array([[3, 1]]))
     """
     options = whole_number("moe_route", "k", k), flag("moe_route", "normalize", normalize)
-    return MOE_ROUTE.run((logits,), options, None, algo)
+    return MOE_ROUTE.run((logits,), options, None, algo, (logits, k, normalize))

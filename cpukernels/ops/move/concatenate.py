@@ -113,4 +113,4 @@ def concatenate(
     inputs = tuple(arrays)
     options = (axis if axis is None else whole_number("concatenate", "axis", axis),)
     family = CONCATENATE if len(inputs) <= _MOST_REMEMBERED else _new_family()
-    return family.run(inputs, options, out, algo)
+    return family.run(inputs, options, out, algo, (arrays, axis))

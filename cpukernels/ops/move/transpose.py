@@ -87,11 +87,11 @@ def transpose(
     if x is not ABSENT:
         a = either("transpose", "a", a, x)
     if type(a) is not np.ndarray and defers("transpose", (a,)):
-        return call_numpy("transpose")
+        return call_numpy("transpose", out, algo, (a, axes))
     array = as_array(a, "transpose")
     if axes is not None:
         given: Any = axes if np.iterable(axes) else [axes]
         axes = tuple([whole_number("transpose", "an axis", axis) for axis in given])
     # Without axes, NumPy gives an array here and not a scalar.
     target = np.empty_like(array) if out is None and not array.ndim else out
-    return TRANSPOSE.run((array,), (axes,), target, algo)
+    return TRANSPOSE.run((array,), (axes,), target, algo, (a, axes))

@@ -135,7 +135,9 @@ def group_norm(
         real_number("group_norm", "eps", eps),
         flag("group_norm", "channels_last", channels_last),
     )
-    return GROUP_NORM.run((x, weight, bias), options, out, algo)
+    return GROUP_NORM.run(
+        (x, weight, bias), options, out, algo, (x, groups, weight, bias, eps, channels_last)
+    )
 
 
 @BATCH_NORM.operator
@@ -185,4 +187,10 @@ def batch_norm(
         real_number("batch_norm", "eps", eps),
         flag("batch_norm", "channels_last", channels_last),
     )
-    return BATCH_NORM.run((x, mean, var, weight, bias), options, out, algo)
+    return BATCH_NORM.run(
+        (x, mean, var, weight, bias),
+        options,
+        out,
+        algo,
+        (x, mean, var, weight, bias, eps, channels_last),
+    )

@@ -91,7 +91,7 @@ def layer_norm(
     """
     if type(eps) is not float or type(axis) is not int:
         eps, axis = real_number("layer_norm", "eps", eps), plain_axis("layer_norm", axis)
-    return LAYER_NORM.run((x, weight, bias), (eps, axis), out, algo)
+    return LAYER_NORM.run((x, weight, bias), (eps, axis), out, algo, (x, weight, bias, eps, axis))
 
 
 @RMS_NORM.operator
@@ -117,4 +117,4 @@ def rms_norm(
     """
     if type(eps) is not float or type(axis) is not int:
         eps, axis = real_number("rms_norm", "eps", eps), plain_axis("rms_norm", axis)
-    return RMS_NORM.run((x, weight, None), (eps, axis), out, algo)
+    return RMS_NORM.run((x, weight, None), (eps, axis), out, algo, (x, weight, eps, axis))

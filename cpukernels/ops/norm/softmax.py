@@ -97,7 +97,7 @@ def softmax(
     >>> ck.softmax([1000.0, 1000.0, -np.inf])
     array([0.5, 0.5, 0. ])
     """
-    return SOFTMAX.run((x, None, None), (plain_axis("softmax", axis),), out, algo)
+    return SOFTMAX.run((x, None, None), (plain_axis("softmax", axis),), out, algo, (x, axis))
 
 
 @LOG_SOFTMAX.operator
@@ -115,7 +115,9 @@ def log_softmax(
     >>> ck.log_softmax([0.0, -1000.0])
     array([    0., -1000.])
     """
-    return LOG_SOFTMAX.run((x, None, None), (plain_axis("log_softmax", axis),), out, algo)
+    return LOG_SOFTMAX.run(
+        (x, None, None), (plain_axis("log_softmax", axis),), out, algo, (x, axis)
+    )
 
 
 @LOGSUMEXP.operator
@@ -150,4 +152,4 @@ def logsumexp(
     array([1000.6931,      -inf])
     """
     options = plain_axis("logsumexp", axis), flag("logsumexp", "keepdims", keepdims)
-    return LOGSUMEXP.run((x, None, None), options, out, algo)
+    return LOGSUMEXP.run((x, None, None), options, out, algo, (x, axis, keepdims))

@@ -86,4 +86,4 @@ def convert(
     [0.3125, 448.0]
     """
     options = as_dtype("convert", dtype), flag("convert", "saturate", saturate)
-    return CONVERT.run((x,), options, out, algo)
+    return CONVERT.run((x,), options, out, algo, (x, dtype, saturate))

@@ -72,4 +72,4 @@ def dequantize(
     if not isinstance(q, Quantized):
         raise TypeError(f"dequantize: q must be a Quantized, got {type(q).__name__}")
     options = q.format, grid_of(q), as_dtype("dequantize", dtype)
-    return DEQUANTIZE.run(q._operands, options, out, algo)
+    return DEQUANTIZE.run(q._operands, options, out, algo, (q, dtype))

@@ -138,4 +138,6 @@ def quantize(
     ([[1, -127], [127, 2]], [1.0, 2.0])
     """
     options = format, whole("quantize", "axis", axis), whole("quantize", "block", block)
-    return QUANTIZE.run((x, scale, zero_point), options, None, algo)
+    return QUANTIZE.run(
+        (x, scale, zero_point), options, None, algo, (x, format, axis, block, scale, zero_point)
+    )

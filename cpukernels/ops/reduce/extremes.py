@@ -58,7 +58,7 @@ def max(
     array([nan,  5.])
     """
     options = plain_axis("max", axis), flag("max", "keepdims", keepdims)
-    return MAX.run((a, None, None), options, out, algo)
+    return MAX.run((a, None, None), options, out, algo, (a, axis, keepdims))
 
 
 @MIN.operator
@@ -78,7 +78,7 @@ def min(
     array([1, 2])
     """
     options = plain_axis("min", axis), flag("min", "keepdims", keepdims)
-    return MIN.run((a, None, None), options, out, algo)
+    return MIN.run((a, None, None), options, out, algo, (a, axis, keepdims))
 
 
 @ARGMAX.operator
@@ -114,7 +114,7 @@ def argmax(
     array([1, 0])
     """
     options = plain_axis("argmax", axis, several=False), flag("argmax", "keepdims", keepdims)
-    return ARGMAX.run((a, None, None), options, out, algo)
+    return ARGMAX.run((a, None, None), options, out, algo, (a, axis, keepdims))
 
 
 @ARGMIN.operator
@@ -134,4 +134,4 @@ def argmin(
     np.int64(2)
     """
     options = plain_axis("argmin", axis, several=False), flag("argmin", "keepdims", keepdims)
-    return ARGMIN.run((a, None, None), options, out, algo)
+    return ARGMIN.run((a, None, None), options, out, algo, (a, axis, keepdims))

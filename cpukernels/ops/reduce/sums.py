@@ -112,7 +112,13 @@ def sum(
     >>> ck.sum([[1, 2], [3, 4]], axis=0)
     array([4, 6])
     """
-    return SUM.run((a, None, None), _options("sum", axis, dtype, keepdims), out, algo)
+    return SUM.run(
+        (a, None, None),
+        _options("sum", axis, dtype, keepdims),
+        out,
+        algo,
+        (a, axis, dtype, keepdims),
+    )
 
 
 @PROD.operator
@@ -137,7 +143,13 @@ def prod(
     >>> ck.prod([[1, 2], [3, 4]], axis=1)
     array([ 2, 12])
     """
-    return PROD.run((a, None, None), _options("prod", axis, dtype, keepdims), out, algo)
+    return PROD.run(
+        (a, None, None),
+        _options("prod", axis, dtype, keepdims),
+        out,
+        algo,
+        (a, axis, dtype, keepdims),
+    )
 
 
 @MEAN.operator
@@ -163,7 +175,13 @@ def mean(
     array([[1.5],
            [3.5]])
     """
-    return MEAN.run((a, None, None), _options("mean", axis, dtype, keepdims), out, algo)
+    return MEAN.run(
+        (a, None, None),
+        _options("mean", axis, dtype, keepdims),
+        out,
+        algo,
+        (a, axis, dtype, keepdims),
+    )
 
 
 @CUMSUM.operator
@@ -202,4 +220,4 @@ def cumsum(
            [3, 7]])
     """
     options = plain_axis("cumsum", axis, several=False), optional_dtype("cumsum", dtype)
-    return CUMSUM.run((a, None, None), options, out, algo)
+    return CUMSUM.run((a, None, None), options, out, algo, (a, axis, dtype))

@@ -68,7 +68,13 @@ def var(
     >>> ck.var(np.float32([30000, 30001, 30002, 30005]))
     np.float32(3.5)
     """
-    return VAR.run((a, None, None), _options("var", axis, dtype, ddof, keepdims), out, algo)
+    return VAR.run(
+        (a, None, None),
+        _options("var", axis, dtype, ddof, keepdims),
+        out,
+        algo,
+        (a, axis, dtype, ddof, keepdims),
+    )
 
 
 @STD.operator
@@ -93,4 +99,10 @@ def std(
     >>> ck.std([[1, 3], [2, 8]], axis=1)
     array([1., 3.])
     """
-    return STD.run((a, None, None), _options("std", axis, dtype, ddof, keepdims), out, algo)
+    return STD.run(
+        (a, None, None),
+        _options("std", axis, dtype, ddof, keepdims),
+        out,
+        algo,
+        (a, axis, dtype, ddof, keepdims),
+    )

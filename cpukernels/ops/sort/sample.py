@@ -244,7 +244,9 @@ def sample(
     uniforms = np.empty(logits.shape[:-1])
     if not current_settings().explaining:
         generator.random(out=uniforms)
-    return SAMPLE.run((logits, uniforms), options, out, algo)
+    return SAMPLE.run(
+        (logits, uniforms), options, out, algo, (logits, temperature, top_k, top_p, min_p)
+    )
 
 
 def _generator(rng: Any) -> "np.random.Generator":

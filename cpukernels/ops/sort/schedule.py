@@ -90,7 +90,9 @@ def _cost(p: Rows, cycles: float) -> float:
     return p.count * (p.n * (cycles + 2 * passes / _word(p).lanes) + _ROW_CYCLES)
 
 
-def _by_batches(propose: Proposal, legal: Callable[[Rows], str | None] = always) -> Algorithm[Rows]:
+def _by_batches(
+    name: str, propose: Proposal, legal: Callable[[Rows], str | None] = always
+) -> Algorithm[Rows]:
     def schedule(p: Rows, _: Settings) -> Schedule:
         method, rows, word = _method(p, propose, p.n), p.batch_rows(_is_strided(p)), _word(p)
         plan = _Plan(p, method, rows)
@@ -106,7 +108,7 @@ def _by_batches(propose: Proposal, legal: Callable[[Rows], str | None] = always)
         cost = _cost(p, method.cycles + passes_beyond * word.size / 4)
         return Schedule(cost, bind, room, p.count, {"word": word.element, "batch_rows": rows})
 
-    return Algorithm(propose.__name__, schedule, legal)
+    return Algorithm(name, schedule, legal)
 
 
 def _fits_the_registers(p: Rows) -> str | None:
@@ -151,6 +153,8 @@ def _is_long(p: Rows) -> str | None:
     return f"a row of under {_LONG_ROW:,} is too short to share" if p.n < _LONG_ROW else None
 
 
-BITONIC = _by_batches(bitonic, _fits_the_registers)
-QUICKSORT, RADIX, NAIVE = map(_by_batches, (quicksort, radix, naive))
+BITONIC = _by_batches("bitonic", bitonic, _fits_the_registers)
+QUICKSORT = _by_batches("quicksort", quicksort)
+RADIX = _by_batches("radix", radix)
+NAIVE = _by_batches("naive", naive)
 SAMPLESORT = Algorithm("samplesort", _samplesort, _is_long)

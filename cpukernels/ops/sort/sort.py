@@ -53,14 +53,14 @@ SORT = Family("sort", partial(_analyse, "sort"), *_TABLE, any_strides=True)
 ARGSORT = Family("argsort", partial(_analyse, "argsort"), *_TABLE, any_strides=True)
 
 
-def _run(family: Family[Rows], x: Any, axis: Any, descending: Any, out: Any, algo: Any) -> Array:
-    op = family.op
+def _run(family: Family[Rows], arguments: tuple[Any, ...], out: Any, algo: Any) -> Array:
+    op, (x, axis, _, descending, _) = family.op, arguments
     if axis is None:
         if defers(op, (x,)):
-            return call_numpy(op)
+            return call_numpy(op, out, algo, arguments)
         x, axis = as_array(x, op).reshape(-1), 0
     descending = descending is not None and flag(op, "descending", descending)
-    return family.run((x,), (whole_number(op, "axis", axis), descending), out, algo)
+    return family.run((x,), (whole_number(op, "axis", axis), descending), out, algo, arguments)
 
 
 def _check_kind(op: str, kind: Any, stable: Any) -> None:
@@ -123,7 +123,7 @@ def sort(
         _check_kind("sort", kind, stable)
     if x is not ABSENT:
         a = either("sort", "a", a, x)
-    return _run(SORT, a, axis, descending, out, algo)
+    return _run(SORT, (a, axis, kind, descending, stable), out, algo)
 
 
 @ARGSORT.operator
@@ -175,4 +175,4 @@ def argsort(
         _check_kind("argsort", kind, stable)
     if x is not ABSENT:
         a = either("argsort", "a", a, x)
-    return _run(ARGSORT, a, axis, descending, out, algo)
+    return _run(ARGSORT, (a, axis, kind, descending, stable), out, algo)

@@ -149,4 +149,6 @@ def topk(
     (array([9., 3.]), array([1, 0]))
     """
     k, axis = whole_number("topk", "k", k), whole_number("topk", "axis", axis)
-    return TOPK.run((x,), (k, axis, flag("topk", "largest", largest)), None, algo)
+    return TOPK.run(
+        (x,), (k, axis, flag("topk", "largest", largest)), None, algo, (x, k, axis, largest)
+    )

@@ -122,6 +122,7 @@ def _by_rows(a: Any) -> Any:
 
 def sparse_matmul(a: Any, b: Any, dtype: Any, out: Any, algo: Any) -> Any:
     """See `matmul`."""
+    arguments = a, b, dtype
     if a.format not in ("csr", "bsr"):
         if a.ndim > 2:
             raise ValueError(f"matmul: a sparse a needs one or two axes, got shape {a.shape}")
@@ -131,4 +132,4 @@ def sparse_matmul(a: Any, b: Any, dtype: Any, out: Any, algo: Any) -> Any:
             raise TypeError("matmul: a and b are both sparse; b must be dense")
         b = as_array(b, "matmul")
     inputs = np.ascontiguousarray(a.data), *_index_arrays(a), b
-    return SPARSE.run(inputs, (a.shape, optional_dtype("matmul", dtype)), out, algo)
+    return SPARSE.run(inputs, (a.shape, optional_dtype("matmul", dtype)), out, algo, arguments)

@@ -144,7 +144,9 @@ def gaussian_blur(
     >>> ck.gaussian_blur(np.array([[0, 0, 200, 0, 0]], np.uint8), 1.0, radius=1)
     array([[ 0, 55, 90, 55,  0]], dtype=uint8)
     """
-    return GAUSSIAN_BLUR.run((image,), _gaussian_options(sigma, radius, mode), out, algo)
+    return GAUSSIAN_BLUR.run(
+        (image,), _gaussian_options(sigma, radius, mode), out, algo, (image, sigma, radius, mode)
+    )
 
 
 @BOX_BLUR.operator
@@ -175,4 +177,4 @@ def box_blur(
     >>> ck.box_blur([[0.0, 3.0, 6.0, 9.0]], (1, 3), mode="nearest").round(6)
     array([[1., 3., 6., 8.]])
     """
-    return BOX_BLUR.run((image,), _box_options(size, mode), out, algo)
+    return BOX_BLUR.run((image,), _box_options(size, mode), out, algo, (image, size, mode))

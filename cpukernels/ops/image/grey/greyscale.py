@@ -56,4 +56,4 @@ def greyscale(image: ArrayLike, *, out: Array | None = None, algo: str | None = 
     >>> ck.greyscale(np.array([[255, 0, 0], [0, 255, 0], [9, 9, 9]], np.uint8))
     array([ 76, 150,   9], dtype=uint8)
     """
-    return GREYSCALE.run((image,), (), out, algo)
+    return GREYSCALE.run((image,), (), out, algo, (image,))

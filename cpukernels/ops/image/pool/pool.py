@@ -157,7 +157,13 @@ def max_pool2d(
     """
     window = kernel_size, stride, dilation, padding
     options = _options("max_pool2d", *window, ceil_mode, False, channels_last)
-    return MAX_POOL.run((x,), options, out, algo)
+    return MAX_POOL.run(
+        (x,),
+        options,
+        out,
+        algo,
+        (x, kernel_size, stride, padding, dilation, ceil_mode, channels_last),
+    )
 
 
 @AVG_POOL.operator
@@ -201,4 +207,10 @@ def avg_pool2d(
     """
     window = kernel_size, stride, 1, padding
     options = _options("avg_pool2d", *window, ceil_mode, count_include_pad, channels_last)
-    return AVG_POOL.run((x,), options, out, algo)
+    return AVG_POOL.run(
+        (x,),
+        options,
+        out,
+        algo,
+        (x, kernel_size, stride, padding, ceil_mode, count_include_pad, channels_last),
+    )
