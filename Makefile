@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: run test test-all test-avx2 test-sse2 test-arm lint bench clean
+.PHONY: run test test-all test-avx2 test-zen test-sse2 test-arm lint bench clean
 
 run: .venv/core.installed
 	$(BIN)/python -m cpukernels.bench.demo
@@ -13,9 +13,11 @@ test: .venv/test.installed
 test-all: .venv/test.installed .venv/bench.installed .venv/models.installed
 	$(PYTEST) -n auto --dist loadfile --hypothesis-profile thorough $(ARGS)
 
-# Needs an x86 CPU that has AVX2.
-test-avx2: .venv/test.installed
-	NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+f16c,+bmi2 \
+# Both need an x86 CPU that has AVX2, of any make.
+test-avx2: CORE = default
+test-zen: CORE = zen
+test-avx2 test-zen: .venv/test.installed
+	CPUKERNELS_CORE=$(CORE) NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+f16c,+bmi2 \
 	$(PYTEST) -n auto --dist loadfile -m "not thorough" tests/simd tests/ops $(ARGS)
 
 test-sse2: .venv/test.installed

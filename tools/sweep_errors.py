@@ -15,7 +15,7 @@ import mpmath as mp
 import numpy as np
 
 import cpukernels as ck
-from cpukernels.runtime.compiled import Static
+from cpukernels.jit.compiled import Static
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.simd import Span, bitcast, cast, inline, iota, maths, select, splat, store, traced

@@ -7,7 +7,7 @@ from cpukernels.bench.cases.matmul import product_case
 from cpukernels.bench.measure.case import OURS, Case, measure
 from cpukernels.bench.report.tables import tables
 from cpukernels.dispatch.settings import get_num_threads
-from cpukernels.runtime.compiled import compile_listeners
+from cpukernels.jit.compiled import compile_listeners
 from cpukernels.runtime.machine import machine
 
 _SHAPES = (

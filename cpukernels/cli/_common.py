@@ -10,7 +10,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from cpukernels.runtime.compiled import compile_listeners
+from cpukernels.jit.compiled import compile_listeners
 
 
 def add_command(

@@ -30,7 +30,7 @@ from cpukernels.cli._options import (
     number,
 )
 from cpukernels.dispatch.settings import config, get_num_threads
-from cpukernels.runtime.files import write_atomically
+from cpukernels.files import write_atomically
 from cpukernels.tuning.calls import Call, make_call, parse_shape
 from cpukernels.tuning.examples import typical_call
 from cpukernels.tuning.sweep import sweep

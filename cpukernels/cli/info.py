@@ -13,10 +13,10 @@ from cpukernels.bench.report.sheets import limits_sheet
 from cpukernels.bench.report.tables import counted
 from cpukernels.cli._common import add_command, console, print_json, progress
 from cpukernels.cli._options import add_threads
-from cpukernels.dispatch.layouts import shipped_folder
 from cpukernels.dispatch.settings import get_num_threads
 from cpukernels.dispatch.tunings import store
-from cpukernels.runtime.disk_cache import cache_folder
+from cpukernels.jit.core import shipped_folder
+from cpukernels.jit.disk_cache import cache_folder
 from cpukernels.simd import TARGET
 from cpukernels.tuning.blocks import in_units
 

@@ -15,7 +15,7 @@ from cpukernels.cli._options import add_call, call_of, literal, new_file, number
 from cpukernels.dispatch.algorithm import Plan
 from cpukernels.dispatch.layouts import layout_text
 from cpukernels.dispatch.settings import config
-from cpukernels.runtime.files import write_atomically
+from cpukernels.files import write_atomically
 from cpukernels.tuning.blocks import caches_in_words, in_units
 from cpukernels.tuning.sweep import Point, Sweep, keys_of, shipped_layouts, spelled, sweep
 from cpukernels.tuning.tune import steered

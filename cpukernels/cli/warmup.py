@@ -8,7 +8,7 @@ from cpukernels.bench.report.tables import counted
 from cpukernels.cli._common import add_command, print_json, progress
 from cpukernels.cli._options import number, option
 from cpukernels.dispatch.settings import get_num_threads
-from cpukernels.runtime.disk_cache import cache_folder
+from cpukernels.jit.disk_cache import cache_folder
 from cpukernels.runtime.machine import machine
 from cpukernels.tuning.calls import operator_named, operator_names
 from cpukernels.tuning.warmup import can_keep_kernels, compile_ahead, float_name

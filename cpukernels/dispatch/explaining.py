@@ -8,7 +8,7 @@ from cpukernels.dispatch.algorithm import Explained, Plan
 from cpukernels.dispatch.family import Inputs, family_of
 from cpukernels.dispatch.settings import changed_settings
 from cpukernels.dispatch.tunings import Key
-from cpukernels.runtime.interrupts import uninterrupted
+from cpukernels.jit.interrupts import uninterrupted
 
 
 def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:

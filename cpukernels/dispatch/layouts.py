@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from cpukernels.jit.core import shipped_folder
 from cpukernels.simd import TARGET
 
 VERSION = 1
@@ -55,12 +56,6 @@ class Layout:
         """With other values in one section, checked as those of a file are."""
         merged = {**self.sections[section], **_check_section(section, values)}
         return Layout(self.path, {**self.sections, section: merged})
-
-
-def shipped_folder() -> Path:
-    """The recipes lie inside the package in a wheel, and beside it in a checkout."""
-    package = Path(__file__).parent.parent
-    return package / "layouts" if (package / "layouts").is_dir() else package.parent / "layouts"
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from typing import Any
 
 from cpukernels.dispatch.settings import Settings, changed_settings, current_settings
 from cpukernels.dispatch.signature import Request, signature_of
-from cpukernels.runtime.files import write_atomically
+from cpukernels.files import write_atomically
 
 TRACE_FORMAT = {"format": "cpukernels.trace", "version": 1}
 

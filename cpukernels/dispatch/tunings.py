@@ -18,8 +18,8 @@ import platformdirs
 
 from cpukernels.dispatch.layouts import Layout, layout_text, load_layout
 from cpukernels.dispatch.signature import Signature
-from cpukernels.runtime.files import write_atomically
-from cpukernels.runtime.interrupts import uninterrupted
+from cpukernels.files import write_atomically
+from cpukernels.jit.interrupts import uninterrupted
 from cpukernels.runtime.machine import machine
 
 Key = dict[str, Any]

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from cpukernels.formats.block import Blocks, Format, Group
 from cpukernels.formats.nibbles import LOW_NIBBLES
-from cpukernels.runtime.workspace import ceil_div
-from cpukernels.simd import traced
+from cpukernels.simd import cdiv, traced
 from cpukernels.simd.minifloat import E4M3, E5M2
 
 
@@ -44,7 +43,7 @@ class Grid(NamedTuple):
             return ()
         if block is None:
             return (shape[axis],)
-        return (*shape[:axis], ceil_div(shape[axis], block), *shape[axis + 1 :])
+        return (*shape[:axis], cdiv(shape[axis], block), *shape[axis + 1 :])
 
     @property
     def folded(self) -> tuple[int, int, int]:

@@ -3,7 +3,7 @@
 import html
 import os
 
-from cpukernels.runtime.files import write_atomically
+from cpukernels.files import write_atomically
 
 
 class Markup(str):

@@ -17,7 +17,7 @@ from cpukernels.simd import (
     inline,
     load,
     minimum,
-    opaque,
+    pin_to_register,
     shuffle,
     splat,
     stack,
@@ -82,7 +82,9 @@ def _interleave_vector(
     format: Format, width: int, first: int, source: Span, stride: int, target: Span
 ) -> None:
     # Four starts and the multiples of the stride fit in registers, which sixteen rows do not.
-    starts = [opaque(source + (first + i) * stride) for i in range(0, min(width, _LANES), 4)]
+    starts = [
+        pin_to_register(source + (first + i) * stride) for i in range(0, min(width, _LANES), 4)
+    ]
     rows = [start + i * stride for start in starts for i in range(min(width, 4))]
     offset = 0
     for size, count in format.fields:

@@ -24,11 +24,11 @@ from typing import Any
 import numpy as np
 
 from cpukernels.dispatch.family import public
+from cpukernels.files import replacing
 from cpukernels.formats.files import Contents, extra, fault
 from cpukernels.formats.quantized import Quantized
 from cpukernels.formats.safetensors_file import DTYPES
 from cpukernels.runtime.arrays import Array, intake
-from cpukernels.runtime.files import replacing
 
 VERSION = 1
 _KEY = "cpukernels"

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any, overload
 
-from cpukernels.runtime.compiled import Compiled, freeze
+from cpukernels.jit.compiled import Compiled, freeze
 from cpukernels.runtime.objects import (
     Builtin,
     call_object,
@@ -18,8 +18,8 @@ from cpukernels.runtime.objects import (
 )
 from cpukernels.runtime.pool import pool
 from cpukernels.runtime.tasks import RUNG, Team
-from cpukernels.runtime.workspace import ALIGNMENT, Block, Workspace, arena, borrow, round_up
-from cpukernels.simd import address_of, span_at, stack
+from cpukernels.runtime.workspace import ALIGNMENT, Block, Workspace, arena, borrow
+from cpukernels.simd import address_of, round_up, span_at, stack
 from cpukernels.simd.calls import call_c
 
 Launch = Callable[..., Any]

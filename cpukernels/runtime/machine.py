@@ -9,8 +9,8 @@ from pathlib import Path
 
 import psutil
 
+from cpukernels.jit.interrupts import uninterrupted
 from cpukernels.runtime.caches import detect_caches
-from cpukernels.runtime.interrupts import uninterrupted
 from cpukernels.simd import TARGET
 
 

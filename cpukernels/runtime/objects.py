@@ -19,8 +19,8 @@ from typing import Any
 
 import numpy as np
 
+from cpukernels.jit.compiled import Compiled
 from cpukernels.runtime.cached import cached_property
-from cpukernels.runtime.compiled import Compiled
 from cpukernels.simd import Span, address_of, cast, select, span_at, traced, when
 from cpukernels.simd.calls import call_c
 

@@ -16,9 +16,9 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
+from cpukernels.jit.compiled import Native
+from cpukernels.jit.interrupts import uninterrupted
 from cpukernels.runtime import tasks
-from cpukernels.runtime.compiled import Native
-from cpukernels.runtime.interrupts import uninterrupted
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.workspace import aligned_empty
 

@@ -12,6 +12,7 @@ neighbouring tasks, and finds the same data in its cache when a call is repeated
 
 from typing import Any, NamedTuple
 
+from cpukernels.jit.float_mode import float_mode, swap_float_mode
 from cpukernels.simd import (
     Span,
     atomic_add,
@@ -24,7 +25,6 @@ from cpukernels.simd import (
     traced,
 )
 from cpukernels.simd.calls import call_c, make_task, run_task
-from cpukernels.simd.float_mode import float_mode, swap_float_mode
 
 # Cells of the board. The four groups have different writers, so they lie 128 bytes apart.
 TICKET, ENTRY, ARGUMENTS, FIRST, FLOAT_MODE, YIELD, STOP = range(7)

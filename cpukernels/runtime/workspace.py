@@ -11,16 +11,6 @@ ALIGNMENT = 128  # a cache line on Apple's cores, and the pair that Intel's fetc
 _KEPT_BYTES = 256 << 20  # anything larger goes back to the system after the call
 
 
-def round_up(n: int, multiple: int) -> int:
-    """The least multiple of `multiple` that is at least `n`."""
-    return -(-n // multiple) * multiple
-
-
-def ceil_div(n: int, divisor: int) -> int:
-    """`n / divisor`, rounded up."""
-    return -(-n // divisor)
-
-
 class Workspace(NamedTuple):
     """Bytes that a call needs beyond its operands and result."""
 

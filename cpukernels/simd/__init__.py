@@ -1,13 +1,16 @@
-"""Vectors, spans and the primitives on them: the only code that builds LLVM IR.
+"""Vectors, spans and the primitives on them.
 
 The IR is generic, so one source serves AVX-512, AVX2, SSE and NEON.
 """
 
-from cpukernels.simd.arithmetic import fma, maximum, minimum, select, sqrt
+from cpukernels.jit.compiler import inline
+from cpukernels.jit.core import CORE
+from cpukernels.jit.elements import ELEMENTS, native_lanes, size_of
+from cpukernels.jit.target import TARGET
+from cpukernels.jit.tracing import Span, Value, Vector, traced, when
+from cpukernels.simd.arithmetic import cdiv, fma, maximum, minimum, round_up, select, sqrt
 from cpukernels.simd.atomics import atomic_add, atomic_load, atomic_store, compare_and_swap, pause
-from cpukernels.simd.compiler import inline
 from cpukernels.simd.convert import bitcast, cast, iota, lanes, like, splat
-from cpukernels.simd.elements import ELEMENTS, native_lanes, size_of
 from cpukernels.simd.memory import (
     ALL,
     CACHE_LINE,
@@ -15,9 +18,9 @@ from cpukernels.simd.memory import (
     advance,
     first,
     load,
-    opaque,
+    pin_to_register,
     prefetch,
-    settled,
+    scheduling_barrier,
     span_at,
     stack,
     store,
@@ -32,5 +35,3 @@ from cpukernels.simd.shuffle import (
     shuffle,
     transpose,
 )
-from cpukernels.simd.target import TARGET
-from cpukernels.simd.tracing import Span, Value, Vector, traced, when

@@ -8,9 +8,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from cpukernels.simd.convert import like
-from cpukernels.simd.target import TARGET
-from cpukernels.simd.tracing import (
+from cpukernels.jit.target import TARGET
+from cpukernels.jit.tracing import (
     Span,
     Value,
     call_llvm,
@@ -20,6 +19,7 @@ from cpukernels.simd.tracing import (
     traced,
     value_of,
 )
+from cpukernels.simd.convert import cast, like
 
 
 def unify(*operands: Any) -> list[Value]:
@@ -111,10 +111,12 @@ for _operator, _function in {
 
 @traced
 def select(condition: Any, a: Any, b: Any) -> Any:
-    """`a` where the mask or scalar `condition` holds, else `b`."""
+    """`a` where the mask or scalar `condition` holds, else `b`. Beside an address, None is null."""
     if not isinstance(condition, Value):
         return a if condition else b
-    if not isinstance(a, Span):
+    if b is None:
+        b = Value(a.type, a.llvm.type(None))
+    elif type(a) is Value or not isinstance(a, Value):
         a, b = unify(a, b)
     return type(a)(a.type, emit.builder.select(condition.llvm, a.llvm, b.llvm))
 
@@ -146,3 +148,18 @@ def _is_nan(x: Any) -> Any:
 def sqrt(x: Value) -> Value:
     """The square root, correctly rounded."""
     return lanewise("sqrt", x)
+
+
+@traced
+def cdiv(n: Any, divisor: Any) -> Any:
+    """`n / divisor`, rounded up. In a kernel, `n` must not be negative."""
+    if not (isinstance(n, Value) or isinstance(divisor, Value)):
+        return -(-n // divisor)
+    n, divisor = cast(n, "int64"), cast(divisor, "int64")
+    return Value(n.type, emit.builder.udiv((n + divisor - 1).llvm, divisor.llvm))
+
+
+@traced
+def round_up(n: Any, multiple: Any) -> Any:
+    """The least multiple of `multiple` that is at least `n`."""
+    return cdiv(n, multiple) * multiple

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from cpukernels.jit.elements import size_of
+from cpukernels.jit.target import TARGET
+from cpukernels.jit.tracing import Span, Value, call_llvm, emit, traced, value_of
+from cpukernels.jit.types import VOID, llvm_type
 from cpukernels.simd.convert import cast
-from cpukernels.simd.elements import size_of
-from cpukernels.simd.target import TARGET
-from cpukernels.simd.tracing import Span, Value, call_llvm, emit, traced, value_of
-from cpukernels.simd.types import VOID, llvm_type
 
 
 def _cell(span: Span, index: int) -> Any:

@@ -8,12 +8,12 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from cpukernels.jit.target import TARGET
+from cpukernels.jit.tracing import Value, Vector, call_llvm, emit, llvm_suffix, value_of
+from cpukernels.jit.types import llvm_type
 from cpukernels.simd.arithmetic import select
 from cpukernels.simd.convert import bitcast, cast, like
 from cpukernels.simd.shuffle import shuffle
-from cpukernels.simd.target import TARGET
-from cpukernels.simd.tracing import Value, Vector, call_llvm, emit, llvm_suffix, value_of
-from cpukernels.simd.types import llvm_type
 
 _WIDTH = TARGET.vector_bytes
 _VNNI = {"avx512": "avx512vnni", "avx2": "avxvnni"}.get(TARGET.isa) in TARGET.features

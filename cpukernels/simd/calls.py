@@ -1,15 +1,13 @@
-"""Calls through an address: to a routine compiled apart, a pool task or a C function."""
+"""Calls through an address: to a pool task or a C function."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils, types
 
-from cpukernels.simd.convert import cast
-from cpukernels.simd.tracing import (
+from cpukernels.jit.tracing import (
     Callee,
     Value,
+    allocate,
     call_llvm,
     emit,
     from_numba,
@@ -17,7 +15,8 @@ from cpukernels.simd.tracing import (
     traced,
     value_of,
 )
-from cpukernels.simd.types import BYTE_POINTER, VOID, llvm_type
+from cpukernels.jit.types import BYTE_POINTER, VOID, llvm_type
+from cpukernels.simd.convert import cast
 
 _INT64 = llvm_type("int64")
 _TASK = ir.FunctionType(VOID, [_INT64, _INT64, BYTE_POINTER])  # index, thread, arguments
@@ -25,19 +24,6 @@ _TASK = ir.FunctionType(VOID, [_INT64, _INT64, BYTE_POINTER])  # index, thread, 
 
 def _function_at(address: Any, function_type: Any) -> Any:
     return emit.builder.inttoptr(cast(address, "int64").llvm, function_type.as_pointer())
-
-
-def call_routine(address: Any, parameters: Sequence[Any], arguments: Sequence[Any]) -> None:
-    """Call Numba-compiled code that has these parameter types and returns nothing."""
-    context, builder = emit.context, emit.builder
-    llvm = []
-    for parameter, argument in zip(parameters, map(to_numba, arguments), strict=True):
-        if types.unliteral(argument.type) != parameter:
-            raise TypeError(f"the routine takes {parameter}, not {argument.type}")
-        llvm.append(argument.llvm)
-    callee = _function_at(address, context.call_conv.get_function_type(types.none, parameters))
-    callee.args = [ir.Constant(each, None) for each in callee.function_type.args]
-    context.call_conv.call_function(builder, callee, types.none, parameters, llvm)
 
 
 @traced
@@ -69,7 +55,8 @@ def make_task(task: Callee, arguments: tuple[Any, ...]) -> tuple[Value, Value]:
         numbers = value_of("int64", None, index), value_of("int64", None, thread)
         task(*numbers, *from_numba(packed.type, loaded))
         emit.builder.ret_void()
-    place = cgutils.alloca_once_value(emit.builder, packed.llvm)
+    place = allocate(packed.llvm.type)
+    emit.builder.store(packed.llvm, place)
     addresses = (emit.builder.ptrtoint(each, _INT64) for each in (entry, place))
     return tuple(value_of("int64", None, each) for each in addresses)  # type: ignore[return-value]
 

@@ -8,12 +8,9 @@ import functools
 
 from llvmlite import ir
 
-from cpukernels.simd.convert import bitcast, cast, iota, splat
-from cpukernels.simd.elements import size_of
-from cpukernels.simd.memory import load, stack, store
-from cpukernels.simd.shuffle import halves, shuffle
-from cpukernels.simd.target import TARGET
-from cpukernels.simd.tracing import (
+from cpukernels.jit.elements import size_of
+from cpukernels.jit.target import TARGET
+from cpukernels.jit.tracing import (
     Span,
     Value,
     Vector,
@@ -23,7 +20,10 @@ from cpukernels.simd.tracing import (
     traced,
     value_of,
 )
-from cpukernels.simd.types import BYTE_POINTER, SpanType, llvm_type
+from cpukernels.jit.types import BYTE_POINTER, SpanType, llvm_type
+from cpukernels.simd.convert import bitcast, cast, iota, splat
+from cpukernels.simd.memory import load, stack, store
+from cpukernels.simd.shuffle import halves, shuffle
 
 _INT64 = llvm_type("int64")
 _TABLE_LANES = 8  # 256 rows; 16 lanes would take 65,536

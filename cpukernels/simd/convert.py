@@ -4,9 +4,9 @@ from typing import Any
 
 from llvmlite import ir
 
-from cpukernels.simd.elements import ELEMENTS, native_lanes, size_of
-from cpukernels.simd.tracing import Value, Vector, call_llvm, emit, llvm_suffix, traced, value_of
-from cpukernels.simd.types import llvm_type
+from cpukernels.jit.elements import ELEMENTS, native_lanes, size_of
+from cpukernels.jit.tracing import Value, Vector, call_llvm, emit, llvm_suffix, traced, value_of
+from cpukernels.jit.types import llvm_type
 
 
 def constant(number: float, element: str) -> Value:

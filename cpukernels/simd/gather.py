@@ -2,10 +2,10 @@
 
 from llvmlite import ir
 
+from cpukernels.jit.tracing import Span, Vector, call_llvm, emit, llvm_suffix, traced, value_of
+from cpukernels.jit.types import BYTE_POINTER, DATA_OFFSET, llvm_type
 from cpukernels.simd.convert import cast
 from cpukernels.simd.memory import span_at, view
-from cpukernels.simd.tracing import Span, Vector, call_llvm, emit, llvm_suffix, traced, value_of
-from cpukernels.simd.types import BYTE_POINTER, DATA_OFFSET, llvm_type
 
 
 @traced

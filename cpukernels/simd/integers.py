@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from cpukernels.jit.elements import size_of
+from cpukernels.jit.tracing import Value, emit, traced
 from cpukernels.simd.arithmetic import select, unify
 from cpukernels.simd.convert import like
-from cpukernels.simd.elements import size_of
 from cpukernels.simd.maths.floats import rarely
-from cpukernels.simd.tracing import Value, emit, traced
 
 
 def divide_integers(a: Value, b: Value) -> tuple[Any, Any]:

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from cpukernels.simd.elements import size_of
+from cpukernels.jit.elements import size_of
+from cpukernels.jit.tracing import Vector, traced
 from cpukernels.simd.shuffle import shuffle
-from cpukernels.simd.tracing import Vector, traced
 
 _SEGMENT = 16  # bytes; every target has a cheap shuffle that zips within segments of this size
 

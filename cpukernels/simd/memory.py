@@ -8,18 +8,15 @@ import operator
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
-from cpukernels.simd.arithmetic import maximum, minimum, select
-from cpukernels.simd.convert import cast, iota, like, splat
-from cpukernels.simd.elements import ELEMENTS, native_lanes, size_of
-from cpukernels.simd.narrow import narrow, widen
-from cpukernels.simd.shuffle import halves
-from cpukernels.simd.target import TARGET
-from cpukernels.simd.tracing import (
+from cpukernels.jit.core import CORE
+from cpukernels.jit.elements import ELEMENTS, native_lanes, size_of
+from cpukernels.jit.target import TARGET
+from cpukernels.jit.tracing import (
     Span,
     Value,
     Vector,
+    allocate,
     call_llvm,
     define_operator,
     emit,
@@ -28,14 +25,18 @@ from cpukernels.simd.tracing import (
     value_of,
     when,
 )
-from cpukernels.simd.types import BYTE_POINTER, VOID, SpanType, llvm_type
+from cpukernels.jit.types import BYTE_POINTER, VOID, SpanType, llvm_type
+from cpukernels.simd.arithmetic import maximum, minimum, select
+from cpukernels.simd.convert import cast, iota, like, splat
+from cpukernels.simd.narrow import narrow, widen
+from cpukernels.simd.shuffle import halves
 
 ALL = None
 CACHE_LINE = 64  # bytes; Apple's are 128, which only makes some prefetches redundant
 
 _STORED_AS = {"float16": "uint16", "bfloat16": "uint16", "bool": "uint8"}
 _INT32 = llvm_type("int32")
-_SLOW_MASKED_STORES = TARGET.is_zen and TARGET.isa == "avx2"  # a dozen cycles each
+_SLOW_MASKED_STORES = CORE.slow_masked_stores and TARGET.isa == "avx2"
 
 
 @traced
@@ -63,8 +64,8 @@ def address_of(span: Span) -> Value:
 
 
 @traced
-def opaque(span: Span) -> Span:
-    """The same span, held in a register of its own.
+def pin_to_register(span: Span) -> Span:
+    """Give the same span, held in a register of its own.
 
     When LLVM sees that several spans lie a stride apart, it derives each from the one before,
     which costs an inner loop a chain of additions. An empty piece of assembly hides the relation.
@@ -74,8 +75,8 @@ def opaque(span: Span) -> Span:
 
 
 @traced
-def settled(vectors: tuple[Vector, ...]) -> tuple[Vector, ...]:
-    """The same vectors, computed before any later load.
+def scheduling_barrier(vectors: tuple[Vector, ...]) -> tuple[Vector, ...]:
+    """Give the same vectors, computed before any later load.
 
     Short of address registers on AVX-512, LLVM does the loads of several steps at once and spills
     them. It moves none across an empty piece of assembly that has side effects.
@@ -90,7 +91,7 @@ def settled(vectors: tuple[Vector, ...]) -> tuple[Vector, ...]:
 @traced
 def stack(element: str, count: int) -> Span:
     """Room for a compile-time number of elements, aligned and unset, until the function returns."""
-    room = cgutils.alloca_once(emit.builder, BYTE_POINTER.pointee, count * size_of(element))
+    room = allocate(BYTE_POINTER.pointee, count * size_of(element))
     room.align = CACHE_LINE
     return Span(SpanType(element), room)
 

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
+from cpukernels.jit.target import TARGET
+from cpukernels.jit.tracing import Value, call_llvm, traced
 from cpukernels.simd.arithmetic import select
 from cpukernels.simd.convert import bitcast, cast
-from cpukernels.simd.memory import load, opaque, stack, store, view
+from cpukernels.simd.memory import load, pin_to_register, stack, store, view
 from cpukernels.simd.shuffle import shuffle
-from cpukernels.simd.target import TARGET
-from cpukernels.simd.tracing import Value, call_llvm, traced
 
 _INFINITY, _NAN = 0x7F800000, 0x7FC00000  # as float32
 
@@ -145,7 +145,7 @@ def _through_float16(word: Value, kind: Minifloat) -> list[Any]:
     room = stack("uint16", 4 * count)
     for i, top in enumerate((pairs << 8, pairs & 0xFF00)):  # bytes 0, 2 and then 1, 3
         store(room, 2 * i * count, _as_float16(top, kind))
-    floats = view(opaque(room), "float16")
+    floats = view(pin_to_register(room), "float16")
     return [load(floats, i * count, lanes=count) for i in (0, 2, 1, 3)]
 
 

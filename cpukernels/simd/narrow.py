@@ -4,11 +4,11 @@ from typing import Any
 
 from llvmlite import ir
 
+from cpukernels.jit.target import TARGET
+from cpukernels.jit.tracing import Value, emit, traced, value_of
+from cpukernels.jit.types import llvm_type
 from cpukernels.simd.arithmetic import select
 from cpukernels.simd.convert import bitcast, cast
-from cpukernels.simd.target import TARGET
-from cpukernels.simd.tracing import Value, emit, traced, value_of
-from cpukernels.simd.types import llvm_type
 
 _EXPONENT = 0x7F800000  # of a float32
 _REBIAS = (127 - 15) << 23  # from float16's exponent bias to float32's

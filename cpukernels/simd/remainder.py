@@ -7,12 +7,12 @@ so that its products with the divisor's two halves are exact, with or without FM
 import math
 from typing import Any
 
+from cpukernels.jit.compiler import inline
+from cpukernels.jit.tracing import Value, Vector, traced
 from cpukernels.simd.arithmetic import select
-from cpukernels.simd.compiler import inline
 from cpukernels.simd.compress import any_true
 from cpukernels.simd.convert import bitcast, like, splat
 from cpukernels.simd.maths.floats import bits_of, copysign, format_of, to_whole
-from cpukernels.simd.tracing import Value, Vector, traced
 
 
 def _without_low_bits(x: Value, count: int) -> Value:

@@ -6,9 +6,9 @@ from typing import Any
 
 from llvmlite import ir
 
+from cpukernels.jit.tracing import Vector, emit, traced, value_of
+from cpukernels.jit.types import llvm_type
 from cpukernels.simd.arithmetic import maximum, minimum
-from cpukernels.simd.tracing import Vector, emit, traced, value_of
-from cpukernels.simd.types import llvm_type
 
 
 def shuffle(a: Vector, b: Vector, picks: Sequence[int]) -> Vector:

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from cpukernels.simd.elements import size_of
+from cpukernels.jit.elements import size_of
+from cpukernels.jit.target import TARGET
+from cpukernels.jit.tracing import Span, Vector, call_llvm, emit, traced
+from cpukernels.jit.types import VOID, llvm_type
 from cpukernels.simd.memory import address_of
 from cpukernels.simd.pages import PAGE
-from cpukernels.simd.target import TARGET
-from cpukernels.simd.tracing import Span, Vector, call_llvm, emit, traced
-from cpukernels.simd.types import VOID, llvm_type
 
 _IN_FLIGHT = 1024  # bytes by which loads run ahead of stores
 

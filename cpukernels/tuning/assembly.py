@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from cpukernels.dispatch.family import forget_plans
 from cpukernels.dispatch.signature import OPERATORS
-from cpukernels.runtime.compiled import use_listeners
-from cpukernels.simd.compiler import COMPILER_LOCK, MachineCode
+from cpukernels.jit.compiled import use_listeners
+from cpukernels.jit.compiler import COMPILER_LOCK, MachineCode
 
 _COMMENT = re.compile(r"(?:^|\s)(?:#+|//|;)\s")  # on Arm, "#16" is a number
 _BLOCK = re.compile(r"\.?L(BB\d+_\d+):|(?:#+|//|;) %bb\.\d+:")

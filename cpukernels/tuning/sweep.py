@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from cpukernels.dispatch.algorithm import Plan
-from cpukernels.dispatch.layouts import SCHEMA, Layout, load_layout, shipped_folder
+from cpukernels.dispatch.layouts import SCHEMA, Layout, load_layout
 from cpukernels.dispatch.settings import current_settings
+from cpukernels.jit.core import shipped_folder
 from cpukernels.tuning.blocks import blocks_of
 from cpukernels.tuning.calls import Call
 from cpukernels.tuning.timing import Progress, Timing, race
@@ -78,7 +79,8 @@ def spelled(value: Any) -> str:
 
 def shipped_layouts() -> dict[str, Path]:
     """The recipes and the instructive layouts, by name."""
-    return {path.stem: path for path in sorted(shipped_folder().rglob("*.toml"))}
+    paths = sorted(shipped_folder().rglob("*.toml"))
+    return {path.stem: path for path in paths if path.parent.name != "cores"}
 
 
 def layout_file(name: str) -> Path:

@@ -17,8 +17,8 @@ from numpy.typing import DTypeLike
 
 from cpukernels.dispatch.settings import changed_settings, get_num_threads
 from cpukernels.dispatch.signature import OPERATORS
-from cpukernels.runtime.compiled import compile_listeners
-from cpukernels.runtime.disk_cache import cache_folder
+from cpukernels.jit.compiled import compile_listeners
+from cpukernels.jit.disk_cache import cache_folder
 from cpukernels.runtime.pool import worker_loop
 from cpukernels.tuning.examples import example_calls, plain_call
 from cpukernels.tuning.timing import Progress

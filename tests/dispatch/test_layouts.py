@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import cpukernels as ck
-from cpukernels.dispatch.layouts import default_layout, load_layout, shipped_folder
+from cpukernels.dispatch.layouts import default_layout, load_layout
+from cpukernels.jit.core import shipped_folder
 from cpukernels.simd import native_lanes
 from tests.ops.matmul.reference import product_and_bound
 from tests.support.checks import assert_within

@@ -7,9 +7,9 @@ import pytest
 
 import cpukernels as ck
 from cpukernels.dispatch.shortcuts import Shortcuts
-from cpukernels.runtime.interrupts import uninterrupted
+from cpukernels.jit.compiler import COMPILER_LOCK
+from cpukernels.jit.interrupts import uninterrupted
 from cpukernels.runtime.results import RECYCLED, new_array
-from cpukernels.simd.compiler import COMPILER_LOCK
 
 
 def test_it_runs_elsewhere_with_the_callers_settings_and_hands_back_an_error():

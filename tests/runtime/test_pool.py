@@ -10,13 +10,13 @@ import pytest
 import threadpoolctl
 
 import cpukernels as ck
+from cpukernels.jit.compiled import _SWAP_MODE
+from cpukernels.jit.float_mode import DEFAULT_MODE
 from cpukernels.runtime import pool
-from cpukernels.runtime.compiled import _SWAP_MODE
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.tasks import parallel
 from cpukernels.runtime.workspace import ALIGNMENT, Workspace, borrow
 from cpukernels.simd import TARGET, address_of, atomic_add, atomic_load, inline, pause
-from cpukernels.simd.float_mode import DEFAULT_MODE
 from tests.support.checks import run_python
 
 

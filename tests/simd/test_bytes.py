@@ -3,7 +3,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pytest
 
-from cpukernels.runtime.compiled import Static
+from cpukernels.jit.compiled import Static
 from cpukernels.runtime.kernel import kernel
 from cpukernels.simd import lanes, load, native_lanes, store, traced
 from cpukernels.simd.bytes import byte_bias, dot_bytes, dot_pairs, lookup

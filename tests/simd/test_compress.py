@@ -3,7 +3,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pytest
 
-from cpukernels.runtime.compiled import Static
+from cpukernels.jit.compiled import Static
 from cpukernels.runtime.kernel import kernel
 from cpukernels.simd import load, store
 from cpukernels.simd.compress import (

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import cpukernels as ck
-from cpukernels.runtime.compiled import Static
+from cpukernels.jit.compiled import Static
 from cpukernels.runtime.kernel import kernel
 from cpukernels.simd import load, maths, store, traced
 from cpukernels.simd.maths import coefficients

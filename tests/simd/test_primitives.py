@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from cpukernels import simd
-from cpukernels.runtime.compiled import Static
+from cpukernels.jit.compiled import Static
 from cpukernels.runtime.kernel import kernel
 from cpukernels.simd import load, size_of, store, traced
 from cpukernels.simd.narrow import narrow_float16_with_integers, widen_float16_with_integers

@@ -46,7 +46,7 @@ def test_pools_started_during_and_after_use(method):
 
 NEGATE = """
     import multiprocessing, os, pathlib, signal, sys, threading, numpy as np, cpukernels as ck
-    from cpukernels.runtime.compiled import compile_listeners
+    from cpukernels.jit.compiled import compile_listeners
     compiled, context = [], multiprocessing.get_context("fork")
     compile_listeners.append(compiled.append)
 

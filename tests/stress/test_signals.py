@@ -107,7 +107,7 @@ def test_the_thread_that_takes_signals_never_enters_llvm(tmp_path):
 
 def test_exit_after_ctrl_c_lets_the_compiler_finish(tmp_path):
     script = """
-    from cpukernels.simd.compiler import MachineCode
+    from cpukernels.jit.compiler import MachineCode
     real = MachineCode.compile
     def interrupting(*arguments):
         MachineCode.compile = real

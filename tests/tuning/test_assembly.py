@@ -4,12 +4,13 @@ import pytest
 from llvmlite import binding
 
 import cpukernels as ck
-from cpukernels.dispatch.layouts import load_layout, shipped_folder
+from cpukernels.dispatch.layouts import load_layout
+from cpukernels.jit.compiled import Static, _numba_type
+from cpukernels.jit.compiler import COMPILER_LOCK, MachineCode
+from cpukernels.jit.core import shipped_folder
 from cpukernels.ops.matmul.block import Block, Lookahead
 from cpukernels.ops.matmul.tile import Tile, multiply_tiles
-from cpukernels.runtime.compiled import Static, _numba_type
 from cpukernels.simd import TARGET
-from cpukernels.simd.compiler import COMPILER_LOCK, MachineCode
 from cpukernels.tuning.assembly import inner_loops, loops_of
 from cpukernels.tuning.calls import make_call
 from cpukernels.tuning.sweep import shipped_layouts

@@ -10,7 +10,7 @@ from tests.support.lab import command
 
 LISTEN = """
     import numpy as np, cpukernels as ck
-    from cpukernels.runtime.compiled import compile_listeners
+    from cpukernels.jit.compiled import compile_listeners
     compile_listeners.append(print)
 """
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from cpukernels.dispatch.profiling import profile
 from cpukernels.dispatch.settings import config
-from cpukernels.runtime.compiled import compile_listeners
+from cpukernels.jit.compiled import compile_listeners
 
 _REPEAT_SECONDS = 0.01
 _limits = itertools.count(1 << 60)  # of workspace: none binds, and each makes the call a new one

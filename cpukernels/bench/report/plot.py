@@ -11,8 +11,8 @@ from xml.etree import ElementTree
 from cpukernels.bench.measure.limits import Limits
 from cpukernels.bench.measure.study import Study
 from cpukernels.bench.report.charts import WIDTH, Chart, charts, text
+from cpukernels.files import write_atomically
 from cpukernels.formats.html import tag
-from cpukernels.runtime.files import write_atomically
 from cpukernels.tuning.sweep import Sweep
 
 _MOST_PIXELS = 30_000  # along a side of a PNG

@@ -41,6 +41,7 @@ from cpukernels.ops.matmul.tile import (
 from cpukernels.simd import (
     ALL,
     CACHE_LINE,
+    CORE,
     TARGET,
     Span,
     Vector,
@@ -174,7 +175,7 @@ def _weigh(tile: Tile, step: Step, i: int) -> Vector:
 def _add_value(tile: Tile, sums: Sums, step: Step, weights: Any, j: int, d: int) -> Sums:
     # These columns' next turn but one in this stream. They may straddle one more line.
     upcoming = row_of(step.values, minimum(j + 2, step.length - 1), tile.b_element) + d
-    if tile.mr > 1 or not TARGET.is_zen:  # there, one query leaves the loads free to run ahead
+    if tile.mr > 1 or CORE.prefetches_for_one_query:
         for offset in range(0, tile.nr * tile.b_size + 1, CACHE_LINE):
             prefetch(advance(upcoming, offset))
     value = load_row(tile, row_of(step.values, j, tile.b_element) + d, step.values.width - d)

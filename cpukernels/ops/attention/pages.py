@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cpukernels.jit.compiled import Native
 from cpukernels.runtime.arrays import Array
-from cpukernels.runtime.compiled import Native
 from cpukernels.simd import Span, advance, cast, maximum, traced
 
 _INDEX = np.dtype(np.int64)

@@ -10,14 +10,14 @@ from numpy.typing import ArrayLike
 from cpukernels.dispatch.algorithm import Algorithm, Schedule
 from cpukernels.dispatch.family import Family
 from cpukernels.dispatch.settings import Settings
+from cpukernels.jit.compiled import Static
 from cpukernels.ops.attention.rotate import Pairing, Rotation, rotate
 from cpukernels.runtime.arrays import Array, Result, element_of, merge_axes, result_for
-from cpukernels.runtime.compiled import Static
 from cpukernels.runtime.dtypes import common_float
 from cpukernels.runtime.kernel import Launch
 from cpukernels.runtime.options import flag, real_number, whole_between
-from cpukernels.runtime.workspace import Workspace, ceil_div, round_up
-from cpukernels.simd import ELEMENTS, native_lanes, size_of
+from cpukernels.runtime.workspace import Workspace
+from cpukernels.simd import ELEMENTS, cdiv, native_lanes, round_up, size_of
 
 _TASK_POSITIONS = 16  # their tables stay in L1
 _TASK_HEADS = 128  # enough to repay the tables
@@ -104,8 +104,8 @@ def _rows_are_contiguous(p: Rope) -> str | None:
 def _schedule(p: Rope, lanes: int) -> Schedule:
     register = ELEMENTS[p.element].register
     table = round_up(p.pairs, native_lanes(register))
-    position_tasks = ceil_div(p.positions[0], _TASK_POSITIONS)
-    head_tasks = ceil_div(p.head_count, _TASK_HEADS)
+    position_tasks = cdiv(p.positions[0], _TASK_POSITIONS)
+    head_tasks = cdiv(p.head_count, _TASK_HEADS)
     workspace = Workspace(2 * table * _TASK_POSITIONS * size_of(register))
 
     def bind(threads: int) -> Launch:

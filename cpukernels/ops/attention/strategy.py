@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.jit.compiled import Routine, Static
 from cpukernels.ops.attention.launch import launch_for
 from cpukernels.ops.attention.nest import run_nest
 from cpukernels.ops.attention.parameters import Form, Nest, Room, Source, Splits
@@ -13,10 +14,9 @@ from cpukernels.ops.attention.problem import Attention, Operand
 from cpukernels.ops.attention.step import STATISTICS
 from cpukernels.ops.blocks.copy import Conversion, convert_block
 from cpukernels.ops.matmul.tile import Tile
-from cpukernels.runtime.compiled import Routine, Static
 from cpukernels.runtime.kernel import Launch
-from cpukernels.runtime.workspace import Workspace, ceil_div, round_up
-from cpukernels.simd import CACHE_LINE, size_of
+from cpukernels.runtime.workspace import Workspace
+from cpukernels.simd import CACHE_LINE, cdiv, round_up, size_of
 
 _ENOUGH_TASKS = 32  # a context is split until there are this many, whatever the thread count
 _MEMORY_BYTES = 8  # a cycle, for a cache that may lie anywhere from L2 to memory
@@ -47,12 +47,12 @@ class Strategy(NamedTuple):
 
     @property
     def panels_across(self) -> int:
-        return ceil_div(self.problem.group, self.panel_heads)
+        return cdiv(self.problem.group, self.panel_heads)
 
     @property
     def panels(self) -> int:
         """Of one key head."""
-        return self.panels_across * ceil_div(self.problem.queries, self.panel_queries)
+        return self.panels_across * cdiv(self.problem.queries, self.panel_queries)
 
     @property
     def task_panels(self) -> int:
@@ -162,7 +162,7 @@ def _nest(s: Strategy) -> Nest:
         panels_across=s.panels_across,
         panels=s.panels,
         task_panels=s.task_panels,
-        query_blocks=ceil_div(s.panels, s.task_panels),
+        query_blocks=cdiv(s.panels, s.task_panels),
         key_block=s.key_block,
         stretch=s.stretch,
         grand_totals=floor.grand_totals,
@@ -184,8 +184,8 @@ def _bind(s: Strategy, threads: int) -> Launch:
     if not math.prod(p.out.shape):
         return launch_for(p, lambda *arrays: None)  # a page table is checked all the same
     if threads > 1 and s.transposed:  # several tasks a thread let fast cores make up for slow ones
-        blocks = ceil_div(4 * threads, p.items * p.kv_heads * s.splits.most)
-        s = s._replace(query_block=min(s.task_panels, ceil_div(s.panels, blocks)) * s.panel_rows)
+        blocks = cdiv(4 * threads, p.items * p.kv_heads * s.splits.most)
+        s = s._replace(query_block=min(s.task_panels, cdiv(s.panels, blocks)) * s.panel_rows)
     return launch_for(p, run_nest.bind(_nest(s), _ELEMENTS, threads, _workspace(s)))
 
 
@@ -194,7 +194,7 @@ def _cost(s: Strategy, cycles: float) -> float:
     keys = min(p.pairs(length) / max(p.queries, 1) + s.panel_queries / 2, length)
     converting = sum(s.converts(cache) for cache in (p.k, p.v)) * p.widths / 8
     reading = p.reach(length) * (p.key_bytes / _MEMORY_BYTES + converting)
-    passes = ceil_div(s.panels, s.task_panels)
+    passes = cdiv(s.panels, s.task_panels)
     ends = s.panel_rows * p.widths * (1 if s.transposed else 0.5)  # queries in and totals out
     steps = s.panels * (keys * cycles + ends)
     return p.items * p.kv_heads * (steps + passes * (reading + _TASK_CYCLES))
@@ -208,7 +208,7 @@ def schedule(s: Strategy, cycles: float, settings: Settings) -> Schedule:
     p, limit = s.problem, settings.workspace_limit
     while limit is not None and s.task_panels > 1 and _workspace(s).total(1) > limit:
         s = s._replace(query_block=s.task_panels // 2 * s.panel_rows)
-    blocks = s.panels if s.transposed else ceil_div(s.panels, s.task_panels)
+    blocks = s.panels if s.transposed else cdiv(s.panels, s.task_panels)
     layout = {
         "mr": s.tile.mr,
         "nr": s.tile.nr,

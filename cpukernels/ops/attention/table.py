@@ -9,8 +9,7 @@ from cpukernels.ops.attention.problem import Attention
 from cpukernels.ops.attention.strategy import Strategy, schedule
 from cpukernels.ops.matmul.tile import Tile
 from cpukernels.runtime.machine import machine
-from cpukernels.runtime.workspace import ceil_div
-from cpukernels.simd import TARGET, native_lanes, size_of
+from cpukernels.simd import TARGET, cdiv, native_lanes, size_of
 
 # A panel's scores take half of L1 on AVX-512. mode="reproducible" promises this very number.
 _FLASH_KEYS = 96
@@ -22,7 +21,7 @@ _SOFTMAX_COST = 18  # vector instructions for each vector of scores
 
 def _panel_tile(p: Attention, settings: Settings, rows: int) -> Tile:
     """The layout's tile; a narrower and taller one if that holds all the rows."""
-    layout, vectors = settings.layout, max(ceil_div(rows, native_lanes(p.element)), 1)
+    layout, vectors = settings.layout, max(cdiv(rows, native_lanes(p.element)), 1)
     widest = layout.get("matmul", "nr_vectors")
     mr = layout.get("matmul", "narrow_mr" if vectors < widest else "mr")
     return PanelTile(p.element, p.element, mr, min(vectors, widest))
@@ -66,7 +65,7 @@ def few_queries(p: Attention) -> str | None:
 
 
 def _even_part(n: int, most: int) -> int:
-    return ceil_div(n, ceil_div(n, most)) if n else 1
+    return cdiv(n, cdiv(n, most)) if n else 1
 
 
 def decode(p: Attention, settings: Settings) -> Schedule:
@@ -94,7 +93,7 @@ def decode(p: Attention, settings: Settings) -> Schedule:
         key_block=settings.layout.get("attention", "key_block", _DECODE_KEYS),
         split_keys=256,
     )
-    cycles = ceil_div(p.widths, lanes) * (0.7 + 0.6 * rows) + 5 * rows
+    cycles = cdiv(p.widths, lanes) * (0.7 + 0.6 * rows) + 5 * rows
     return schedule(strategy, cycles, settings)
 
 

@@ -2,11 +2,11 @@
 
 from typing import Any, NamedTuple
 
+from cpukernels.jit.compiled import interface
 from cpukernels.ops.blocks.matrix import Matrix, at, corner, flipped
-from cpukernels.runtime.compiled import interface
 from cpukernels.simd import (
     CACHE_LINE,
-    TARGET,
+    CORE,
     Span,
     Vector,
     advance,
@@ -78,7 +78,7 @@ def _copy_rows(kinds: Conversion, rows: int, columns: int, source: Matrix, targe
 def _copy_band(kinds: Conversion, source: Matrix, target: Matrix) -> None:
     """One vector of each row. A panel is too narrow to repay a loop along its rows."""
     for i in range(_BAND):
-        if not TARGET.is_zen:  # where a second band would be too many streams
+        if CORE.follows_many_rows:  # where a second band would be too many streams
             prefetch(at(source, i + _BAND, 0), 2)
         x = load(at(source, i, 0, kinds.source), lanes=kinds.lanes)
         store(at(target, i, 0, kinds.target), 0, x)

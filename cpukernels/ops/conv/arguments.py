@@ -10,8 +10,7 @@ from cpukernels.ops.conv.problem import Convolution, Index, Slide, Tensor, index
 from cpukernels.ops.matmul.activations import check_activation
 from cpukernels.runtime.arrays import Array, element_of, result_for, stretched
 from cpukernels.runtime.dtypes import common_dtype
-from cpukernels.runtime.workspace import ceil_div
-from cpukernels.simd import ELEMENTS, size_of
+from cpukernels.simd import ELEMENTS, cdiv, size_of
 
 _MOST_RESULTS = 2**44  # elements: more than any memory holds
 
@@ -55,7 +54,7 @@ def forward_slides(
     rank = len(space)
     steps = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
     slides = [Slide(n, 0, *rest) for n, *rest in zip(space, kernel, *steps, strict=True)]
-    same = [(ceil_div(s.inputs, s.stride) - 1) * s.stride + s.span - s.inputs for s in slides]
+    same = [(cdiv(s.inputs, s.stride) - 1) * s.stride + s.span - s.inputs for s in slides]
     pads = pad_pairs(padding, [max(total, 0) for total in same])
     padded = tuple(n + sum(pair) for n, pair in zip(space, pads, strict=True))
     spans = tuple(each.span for each in slides)

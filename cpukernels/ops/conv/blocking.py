@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.jit.compiled import Routine
 from cpukernels.ops.conv.cost import cycles
 from cpukernels.ops.conv.problem import Convolution
 from cpukernels.ops.conv.strategy import Strategy, bind
@@ -14,10 +15,8 @@ from cpukernels.ops.conv.tiles import Stencil, convolve_tiles
 from cpukernels.ops.matmul.blocking import REPRODUCIBLE_KC
 from cpukernels.ops.matmul.strategy import even_block
 from cpukernels.ops.matmul.tile import Tile
-from cpukernels.runtime.compiled import Routine
 from cpukernels.runtime.machine import machine
-from cpukernels.runtime.workspace import ceil_div, round_up
-from cpukernels.simd import native_lanes
+from cpukernels.simd import cdiv, native_lanes, round_up
 
 _MOST_PIXELS = 16384  # in a box: this bounds the table of their offsets
 
@@ -124,16 +123,16 @@ def _cuts(s: Strategy, parts: int) -> Iterator[Strategy]:
     """With more tasks along one axis: of the pixels, the filters or the groups."""
     p, (pixels, filters, _) = s.p, _multiples(s)
     axis = next((i for i, extent in enumerate(s.box) if extent > 1), 3)
-    extent = ceil_div(p.space[axis], s.boxes[axis] + parts)
+    extent = cdiv(p.space[axis], s.boxes[axis] + parts)
     extent = min(round_up(extent, pixels if axis == 3 else 1), s.box[axis])
     yield replace(s, box=(*s.box[:axis], extent, *s.box[axis + 1 :]))
     if p.groups > s.block_groups:
-        yield replace(s, task_groups=round_up(ceil_div(p.groups, 1 + parts), s.block_groups))
+        yield replace(s, task_groups=round_up(cdiv(p.groups, 1 + parts), s.block_groups))
     elif p.groups > 1:
-        groups = min(round_up(ceil_div(p.groups, 1 + parts), _multiples(s)[2]), p.groups)
+        groups = min(round_up(cdiv(p.groups, 1 + parts), _multiples(s)[2]), p.groups)
         yield replace(s, task_groups=groups, block_groups=groups)
     else:
-        yield replace(s, nc=min(round_up(ceil_div(p.filters, s.boxes.c + parts), filters), s.nc))
+        yield replace(s, nc=min(round_up(cdiv(p.filters, s.boxes.c + parts), filters), s.nc))
 
 
 def _for_threads(s: Strategy, threads: int) -> Strategy:
@@ -151,7 +150,7 @@ def cheapest(candidates: Iterable[Strategy], settings: Settings) -> Schedule:
     limit = math.inf if settings.workspace_limit is None else settings.workspace_limit
     costs = [(s.workspace.total(1) > limit, cycles(s, 1), s) for s in candidates]
     _, cost, s = min(costs, key=lambda each: each[:2])
-    tiles = ceil_div(s.p.pixels * s.p.groups * s.p.filters, s.stencil.tile.mr * s.stencil.tile.nr)
+    tiles = cdiv(s.p.pixels * s.p.groups * s.p.filters, s.stencil.tile.mr * s.stencil.tile.nr)
     return Schedule(
         cost,
         lambda threads: bind(_for_threads(s, threads), threads),

@@ -7,8 +7,7 @@ from cpukernels.ops.conv.strategy import Strategy
 from cpukernels.ops.conv.weights import packing_cycles
 from cpukernels.ops.matmul.tile import Tile
 from cpukernels.runtime.machine import machine
-from cpukernels.runtime.workspace import ceil_div, round_up
-from cpukernels.simd import CACHE_LINE, TARGET, native_lanes
+from cpukernels.simd import CACHE_LINE, TARGET, cdiv, native_lanes, round_up
 
 _FMA_LATENCY = 4
 _CALL = 60  # of a routine
@@ -27,12 +26,12 @@ def _step(across: str, rows: int, vectors: int) -> float:
 
 def tile_cycles(tile: Tile, across: str, m: int, n: int, k: int) -> float:
     """For covering m rows by n columns, with the smaller tiles at the edges."""
-    wide, strips = n // tile.nr, ceil_div(n % tile.nr, tile.lanes)
-    low = ceil_div(m % tile.mr, tile.low.mr)
+    wide, strips = n // tile.nr, cdiv(n % tile.nr, tile.lanes)
+    low = cdiv(m % tile.mr, tile.low.mr)
     shapes = (
         (m // tile.mr * wide, tile.mr, tile.vectors),
         (low * wide, tile.low.mr, tile.vectors),
-        (ceil_div(m, tile.mr) * strips, tile.mr, 1),
+        (cdiv(m, tile.mr) * strips, tile.mr, 1),
     )
     masks = 40 * shapes[2][0]  # a strip's clamped rows and masked stores
     return masks + sum(n * (k * _step(across, r, v) + 20 + 1.5 * r * v) for n, r, v in shapes)
@@ -52,7 +51,7 @@ def copy_cycles(
     if inner[0] != inner[1]:
         return pixels / width * round_up(width, lanes) * round_up(channels, lanes) * 18 / lanes
     run = channels if inner[0] else width
-    return pixels * channels / run * (3 + 3 * ceil_div(run, lanes))
+    return pixels * channels / run * (3 + 3 * cdiv(run, lanes))
 
 
 def streaming_cycles(nbytes: float) -> float:
@@ -100,7 +99,7 @@ def cycles(s: Strategy, threads: int) -> float:
         box += copy_cycles(pixels, width, filters, s.stage[0].strides, p.out.strides, p.size)
     # The last boxes along each axis are smaller, which helps only a thread that is alone.
     share = p.pixels * p.filters * p.groups / (pixels * filters)
-    busiest = ceil_div(s.tasks, threads) * ceil_div(s.task_groups, s.block_groups)
+    busiest = cdiv(s.tasks, threads) * cdiv(s.task_groups, s.block_groups)
     boxes = share if threads == 1 else busiest
     spills = p.weights * p.size > machine().l2 // 2
     reading = streaming_cycles(spills * boxes * filters * p.k * p.size)

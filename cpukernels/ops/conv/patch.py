@@ -22,8 +22,17 @@ from cpukernels.ops.conv.problem import Convolution, Index, Slide, index_of
 from cpukernels.ops.conv.views import Copy, View, clip, copy_box, dot
 from cpukernels.ops.matmul.strategy import odd_lines
 from cpukernels.runtime.arrays import Array, c_strides
-from cpukernels.runtime.workspace import round_up
-from cpukernels.simd import CACHE_LINE, Span, address_of, inline, span_at, splat, store, traced
+from cpukernels.simd import (
+    CACHE_LINE,
+    Span,
+    address_of,
+    inline,
+    round_up,
+    span_at,
+    splat,
+    store,
+    traced,
+)
 
 
 class Reach(NamedTuple):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.jit.compiled import Static
 from cpukernels.ops.blocks.matrix import Matrix, corner
 from cpukernels.ops.conv import weights
 from cpukernels.ops.conv.cost import overlapped, streaming_cycles
@@ -21,16 +22,16 @@ from cpukernels.ops.matmul.activations import activation_code
 from cpukernels.ops.matmul.block import Finish, activate
 from cpukernels.ops.matmul.strategy import even_block
 from cpukernels.ops.matmul.tile import Sums, Tile, finish_tile
-from cpukernels.runtime.compiled import Static
 from cpukernels.runtime.kernel import Launch, kernel
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.tasks import Team, parallel
-from cpukernels.runtime.workspace import ALIGNMENT, Workspace, ceil_div, round_up
+from cpukernels.runtime.workspace import ALIGNMENT, Workspace
 from cpukernels.simd import (
     TARGET,
     Span,
     advance,
     cast,
+    cdiv,
     fma,
     inline,
     iota,
@@ -38,6 +39,7 @@ from cpukernels.simd import (
     maximum,
     minimum,
     native_lanes,
+    round_up,
     select,
     shuffle,
     splat,
@@ -176,7 +178,7 @@ def planes(p: Convolution, settings: Settings) -> Schedule:
     lanes //= 2 if 2 * width <= lanes and TARGET.isa == "avx512" else 1  # fewer loads straddle
     tile = Tile(p.element, p.element, mr, 1, clamped=True, masked=True, width=lanes)
     slider = Slider(tile, p.slides[3].taps, p.slides[3].stride, by_columns)
-    columns = even_block(width, min(ceil_div(mc or _TASK, mr), _WIDEST), lanes)
+    columns = even_block(width, min(cdiv(mc or _TASK, mr), _WIDEST), lanes)
     rows = even_block(height, (mc or _TASK) // columns, mr)
     box = Index(1, 1, rows, columns, min(max(_TASK // (rows * columns), 1), outputs))
     blank = round_up((columns * slider.stride + slider.taps) * p.size, ALIGNMENT)
@@ -190,9 +192,9 @@ def planes(p: Convolution, settings: Settings) -> Schedule:
         run = convolve_planes.bind(job, elements, threads, Workspace(blank))
         return weights.with_form(p, run, weights.rows(p))
 
-    bands = items * depth * outputs * ceil_div(height, mr)
+    bands = items * depth * outputs * cdiv(height, mr)
     step = max(mr * p.taps / 2, 2 * slider.cells * slider.taps * slider.stride)
-    computing = bands * (ceil_div(width, lanes) * (step + 40) + 40)
+    computing = bands * (cdiv(width, lanes) * (step + 40) + 40)
     reading = streaming_cycles(p.bytes / 2 * (p.bytes > machine().l2))
     layout = {"mr": mr, "nr": lanes, "mc": rows * columns, "lanes": "pixels", "patch": False}
     workspace = Workspace(blank, weights.rows_bytes(p))

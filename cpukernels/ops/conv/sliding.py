@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.jit.compiled import Static
 from cpukernels.ops.blocks.matrix import Matrix, at, corner
 from cpukernels.ops.conv import weights
 from cpukernels.ops.conv.cost import overlapped, streaming_cycles
@@ -26,21 +27,22 @@ from cpukernels.ops.matmul.activations import activation_code
 from cpukernels.ops.matmul.block import Finish, activate
 from cpukernels.ops.matmul.strategy import even_block
 from cpukernels.ops.matmul.tile import Sums, Tile, finish_tile, load_row, zeros
-from cpukernels.runtime.compiled import Static
 from cpukernels.runtime.kernel import Launch, kernel
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.tasks import Team, parallel
-from cpukernels.runtime.workspace import ALIGNMENT, Workspace, ceil_div, round_up
+from cpukernels.runtime.workspace import ALIGNMENT, Workspace
 from cpukernels.simd import (
     Span,
     address_of,
     advance,
     cast,
+    cdiv,
     fma,
     inline,
     minimum,
     native_lanes,
     prefetch,
+    round_up,
     span_at,
     traced,
     view,
@@ -191,14 +193,14 @@ def sliding(p: Convolution, settings: Settings) -> Schedule:
     tile = Tile(p.element, p.element, mr, 1, clamped=True, masked=p.groups % lanes > 0)
     slider = Slider(tile, width.taps, width.stride)
     panelled = p._replace(groups=1, filters=p.groups)
-    most = even_block(height.outputs, min(ceil_div(mc, mr), _ROWS) if mc else 16)
+    most = even_block(height.outputs, min(cdiv(mc, mr), _ROWS) if mc else 16)
     blank = round_up(p.groups * p.size, ALIGNMENT)
     scratch = round_up(blank + 8 * slider.cells * (most * height.stride + height.span), ALIGNMENT)
-    strips = p.pixels // width.outputs * ceil_div(width.outputs, mr)
+    strips = p.pixels // width.outputs * cdiv(width.outputs, mr)
 
     def bind(threads: int) -> Launch:
         planes = strips // height.outputs
-        rows = min(most, ceil_div(height.outputs, ceil_div(threads, planes)))
+        rows = min(most, cdiv(height.outputs, cdiv(threads, planes)))
         residual = p.residual.strides if p.residual else Index(0, 0, 0, 0, 0)
         strides = p.x.strides, p.out.strides, residual, p.size if p.bias else 0
         ending = activation_code(p.activation, p.element)
@@ -208,7 +210,7 @@ def sliding(p: Convolution, settings: Settings) -> Schedule:
         return weights.with_form(p, run, weights.panels(panelled, lanes, threads))
 
     row = max(mr * width.taps / 2, 1.5 * slider.cells)
-    computing = strips * (ceil_div(p.groups, lanes) * (height.taps * row + 20) + 40)
+    computing = strips * (cdiv(p.groups, lanes) * (height.taps * row + 20) + 40)
     reading = streaming_cycles(p.bytes / 2 * (p.bytes > machine().l2))
     workspace = Workspace(scratch, weights.panels_bytes(panelled, lanes))
     cost = overlapped(computing, reading) + weights.packing_cycles(p, workspace.shared)

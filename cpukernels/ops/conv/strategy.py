@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from cpukernels.jit.compiled import Routine
 from cpukernels.ops.conv import weights
 from cpukernels.ops.conv.nest import Access, Nest, run_nest
 from cpukernels.ops.conv.patch import Patch, lay_out, pixel_offsets, smallest_reach, tap_offsets
@@ -17,10 +18,9 @@ from cpukernels.ops.matmul.activations import activation_code
 from cpukernels.ops.matmul.strategy import odd_lines
 from cpukernels.runtime.arrays import c_strides, merge_axes
 from cpukernels.runtime.cached import cached_property
-from cpukernels.runtime.compiled import Routine
 from cpukernels.runtime.kernel import Launch
-from cpukernels.runtime.workspace import ALIGNMENT, Workspace, ceil_div, round_up
-from cpukernels.simd import CACHE_LINE
+from cpukernels.runtime.workspace import ALIGNMENT, Workspace
+from cpukernels.simd import CACHE_LINE, cdiv, round_up
 
 
 @dataclass(frozen=True)
@@ -122,11 +122,11 @@ class Strategy:
 
     @property
     def boxes(self) -> Index:
-        return Index(*map(ceil_div, (*self.p.space, self.p.filters), (*self.box, self.nc)))
+        return Index(*map(cdiv, (*self.p.space, self.p.filters), (*self.box, self.nc)))
 
     @property
     def tasks(self) -> int:
-        return math.prod(self.boxes) * ceil_div(self.p.groups, self.task_groups)
+        return math.prod(self.boxes) * cdiv(self.p.groups, self.task_groups)
 
     def describe(self) -> dict[str, Any]:
         """What `explain` shows."""

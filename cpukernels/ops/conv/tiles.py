@@ -7,19 +7,19 @@ lies across the lanes of a vector, and so in what a step of k loads and what it 
 
 from typing import Any, NamedTuple
 
+from cpukernels.jit.compiled import interface
 from cpukernels.ops.blocks.matrix import Matrix, at, corner, flipped
 from cpukernels.ops.matmul.block import Finish
 from cpukernels.ops.matmul.tile import Sums, Tile, finish_tile, load_row, zeros
-from cpukernels.runtime.compiled import interface
-from cpukernels.runtime.workspace import ceil_div
 from cpukernels.simd import (
     CACHE_LINE,
     Span,
     Vector,
     advance,
+    cdiv,
     inline,
     minimum,
-    opaque,
+    pin_to_register,
     prefetch,
     select,
     traced,
@@ -89,7 +89,7 @@ def pixel_starts(tile: Tile, job: Job, i: int, offset: int, rows: int) -> tuple[
     """Where the pixels from i on begin in the patch, `offset` bytes further on."""
     indices = [i + (minimum(r, rows - 1) if tile.clamped else r) for r in range(tile.mr)]
     starts = (job.patch + (view(job.pixels, "int64")[index] + offset) for index in indices)
-    return tuple(opaque(view(start, tile.element)) for start in starts)
+    return tuple(pin_to_register(view(start, tile.element)) for start in starts)
 
 
 @traced
@@ -152,7 +152,7 @@ def _read_ahead(stencil: Stencil, stream: Span, pace: int) -> Span:
     """`pace` bytes for each step of a trip. Only panels of weights are large enough to need it."""
     if stencil.across != "filters":
         return stream
-    count = min(ceil_div(stencil.tile.nr * stencil.tile.b_size, CACHE_LINE), stencil.unroll)
+    count = min(cdiv(stencil.tile.nr * stencil.tile.b_size, CACHE_LINE), stencil.unroll)
     step = minimum(pace * (stencil.unroll // count), CACHE_LINE)
     for i in range(count):
         prefetch(stream + i * step, 2)

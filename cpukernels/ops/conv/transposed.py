@@ -30,7 +30,8 @@ from cpukernels.ops.conv.weights import Form, keep_forms, remembered, unpacked
 from cpukernels.ops.matmul.weights import Packed
 from cpukernels.runtime.arrays import Array, Result, c_strides
 from cpukernels.runtime.kernel import Launch
-from cpukernels.runtime.workspace import Workspace, ceil_div
+from cpukernels.runtime.workspace import Workspace
+from cpukernels.simd import cdiv
 
 _OP = "conv_transpose2d"
 
@@ -60,7 +61,7 @@ def _phases_along(s: Slide) -> list[tuple[int, range, Slide]]:
     for lowest in range(min(s.taps, s.stride // common)):
         first = (lowest * s.dilation - s.before) % s.stride
         taps = range(lowest, s.taps, s.stride // common)[::-1]
-        outputs = ceil_div(s.outputs - first, s.stride)
+        outputs = cdiv(s.outputs - first, s.stride)
         before = (taps[0] * s.dilation - s.before - first) // s.stride
         slide = Slide(s.inputs, outputs, len(taps), 1, s.dilation // common, before)
         if outputs > 0:

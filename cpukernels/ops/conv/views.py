@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
+from cpukernels.jit.compiled import interface
 from cpukernels.ops.blocks.copy import Conversion, convert_block, copy_block
 from cpukernels.ops.blocks.matrix import Matrix, at
 from cpukernels.ops.conv.problem import Index
-from cpukernels.runtime.compiled import interface
 from cpukernels.simd import Span, inline, maximum, minimum, prefetch, select, traced
 
 _BAND = 16  # rows: a whole number of the squares that are transposed in registers

@@ -23,8 +23,8 @@ from cpukernels.runtime.dtypes import float_element
 from cpukernels.runtime.kernel import Launch, kernel
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.tasks import Team, parallel
-from cpukernels.runtime.workspace import aligned_empty, ceil_div
-from cpukernels.simd import Span, inline, minimum
+from cpukernels.runtime.workspace import aligned_empty
+from cpukernels.simd import Span, cdiv, inline, minimum
 
 Form = Callable[[Array], Any]
 
@@ -182,7 +182,7 @@ def _pack_panels(team: Team, job: _Packing, weight: Span, out: Span) -> None:
 
 
 def _panels_size(p: Convolution, nr: int) -> int:
-    return p.groups * ceil_div(p.filters, nr) * p.k * nr * p.size
+    return p.groups * cdiv(p.filters, nr) * p.k * nr * p.size
 
 
 def pack_panels(p: Convolution, nr: int, threads: int) -> Form:

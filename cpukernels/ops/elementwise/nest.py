@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cpukernels.dispatch.algorithm import Schedule
+from cpukernels.jit.compiled import Routine, interface
 from cpukernels.ops.blocks.copy import Conversion, convert_block, copy_block
 from cpukernels.ops.blocks.matrix import Matrix, at
 from cpukernels.ops.elementwise.problem import MAX_OPERANDS, Map
@@ -20,16 +21,17 @@ from cpukernels.ops.elementwise.program import (
     signed_exponents,
 )
 from cpukernels.runtime.arrays import Array
-from cpukernels.runtime.compiled import Routine, interface
 from cpukernels.runtime.kernel import Launch, kernel
 from cpukernels.runtime.tasks import Team, parallel
-from cpukernels.runtime.workspace import Workspace, ceil_div, round_up
+from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import (
     CACHE_LINE,
     Span,
     address_of,
+    cdiv,
     inline,
     minimum,
+    round_up,
     select,
     span_at,
     stack,
@@ -203,9 +205,9 @@ def schedule(p: Map, strategy: Strategy) -> Schedule:
 
     def bind(threads: int) -> Launch:
         tasks = 1 if threads == 1 else threads * _TASKS_PER_THREAD
-        share = round_up(max(ceil_div(p.size, tasks), 1), _LEAST_TASK)
+        share = round_up(max(cdiv(p.size, tasks), 1), _LEAST_TASK)
         height, width = strategy.block or (max(share // max(columns, 1), 1), share)
-        blocks = math.prod(x[0] for x in outer) * ceil_div(rows, height) * ceil_div(columns, width)
+        blocks = math.prod(x[0] for x in outer) * cdiv(rows, height) * cdiv(columns, width)
         cells = []
         for k, size in enumerate(sizes):
             copy = rooms[k] and convert_block.address(Conversion(*[f"uint{8 * size}"] * 2))
@@ -213,7 +215,7 @@ def schedule(p: Map, strategy: Strategy) -> Schedule:
             cells += [axis[1 + k] for axis in outer[::-1]]
         table = np.array(cells + [axis[0] for axis in outer[::-1]], np.int64)
         counts = p.formula.count_of("input"), len(sizes), len(outer)
-        cut = height, width, blocks, max(ceil_div(blocks, tasks), 1), strategy.flat
+        cut = height, width, blocks, max(cdiv(blocks, tasks), 1), strategy.flat
         nest = Nest(strategy.routine.address(strategy.static), *counts, rows, columns, *cut)
         launch = run_nest.bind(nest, ["int64"] * 2 + ["uint8"] * _SLOTS, threads, workspace)
         return _with_exponent_check(p, _with_slots(launch, table, len(sizes)))
@@ -224,4 +226,4 @@ def schedule(p: Map, strategy: Strategy) -> Schedule:
     if p.formula.steps > 1:
         layout |= {"steps": p.formula.steps, "bytes_saved": max(p.unfused_bytes - p.bytes, 0)}
     cost = strategy.cycles + p.bytes / _BYTES_PER_CYCLE
-    return Schedule(cost, bind, workspace, ceil_div(p.size, _LEAST_TASK), layout)
+    return Schedule(cost, bind, workspace, cdiv(p.size, _LEAST_TASK), layout)

@@ -9,7 +9,6 @@ from cpukernels.ops.elementwise.constants import read_constants
 from cpukernels.ops.elementwise.nest import Strategy, map_block, read_operands, schedule
 from cpukernels.ops.elementwise.problem import Map
 from cpukernels.ops.elementwise.program import Program, evaluate
-from cpukernels.runtime.workspace import ceil_div
 from cpukernels.simd import (
     ALL,
     CACHE_LINE,
@@ -17,6 +16,7 @@ from cpukernels.simd import (
     Value,
     address_of,
     advance,
+    cdiv,
     load,
     prefetch,
     size_of,
@@ -113,7 +113,7 @@ def rows_are_contiguous(p: Map) -> str | None:
 
 def row_cycles(p: Map, columns: int) -> float:
     """For all elements, in rows of this length. A core retires two vector instructions a cycle."""
-    vectors = ceil_div(columns, p.program.lanes)
+    vectors = cdiv(columns, p.program.lanes)
     return p.size / max(columns, 1) * (8 + vectors * p.program.instructions / 2)
 
 

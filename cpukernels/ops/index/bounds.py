@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cpukernels.dispatch.algorithm import CYCLES_PER_THREAD, Schedule
+from cpukernels.jit.compiled import Routine
 from cpukernels.ops.blocks.matrix import at
 from cpukernels.ops.index.indexed import Bounds, Indexed
 from cpukernels.ops.index.walk import (
@@ -22,7 +23,6 @@ from cpukernels.ops.index.walk import (
     wrapped,
 )
 from cpukernels.runtime.arrays import Array
-from cpukernels.runtime.compiled import Routine
 from cpukernels.runtime.kernel import Launch
 from cpukernels.runtime.objects import Builtin, call_object, data_of, items_of, release
 from cpukernels.simd import (

@@ -10,13 +10,13 @@ import numpy as np
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.jit.compiled import Static
 from cpukernels.ops.index.bounds import Kinds, bind_check
 from cpukernels.ops.index.combine import combine_row, kinds_of
 from cpukernels.ops.index.rows import rows_ahead, rows_are_contiguous
 from cpukernels.ops.index.segments import Segments, empty_total, finish_row
 from cpukernels.ops.index.walk import wrapped
 from cpukernels.runtime.arrays import Array
-from cpukernels.runtime.compiled import Static
 from cpukernels.runtime.kernel import Launch, kernel
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.runtime.workspace import Workspace

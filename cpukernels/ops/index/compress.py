@@ -31,7 +31,8 @@ from cpukernels.runtime.arrays import (
 from cpukernels.runtime.kernel import Launch
 from cpukernels.runtime.options import checked_axis, whole_number
 from cpukernels.runtime.results import new_array
-from cpukernels.runtime.workspace import Workspace, ceil_div
+from cpukernels.runtime.workspace import Workspace
+from cpukernels.simd import cdiv
 
 _OP = "compress"
 
@@ -86,7 +87,7 @@ def _stream(p: Selection, _: Settings) -> Schedule:
         return pack if len(shape) == 1 else lambda condition, x: pack(condition, x).reshape(shape)
 
     return Schedule(
-        p.bytes / 12, bind, tasks=ceil_div(p.length, CHUNK), layout={"lanes": packing.lanes}
+        p.bytes / 12, bind, tasks=cdiv(p.length, CHUNK), layout={"lanes": packing.lanes}
     )
 
 

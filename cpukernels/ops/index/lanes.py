@@ -11,12 +11,22 @@ from cpukernels.ops.index.combine import kinds_of
 from cpukernels.ops.index.indexed import Indexed
 from cpukernels.ops.index.naive import gather_cell, table_is_not_packed
 from cpukernels.ops.index.walk import Cells, Lookup, is_outside, visit_block
-from cpukernels.simd import TARGET, Span, advance, cast, load, opaque, prefetch, size_of, traced
+from cpukernels.simd import (
+    CORE,
+    Span,
+    advance,
+    cast,
+    load,
+    pin_to_register,
+    prefetch,
+    size_of,
+    traced,
+)
 from cpukernels.simd.compress import any_true
 
 _LANES = 8
 _AHEAD = 256  # cells
-_PREFETCHES = not TARGET.is_zen  # where they add a third to the time
+_PREFETCHES = CORE.prefetches_gathers
 
 
 def indices_are_contiguous(p: Indexed) -> str | None:
@@ -53,7 +63,7 @@ def gather_lanes(kinds: Kinds, rows: int, columns: int, cells: Cells, lookup: Lo
                 prefetch(indices + (j + _AHEAD))
                 prefetch(target + (j + _AHEAD))
             # Loading each index again is cheaper than taking it out of the vector.
-            source, again = at(cells.table, i, j, kinds.table), opaque(indices + j)
+            source, again = at(cells.table, i, j, kinds.table), pin_to_register(indices + j)
             _copy_cells(source, cells.table.column_stride, again, lookup.step, target + j)
             j += _LANES
         for rest in range(j, columns):

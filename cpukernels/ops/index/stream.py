@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cpukernels.jit.compiled import Static
 from cpukernels.runtime.arrays import Array
-from cpukernels.runtime.compiled import Static
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.tasks import Team, parallel
-from cpukernels.runtime.workspace import ceil_div
 from cpukernels.simd import (
     Span,
+    cdiv,
     inline,
     iota,
     load,
@@ -119,7 +119,7 @@ def bind_stream(
     packing: Packing, dtype: Any, length: int, threads: int
 ) -> Callable[[Array, Array | None], Array]:
     """A function from `length` contiguous bools, and as many items, to those that are kept."""
-    chunks, element = ceil_div(length, CHUNK), packing.element
+    chunks, element = cdiv(length, CHUNK), packing.element
     count = count_chunks.bind(_Line(Static(None), length, chunks), ("bool", "int64"), threads)
     line = _Line(Static(packing), length, chunks)
     pack = pack_chunks.bind(line, ("bool", "int64", element, element), threads)

@@ -7,13 +7,13 @@ import numpy as np
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.jit.compiled import Static
 from cpukernels.ops.index.bounds import bind_check
 from cpukernels.ops.index.combine import kinds_of
 from cpukernels.ops.index.indexed import Indexed, fewest_axes
 from cpukernels.ops.index.naive import naive
 from cpukernels.ops.index.segments import Segments, finish_row, identity
 from cpukernels.runtime.arrays import Array
-from cpukernels.runtime.compiled import Static
 from cpukernels.runtime.kernel import Launch, kernel
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.tasks import Team

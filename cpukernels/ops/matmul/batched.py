@@ -7,6 +7,7 @@ import numpy as np
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.jit.compiled import Static
 from cpukernels.ops.blocks.matrix import Matrix, at
 from cpukernels.ops.matmul.block import Block, Finish, block_at
 from cpukernels.ops.matmul.nest import item_of
@@ -20,11 +21,9 @@ from cpukernels.ops.matmul.tile import (
     store_tile,
     zeros,
 )
-from cpukernels.runtime.compiled import Static
 from cpukernels.runtime.kernel import Launch, kernel
 from cpukernels.runtime.tasks import Team, parallel
-from cpukernels.runtime.workspace import ceil_div
-from cpukernels.simd import Span, inline, minimum, native_lanes, span_at
+from cpukernels.simd import Span, cdiv, inline, minimum, native_lanes, span_at
 
 _TINY = 32  # on each side
 
@@ -95,13 +94,13 @@ def batched(p: Product, settings: Settings) -> Schedule:
     tile = Tile(p.element, p.element, mr, 1, clamped=True, masked=p.n % width > 0, width=width)
 
     def bind(threads: int) -> Launch:
-        task_items = max(ceil_div(p.items, 4 * threads), 1)
+        task_items = max(cdiv(p.items, 4 * threads), 1)
         sizes = p.m, p.n, p.k, p.items, task_items, len(p.batch)
         batch = Batch(Static(tile), *sizes, p.a[1:], p.b[1:], p.c[1:])
         launch = multiply_batch.bind(batch, ("int64", *["uint8"] * 3), threads)
         run = functools.partial(launch, np.array(p.batch[::-1], np.int64))
         return lambda a, b, _bias, _residual, c: run(a, b, c)
 
-    tiles = ceil_div(p.m, mr) * ceil_div(p.n, width)
+    tiles = cdiv(p.m, mr) * cdiv(p.n, width)
     cost = p.items * (10 + tiles * (2 * mr + p.k * max(0.7 * mr, 4)))
     return Schedule(cost, bind, tasks=p.items, layout={"mr": mr, "nr": width})

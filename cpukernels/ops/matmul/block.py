@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from cpukernels.jit.compiled import interface
 from cpukernels.ops.blocks.matrix import Matrix, corner
-from cpukernels.runtime.compiled import interface
 from cpukernels.simd import Span, cast, traced, view
 
 

@@ -25,19 +25,20 @@ from cpukernels.ops.matmul.product import Product
 from cpukernels.ops.matmul.strategy import Strategy, even_block, fitted, schedule
 from cpukernels.ops.matmul.tile import Sums, Tile, finish_tile, load_row, row_starts, store_tile
 from cpukernels.runtime.machine import machine
-from cpukernels.runtime.workspace import ceil_div, round_up
 from cpukernels.simd import (
     TARGET,
     Span,
     Vector,
     bitcast,
     cast,
+    cdiv,
     inline,
     load,
     minimum,
     native_lanes,
     prefetch,
     reduce_sum,
+    round_up,
     splat,
     stack,
     store,
@@ -240,7 +241,7 @@ def byte_dot(p: Product, settings: Settings) -> Schedule:
     blocks = 1024, kc, min(nc, 512)
     s = Strategy(p._replace(k=padded), multiply_words, shifts, *blocks, True, True, packers=packers)
     s = fitted(s, settings)._replace(product=p)
-    tiles = ceil_div(p.m, shifts.mr) * ceil_div(p.n, _NR)
+    tiles = cdiv(p.m, shifts.mr) * cdiv(p.n, _NR)
     multiplying = (
         tiles * shifts.mr * _TILE.vectors * (p.k / _DEPTH / (2 if HAS_BYTE_DOT else 1.5) + 3)
     )

@@ -20,8 +20,7 @@ from cpukernels.ops.matmul.strategy import Strategy, fitted, schedule
 from cpukernels.runtime.arrays import Result
 from cpukernels.runtime.compiled import Routine
 from cpukernels.runtime.machine import machine
-from cpukernels.runtime.workspace import ceil_div, round_up
-from cpukernels.simd import Span, Vector, cast, inline, load, size_of, stack, traced
+from cpukernels.simd import Span, Vector, cast, cdiv, load, round_up, size_of, stack, traced
 
 
 class CodedProduct(NamedTuple):
@@ -114,7 +113,7 @@ def coded_strategy(method: Method, p: Product, coding: Coding, settings: Setting
 def coded_cycles(method: Method, m: int, coding: Coding) -> float:
     """For one product. The methods rank the same for any m, so that a row's bits never change."""
     n, k = coding.shape[-2:]
-    return coding.nbytes / MEMORY_BYTES + (m * k * ceil_div(n, LANES) + 1) * method.cycles
+    return coding.nbytes / MEMORY_BYTES + (m * k * cdiv(n, LANES) + 1) * method.cycles
 
 
 def schedule_coded(method: Method, problem: CodedProduct, settings: Settings) -> Schedule:

@@ -27,7 +27,7 @@ from cpukernels.simd import (
     inline,
     load,
     minimum,
-    opaque,
+    pin_to_register,
     prefetch,
     span_at,
     splat,
@@ -189,7 +189,7 @@ def _add_block(tile: CodedTile, step: _Step) -> None:
     else:
         for g in range(tile.format.groups):
             # LLVM must not see that groups share words, or it keeps them all and spills.
-            block = opaque(step.block + g) - g if g else step.block
+            block = pin_to_register(step.block + g) - g if g else step.block
             _add_group(tile, step._replace(block=block), g)
 
 

@@ -16,13 +16,13 @@ from cpukernels.formats.block import Format
 from cpukernels.formats.interleave import fields_of, interleave
 from cpukernels.formats.quantized import Quantized, data_layout, grid_of
 from cpukernels.formats.table import FORMATS
+from cpukernels.jit.compiled import Static
 from cpukernels.ops.matmul.product import Operand
 from cpukernels.runtime.arrays import Array, c_strides
-from cpukernels.runtime.compiled import Static
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.tasks import Team
-from cpukernels.runtime.workspace import aligned_empty, ceil_div
-from cpukernels.simd import Span, native_lanes
+from cpukernels.runtime.workspace import aligned_empty
+from cpukernels.simd import Span, cdiv, native_lanes
 
 LANES = native_lanes("float32")
 WIDTH = 2 * LANES
@@ -91,7 +91,7 @@ def tabulate(
     *outer, rows, columns = _scale_steps(grid)
     fine = columns[0] < k and columns[0] % FORMATS[format].group > 0
     coding = _shared(Coding(format, grid.shape, packed, zero_point is not None, fine))
-    table = np.empty((*stack, ceil_div(n, WIDTH), len(Entry._fields)), np.int64)
+    table = np.empty((*stack, cdiv(n, WIDTH), len(Entry._fields)), np.int64)
     table[...] = Entry(_address(codes), _address(scale), _address(zero_point), 0, *rows, *columns)
     field: Any = Entry(*np.moveaxis(table, -1, 0))
     field.first_row[...] = np.arange(0, n, WIDTH)
@@ -146,8 +146,8 @@ def _pack(_: Team, p: _Packing, codes: Span, panels: Span) -> None:
 def pack_codes(q: Quantized) -> Array:
     """(panels, bytes): each panel's blocks in the order of k, interleaved."""
     format, (n, k), codes = FORMATS[q.format], q.shape, q._operands[0]
-    blocks = ceil_div(k, format.size)
-    shape = ceil_div(n, WIDTH), blocks * format.nbytes * WIDTH
+    blocks = cdiv(k, format.size)
+    shape = cdiv(n, WIDTH), blocks * format.nbytes * WIDTH
     panels = aligned_empty(math.prod(shape)).reshape(shape)
     packing = _Packing(Static(Panels(format)), n, blocks, codes.shape[1])
     _pack.bind(packing, ("uint8", "uint8"))(codes, panels)

@@ -10,8 +10,7 @@ from cpukernels.ops.matmul.strategy import Strategy, fitted, schedule
 from cpukernels.ops.matmul.sweep import DEPTH, multiply_sweep
 from cpukernels.ops.matmul.tile import Tile
 from cpukernels.runtime.machine import machine
-from cpukernels.runtime.workspace import ceil_div
-from cpukernels.simd import CACHE_LINE, TARGET, native_lanes, size_of
+from cpukernels.simd import CACHE_LINE, CORE, cdiv, native_lanes, size_of
 from cpukernels.simd.pages import PAGE
 
 _FMA_LATENCY = 4
@@ -36,13 +35,13 @@ def _step(rows: int, vectors: int, prefetches: int = 0) -> float:
 def _tile_cycles(s: Strategy, tile: Tile, blocks: int) -> float:
     p = s.product
     if s.routine is multiply_sweep:  # its tiles overlap, so that latency does not bind it
-        return ((p.k + 2 * DEPTH) * (ceil_div(p.n, tile.lanes) + 1) / 2 + p.k) * p.m
-    tall, low = p.m // tile.mr, ceil_div(p.m % tile.mr, tile.low.mr)
-    wide, strips = p.n // tile.nr, ceil_div(p.n % tile.nr, tile.lanes)
+        return ((p.k + 2 * DEPTH) * (cdiv(p.n, tile.lanes) + 1) / 2 + p.k) * p.m
+    tall, low = p.m // tile.mr, cdiv(p.m % tile.mr, tile.low.mr)
+    wide, strips = p.n // tile.nr, cdiv(p.n % tile.nr, tile.lanes)
     shapes = (
         (tall * wide, tile.mr, tile.vectors),
         (low * wide, tile.low.mr, tile.vectors),
-        (ceil_div(p.m, tile.mr) * strips, tile.mr, 1),
+        (cdiv(p.m, tile.mr) * strips, tile.mr, 1),
     )
     ends = sum(count * (20 + 1.5 * rows * vectors) for count, rows, vectors in shapes)
     steps = sum(
@@ -60,11 +59,11 @@ def _unpacked_slowdown(s: Strategy) -> float:
         )
         if reused > machine().l2 // 2:
             slowdown *= 2.0
-        elif reused > l1 and not TARGET.is_zen:
-            slowdown *= 1.25
+        elif reused > l1:
+            slowdown *= CORE.l2_slowdown
         else:  # most arrays start within a cache line, and so then does every load
             slowdown *= 1.04
-    if TARGET.is_zen and s.tile.distance and _defeats_prefetchers(s):
+    if not CORE.follows_many_rows and s.tile.distance and _defeats_prefetchers(s):
         slowdown *= 2.5
     if p.m == 1 < s.tile.mr and not (s.pack_b or p.panel) and p.k * p.n * p.b.size > l1:
         slowdown *= 2.0  # a lone row leaves the tile nothing to do while B arrives
@@ -75,18 +74,18 @@ def _unpacked_slowdown(s: Strategy) -> float:
 
 def _dot_cycles(s: Strategy, dots: Dots, blocks: int) -> float:
     p = s.product
-    tiles = ceil_div(p.m, dots.mr) * ceil_div(p.n, dots.nr)
+    tiles = cdiv(p.m, dots.mr) * cdiv(p.n, dots.nr)
     step = max(_step(dots.mr, dots.nr, dots.nr), dots.nr * CACHE_LINE / _L2_BYTES)
     size = size_of(p.element)
     if (min(p.m, s.mc) + dots.nr) * s.kc * size > machine().l1:  # A comes from L2 again and again
         step = max(step, (dots.mr + dots.nr) * dots.lanes * size / _UNALIGNED_L2_BYTES)
-    return tiles * (ceil_div(p.k, dots.lanes) * step + blocks * (30 + 4 * dots.mr * dots.nr))
+    return tiles * (cdiv(p.k, dots.lanes) * step + blocks * (30 + 4 * dots.mr * dots.nr))
 
 
 def _copy_cycles(operand: Operand, rows: int, columns: int, element: str) -> float:
     lanes = min(native_lanes(element), 16)
     if operand.has_contiguous_rows:
-        return rows * (2 + 2 * ceil_div(columns, lanes))
+        return rows * (2 + 2 * cdiv(columns, lanes))
     squares = (rows // lanes) * (columns // lanes) * lanes**2 * operand.has_contiguous_columns
     return squares * 8 / lanes + (rows * columns - squares) * 2
 
@@ -99,7 +98,7 @@ def _defeats_prefetchers(s: Strategy) -> bool:
     """The hardware follows some 32 streams, and each distant row of B is one."""
     if s.pack_b or s.product.panel or not isinstance(s.tile, Tile):
         return False
-    if s.reads_ahead or (s.tile.distance and not TARGET.is_zen):
+    if s.reads_ahead or (s.tile.distance and CORE.follows_many_rows):
         return False
     p = s.product
     once = p.m == s.tile.mr or p.m <= s.tile.low.mr
@@ -111,7 +110,7 @@ def _defeats_prefetchers(s: Strategy) -> bool:
 def cycles(s: Strategy) -> float:
     """Copies take their time alone; what the tile reads in place arrives while it multiplies."""
     p, size = s.product, size_of(s.product.element)
-    blocks, row_blocks = ceil_div(max(p.k, 1), s.kc), ceil_div(p.m, s.mc)
+    blocks, row_blocks = cdiv(max(p.k, 1), s.kc), cdiv(p.m, s.mc)
     multiplying = (_dot_cycles if isinstance(s.tile, Dots) else _tile_cycles)(s, s.tile, blocks)
     a, b = (
         _fetch_cycles(p, p.m * p.k * p.a.size),
@@ -119,7 +118,7 @@ def cycles(s: Strategy) -> float:
     )
     copying, reading = 0.0, _fetch_cycles(p, p.m * p.n * size)
     if s.pack_a:
-        packs = ceil_div(p.n, max(s.task_columns, 1))
+        packs = cdiv(p.n, max(s.task_columns, 1))
         copying += packs * (a + _copy_cycles(p.a, p.m, p.k, p.element) + blocks * _CALL)
     else:
         reading += a

@@ -9,12 +9,12 @@ from cpukernels.ops.matmul.strategy import Strategy
 from cpukernels.ops.matmul.streams import multiply_streams
 from cpukernels.ops.matmul.tile import multiply_tiles
 from cpukernels.runtime.machine import machine
-from cpukernels.simd import TARGET, size_of
+from cpukernels.simd import CORE, size_of
 from cpukernels.simd.pages import PAGE
 
 # With more rows, fetching B is too small a share of the time to repay smaller blocks. On Zen, the
 # prefetches cost more than they hide.
-_FEW_ROWS = 0 if TARGET.is_zen else 384
+_FEW_ROWS = CORE.read_ahead_rows
 _MANY_ROWS = 384  # beyond which a packed weight is best blocked like any other B, on Zen
 
 
@@ -28,7 +28,7 @@ def packed(p: Product, settings: Settings) -> Schedule:
 def pack_blocks(p: Product, settings: Settings) -> Strategy:
     """A's rows are read in place if they are contiguous: each sliver is only `mr` streams."""
     # Rows that lie whole pages apart share their sets of L1. On Zen, a wide B repays the copy.
-    collide = TARGET.is_zen and p.n >= 1024 and p.a.row_stride % PAGE == 0
+    collide = CORE.packs_colliding_rows and p.n >= 1024 and p.a.row_stride % PAGE == 0
     pack_a = settings.layout.get("matmul", "pack_a", collide or not p.a.has_contiguous_rows)
     pack_b = settings.layout.get("matmul", "pack_b", True) or not p.b.has_contiguous_rows
     tile = tile_for(p, settings, p.element if pack_b else p.b.element)
@@ -50,7 +50,7 @@ def prepacked(p: Product, settings: Settings) -> list[Strategy]:
     if 0 < p.m <= 2 and not settings.reproducible:  # only memory counts: read a panel to its end
         stream, kc = tile._replace(mr=p.m, clamped=True), depth(p, settings, 8192)
         return [plain._replace(routine=multiply_streams, tile=stream, kc=kc, reads_ahead=False)]
-    if TARGET.is_zen and p.m > _MANY_ROWS:
+    if p.m > CORE.panel_rows:
         blocks = cache_blocks(p, settings, tile, packs_a=pack_a)
         return [Strategy(p, multiply_tiles, tile, *blocks, pack_a)]
     if p.m > 2 * tile.mr:

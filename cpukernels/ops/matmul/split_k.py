@@ -17,8 +17,8 @@ from cpukernels.ops.matmul.product import Axis, Operand, Product, operand
 from cpukernels.ops.matmul.strategy import bind, describe, schedule
 from cpukernels.ops.matmul.thin import THIN, thin_strategies
 from cpukernels.runtime.kernel import Launch
-from cpukernels.runtime.workspace import Workspace, ceil_div, round_up
-from cpukernels.simd import size_of
+from cpukernels.runtime.workspace import Workspace
+from cpukernels.simd import cdiv, round_up, size_of
 
 _LARGEST_RESULT = 256 * 256
 _PARTIAL_BYTES = 2 << 20
@@ -41,9 +41,9 @@ def split_k(p: Product, settings: Settings) -> Schedule:
     """The slices depend on the shape alone, so the sum is the same for any number of threads."""
     m, n, size = p.m, p.n, size_of(p.element)
     wanted = min(m * n * p.k // _SLICE_WORK, p.k // 1024, _PARTIAL_BYTES // (m * n * size))
-    length = ceil_div(p.k, max(min(wanted, _MOST_SLICES), 2))
+    length = cdiv(p.k, max(min(wanted, _MOST_SLICES), 2))
     length = round_up(length, 64) if length > 64 else length  # keep the slices' alignment
-    slices, last_k = ceil_div(p.k, length), (p.k - 1) % length + 1
+    slices, last_k = cdiv(p.k, length), (p.k - 1) % length + 1
 
     along_k = Axis(slices, length * p.a.column_stride, length * p.b.row_stride, m * n * size, 0)
     partial = operand(p.element, m, n, n * size, size)

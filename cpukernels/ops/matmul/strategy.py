@@ -9,15 +9,15 @@ import numpy as np
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.jit.compiled import Routine
 from cpukernels.ops.blocks.copy import Conversion, convert_block
 from cpukernels.ops.matmul.activations import activation_code
 from cpukernels.ops.matmul.nest import Access, Nest, run_nest
 from cpukernels.ops.matmul.product import Operand, Product
 from cpukernels.ops.matmul.tile import Tile
-from cpukernels.runtime.compiled import Routine
 from cpukernels.runtime.kernel import Launch
-from cpukernels.runtime.workspace import ALIGNMENT, Workspace, ceil_div, round_up
-from cpukernels.simd import CACHE_LINE, size_of
+from cpukernels.runtime.workspace import ALIGNMENT, Workspace
+from cpukernels.simd import CACHE_LINE, cdiv, round_up, size_of
 
 _CLAIM = 16_000  # multiplications in the time that it takes to claim a task
 _STAGE_BYTES = 1 << 20  # the most of C that a task sums in the workspace
@@ -66,12 +66,12 @@ def _converts_bias(p: Product) -> bool:
 def even_block(n: int, most: int, multiple: int = 1) -> int:
     """A block size near `most` that cuts `n` into equal parts, so that no last one is a sliver."""
     n, most = max(n, 1), max(most, 1)
-    return round_up(ceil_div(n, ceil_div(n, round_up(most, multiple))), multiple)
+    return round_up(cdiv(n, cdiv(n, round_up(most, multiple))), multiple)
 
 
 def odd_lines(nbytes: int) -> int:
     """An odd number of cache lines: rows that far apart fall into different sets of any cache."""
-    return (ceil_div(nbytes, CACHE_LINE) | 1) * CACHE_LINE
+    return (cdiv(nbytes, CACHE_LINE) | 1) * CACHE_LINE
 
 
 def _copies(s: Strategy) -> dict[str, tuple[int, int, int]]:
@@ -130,7 +130,7 @@ def _cut(s: Strategy, threads: int) -> tuple[int, int, int]:
     if threads == 1:
         return items, rows, columns
     if items >= 4 * threads:  # several tasks a thread let fast cores make up for slow ones
-        return ceil_div(items, 8 * threads), rows, columns
+        return cdiv(items, 8 * threads), rows, columns
 
     def slowest_thread(grid: tuple[int, int]) -> float:
         """Its multiplications for each step of k, with some 48 more for each element it packs.
@@ -139,17 +139,15 @@ def _cut(s: Strategy, threads: int) -> tuple[int, int, int]:
         are so few rows that memory sets the pace.
         """
         height, width = grid
-        tasks = items * ceil_div(p.m, height) * ceil_div(p.n, width)
+        tasks = items * cdiv(p.m, height) * cdiv(p.n, width)
         width += 8 * nr * s.aligns_b  # each row of B starts a new stream, and has two ragged ends
-        fetching = 48 * (width + height * s.pack_a) + 8 * height * ceil_div(width, s.nc)
-        return (ceil_div(tasks, threads) + (p.m > 2) / 6) * (
-            height * width + fetching + _CLAIM / s.kc
-        )
+        fetching = 48 * (width + height * s.pack_a) + 8 * height * cdiv(width, s.nc)
+        return (cdiv(tasks, threads) + (p.m > 2) / 6) * (height * width + fetching + _CLAIM / s.kc)
 
     def sizes(n: int, most: int, multiple: int) -> set[int]:
-        fewest = ceil_div(n, most)
-        counts = range(fewest, fewest + 4 * threads, ceil_div(threads, 4))
-        return {round_up(ceil_div(n, count), multiple) for count in counts}
+        fewest = cdiv(n, most)
+        counts = range(fewest, fewest + 4 * threads, cdiv(threads, 4))
+        return {round_up(cdiv(n, count), multiple) for count in counts}
 
     grids = ((h, w) for h in sizes(p.m, rows, mr) for w in sizes(p.n, columns, nr))
     return 1, *min(grids, key=slowest_thread)
@@ -175,13 +173,13 @@ def _accesses(s: Strategy, alignment: int) -> dict[str, Access]:
 
 def _ahead(s: Strategy, rows: int, columns: int) -> tuple[int, int, int]:
     """A pace at which the next block of B has just arrived when this one is done."""
-    b, tiles = s.product.b, ceil_div(rows, s.tile.mr) * ceil_div(columns, s.tile.nr)
-    step = ceil_div(columns * b.size, tiles) if s.reads_ahead else 0
+    b, tiles = s.product.b, cdiv(rows, s.tile.mr) * cdiv(columns, s.tile.nr)
+    step = cdiv(columns * b.size, tiles) if s.reads_ahead else 0
     if s.product.panel or b.row_stride == columns * b.size:
         return 1 << 62, 0, step
     # A row that starts within a cache line touches one more.
     width, stride = (columns, b.row_stride) if b.has_contiguous_rows else (s.kc, b.column_stride)
-    return width * b.size + CACHE_LINE, stride, step + ceil_div(step * CACHE_LINE, width * b.size)
+    return width * b.size + CACHE_LINE, stride, step + cdiv(step * CACHE_LINE, width * b.size)
 
 
 def bind(s: Strategy, settings: Settings, threads: int, last_k: int | None = None) -> Launch:
@@ -202,8 +200,8 @@ def bind(s: Strategy, settings: Settings, threads: int, last_k: int | None = Non
         task_items=items,
         task_rows=rows,
         task_columns=columns,
-        row_tasks=ceil_div(p.m, rows),
-        column_tasks=ceil_div(p.n, columns),
+        row_tasks=cdiv(p.m, rows),
+        column_tasks=cdiv(p.n, columns),
         kc=s.kc,
         nc=s.nc,
         nr=s.tile.nr,
@@ -228,6 +226,6 @@ def describe(s: Strategy) -> dict[str, Any]:
 def schedule(s: Strategy, cost: float, settings: Settings) -> Schedule:
     """Hand a strategy to dispatch."""
     p = s.product
-    tasks = p.items * ceil_div(p.m, s.tile.mr) * ceil_div(p.n, s.tile.nr)
+    tasks = p.items * cdiv(p.m, s.tile.mr) * cdiv(p.n, s.tile.nr)
     launch = functools.partial(bind, s, settings)
     return Schedule(cost, launch, Workspace(_workspace(s)), tasks, describe(s))

@@ -11,9 +11,19 @@ from typing import Any
 from cpukernels.ops.blocks.matrix import at, present
 from cpukernels.ops.matmul.block import Block, Lookahead, block_at, multiply_block
 from cpukernels.ops.matmul.tile import Tile, load_row, multiply_tile, row_starts, zeros
-from cpukernels.simd import ALL, TARGET, address_of, fma, minimum, opaque, splat, store, traced
+from cpukernels.simd import (
+    ALL,
+    CORE,
+    address_of,
+    fma,
+    minimum,
+    pin_to_register,
+    splat,
+    store,
+    traced,
+)
 
-DEPTH = 8 if TARGET.is_zen else 16
+DEPTH = CORE.sweep_depth
 
 
 @traced
@@ -29,7 +39,7 @@ def _operands(tile: Tile, block: Block, m: int) -> tuple[Any, ...]:
     """A's values, each in all lanes, and where the rows of B and of C start."""
     starts = row_starts(tile, block.a, m)
     factors = tuple(tuple(splat(x[p], tile.element) for x in starts) for p in range(DEPTH))
-    rows = tuple(opaque(at(block.b, p, 0, tile.b_element)) for p in range(DEPTH))
+    rows = tuple(pin_to_register(at(block.b, p, 0, tile.b_element)) for p in range(DEPTH))
     return factors, rows, row_starts(tile, block.c, m)
 
 

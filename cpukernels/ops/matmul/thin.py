@@ -15,7 +15,7 @@ from cpukernels.ops.matmul.strategy import Strategy, even_block, is_ready
 from cpukernels.ops.matmul.sweep import DEPTH, multiply_sweep
 from cpukernels.ops.matmul.tile import Tile, multiply_tiles
 from cpukernels.runtime.machine import machine
-from cpukernels.simd import CACHE_LINE, TARGET, native_lanes, size_of
+from cpukernels.simd import CACHE_LINE, CORE, TARGET, native_lanes, size_of
 from cpukernels.simd.pages import PAGE
 
 THIN = 64  # beyond this, packing the large operand is repaid
@@ -75,7 +75,7 @@ def _suits_a_sweep(p: Product, settings: Settings) -> bool:
     large = p.k >= 8 * DEPTH and p.n >= 8 * native_lanes(p.element)
     # For over 4 rows a tall tile is leaner, but it reads more rows of B at once than Zen follows.
     distant = p.k * p.n * p.b.size > machine().l2 and abs(p.b.row_stride) > PAGE // 4
-    most = 9 if TARGET.is_zen and distant else 4
+    most = CORE.sweep_rows if distant else 4
     return 0 < p.m <= most and large and depth(p, settings, DEPTH) == DEPTH
 
 

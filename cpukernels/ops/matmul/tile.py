@@ -30,10 +30,10 @@ from cpukernels.simd import (
     load,
     minimum,
     native_lanes,
-    opaque,
+    pin_to_register,
     prefetch,
+    scheduling_barrier,
     select,
-    settled,
     size_of,
     splat,
     store,
@@ -114,7 +114,7 @@ def load_row(tile: Tile, row: Span, columns: int) -> tuple[Vector, ...]:
 def row_starts(tile: Tile, a: Matrix, rows: int) -> tuple[Span, ...]:
     """Where each of the tile's rows of `a` begins."""
     indices = [minimum(i, rows - 1) if tile.clamped else i for i in range(tile.mr)]
-    return tuple(opaque(at(a, i, 0, tile.element)) for i in indices)
+    return tuple(pin_to_register(at(a, i, 0, tile.element)) for i in indices)
 
 
 @traced
@@ -123,7 +123,9 @@ def add_outer_product(sums: Sums, starts: tuple[Span, ...], offset: int, row: An
 
     def add_row(start: Span, line: tuple[Vector, ...]) -> tuple[Vector, ...]:
         x = like(advance(start, offset)[0], row[0])
-        return settled(tuple(fma(x, y, total) for y, total in zip(row, line, strict=True)))
+        return scheduling_barrier(
+            tuple(fma(x, y, total) for y, total in zip(row, line, strict=True))
+        )
 
     return tuple(map(add_row, starts, sums))
 

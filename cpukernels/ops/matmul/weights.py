@@ -18,8 +18,8 @@ from cpukernels.runtime.arrays import Array, intake
 from cpukernels.runtime.dtypes import float_element
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.tasks import Team
-from cpukernels.runtime.workspace import aligned_empty, ceil_div
-from cpukernels.simd import Span, native_lanes
+from cpukernels.runtime.workspace import aligned_empty
+from cpukernels.simd import Span, cdiv, native_lanes
 
 
 class Packed:
@@ -144,7 +144,7 @@ def pack_linear(weight: ArrayLike | Quantized | Packed) -> Packed:
     check_matrix("pack_linear", "weight", array.shape)
     n, k = array.shape
     nr = current_settings().layout.get("matmul", "nr_vectors") * native_lanes(element)
-    count = ceil_div(n, nr)
+    count = cdiv(n, nr)
     panels = aligned_empty(count * k * nr * size).view(array.dtype).reshape(count, k, nr)
     bits = "uint16" if size == 2 else element
     copy = convert_block.address(Conversion(bits, bits))

@@ -21,8 +21,7 @@ from cpukernels.ops.matmul.thin import thin_strategies
 from cpukernels.ops.moe.groups import MOST_ROWS, Form, Layer
 from cpukernels.ops.moe.stack import Stack
 from cpukernels.runtime.machine import machine
-from cpukernels.runtime.workspace import ceil_div
-from cpukernels.simd import CACHE_LINE, size_of
+from cpukernels.simd import CACHE_LINE, cdiv, size_of
 
 _FEW_ROWS = 16  # with more, packing a weight is repaid
 _NAIVE_CALL = 2000  # so that a tie never goes to it
@@ -46,7 +45,7 @@ class Load(NamedTuple):
     @property
     def typical(self) -> int:
         """Rows in a batch."""
-        return min(max(ceil_div(self.rows, self.active), 1), MOST_ROWS)
+        return min(max(cdiv(self.rows, self.active), 1), MOST_ROWS)
 
     def product(self, m: int) -> Product:
         n, k, size = self.stack.n, self.stack.k, size_of(self.element)
@@ -67,7 +66,7 @@ class Choice(NamedTuple):
     def cost(self) -> float:
         load = self.load
         typical = self.few if load.typical <= self.few_rows else self.many
-        batches = ceil_div(load.rows, load.typical)
+        batches = cdiv(load.rows, load.typical)
         if self.method and load.stack.coding:
             return batches * coded_cycles(self.method, load.typical, load.stack.coding)
         p = load.product(load.typical)
@@ -110,7 +109,7 @@ def _form(s: Strategy) -> Form:
     step, runs = s.nc * b.size * s.reads_ahead, (_ENDLESS, 0)
     width, stride = (s.nc, b.row_stride) if b.has_contiguous_rows else (s.kc, b.column_stride)
     if not p.panel and width * b.size != stride:  # a run that starts within a line touches one more
-        step += ceil_div(step * CACHE_LINE, width * b.size)
+        step += cdiv(step * CACHE_LINE, width * b.size)
         runs = width * b.size + CACHE_LINE, stride
     blocks, panel = (s.tile.mr, s.tile.nr, s.kc, s.nc), (s.tile.nr * size, s.kc * size)
     return Form(s.routine.address(s.tile), copy, record, *blocks, panel, step, runs)

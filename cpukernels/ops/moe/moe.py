@@ -24,8 +24,8 @@ from cpukernels.ops.moe.stages import EVERY_STAGE, Moe, Offsets, run_experts
 from cpukernels.runtime.arrays import Array, Result, as_array, result_for
 from cpukernels.runtime.dtypes import float_element
 from cpukernels.runtime.kernel import Launch
-from cpukernels.runtime.workspace import ALIGNMENT, Workspace, ceil_div, round_up
-from cpukernels.simd import CACHE_LINE, size_of
+from cpukernels.runtime.workspace import ALIGNMENT, Workspace
+from cpukernels.simd import CACHE_LINE, cdiv, round_up, size_of
 
 ExpertWeights = ArrayLike | Quantized | Sequence[ArrayLike | Quantized | Packed]
 _NAMES = ("w_gate", "w_up", "w_down")
@@ -104,7 +104,7 @@ def schedule_moe(
     room = min(max(_SLAB_BYTES, stack.groups * stack.nbytes // 2), limit - private - copies)
     slab, most_pairs = max(p.tokens, 1), max(_SLAB_PAIRS, MOST_ROWS * stack.groups)
     while slab > 1 and (_buffers(p, slab)[-1] > room or slab * p.top > most_pairs):
-        slab = ceil_div(slab, 2)
+        slab = cdiv(slab, 2)
     offsets, row_stride, hidden_stride, shared = _buffers(p, slab)
 
     def bind(threads: int) -> Launch:

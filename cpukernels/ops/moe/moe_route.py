@@ -14,18 +14,19 @@ from numpy.typing import ArrayLike
 from cpukernels.dispatch.algorithm import Algorithm, Schedule
 from cpukernels.dispatch.family import Family
 from cpukernels.dispatch.settings import Settings
+from cpukernels.jit.compiled import Static
 from cpukernels.runtime.arrays import Array, Result, element_of, result_for
-from cpukernels.runtime.compiled import Static
 from cpukernels.runtime.kernel import Launch, kernel
 from cpukernels.runtime.options import flag, whole_number
 from cpukernels.runtime.tasks import Team, parallel
-from cpukernels.runtime.workspace import Workspace, ceil_div, round_up
+from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import (
     ELEMENTS,
     Span,
     Vector,
     bitcast,
     cast,
+    cdiv,
     first,
     inline,
     load,
@@ -33,6 +34,7 @@ from cpukernels.simd import (
     minimum,
     reduce_max,
     reduce_sum,
+    round_up,
     select,
     size_of,
     splat,
@@ -168,7 +170,7 @@ def _schedule(lanes: int, p: Routing, _: Settings) -> Schedule:
         return lambda logits, *results: run(np.ascontiguousarray(logits, dtype), *results)
 
     cost = p.tokens * (100 + p.k * (30 + 3 * p.experts / lanes)) + 1 / lanes
-    return Schedule(cost, bind, workspace, ceil_div(p.tokens, _TOKENS), {"lanes": lanes})
+    return Schedule(cost, bind, workspace, cdiv(p.tokens, _TOKENS), {"lanes": lanes})
 
 
 def _analyse(logits: Array, _: None, k: int, normalize: bool) -> Routing:

@@ -13,8 +13,7 @@ from cpukernels.ops.move.runs import copy_bytes
 from cpukernels.runtime.arrays import Array, merge_axes
 from cpukernels.runtime.kernel import Launch, kernel
 from cpukernels.runtime.tasks import Team, parallel
-from cpukernels.runtime.workspace import ceil_div
-from cpukernels.simd import Span, inline, minimum, traced
+from cpukernels.simd import Span, cdiv, inline, minimum, traced
 from cpukernels.simd.gather import data_of_item
 from cpukernels.simd.pages import PAGE
 
@@ -92,7 +91,7 @@ def rows(p: Join, _: Settings) -> Schedule:
         runs = {piece: _runs(p, piece) or (0, 0) for piece in set(p.pieces)}
         entries = [(i, *runs[piece]) for i, piece in enumerate(p.pieces) if runs[piece][1]]
         row_bytes, table = sum(size for *_, size in entries), np.array(entries, np.int64)
-        job = Job(len(entries), row_bytes, nbytes, max(ceil_div(nbytes, 8 * threads), PAGE))
+        job = Job(len(entries), row_bytes, nbytes, max(cdiv(nbytes, 8 * threads), PAGE))
         launch = join_rows.bind(job, ("int64", "int64", "uint8"), threads)
 
         def run(*arrays: Array) -> None:
@@ -102,4 +101,4 @@ def rows(p: Join, _: Settings) -> Schedule:
 
     copies = count * math.prod(p.results[0].shape[: p.axis or 0])
     cost = nbytes * CYCLES_PER_BYTE + copies * _CYCLES_PER_RUN
-    return Schedule(cost, bind, tasks=ceil_div(nbytes, PAGE))
+    return Schedule(cost, bind, tasks=cdiv(nbytes, PAGE))

@@ -20,7 +20,7 @@ from cpukernels.ops.move.walk import move_block, side, walk
 from cpukernels.runtime.machine import machine
 from cpukernels.simd import (
     CACHE_LINE,
-    TARGET,
+    CORE,
     Span,
     Vector,
     address_of,
@@ -57,7 +57,7 @@ def _stream_row(stage: Span, target: Span) -> None:
 @traced
 def _prefetch_band(square: Square, source: Matrix) -> None:
     """A band is more lines than Zen follows. Those of small items would evict one another."""
-    if TARGET.is_zen and square.size >= 4:
+    if not CORE.follows_many_rows and square.size >= 4:
         for j in range(_BAND // square.size):
             prefetch(at(source, 0, j) + 3 * CACHE_LINE, 2)
 

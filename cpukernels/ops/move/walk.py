@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cpukernels.dispatch.algorithm import Schedule
+from cpukernels.jit.compiled import Routine, interface
 from cpukernels.ops.blocks.matrix import Matrix, corner
-from cpukernels.runtime.compiled import Routine, interface
 from cpukernels.runtime.kernel import Launch, kernel
 from cpukernels.runtime.tasks import Team, parallel
-from cpukernels.runtime.workspace import Workspace, ceil_div, round_up
-from cpukernels.simd import Span, inline, minimum, stack
+from cpukernels.runtime.workspace import Workspace
+from cpukernels.simd import Span, cdiv, inline, minimum, round_up, stack
 
 _MOST_AXES = 64 + 2  # NumPy's, and the two that count blocks
 _CYCLES_PER_BLOCK = 20
@@ -54,13 +54,13 @@ class Side(NamedTuple):
 
     @property
     def blocks(self) -> int:
-        return ceil_div(self.axis.extent, self.step)
+        return cdiv(self.axis.extent, self.step)
 
 
 def side(axis: Axis, most: int, least: int = 1) -> Side:
     """Cut an axis evenly, into blocks of about `most` indices or fewer."""
     extent = max(axis.extent, 1)
-    return Side(axis, min(round_up(ceil_div(extent, ceil_div(extent, most)), least), extent), least)
+    return Side(axis, min(round_up(cdiv(extent, cdiv(extent, most)), least), extent), least)
 
 
 class Walk(NamedTuple):
@@ -127,10 +127,10 @@ def walk(
     def bind(threads: int) -> Launch:
         cut = rows
         while bands * cut.blocks < threads and cut.step >= 2 * _FEWEST_ROWS:
-            cut = cut._replace(step=ceil_div(cut.step, 2))
+            cut = cut._replace(step=cdiv(cut.step, 2))
         wheels = [Axis(columns.blocks, 0, 0), Axis(cut.blocks, 0, 0), *outer[::-1]]
         blocks = bands * cut.blocks
-        task_blocks = max(ceil_div(blocks, 8 * threads), 1)
+        task_blocks = max(cdiv(blocks, 8 * threads), 1)
         job = Walk(routine.address(static), size, cut, columns, len(wheels), blocks, task_blocks)
         launch = walk_blocks.bind(job, ("int64", "uint8", "uint8"), threads, workspace)
         return functools.partial(launch, np.array(wheels, np.int64))

@@ -9,13 +9,13 @@ import numpy as np
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.jit.compiled import Static
 from cpukernels.ops.reduce.blocks import State, plane
 from cpukernels.ops.reduce.rows import Method, Rows
 from cpukernels.ops.reduce.strategy import best_strategy
 from cpukernels.ops.reduce.sweep import Spans
 from cpukernels.ops.reduce.table import walk_for
 from cpukernels.ops.reduce.walk import Call, Walk, segment_task, shared_state
-from cpukernels.runtime.compiled import Static
 from cpukernels.runtime.kernel import Launch, kernel
 from cpukernels.runtime.tasks import Team, parallel, shared_workspace
 from cpukernels.runtime.workspace import Workspace

@@ -21,12 +21,12 @@ from cpukernels.ops.reduce.summary import Context
 from cpukernels.ops.reduce.table import along
 from cpukernels.ops.reduce.traffic import prefetch_vector
 from cpukernels.runtime.machine import machine
-from cpukernels.runtime.workspace import ceil_div
 from cpukernels.simd import (
     TARGET,
     Span,
     Vector,
     cast,
+    cdiv,
     first,
     load,
     minimum,
@@ -135,5 +135,5 @@ def three_pass(p: Rows, settings: Settings) -> Schedule:
     """A row is one block, and one thread's. Beyond L2, its passes cost more than they save."""
     in_cache = 2 * p.length * p.elements.sizes[0] <= machine().l2
     lanes, cycles = native_lanes(p.elements.x), 10 if in_cache else 20
-    writer = Writer(_address, lanes, cycles, 50, ceil_div(p.length, lanes), whole_rows=True)
+    writer = Writer(_address, lanes, cycles, 50, cdiv(p.length, lanes), whole_rows=True)
     return along(replace(p, reader=None, writer=writer), settings)

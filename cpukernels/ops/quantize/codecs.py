@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from cpukernels.formats.block import group_values
 from cpukernels.formats.interleave import interleave
-from cpukernels.runtime.compiled import interface
+from cpukernels.jit.compiled import interface
 from cpukernels.simd import (
     ALL,
     Span,

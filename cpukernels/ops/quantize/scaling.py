@@ -3,10 +3,9 @@
 from typing import Any, NamedTuple
 
 from cpukernels.formats.affine import Grid
+from cpukernels.jit.compiled import interface
 from cpukernels.ops.quantize.codecs import report, watch
-from cpukernels.runtime.compiled import interface
-from cpukernels.runtime.workspace import ceil_div
-from cpukernels.simd import ALL, Span, like, load, minimum, splat, store, traced, view
+from cpukernels.simd import ALL, Span, cdiv, like, load, minimum, splat, store, traced, view
 
 _ROUNDER = 1.5 * 2.0**23  # adding it rounds, ties to even; what is too large for that is clipped
 
@@ -31,7 +30,7 @@ def cells_of(grid: Grid) -> Cells:
         return Cells(outer * length, outer * length, length, 0, 0)
     if grid.block is None:
         return Cells(length * inner, inner, 0, 0, 1)
-    run, blocks = min(grid.block, length) * inner, ceil_div(length, grid.block)
+    run, blocks = min(grid.block, length) * inner, cdiv(length, grid.block)
     return Cells(length * inner, run, inner if inner > 1 else 0, blocks * inner, inner)
 
 

@@ -30,8 +30,8 @@ from cpukernels.runtime.arrays import Result
 from cpukernels.runtime.dtypes import dtype_named
 from cpukernels.runtime.kernel import Launch, kernel
 from cpukernels.runtime.tasks import Team, parallel
-from cpukernels.runtime.workspace import Workspace, ceil_div
-from cpukernels.simd import Span, inline, minimum, native_lanes
+from cpukernels.runtime.workspace import Workspace
+from cpukernels.simd import Span, cdiv, inline, minimum, native_lanes
 
 _CHUNK = 4096  # values: a block of 256 for each of 16 lanes
 _TASK = 8 * _CHUNK
@@ -137,7 +137,7 @@ def _schedule(lanes: int, p: Recoding, _: Settings) -> Schedule:
         return p.wrap(recode.bind(stream, ("uint8",) * 5, threads, _WORKSPACE))
 
     cost = p.values * 8 / lanes + 100 / lanes
-    return Schedule(cost, bind, _WORKSPACE, ceil_div(p.values, _TASK), {"lanes": lanes})
+    return Schedule(cost, bind, _WORKSPACE, cdiv(p.values, _TASK), {"lanes": lanes})
 
 
 RECODINGS: tuple[Algorithm[Any], ...] = (

@@ -11,8 +11,8 @@ about its rows so far, in planes with one cell for each row, so that it too is r
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from cpukernels.jit.compiled import interface
 from cpukernels.ops.blocks.matrix import Matrix
-from cpukernels.runtime.compiled import interface
 from cpukernels.simd import ALL, Span, Vector, load, select, store, traced, view
 
 PLANES = 4

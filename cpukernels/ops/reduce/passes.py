@@ -7,8 +7,7 @@ from typing import NamedTuple
 from cpukernels.ops.reduce.rows import Axis, Method, Rows, simplified
 from cpukernels.ops.reduce.staging import MOST_WAYS, Staging
 from cpukernels.ops.reduce.summary import Summary
-from cpukernels.runtime.workspace import ceil_div
-from cpukernels.simd import CACHE_LINE
+from cpukernels.simd import CACHE_LINE, cdiv
 
 OUT, WEIGHT = 1, 2  # positions among the operands
 LONGEST_STAGED = 4096  # columns in a staged block, however many a routine asks for
@@ -105,11 +104,11 @@ def _plan(
     if abs(run.x) <= _DENSE_BYTES:
         block = max(block, min(pace.dense_bytes // (abs(run.x) or 1), pace.deepest))
     block = max(min(block, length if joined else run.extent), 1)
-    blocks, rows = ceil_div(length, block), max(min(tile.extent, 256), 1)
+    blocks, rows = cdiv(length, block), max(min(tile.extent, 256), 1)
     if method == "along":
-        cycles = blocks * (ceil_div(block, pace.lanes) * pace.cycles + pace.fold_cycles)
+        cycles = blocks * (cdiv(block, pace.lanes) * pace.cycles + pace.fold_cycles)
     else:
-        share = ceil_div(rows, pace.lanes) / rows  # of a vector that each row takes
+        share = cdiv(rows, pace.lanes) / rows  # of a vector that each row takes
         cycles = share * (length * (pace.cycles + 0.5) + blocks * pace.fold_cycles)
     cycles += length * sum(each for _, each in copies) + blocks * _CALL_CYCLES / rows
     return Pass(cycles, axes, block, staging, joined)

@@ -18,8 +18,7 @@ from cpukernels.ops.reduce.summary import Summary
 from cpukernels.ops.reduce.walk import STATE_PLANES
 from cpukernels.runtime.cached import cached_property
 from cpukernels.runtime.machine import machine
-from cpukernels.runtime.workspace import ceil_div, round_up
-from cpukernels.simd import CACHE_LINE, TARGET
+from cpukernels.simd import CACHE_LINE, TARGET, cdiv, round_up
 
 _REPRODUCIBLE_BYTES = 64  # the vector that `mode="reproducible"` imitates on every machine
 _L2_BYTES = 256 << 10  # of a tile that is read twice, if it cannot be small enough for L1
@@ -90,17 +89,17 @@ class Strategy:
         """Columns in a segment: whole blocks."""
         if self.p.writer and self.p.writer.whole_rows:
             return max(self.p.length, 1)
-        least = max(_SEGMENT[self.method], ceil_div(self.p.length, _MOST_SEGMENTS))
+        least = max(_SEGMENT[self.method], cdiv(self.p.length, _MOST_SEGMENTS))
         return round_up(least, self.reading.block) if self.reading else least
 
     @property
     def segments(self) -> int:
-        return ceil_div(self.p.length, self.segment) or 1
+        return cdiv(self.p.length, self.segment) or 1
 
     def tiles(self, width: int) -> int:
         if 0 in self.p.results[0].shape:
             return 0
-        return self.p.rows // self.kept[-1].extent * ceil_div(self.kept[-1].extent, width)
+        return self.p.rows // self.kept[-1].extent * cdiv(self.kept[-1].extent, width)
 
     @property
     def pitch(self) -> int:

@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
+from cpukernels.jit.compiled import interface
 from cpukernels.ops.blocks.copy import copy_block
 from cpukernels.ops.blocks.matrix import Matrix, corner
 from cpukernels.ops.reduce.blocks import Block, Progress, State, visit
-from cpukernels.runtime.compiled import interface
 from cpukernels.simd import Span, address_of, inline, minimum, select, traced, view
 
 AXIS_CELLS = 5  # in a table of axes: the extent, and each operand's stride

@@ -18,8 +18,8 @@ from cpukernels.ops.reduce.sweep import Axes, Reach, Sweep, sweep_blocks
 from cpukernels.ops.reduce.walk import STACK_BYTES, STATE_PLANES, Walk, run_walk
 from cpukernels.runtime.arrays import Array
 from cpukernels.runtime.kernel import Launch
-from cpukernels.runtime.workspace import Workspace, ceil_div, round_up
-from cpukernels.simd import CACHE_LINE
+from cpukernels.runtime.workspace import Workspace
+from cpukernels.simd import CACHE_LINE, cdiv, round_up
 
 _NEAR, _FAR = 2 << 10, 8 << 10  # bytes to prefetch ahead; the longer is a block of float32
 _TASKS_PER_THREAD = 4
@@ -73,9 +73,9 @@ def walk_for(
     walk = Walk(
         outer,
         width,
-        line_tiles=ceil_div(tile.extent, width),
+        line_tiles=cdiv(tile.extent, width),
         tiles=tiles,
-        task_tiles=ceil_div(tiles, tasks) or 1,
+        task_tiles=cdiv(tiles, tasks) or 1,
         length=p.length,
         segment=s.segment,
         segments=s.segments,
@@ -105,8 +105,8 @@ def schedule(s: Strategy, pool: Any = None) -> Schedule:
         few = 0 < tiles < tasks
         width, split, extent = s.width, few and s.may_split, s.kept[-1].extent
         if few and not split:  # make the number of tiles a multiple of the threads
-            parts = round_up(ceil_div(extent, width), threads)
-            width = min(round_up(ceil_div(extent, parts), unit), width)
+            parts = round_up(cdiv(extent, width), threads)
+            width = min(round_up(cdiv(extent, parts), unit), width)
         address = pool.address(s.summary) if pool else 0
         walk, table = walk_for(s, width, tasks, split=split, pool=address)
         launch = run_walk.bind(walk, ["uint8"] * 5, threads, workspace if split else whole)

@@ -10,8 +10,8 @@ Sums run in 16 lanes on any vector width, so that a seed gives the same token on
 import math
 from typing import Any, NamedTuple
 
+from cpukernels.jit.compiled import interface
 from cpukernels.ops.sort.selection import position_of
-from cpukernels.runtime.compiled import interface
 from cpukernels.simd import (
     ALL,
     ELEMENTS,

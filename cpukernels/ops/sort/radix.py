@@ -4,8 +4,7 @@ from typing import Any
 
 from cpukernels.ops.blocks.matrix import Matrix, at
 from cpukernels.ops.sort.words import Method, Word, copy_words, sort_words
-from cpukernels.runtime.workspace import ceil_div
-from cpukernels.simd import Span, cast, inline, maximum, minimum, stack, traced, view
+from cpukernels.simd import Span, cast, cdiv, inline, maximum, minimum, stack, traced, view
 from cpukernels.simd.compress import bit_length
 
 _DIGIT_BITS = 8  # 256 cache lines are being filled at a time, which L1 can hold
@@ -51,5 +50,5 @@ def radix_rows(word: Word, rows: int, n: int, words: Matrix, tag_bits: int, scra
 
 def radix(word: Word, n: int, key_bits: int) -> Method:
     """It needs no vectors, and so wins where they are short."""
-    cycles = ceil_div(key_bits, _DIGIT_BITS) * (4 + word.size / 4 + 2 * _DIGITS / max(n, 1)) + 1
+    cycles = cdiv(key_bits, _DIGIT_BITS) * (4 + word.size / 4 + 2 * _DIGITS / max(n, 1)) + 1
     return Method(lambda: radix_rows.address(word), cycles)

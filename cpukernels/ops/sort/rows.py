@@ -12,8 +12,8 @@ from cpukernels.ops.blocks.matrix import Matrix, corner
 from cpukernels.runtime.arrays import Array, Result, element_of, merge_axes
 from cpukernels.runtime.cached import cached_property
 from cpukernels.runtime.kernel import Kernel, Launch
-from cpukernels.runtime.workspace import Workspace, ceil_div, round_up
-from cpukernels.simd import CACHE_LINE, Span, inline, minimum, select, traced, when
+from cpukernels.runtime.workspace import Workspace
+from cpukernels.simd import CACHE_LINE, Span, cdiv, inline, minimum, round_up, select, traced, when
 
 _BATCH_BYTES = 4096  # short rows go through each step together, and stay in L1 between steps
 _STRIDED_BYTES = 4 << 20  # the most that is gathered at once for the sake of whole cache lines
@@ -142,11 +142,11 @@ class Walk(NamedTuple):
 
 def walk(p: Rows, batch_rows: int, threads: int, source: Buffer) -> Walk:
     """`source` has room for `batch_rows` rows; batches are smaller if threads would else idle."""
-    batch_rows = min(batch_rows, ceil_div(p.count, threads))
-    line_batches = ceil_div(p.axes[0][0], batch_rows)
+    batch_rows = min(batch_rows, cdiv(p.count, threads))
+    line_batches = cdiv(p.axes[0][0], batch_rows)
     batches = line_batches * (p.count // p.axes[0][0])
-    task_batches = ceil_div(batches, _TASKS_PER_THREAD * threads)
-    cuts = batch_rows, line_batches, batches, task_batches, ceil_div(batches, task_batches)
+    task_batches = cdiv(batches, _TASKS_PER_THREAD * threads)
+    cuts = batch_rows, line_batches, batches, task_batches, cdiv(batches, task_batches)
     step = p.dtype.itemsize if p.contiguous else p.strides[p.axis]
     gather = copier(source.size) if source.size else 0
     return Walk(p.n, *cuts, len(p.axes), step, p.out_strides[p.axis], source, gather)

@@ -7,6 +7,7 @@ import numpy as np
 
 from cpukernels.dispatch.algorithm import Algorithm, Schedule, always
 from cpukernels.dispatch.settings import Settings
+from cpukernels.jit.compiled import Static
 from cpukernels.ops.sort import keys, tags
 from cpukernels.ops.sort.batch import SURVEY_CELLS
 from cpukernels.ops.sort.bitonic import bitonic
@@ -21,7 +22,6 @@ from cpukernels.ops.sort.rows import Buffer, Rows, Space, bind_rows, copier, not
 from cpukernels.ops.sort.samplesort import Sharing, sort_row
 from cpukernels.ops.sort.words import Method, Word
 from cpukernels.runtime.arrays import Array
-from cpukernels.runtime.compiled import Static
 from cpukernels.runtime.kernel import Launch
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.workspace import Workspace

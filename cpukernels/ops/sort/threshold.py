@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.jit.compiled import interface
 from cpukernels.ops.blocks.matrix import Matrix, at, corner
 from cpukernels.ops.sort import tags
 from cpukernels.ops.sort.batch import Order
@@ -38,7 +39,6 @@ from cpukernels.ops.sort.selection import (
     write_best,
 )
 from cpukernels.ops.sort.words import Word, copy_words
-from cpukernels.runtime.compiled import interface
 from cpukernels.runtime.kernel import Launch, kernel
 from cpukernels.runtime.tasks import Team, parallel, shared_workspace
 from cpukernels.runtime.workspace import Workspace

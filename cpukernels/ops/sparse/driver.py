@@ -16,8 +16,8 @@ from cpukernels.ops.sparse.product import Compressed, SparseProduct, multiply_ro
 from cpukernels.runtime.arrays import Array
 from cpukernels.runtime.kernel import Launch, kernel
 from cpukernels.runtime.tasks import Team, parallel, shared_workspace
-from cpukernels.runtime.workspace import Workspace, ceil_div
-from cpukernels.simd import Span, inline, minimum, size_of, view
+from cpukernels.runtime.workspace import Workspace
+from cpukernels.simd import Span, cdiv, inline, minimum, size_of, view
 
 _TASKS_PER_THREAD = 16
 _CHECKED = 1 << 16  # rows of `indptr` in a task
@@ -110,14 +110,14 @@ def _is_staged(p: SparseProduct) -> bool:
 
 def workspace_for(p: SparseProduct, width: int, packs: bool) -> Workspace:
     """B's panels, and the sums of a result of another type."""
-    cells = packs * p.k * width * ceil_div(p.n, width) + _is_staged(p) * p.m * p.n
+    cells = packs * p.k * width * cdiv(p.n, width) + _is_staged(p) * p.m * p.n
     return Workspace(shared=cells * size_of(p.element))
 
 
 def bind_sparse(p: SparseProduct, panels: Panels, threads: int) -> Launch:
     """A function of (data, indices, indptr, b, c), of which only `b` may be strided."""
-    count, (height, width) = ceil_div(max(p.n, 1), panels.width), p.block
-    runs = ceil_div(_TASKS_PER_THREAD * threads, count) if threads > 1 else 1
+    count, (height, width) = cdiv(max(p.n, 1), panels.width), p.block
+    runs = cdiv(_TASKS_PER_THREAD * threads, count) if threads > 1 else 1
     sizes = p.m // height, p.k // width, p.entries, p.n, p.k, size_of(p.element)
     packed = bool(panels.copy) * p.k * panels.width * count * size_of(p.element)
     elements = "uint8", "uint8", p.index_element, "uint8", "uint8", "uint8"

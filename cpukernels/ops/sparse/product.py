@@ -8,10 +8,10 @@ repeat: nothing here relies on either.
 import math
 from typing import NamedTuple
 
+from cpukernels.jit.compiled import interface
 from cpukernels.ops.blocks.matrix import Matrix
 from cpukernels.ops.matmul.product import Operand
 from cpukernels.runtime.arrays import Result
-from cpukernels.runtime.compiled import interface
 from cpukernels.simd import Span, size_of
 
 

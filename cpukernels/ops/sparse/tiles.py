@@ -19,13 +19,13 @@ from cpukernels.ops.matmul.tile import Sums
 from cpukernels.ops.sparse.driver import Panels, bind_sparse, workspace_for
 from cpukernels.ops.sparse.product import Compressed, SparseProduct, multiply_rows
 from cpukernels.runtime.kernel import Launch
-from cpukernels.runtime.workspace import ceil_div
 from cpukernels.simd import (
     ALL,
     CACHE_LINE,
     TARGET,
     Span,
     cast,
+    cdiv,
     fma,
     like,
     load,
@@ -62,7 +62,7 @@ class Strip(NamedTuple):
 
     @property
     def chain(self) -> int:
-        return ceil_div(_CHAIN, self.width)
+        return cdiv(_CHAIN, self.width)
 
     def live(self, vector: int, columns: Any) -> Any:
         return columns - vector * self.lanes if self.masked and vector == self.vectors - 1 else ALL
@@ -153,7 +153,7 @@ def _strip(p: SparseProduct, b_element: str) -> Strip:
 def _narrowed(strip: Strip, columns: int) -> Strip:
     """For a panel of so many columns. A single vector is no wider than it needs to be."""
     lanes = min(strip.lanes, 1 << (columns - 1).bit_length())
-    return strip._replace(vectors=ceil_div(columns, lanes), lanes=lanes, masked=columns % lanes > 0)
+    return strip._replace(vectors=cdiv(columns, lanes), lanes=lanes, masked=columns % lanes > 0)
 
 
 def tiles(p: SparseProduct, settings: Settings) -> Schedule:
@@ -176,6 +176,6 @@ def tiles(p: SparseProduct, settings: Settings) -> Schedule:
     step = max(strip.mr * strip.vectors / 2, 2 * strip.vectors, 4)
     panel = (p.stored * step + 20 * p.m) / strip.mr + packs * p.k * width * size / 4
     layout = {"mr": strip.mr, "nr": width, "pack_b": packs}
-    tasks = p.m // p.block[0] * ceil_div(n, width)
-    cost = p.items * ceil_div(n, width) * panel
+    tasks = p.m // p.block[0] * cdiv(n, width)
+    cost = p.items * cdiv(n, width) * panel
     return Schedule(cost, bind, workspace_for(p, width, packs), tasks, layout)

@@ -4,6 +4,7 @@ import math
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+from cpukernels.jit.tracing import Value, traced
 from cpukernels.simd.arithmetic import fma, select
 from cpukernels.simd.convert import bitcast
 from cpukernels.simd.maths.coefficients import EXP, EXPM1
@@ -20,7 +21,6 @@ from cpukernels.simd.maths.floats import (
     polynomial,
     split_constant,
 )
-from cpukernels.simd.tracing import Value, traced
 
 LN2 = Fraction("0.693147180559945309417232121458176568075500134360255")
 

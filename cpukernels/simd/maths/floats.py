@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
+from cpukernels.jit.elements import native_lanes
+from cpukernels.jit.target import TARGET
+from cpukernels.jit.tracing import Value, call_llvm, emit
+from cpukernels.jit.types import llvm_type
 from cpukernels.simd.arithmetic import fma, lanewise, select
 from cpukernels.simd.convert import bitcast, like, splat
-from cpukernels.simd.elements import native_lanes
 from cpukernels.simd.shuffle import halves, shuffle
-from cpukernels.simd.target import TARGET
-from cpukernels.simd.tracing import Value, call_llvm, emit
-from cpukernels.simd.types import llvm_type
 
 _USUAL_ROUNDING = 4  # tells an AVX-512 instruction to use the thread's mode
 

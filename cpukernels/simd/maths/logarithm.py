@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from cpukernels.jit.tracing import Value, traced
 from cpukernels.simd.arithmetic import fma, select
 from cpukernels.simd.convert import bitcast, like
 from cpukernels.simd.maths.coefficients import LOG1P
@@ -14,7 +15,6 @@ from cpukernels.simd.maths.floats import (
     polynomial,
     rarely,
 )
-from cpukernels.simd.tracing import Value, traced
 
 _THREE_QUARTERS_UP, _NAN_IF_NEGATIVE = 0b0011, 0b1000  # modes of vgetmant
 

@@ -6,6 +6,7 @@ The exponential magnifies an error in its argument by up to 700, which is why on
 import math
 from typing import Any
 
+from cpukernels.jit.tracing import Value, traced
 from cpukernels.simd.arithmetic import fma, select, unify
 from cpukernels.simd.maths.coefficients import ATANH, EXPM1
 from cpukernels.simd.maths.exponential import (
@@ -27,7 +28,6 @@ from cpukernels.simd.maths.floats import (
     two_sum,
 )
 from cpukernels.simd.maths.logarithm import exponent_and_mantissa
-from cpukernels.simd.tracing import Value, traced
 
 
 def _long_log(x: Value) -> tuple[Any, Any]:

@@ -7,6 +7,7 @@ The activations keep their relative accuracy in the negative tail, where the tex
 from fractions import Fraction
 from typing import Any
 
+from cpukernels.jit.tracing import Value, traced
 from cpukernels.simd.arithmetic import fma
 from cpukernels.simd.convert import like
 from cpukernels.simd.maths.coefficients import ERF, NORMAL_TAIL
@@ -32,7 +33,6 @@ from cpukernels.simd.maths.floats import (
     polynomial,
     split_constant,
 )
-from cpukernels.simd.tracing import Value, traced
 
 _CUBIC = Fraction("0.044715")
 _ROOT_8_OVER_PI = Fraction("1.595769121605730711759784239737527473903434524659739")

@@ -4,9 +4,10 @@ import math
 from fractions import Fraction
 from typing import Any
 
+from cpukernels.jit.elements import size_of
+from cpukernels.jit.tracing import Value, traced
 from cpukernels.simd.arithmetic import fma, select
 from cpukernels.simd.convert import bitcast, cast, like
-from cpukernels.simd.elements import size_of
 from cpukernels.simd.maths.coefficients import INVERSE_PI, SIN
 from cpukernels.simd.maths.floats import (
     bits_of,
@@ -20,7 +21,6 @@ from cpukernels.simd.maths.floats import (
     two_product,
     two_sum,
 )
-from cpukernels.simd.tracing import Value, traced
 
 _PI = Fraction(2**600) / sum(map(Fraction, INVERSE_PI[:4]))
 

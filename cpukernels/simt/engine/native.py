@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.runtime.compiled import Native
+from cpukernels.jit.compiled import Native
 
 
 def native(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.simd.gpu_quads import load4, store4
+from cpukernels.jit.gpu_quads import load4, store4
 from cpukernels.simt.intrinsics import arrays
 from cpukernels.simt.ir.builder import Builder, describe
 from cpukernels.simt.ir.registry import implements

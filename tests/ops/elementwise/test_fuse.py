@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cpukernels as ck
-from cpukernels.runtime.compiled import compile_listeners
+from cpukernels.jit.compiled import compile_listeners
 from tests.support.checks import assert_within, check, eps, run_python
 from tests.support.memory import guarded, read_only
 from tests.support.strategies import FLOATS, INTEGERS, arrangements, arrays, random_values, sizes
@@ -296,7 +296,7 @@ def test_threads_may_call_with_different_scalars():
 def test_another_process_finds_the_code_on_disk(tmp_path):
     script = """
         import numpy as np, cpukernels as ck
-        from cpukernels.runtime.compiled import compile_listeners
+        from cpukernels.jit.compiled import compile_listeners
         compiled = []
         compile_listeners.append(compiled.append)
         print(ck.fuse(lambda x: x * x + {})(np.ones(1)), bool(compiled))

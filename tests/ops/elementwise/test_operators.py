@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cpukernels as ck
+from cpukernels.jit.compiled import compile_listeners
 from cpukernels.ops import elementwise
-from cpukernels.runtime.compiled import compile_listeners
 from tests.support.checks import assert_same_bits_on_any_threads, assert_within, check, eps
 from tests.support.memory import ARRANGEMENTS, read_only, sparse_file
 from tests.support.strategies import (

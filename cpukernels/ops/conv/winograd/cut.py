@@ -17,7 +17,8 @@ from cpukernels.ops.matmul.strategy import even_block, odd_lines
 from cpukernels.ops.matmul.tile import Tile
 from cpukernels.runtime.cached import cached_property
 from cpukernels.runtime.machine import machine
-from cpukernels.runtime.workspace import ALIGNMENT, Workspace, ceil_div, round_up
+from cpukernels.runtime.workspace import ALIGNMENT, Workspace
+from cpukernels.simd import cdiv, round_up
 
 # For each thread, unless a single row of the register tile needs more.
 _LARGEST_WORKSPACE = 3 << 20
@@ -42,7 +43,7 @@ class Cut:
     @cached_property
     def grid(self) -> tuple[int, ...]:
         """The tiles down and across a plane."""
-        return tuple(ceil_div(s.outputs, s.dilation * self.scheme.m) for s in self.p.slides[2:])
+        return tuple(cdiv(s.outputs, s.dilation * self.scheme.m) for s in self.p.slides[2:])
 
     @cached_property
     def tiles(self) -> int:
@@ -52,7 +53,7 @@ class Cut:
     @property
     def tasks(self) -> int:
         extents = self.p.groups, self.p.filters, self.tiles
-        return math.prod(map(ceil_div, extents, (self.sharing, self.nc, self.mc)))
+        return math.prod(map(cdiv, extents, (self.sharing, self.nc, self.mc)))
 
     @cached_property
     def sharing(self) -> int:
@@ -74,7 +75,7 @@ class Cut:
     @cached_property
     def summary(self) -> tuple[int, ...]:
         """The offsets of the parts of the guard's summary, which follows `u`, and of its end."""
-        p, panels = self.p, ceil_div(self.p.filters, self.tile.nr)
+        p, panels = self.p, cdiv(self.p.filters, self.tile.nr)
         counts = p.groups * p.filters, panels * p.groups * p.channels, 1
         return tuple(itertools.accumulate((n * p.size for n in counts), initial=self.u_bytes))
 
@@ -109,7 +110,7 @@ class Cut:
         """For a task's transforms, and the copies around them."""
         p, n, m, lanes = self.p, self.scheme.n, self.scheme.m, self.scheme.lanes
         channels, filters = self.sharing * p.channels, self.sharing * self.nc
-        vectors = ceil_div(channels, lanes) * p.slides[1].taps + ceil_div(filters, lanes)
+        vectors = cdiv(channels, lanes) * p.slides[1].taps + cdiv(filters, lanes)
         cycles = self.mc * n * n * (vectors * 5 + 3.0)
         width, stage = min(self.mc, self.grid[1]) * m, Index(0, 0, 0, 1 << 20, p.size)
         for tensor, rows, count in ((p.x, n, self.sharing * self.k), (p.out, m, filters)):
@@ -121,7 +122,7 @@ class Cut:
     def cycles(self, threads: int) -> float:
         """Until the last thread finishes."""
         p, products, l2 = self.p, self.sharing * self.scheme.n**2, machine().l2
-        u, panels = products * self.k * self.nc * p.size, ceil_div(self.nc, self.tile.nr)
+        u, panels = products * self.k * self.nc * p.size, cdiv(self.nc, self.tile.nr)
         product = tile_cycles(self.tile, "filters", self.mc, self.nc, self.k) + 20 * panels
         multiplying = products * product + u / 32  # the first pass over a panel waits for L2
         # L2 starts to lose what it holds when it is some 60% full.
@@ -131,7 +132,7 @@ class Cut:
         waiting = 0.8 * reading * min(reading / multiplying, 1)
         task = self._moving_cycles() + multiplying + waiting + 500
         packing = weights.packing_cycles(p, 2 * self.workspace.shared)
-        return ceil_div(self.tasks, threads) * task + packing + 3000
+        return cdiv(self.tasks, threads) * task + packing + 3000
 
 
 def _cuts(p: Convolution, settings: Settings) -> Iterator[Cut]:
@@ -144,17 +145,17 @@ def _cuts(p: Convolution, settings: Settings) -> Iterator[Cut]:
         cut = Cut(p, Scheme(p.element, n, p.slides[3].taps), tile, 1, kc, nc)
         wanted = [rows * tile.mr for rows in (1, 2, 3, 4, 6, 9, 16)]
         if pixels := layout.get("conv", "mc"):
-            wanted = [ceil_div(pixels, cut.scheme.m**2)]
+            wanted = [cdiv(pixels, cut.scheme.m**2)]
         for mc in {min(even_block(cut.tiles, x, min(x, tile.low.mr)), cut.tiles) for x in wanted}:
             yield replace(cut, mc=mc)
 
 
 def for_threads(cut: Cut, threads: int) -> Cut:
     """Sharing out tiles repeats the reading of weights; sharing out filters, the transforms."""
-    count, mr, nr = ceil_div(cut.tiles, cut.mc), cut.tile.low.mr, cut.tile.nr
+    count, mr, nr = cdiv(cut.tiles, cut.mc), cut.tile.low.mr, cut.tile.nr
     counts = {count, round_up(count, threads)}
-    heights = {min(round_up(ceil_div(cut.tiles, n), mr), cut.mc) for n in counts}
-    widths = {min(round_up(ceil_div(cut.nc, n), nr), cut.nc) for n in (1, 2, 4, threads)}
+    heights = {min(round_up(cdiv(cut.tiles, n), mr), cut.mc) for n in counts}
+    widths = {min(round_up(cdiv(cut.nc, n), nr), cut.nc) for n in (1, 2, 4, threads)}
     if cut.sharing > 1:  # the guard sees these groups as one, so they must stay together
         widths = {cut.nc}
     cuts = (replace(cut, mc=mc, nc=nc) for mc in heights for nc in widths)

@@ -22,10 +22,10 @@ import functools
 import math
 from typing import Any, NamedTuple
 
+from cpukernels.jit.compiled import interface
 from cpukernels.ops.conv.problem import Index, Slide
 from cpukernels.ops.conv.views import View, dot
 from cpukernels.ops.conv.winograd.scheme import Scheme, load_channels
-from cpukernels.runtime.compiled import interface
 from cpukernels.simd import (
     Span,
     Vector,

@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+from cpukernels.jit.compiled import interface
 from cpukernels.ops.blocks.matrix import Matrix, at
 from cpukernels.ops.conv.problem import Index
 from cpukernels.ops.conv.winograd.guard import (
@@ -15,7 +16,6 @@ from cpukernels.ops.conv.winograd.guard import (
     tile_norm,
 )
 from cpukernels.ops.conv.winograd.scheme import Scheme, load_channels, sandwich, times
-from cpukernels.runtime.compiled import interface
 from cpukernels.simd import (
     Span,
     Vector,
@@ -25,7 +25,7 @@ from cpukernels.simd import (
     load,
     maximum,
     minimum,
-    opaque,
+    pin_to_register,
     prefetch,
     select,
     splat,
@@ -67,7 +67,7 @@ def _cell(scheme: Scheme, window: Window, i: int, j: int, spare: Span | None) ->
     if spare is not None:
         inside = (window.top <= i) & (i < window.bottom) & (window.left <= j) & (j < window.right)
         cell = select(inside, cell, spare)
-    return opaque(view(cell, scheme.element))
+    return pin_to_register(view(cell, scheme.element))
 
 
 @traced
@@ -126,7 +126,9 @@ def _input_column(
 @traced
 def _elements(scheme: Scheme, v: Matrix, t: int, i: int) -> Cells:
     """Row i of a transformed tile."""
-    return tuple(opaque(at(v, t, i * scheme.n + j, scheme.element)) for j in range(scheme.n))
+    return tuple(
+        pin_to_register(at(v, t, i * scheme.n + j, scheme.element)) for j in range(scheme.n)
+    )
 
 
 @traced

@@ -14,6 +14,7 @@ import numpy as np
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.jit.compiled import Static
 from cpukernels.ops.conv import weights
 from cpukernels.ops.conv.arguments import tensor
 from cpukernels.ops.conv.implicit import across_filters
@@ -28,11 +29,10 @@ from cpukernels.ops.conv.winograd.nest import Buffer, Products, Tiling, run_tile
 from cpukernels.ops.conv.winograd.transforms import input_tiles, output_tiles, weight_tile
 from cpukernels.ops.matmul.activations import activation_code
 from cpukernels.runtime.arrays import Array
-from cpukernels.runtime.compiled import Static
 from cpukernels.runtime.kernel import Launch, kernel
 from cpukernels.runtime.tasks import Team, parallel
-from cpukernels.runtime.workspace import Workspace, aligned_empty, ceil_div
-from cpukernels.simd import Span, inline
+from cpukernels.runtime.workspace import Workspace, aligned_empty
+from cpukernels.simd import Span, cdiv, inline
 
 _DIRECT_KC = 1024  # products of a sum in one block of the second pass
 
@@ -97,7 +97,7 @@ def _transform_weights(team: Team, job: _Weights, panels: Span, u: Span) -> None
 
 def _transformed(cut: Cut, threads: int) -> weights.Form:
     p, nr = cut.p, cut.tile.nr
-    sizes = p.groups, ceil_div(p.filters, nr), p.filters, p.channels, p.slides[1].taps, nr
+    sizes = p.groups, cdiv(p.filters, nr), p.filters, p.channels, p.slides[1].taps, nr
     job = _Weights(Static(cut.scheme), *sizes, tuple(each // p.size for each in cut.summary))
     transform = _transform_weights.bind(job, (p.element, p.element), threads)
     pack = weights.pack_panels(p, nr, threads)
@@ -165,7 +165,7 @@ def _bind(cut: Cut, settings: Settings, threads: int) -> Launch:
     p, cut = cut.p, for_threads(cut, threads)
     run, count = (
         _bind_pass(cut, _transformed(cut, threads), threads),
-        cut.tiles * ceil_div(p.groups, cut.sharing),
+        cut.tiles * cdiv(p.groups, cut.sharing),
     )
 
     @functools.cache  # it compiles on first use
@@ -201,6 +201,6 @@ def winograd(p: Convolution, settings: Settings) -> Schedule:
     cut = best_cut(p, settings)
     m, tile = cut.scheme.m, cut.tile
     blocks = {"mr": tile.mr, "nr": tile.nr, "mc": cut.mc * m * m, "kc": cut.kc, "nc": cut.nc}
-    tasks = p.groups * ceil_div(cut.tiles, tile.mr) * ceil_div(p.filters, tile.nr)
+    tasks = p.groups * cdiv(cut.tiles, tile.mr) * cdiv(p.filters, tile.nr)
     bind = functools.partial(_bind, cut, settings)
     return Schedule(cut.cycles(1), bind, cut.workspace, tasks, {**blocks, "outputs": f"{m}x{m}"})

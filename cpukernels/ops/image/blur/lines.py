@@ -2,14 +2,14 @@
 
 from typing import Any, NamedTuple
 
+from cpukernels.jit.compiled import interface
 from cpukernels.ops.image.blur.filters import Kind, add_tap, base_of, finish_sum, prefetch_group
-from cpukernels.runtime.compiled import interface
 from cpukernels.simd import (
     Span,
     Vector,
     like,
     load,
-    opaque,
+    pin_to_register,
     select,
     shuffle,
     splat,
@@ -102,7 +102,8 @@ def _prepare(short: Short, taps: Taps, source: Span) -> tuple[Group, tuple[Span,
     """Each tap's weight and start, to be kept in registers."""
     kind, weights = short.kind, view(taps.weights, short.kind.arithmetic)
     starts = (
-        opaque(_tap(kind, taps, source, k)) for k in range(1 if short.shift else short.length)
+        pin_to_register(_tap(kind, taps, source, k))
+        for k in range(1 if short.shift else short.length)
     )
     return tuple(splat(weights[k], kind.arithmetic) for k in range(short.length)), tuple(starts)
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.jit.compiled import Static
 from cpukernels.ops.image.blur.filters import (
     Blur,
     Geometry,
@@ -14,7 +15,6 @@ from cpukernels.ops.image.blur.filters import (
     source_of,
 )
 from cpukernels.ops.image.pixels import to_pixel
-from cpukernels.runtime.compiled import Static
 from cpukernels.runtime.kernel import Launch, kernel
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.simd import Span, advance, cast, inline

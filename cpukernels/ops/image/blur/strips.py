@@ -12,20 +12,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cpukernels.dispatch.algorithm import Schedule
+from cpukernels.jit.compiled import Static
 from cpukernels.ops.image.blur.filters import Blur, Geometry, Kind, Strides, source_of
 from cpukernels.ops.image.pixels import to_pixel
-from cpukernels.runtime.compiled import Static
 from cpukernels.runtime.kernel import Launch, kernel
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.tasks import Team, parallel
-from cpukernels.runtime.workspace import Workspace, ceil_div, round_up
+from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import (
     Span,
     advance,
+    cdiv,
     inline,
     load,
     maximum,
     minimum,
+    round_up,
     size_of,
     splat,
     store,
@@ -179,7 +181,7 @@ def sweep_schedule(
     Each starts at a multiple of `taps`, so that a row has one place in the ring for any threads.
     """
     g, strip = p.geometry, _strip_width(kind, p.geometry)
-    strips = ceil_div(g.across.size, strip) if p.items else 0
+    strips = cdiv(g.across.size, strip) if p.items else 0
     pitch = round_up(strip * g.channels, kind.group) + kind.lanes  # odd, to spread over L1's sets
     extended = pitch + round_up((g.across.taps - 1) * g.channels, kind.lanes) + kind.group
     workspace = Workspace((g.down.taps * pitch + lines * extended) * size_of(kind.arithmetic))
@@ -187,9 +189,9 @@ def sweep_schedule(
     dense = _is_dense(kind, g, g.image), _is_dense(kind, g, g.out)
 
     def bind(threads: int) -> Launch:
-        wanted = 1 if threads == 1 else ceil_div(8 * threads, strips)
-        band = round_up(max(ceil_div(g.down.size, min(wanted, most_bands)), 1), g.down.taps)
-        tasks = strips * ceil_div(g.down.size, band)
+        wanted = 1 if threads == 1 else cdiv(8 * threads, strips)
+        band = round_up(max(cdiv(g.down.size, min(wanted, most_bands)), 1), g.down.taps)
+        tasks = strips * cdiv(g.down.size, band)
         sizes = band, strip, strips, tasks, pitch, lines, extended
         sweep = Sweep(Static(task), Static(kind), g, *sizes, *dense)
         elements = p.kind.arithmetic, "int64", kind.element, kind.element

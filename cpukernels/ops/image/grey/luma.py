@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.jit.compiled import Routine
 from cpukernels.ops.blocks.matrix import Matrix, at
 from cpukernels.ops.image.pixels import to_pixel
 from cpukernels.ops.move.copy import innermost
 from cpukernels.ops.move.walk import Axis, move_block, side, walk
 from cpukernels.runtime.arrays import Result
-from cpukernels.runtime.compiled import Routine
 from cpukernels.simd import TARGET, Span, advance, cast, fma, size_of, traced
 
 _BLOCK = 1 << 14  # pixels

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.jit.compiled import Static
 from cpukernels.ops.image.pool.windows import (
     Fold,
     Geometry,
@@ -16,11 +17,9 @@ from cpukernels.ops.image.pool.windows import (
     nothing,
     store_spaced,
 )
-from cpukernels.runtime.compiled import Static
 from cpukernels.runtime.kernel import Launch, kernel
 from cpukernels.runtime.tasks import Team, parallel
-from cpukernels.runtime.workspace import ceil_div
-from cpukernels.simd import ALL, Span, Vector, advance, inline, minimum, traced
+from cpukernels.simd import ALL, Span, Vector, advance, cdiv, inline, minimum, traced
 
 _VECTORS = 4  # independent chains, to hide the latency of combining
 
@@ -126,9 +125,9 @@ def channels(p: Pool, _: Settings) -> Schedule:
     rows = g.items * g.down.windows
 
     def bind(threads: int) -> Launch:
-        job = Job(Static(p.fold), g, max(ceil_div(rows, 4 * threads), 1))
+        job = Job(Static(p.fold), g, max(cdiv(rows, 4 * threads), 1))
         return pool_channels.bind(job, [p.fold.element] * 2, threads)
 
-    vectors, scattered = ceil_div(g.channels, p.fold.lanes), g.out.channel != p.fold.size
+    vectors, scattered = cdiv(g.channels, p.fold.lanes), g.out.channel != p.fold.size
     window = 20 + vectors * (4 + 2 * g.down.taps * g.across.taps) + g.channels * scattered
     return Schedule(rows * g.across.windows * window + p.bytes / 16, bind, tasks=rows)

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.jit.compiled import Static
 from cpukernels.ops.image.pool.windows import (
     Geometry,
     Pool,
@@ -13,7 +14,6 @@ from cpukernels.ops.image.pool.windows import (
     finish,
     nothing,
 )
-from cpukernels.runtime.compiled import Static
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.simd import Span, advance, inline

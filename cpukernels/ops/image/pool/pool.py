@@ -17,7 +17,7 @@ from cpukernels.ops.image.pool.windows import Axis, Fold, Geometry, Pool, Stride
 from cpukernels.runtime.arrays import Array, result_for
 from cpukernels.runtime.dtypes import FLOATS, element_among
 from cpukernels.runtime.options import flag, remembered, whole_between
-from cpukernels.runtime.workspace import ceil_div
+from cpukernels.simd import cdiv
 
 Size = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
@@ -57,13 +57,13 @@ def _axis(op: str, x: Array, size: int, window: Any, ceil_mode: bool, count_pad:
     kernel, stride, dilation, padding = window
     reach = (kernel - 1) * dilation + 1
     if padding == "same":
-        total = max((ceil_div(size, stride) - 1) * stride + reach - size, 0)
+        total = max((cdiv(size, stride) - 1) * stride + reach - size, 0)
         padding = total // 2, total - total // 2
     before, after = (0, 0) if padding == "valid" else padding
     if max(before, after) > reach // 2:
         raise ValueError(f"{op}: padding is {padding}, expected at most half the window of {reach}")
     room = before + size + after - reach
-    windows = 1 + (ceil_div(room, stride) if ceil_mode else room // stride)
+    windows = 1 + (cdiv(room, stride) if ceil_mode else room // stride)
     if (windows - 1) * stride >= before + size:  # the last would start past the image
         windows -= 1
     if windows < 1:

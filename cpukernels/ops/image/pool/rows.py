@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.jit.compiled import Static
 from cpukernels.ops.image.pool.windows import (
     Geometry,
     Pool,
@@ -24,18 +25,19 @@ from cpukernels.ops.image.pool.windows import (
     nothing,
     store_spaced,
 )
-from cpukernels.runtime.compiled import Static
 from cpukernels.runtime.kernel import Launch, kernel
 from cpukernels.runtime.tasks import Team, parallel
-from cpukernels.runtime.workspace import Workspace, ceil_div, round_up
+from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import (
     Span,
     Vector,
     advance,
+    cdiv,
     inline,
     load,
     maximum,
     minimum,
+    round_up,
     size_of,
     store,
     traced,
@@ -167,17 +169,17 @@ def rows(p: Pool, _: Settings) -> Schedule:
     shuffled = across.stride <= _LONGEST_SHUFFLE and across.windows > 1
     taps = Taps(lanes, across.stride) if shuffled else Taps(1, 1)
     strip = min(max(_LINE_CELLS // across.stride, 1), across.windows)
-    strips, count = ceil_div(across.windows, strip), g.items * g.channels * g.down.windows
+    strips, count = cdiv(across.windows, strip), g.items * g.channels * g.down.windows
     span = (strip - 1) * across.stride + across.reach
     pitch = round_up(span + taps.lanes * taps.stride, lanes)
     workspace = Workspace((_LINES * pitch + strip + lanes) * size_of(p.fold.arithmetic))
 
     def bind(threads: int) -> Launch:
-        task_rows = max(ceil_div(count, 4 * threads), 1)
+        task_rows = max(cdiv(count, 4 * threads), 1)
         job = Job(Static(p.fold), Static(taps), g, task_rows, strip, strips, pitch)
         return pool_rows.bind(job, [p.fold.element] * 2, threads, workspace)
 
-    down = ceil_div(min(span, across.size), lanes) * (2 + 2 * g.down.taps)
-    along = ceil_div(strip, taps.lanes) * (4 + across.kernel * (1 + taps.stride))
+    down = cdiv(min(span, across.size), lanes) * (2 + 2 * g.down.taps)
+    along = cdiv(strip, taps.lanes) * (4 + across.kernel * (1 + taps.stride))
     cost = count * strips * (20 + down + along) + p.bytes / 16
     return Schedule(cost, bind, workspace, count * strips, {"strip": strip, "lanes": taps.lanes})

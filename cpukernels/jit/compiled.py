@@ -1,6 +1,7 @@
 """Functions that are compiled on first use and kept on disk, and how arguments reach them."""
 
 import atexit
+import functools
 import gc
 import os
 import struct
@@ -9,18 +10,16 @@ import typing
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from numba.core import types
 
-from cpukernels.runtime.disk_cache import Entry, note_sources
-from cpukernels.runtime.interrupts import uninterrupted
-from cpukernels.simd import Span
-from cpukernels.simd.calls import call_routine
-from cpukernels.simd.compiler import COMPILER_LOCK, Caller, MachineCode
-from cpukernels.simd.float_mode import DEFAULT_MODE, swap_float_mode
-from cpukernels.simd.tracing import Traced
-from cpukernels.simd.types import SpanType, StaticType
+from cpukernels.jit.compiler import COMPILER_LOCK, Caller, MachineCode
+from cpukernels.jit.disk_cache import Entry, note_sources
+from cpukernels.jit.float_mode import DEFAULT_MODE, swap_float_mode
+from cpukernels.jit.interrupts import uninterrupted
+from cpukernels.jit.tracing import FnValue, Span, Value, emit, from_numba, to_numba, traced
+from cpukernels.jit.types import FnType, SpanType, StaticType
 
 if hasattr(os, "register_at_fork"):  # a child must not inherit a compiler caught in mid-work
     os.register_at_fork(
@@ -37,6 +36,9 @@ def _finish_compiling() -> None:
         pass
 
 
+T = TypeVar("T")
+F = TypeVar("F", bound="Fn")
+
 # Each is called with a function's name before it is compiled, for progress displays.
 compile_listeners: list[Callable[[str], None]] = []
 # Each is called with the name, compile-time value (or None) and code of all that a plan binds.
@@ -44,13 +46,52 @@ use_listeners: list[Callable[[str, Any, MachineCode], None]] = []
 
 
 @dataclass(frozen=True)
-class Static:
+class Static(Generic[T]):
     """Marks a kernel's parameter as a compile-time value: each one gets its own machine code.
 
     The value is plain data or a module-level traced function, since its `repr` keys the disk cache.
     """
 
-    value: Any
+    value: T
+
+    if TYPE_CHECKING:  # a kernel sees the value itself
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+class Fn:
+    """The address of a routine: code that is compiled once, and called by any number of kernels.
+
+    A subclass declares a signature, by a `__call__` that has only annotations. `Routine.of` makes
+    an instance, which goes to a kernel among its parameters. Made with no arguments, it is null.
+    """
+
+    def __init__(self, routine: "Routine[Self] | None" = None, static: Any = None) -> None:
+        self._routine, self.static = routine, static
+
+    def __bool__(self) -> bool:
+        return self._routine is not None
+
+    def __index__(self) -> int:
+        """Compile the routine, or load it, and give its address."""
+        return self._routine.address(self.static) if self._routine else 0
+
+    @property
+    def _numba_type_(self) -> Any:
+        return _numba_type(type(self))
+
+    @classmethod
+    @functools.cache
+    def annotations(cls) -> tuple[Any, ...]:
+        """Those of the routines' run-time parameters."""
+        return tuple(typing.get_type_hints(vars(cls)["__call__"]).values())[:-1]
+
+    @classmethod
+    def routine(
+        cls, *, fastmath: Iterable[str] = ()
+    ) -> Callable[[Callable[..., None]], "Routine[Self]"]:
+        """Decorate a function that takes a compile-time value, and then this signature."""
+        return lambda function: Routine(function, fastmath, cls)
 
 
 def freeze(parameters: tuple[Any, ...]) -> tuple[Any, bytes]:
@@ -64,7 +105,7 @@ def freeze(parameters: tuple[Any, ...]) -> tuple[Any, bytes]:
             return (type(item), *map(outline, item))
         is_float = isinstance(item, float)
         numbers.append(struct.pack("d" if is_float else "q", item))
-        return float if is_float else int
+        return float if is_float else type(item) if isinstance(item, Fn) else int
 
     return outline(parameters), b"".join(numbers)
 
@@ -77,9 +118,32 @@ def _numba_type(outline: Any) -> Any:
         return SpanType(outline)
     if isinstance(outline, tuple):
         return types.BaseTuple.from_types([_numba_type(each) for each in outline[1:]], outline[0])
+    if issubclass(outline, Fn):
+        return FnType(outline, tuple(map(_numba_type, outline.annotations())))
     if issubclass(outline, tuple):
         return _numba_type((outline, *typing.get_type_hints(outline).values()))
     return {int: types.int64, float: types.float64, Span: SpanType("uint8")}[outline]
+
+
+def _record_pointer(table: Span, index: Any, numba_type: Any) -> Any:
+    llvm = emit.context.get_value_type(numba_type).as_pointer()
+    position = to_numba(index)
+    number = emit.context.cast(emit.builder, position.llvm, position.type, types.int64)
+    return emit.builder.gep(emit.builder.bitcast(table.llvm, llvm), [number])
+
+
+@traced
+def load_record(table: Span, index: int, kind: type[T]) -> T:
+    """Read `table[index]`, from an array of named tuples of this kind."""
+    numba_type = _numba_type(kind)
+    return from_numba(numba_type, emit.builder.load(_record_pointer(table, index, numba_type)))
+
+
+@traced
+def store_record(table: Span, index: int, record: tuple[Any, ...]) -> None:
+    """Write `table[index]`, in an array of named tuples. Each field takes 8 bytes."""
+    value = to_numba(record)
+    emit.builder.store(value.llvm, _record_pointer(table, index, value.type))
 
 
 @contextmanager
@@ -182,45 +246,41 @@ def _swap_mode(mode: int) -> int:
 _SWAP_MODE = Native(_swap_mode, holds_gil=True)
 
 
-class Interface(Traced):
-    """The signature of routines that kernels call through an address, read from annotations.
-
-    A routine is compiled once and serves every kernel, and a kernel serves every routine. The
-    first parameter is the address for the caller, and a compile-time value for the routine.
-    """
-
-    def __init__(self, prototype: Callable[..., None]) -> None:
-        self._annotations = tuple(typing.get_type_hints(prototype).values())[1:-1]
-        parameters = tuple(map(_numba_type, self._annotations))
-        super().__init__(lambda address, *rest: call_routine(address, parameters, rest))
-        self.__doc__ = prototype.__doc__
-
-    def routine(
-        self, *, fastmath: Iterable[str] = ()
-    ) -> Callable[[Callable[..., None]], "Routine"]:
-        """Decorate a function that has this signature."""
-        return lambda function: Routine(function, fastmath, self._annotations)
-
-
-def interface(prototype: Callable[..., None]) -> Interface:
-    """Declare an `Interface`, by a function that has only annotations and a docstring."""
-    return Interface(prototype)
-
-
-class Routine(Compiled):
-    """One implementation of an `Interface`."""
+class Routine(Compiled, Generic[F]):
+    """A function with the signature of an `Fn`, compiled for each compile-time value."""
 
     caller = "kernel"
 
     def __init__(
-        self, function: Callable[..., None], fastmath: Iterable[str], annotations: tuple[Any, ...]
+        self, function: Callable[..., None], fastmath: Iterable[str], kind: type[F]
     ) -> None:
         super().__init__(function, fastmath)
-        self._annotations = annotations
+        self._kind = kind
+
+    def of(self, static: Any = None) -> F:
+        """The routine for this compile-time value. It is compiled when a kernel is bound to it."""
+        return self._kind(self, static)
 
     def specialise(self, static: Any) -> MachineCode:
-        return self.load(Static(static), *self._annotations)[0]
+        """Its machine code."""
+        return self.load(Static(static), *self._kind.annotations())[0]
 
     def address(self, static: Any) -> int:
-        """Where the code for this compile-time value is."""
-        return self._use(static, Static(static), *self._annotations)
+        """Where that code is."""
+        return self._use(static, Static(static), *self._kind.annotations())
+
+
+def interface(prototype: Callable[..., None]) -> Any:  # TRANSITIONAL: declare an `Fn` instead
+    hints = dict(list(typing.get_type_hints(prototype).items())[1:])
+    prototype.__annotations__ = hints
+    names = {"__call__": prototype, "__module__": prototype.__module__}
+    return by_address(type(prototype.__name__, (Fn,), names))
+
+
+def by_address(kind: Any) -> Any:  # TRANSITIONAL: call the `Fn` itself
+    def call(address: Value, *rest: Any) -> None:
+        FnValue(_numba_type(kind), to_numba(address).llvm)(*rest[: len(kind.annotations())])
+
+    result: Any = traced(call)
+    result.routine = kind.routine
+    return result

@@ -14,13 +14,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
-from numba.core import types
+from numba.core import cgutils, types
 from numba.core.imputils import lower_builtin
 from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 
-from cpukernels.simd.elements import ELEMENTS
-from cpukernels.simd.types import SpanType, StaticType, VectorType, constant_type, llvm_type
+from cpukernels.jit.elements import ELEMENTS
+from cpukernels.jit.types import FnType, SpanType, StaticType, VectorType, constant_type, llvm_type
 
 DRY_RUN = "dry_run"  # the name of a module that is traced into only to learn a result's type
 
@@ -88,6 +88,24 @@ class Span(Value):
         return Span(self.type, emit.builder.bitcast(moved, self.llvm.type))
 
 
+class FnValue(Value):
+    """The address of a routine, as a traced function sees it."""
+
+    def __call__(self, *arguments: Any) -> None:
+        context, parameters, values = emit.context, self.type.parameters, []
+        for kind, argument in zip(parameters, map(to_numba, arguments), strict=True):
+            values.append(context.cast(emit.builder, argument.llvm, argument.type, kind))
+        function = context.call_conv.get_function_type(types.none, parameters)
+        callee = emit.builder.inttoptr(self.llvm, function.as_pointer())
+        callee.args = [ir.Constant(each, None) for each in function.args]
+        context.call_conv.call_function(emit.builder, callee, types.none, parameters, values)
+
+    @property
+    def present(self) -> Value:
+        """Whether it is not null. A kernel writes `if routine:`."""
+        return Value(types.boolean, emit.builder.icmp_signed("!=", self.llvm, self.llvm.type(0)))
+
+
 def value_of(element: str, lanes: int | None, llvm: Any) -> Value:
     """Wrap an LLVM vector or, without `lanes`, scalar."""
     scalar = types.boolean if element == "bool" else getattr(types, element)
@@ -133,6 +151,8 @@ def _unwrap(numba_type: Any, llvm: Any) -> Any:
         return None
     if isinstance(numba_type, types.Function):
         return numba_type.typing_key
+    if isinstance(numba_type, types.NamedTupleClass):
+        return numba_type.instance_class
     if isinstance(numba_type, types.BaseTuple):
         items = [
             from_numba(item, emit.builder.extract_value(llvm, i))
@@ -140,7 +160,7 @@ def _unwrap(numba_type: Any, llvm: Any) -> Any:
         ]
         named = isinstance(numba_type, types.BaseNamedTuple)
         return numba_type.instance_class(*items) if named else tuple(items)
-    return (Span if isinstance(numba_type, SpanType) else Value)(numba_type, llvm)
+    return {SpanType: Span, FnType: FnValue}.get(type(numba_type), Value)(numba_type, llvm)
 
 
 def to_numba(result: Any) -> Value:
@@ -157,7 +177,7 @@ def to_numba(result: Any) -> Value:
         tuple_type = types.BaseTuple.from_types(item_types, type(result))
         llvm = emit.context.make_tuple(emit.builder, tuple_type, [item.llvm for item in items])
         return Value(tuple_type, llvm)
-    numba_type = result._numba_type_ if isinstance(result, Callee) else constant_type(result)
+    numba_type = getattr(result, "_numba_type_", None) or constant_type(result)
     return Value(numba_type, emit.context.get_constant_generic(emit.builder, numba_type, result))
 
 
@@ -259,11 +279,55 @@ def define_operator(op: Any, function: Callable[..., Any]) -> None:
             lower_builtin(key, scalar, VectorType)(callee.lower)
 
 
+lower_builtin(FnType, FnType, types.VarArg(types.Any))(Traced(FnValue.__call__).lower)
+
+
+def _define_truth(op: Any, function: Callable[[FnValue], Value]) -> None:
+    def typer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return signature(types.boolean, *args) if isinstance(args[0], FnType) else None
+
+    infer_global(op)(_template(op, typer))
+    lower_builtin(op, FnType)(Traced(function).lower)
+
+
+_define_truth(bool, lambda fn: fn.present)
+_define_truth(operator.not_, lambda fn: ~fn.present)
+
+
 @contextmanager
 def when(condition: Value | bool) -> Iterator[None]:
     """Within a traced function, guard side effects by a run-time condition."""
     with emit.builder.if_then(to_numba(condition).llvm):
         yield
+
+
+def allocate(llvm: Any, count: int = 1) -> Any:
+    """Reserve stack for values of an LLVM type, until the function being emitted returns."""
+    return cgutils.alloca_once(emit.builder, llvm, count)
+
+
+def loop(start: Any, stop: Any, step: int, body: Callable[[Value, Any], Any], state: Any) -> Any:
+    """In a traced function, run `state = body(i, state)` for i in `range(start, stop, step)`."""
+    builder, given = emit.builder, to_numba(state)
+    first, end = (
+        emit.context.cast(builder, x.llvm, x.type, types.int64)
+        for x in map(to_numba, (start, stop))
+    )
+    cell = cgutils.alloca_once_value(builder, given.llvm)
+    with builder.if_then(builder.icmp_signed("<", first, end)):
+        before, head = builder.block, builder.append_basic_block("loop")
+        builder.branch(head)
+        builder.position_at_end(head)
+        index = builder.phi(first.type)
+        result = body(Value(types.int64, index), from_numba(given.type, builder.load(cell)))
+        builder.store(to_numba(result).llvm, cell)
+        following = builder.add(index, first.type(step), flags=["nsw"])
+        index.add_incoming(first, before)
+        index.add_incoming(following, builder.block)
+        after = builder.append_basic_block("after")
+        builder.cbranch(builder.icmp_signed("<", following, end), head, after)
+        builder.position_at_end(after)
+    return from_numba(given.type, builder.load(cell))
 
 
 def call_llvm(name: str, result: Any, *arguments: Any) -> Any:

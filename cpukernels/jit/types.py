@@ -1,4 +1,4 @@
-"""The Numba types of kernels: vectors, spans and compile-time constants."""
+"""The Numba types of kernels: vectors, spans, addresses of routines and compile-time constants."""
 
 import ctypes
 from typing import Any
@@ -8,10 +8,10 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.datamodel import models
 from numba.core.imputils import lower_constant, lower_getattr_generic
-from numba.core.typing.templates import AttributeTemplate, infer_getattr
+from numba.core.typing.templates import AttributeTemplate, infer_getattr, signature
 from numba.extending import NativeValue, register_model, unbox
 
-from cpukernels.simd.elements import ELEMENTS
+from cpukernels.jit.elements import ELEMENTS
 
 BYTE_POINTER = ir.IntType(8).as_pointer()
 VOID = ir.VoidType()
@@ -60,6 +60,23 @@ class StaticType(types.Type):
         super().__init__(f"Static[{value!r}]")
 
 
+class FnType(types.Callable):
+    """The address of a routine that has these parameters, or 0. `kind` is a subclass of `Fn`."""
+
+    def __init__(self, kind: type, parameters: tuple[Any, ...]) -> None:
+        self.kind, self.parameters = kind, parameters
+        super().__init__(f"Fn[{kind.__module__}.{kind.__qualname__}]")
+
+    def get_call_type(self, context: Any, args: Any, keywords: Any) -> Any:
+        return signature(types.none, *self.parameters, recvr=self)
+
+    def get_call_signatures(self) -> tuple[tuple[()], bool]:
+        return (), True
+
+    def get_impl_key(self, call: Any) -> type:
+        return FnType
+
+
 def constant_type(value: Any) -> Any:
     """The type that carries a compile-time value into a kernel."""
     if value is None:
@@ -79,6 +96,12 @@ class _SpanModel(models.PrimitiveModel):
         super().__init__(manager, span, BYTE_POINTER)
 
 
+@register_model(FnType)
+class _FnModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, fn: FnType) -> None:
+        super().__init__(manager, fn, llvm_type("int64"))
+
+
 @register_model(StaticType)
 class _StaticModel(models.StructModel):
     def __init__(self, manager: Any, static: StaticType) -> None:
@@ -86,8 +109,10 @@ class _StaticModel(models.StructModel):
 
 
 @lower_constant(StaticType)
-def _static_constant(context: Any, builder: Any, static: StaticType, value: Any) -> Any:
-    return context.get_constant_null(static)
+@lower_constant(FnType)
+def _null_constant(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+    """A static value takes no space. No address may be compiled in, so a constant `Fn` is null."""
+    return context.get_constant_null(kind)
 
 
 @infer_getattr

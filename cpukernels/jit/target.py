@@ -27,11 +27,6 @@ class Target:
         return self.triple.startswith("x86_64")
 
     @property
-    def is_zen(self) -> bool:
-        """AMD's cores. They read memory best along some 8 rows at once, and Intel's along 32."""
-        return self.cpu.startswith("znver")
-
-    @property
     def isa(self) -> str:
         """The name of the file in `layouts/` that suits this target."""
         if self.is_arm:  # LLVM may list no features on Arm, but AArch64 always has NEON

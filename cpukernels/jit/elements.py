@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from cpukernels.simd.target import TARGET
+from cpukernels.jit.target import TARGET
 
 
 class Element(NamedTuple):

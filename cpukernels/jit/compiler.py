@@ -19,9 +19,9 @@ from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
 from numba.core.typing.templates import signature
 
-from cpukernels.simd.target import TARGET
-from cpukernels.simd.tracing import DRY_RUN, Callee, emit, from_numba, to_numba
-from cpukernels.simd.types import BYTE_POINTER, VOID, SpanType
+from cpukernels.jit.target import TARGET
+from cpukernels.jit.tracing import DRY_RUN, Callee, emit, from_numba, to_numba
+from cpukernels.jit.types import BYTE_POINTER, VOID, SpanType
 
 COMPILER_LOCK = global_compiler_lock
 _STACK_ALIGNMENT = 16  # bytes, by the calling conventions

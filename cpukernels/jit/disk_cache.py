@@ -21,9 +21,10 @@ import llvmlite
 import numba
 import platformdirs
 
-from cpukernels.runtime.files import write_atomically
-from cpukernels.simd import TARGET
-from cpukernels.simd.types import DATA_OFFSET
+from cpukernels.files import write_atomically
+from cpukernels.jit.core import CORE
+from cpukernels.jit.target import TARGET
+from cpukernels.jit.types import DATA_OFFSET
 
 _STARTED = time.time()
 _IMPORT = re.compile(r"^\s*(?:from ([\w.]+) import (\([^)]*\)|.*)|import ([\w.]+))", re.MULTILINE)
@@ -92,7 +93,7 @@ class Entry:
                 self._source = _source_digest({function.__module__} | named & sys.modules.keys())
         identity = (
             (function.__code__.co_filename, function.__qualname__, signature),
-            (TARGET.triple, TARGET.cpu, sorted(TARGET.features)),
+            (TARGET.triple, TARGET.cpu, sorted(TARGET.features), CORE),
             (sys.version, numba.__version__, llvmlite.__version__, DATA_OFFSET),
             [getattr(numba.config, flag) for flag in _NUMBA_FLAGS],
         )

@@ -10,7 +10,7 @@ import contextvars
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from cpukernels.simd.compiler import COMPILER_LOCK
+from cpukernels.jit.compiler import COMPILER_LOCK
 
 T = TypeVar("T")
 

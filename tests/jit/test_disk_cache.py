@@ -21,7 +21,7 @@ def write(team, nothing, out):
 HELPER = "from cpukernels.simd import inline\n@inline\ndef answer():\n    return {}\n"
 SCRIPT = """
     import os, shutil, numpy as np
-    from cpukernels.runtime.compiled import compile_listeners
+    from cpukernels.jit.compiled import compile_listeners
     from mine.loop import Nothing, write
     {meanwhile}
     compiled, out = [], np.zeros(1, np.int64)
@@ -77,7 +77,7 @@ def test_an_upgrade_that_keeps_old_times_leaves_nothing_stale(upgrade, run, tmp_
 def test_a_subnormal_constant_survives_a_caller_that_flushes(run, tmp_path):
     helper = HELPER.format("cast(cast(2.0**-140, 'float32'), 'float64') * 2.0**140")
     (tmp_path / "mine/helper.py").write_text("from cpukernels.simd import cast\n" + helper)
-    flush = "from cpukernels.runtime.compiled import _SWAP_MODE; _SWAP_MODE.entry_point(int)({})"
+    flush = "from cpukernels.jit.compiled import _SWAP_MODE; _SWAP_MODE.entry_point(int)({})"
     run(meanwhile=flush.format(0x9FC0 if TARGET.is_x86 else 1 << 24))
     assert run() == "1 loaded"
 

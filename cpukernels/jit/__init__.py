@@ -1,0 +1,1 @@
+"""Tracing, compiling and the disk cache: every use of Numba's internals."""

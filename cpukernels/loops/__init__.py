@@ -1,0 +1,1 @@
+"""What the loops of every family share: axes, staging, copies, tails and tasks."""
