@@ -4,13 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
+from cpukernels.dispatch.cost import CYCLES_PER_THREAD
 from cpukernels.dispatch.settings import Settings
 from cpukernels.runtime.arrays import Result
-from cpukernels.runtime.kernel import Launch
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.workspace import Workspace
-
-# Costs are cycles of one nominal core: they rank algorithms, and predict time only roughly.
-CYCLES_PER_THREAD = 20_000  # less work than this does not repay sharing it with another core
 
 
 class Problem(Protocol):
@@ -30,18 +28,20 @@ class Problem(Protocol):
 
 
 P = TypeVar("P", bound=Problem)
+# What runs a call. Python is needed only for NumPy, and for a result that the data give its shape.
+Run = Launch | Callable[..., Any]
 
 
 @dataclass
 class Schedule:
     """How an algorithm would run a problem. Making one compiles nothing.
 
-    `bind(threads)` gives a function of the inputs and then the results. It may cut the work by
+    `bind(threads)` gives a launch on the inputs and then the results. It may cut the work by
     the number of threads only in ways that change no bit of the result.
     """
 
     cost: float
-    bind: Callable[[int], Launch]
+    bind: Callable[[int], Run]
     workspace: Workspace = field(default_factory=Workspace)
     tasks: int = 1  # the most threads that the work can be shared among
     layout: Mapping[str, Any] = field(default_factory=dict)
@@ -59,9 +59,10 @@ class Algorithm(Generic[P]):
     schedule: Callable[[P, Settings], Schedule]
     legal: Callable[[P], str | None] = always  # gives the reason if it is not
     reproducible: bool = True  # whether it keeps the order of summation that the mode fixes
+    reference: bool = False  # whether it is for teaching and testing, and so the last resort
 
 
-def numpy_fallback(bind: Callable[[P], Launch]) -> Algorithm[P]:
+def numpy_fallback(bind: Callable[[P], Run]) -> Algorithm[P]:
     """The algorithm `numpy`: legal for exotic dtypes, for which nothing else is."""
     return Algorithm("numpy", lambda problem, _: Schedule(problem.flops, lambda _: bind(problem)))
 
@@ -142,11 +143,12 @@ def choose(
     """The cheapest legal algorithm, or `algo`. The number of threads has no say in it."""
     proposals = {each.name: _propose(each, problem, settings) for each in table}
     legal = {name: each for name, each in proposals.items() if isinstance(each, Schedule)}
+    references = {each.name for each in table if each.reference}
     if algo is None and not legal:
         reasons = "; ".join(f"{name}: {reason}" for name, reason in proposals.items())
         raise ValueError(f"{op}: no algorithm is legal for these arguments ({reasons})")
     if algo is None:
-        algo = min(legal, key=lambda name: legal[name].cost)
+        algo = min(legal, key=lambda name: (name in references, legal[name].cost))
     elif not isinstance(algo, str) or algo not in legal:
         known = isinstance(algo, str) and algo in proposals
         reason = f"is illegal here: {proposals[algo]}" if known else "is unknown"

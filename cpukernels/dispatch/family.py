@@ -5,13 +5,12 @@ import weakref
 from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from operator import attrgetter, is_
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from cpukernels.dispatch.algorithm import Algorithm, Explained, P, Plan, Schedule, choose
+from cpukernels.dispatch.algorithm import Algorithm, Explained, P, Plan, Run, Schedule, choose
 from cpukernels.dispatch.deferring import call_numpy, defers
 from cpukernels.dispatch.profiling import record
 from cpukernels.dispatch.settings import Settings, changed_settings, current_settings
@@ -26,7 +25,7 @@ from cpukernels.runtime.arrays import (
     intake,
     same_view,
 )
-from cpukernels.runtime.kernel import MOST_ARRAYS, Launch
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.pool import pool
 from cpukernels.runtime.results import maker
 
@@ -45,7 +44,7 @@ class _Bound(NamedTuple):
 
     call: Call
     algo: str
-    launch: Launch
+    launch: Run
     result: Result | None  # if there is just one, and it has axes
 
 
@@ -119,7 +118,7 @@ class Family(Generic[P]):
         """All of the inputs that a plan depends on."""
         return tuple(x is None or _describe(x) for x in inputs)
 
-    def narrowed(self, launch: Launch, *arrays: Array | None) -> Launch:
+    def narrowed(self, launch: Run, *arrays: Array | None) -> Run:
         """A launch that need only serve inputs and a result with these shapes and strides."""
         return launch
 
@@ -177,7 +176,7 @@ class Family(Generic[P]):
         if settings.explaining:
             raise Explained(plan, self._tuning_key(request, settings))
         launch, results = schedule.bind(plan.threads), problem.results
-        call = _allocating(launch, results)
+        call = _allocating(_function(launch), results)
         if out is not None:
             call = self._into_out(call, results[0].in_out, options, request.algo)
         only = results[0] if len(results) == 1 and results[0].shape else None
@@ -194,7 +193,7 @@ class Family(Generic[P]):
                 make = maker(bound.result)
             else:
                 hazards = hazards_of(inputs, out, self._in_place)
-        shortcut = Shortcut(bound.call, *_unwrapped(launch), make, hazards)
+        shortcut = Shortcut(bound.call, _function(launch), make, hazards)
         _remember(self._shortcuts.table, key, shortcut)
 
     def _into_out(self, call: Call, in_out: bool, options: tuple[Any, ...], algo: Any) -> Call:
@@ -222,10 +221,8 @@ class Family(Generic[P]):
         return False
 
 
-def _unwrapped(launch: Any) -> tuple[Launch, tuple[Any, ...]]:
-    """A `partial` as its function and arguments, since calling it would allocate."""
-    plain = type(launch) is partial and not launch.keywords and len(launch.args) < MOST_ARRAYS
-    return (launch.func, launch.args) if plain else (launch, ())
+def _function(run: Run) -> Callable[..., Any]:
+    return run.function if isinstance(run, Launch) else run
 
 
 def _remember(memory: dict[Any, T], key: Any, value: T) -> T:
@@ -235,7 +232,7 @@ def _remember(memory: dict[Any, T], key: Any, value: T) -> T:
     return value
 
 
-def _allocating(launch: Launch, results: tuple[Result, ...]) -> Call:
+def _allocating(launch: Callable[..., Any], results: tuple[Result, ...]) -> Call:
     """Add to a launch the making of its results. One without axes becomes a NumPy scalar."""
     if not results:  # it works in place, or only the data tell its result's shape
         return lambda inputs, out, _: launch(*inputs)

@@ -16,7 +16,6 @@ import numpy as np
 
 from cpukernels.dispatch.settings import SETTINGS
 from cpukernels.runtime.arrays import Array
-from cpukernels.runtime.kernel import MOST_ARRAYS, Launch
 from cpukernels.runtime.objects import (
     Builtin,
     axes_of,
@@ -39,24 +38,23 @@ from cpukernels.simd import Span, address_of, cast, inline, span_at, stack
 from cpukernels.simd.calls import call_c
 
 _ROOM, _LARGEST = 400, 3 + 2 * 64  # words in a fingerprint, and for an array with 64 axes
-_ARGUMENTS = 2 * MOST_ARRAYS  # leading ones, inputs and a result
+_MOST_ARRAYS = 64  # inputs and a result
 _SLOT_BITS = 8
 _MIX = 0x5851F42D4C957F2D  # any odd number with well-mixed bits
 
 
 class Shortcut(NamedTuple):
-    """How to repeat a call. With `make` or `hazards`, it is `launch(*leading, *inputs, result)`."""
+    """How to repeat a call. With `make` or `hazards`, it is `launch(*inputs, result)`."""
 
     call: Callable[..., Any]  # of the inputs, `out` and the public arguments; it serves every case
-    launch: Launch
-    leading: tuple[Any, ...]
+    launch: Callable[..., Any]
     make: Callable[[], Array] | None  # a new result
     hazards: bytes | None  # for `out`; see `hazards_of`
 
 
-_CALL, _LAUNCH, _LEADING, _MAKE, _HAZARDS = range(5)
+_CALL, _LAUNCH, _MAKE, _HAZARDS = range(4)
 _INPUTS, _OPTIONS, _OUT, _ALGO, _PUBLIC, _SHORTCUT_KEY, _MISSED_COUNT = range(7)
-_GET, _RECENT, _MISSED, _BOARD, _NDARRAY, _TUPLE, _NONE, _SETTINGS, _KEY, _TYPE_ERROR = range(10)
+_GET, _RECENT, _MISSED, _JOB_SLOT, _NDARRAY, _TUPLE, _NONE, _SETTINGS, _KEY, _TYPE_ERROR = range(10)
 _KNOWN, _SHORTCUT = range(2)  # in a recent call's entry
 
 
@@ -88,9 +86,9 @@ def _fingerprint(state: Span, given: Span, words: Span) -> int:
     inputs, options, used = given[_INPUTS], given[_OPTIONS], 1
     if type_of(inputs) != state[_TUPLE] or type_of(options) != state[_TUPLE]:
         return 0
-    if length_of(inputs) >= MOST_ARRAYS:
+    if length_of(inputs) >= _MOST_ARRAYS:
         return 0
-    words[0] = span_at(data_of(state[_BOARD], 0), "int64")[THREADS]
+    words[0] = span_at(data_of(state[_JOB_SLOT], 0), "int64")[THREADS]
     for position in range(length_of(inputs) + 1):
         if used + _LARGEST + length_of(options) + 3 > _ROOM:
             return 0
@@ -179,7 +177,7 @@ def _is_free(out: int, inputs: int, hazards: Span, none: int) -> bool:
 @inline
 def _take(shortcut: Span, given: Span, none: int) -> int:
     inputs, out = given[_INPUTS], given[_OUT]
-    arrays, hazards = stack("int64", _ARGUMENTS), shortcut[_HAZARDS]
+    arrays, hazards = stack("int64", _MOST_ARRAYS), shortcut[_HAZARDS]
     if shortcut[_MAKE] != none:
         result = call_object(shortcut[_MAKE])
     elif hazards != none and _is_free(out, inputs, words_of(hazards), none):
@@ -189,11 +187,9 @@ def _take(shortcut: Span, given: Span, none: int) -> int:
         return call_object(shortcut[_CALL], address_of(arrays), 3)
     if not result:
         return 0
-    count = 0
-    for group in (shortcut[_LEADING], inputs):
-        for i in range(length_of(group)):
-            arrays[count] = items_of(group)[i]
-            count += 1
+    count = length_of(inputs)
+    for i in range(count):
+        arrays[i] = items_of(inputs)[i]
     arrays[count] = result
     launched = call_object(shortcut[_LAUNCH], address_of(arrays), count + 1)
     release(launched if launched else result)
@@ -241,7 +237,7 @@ class Shortcuts:
 
         A call that is not in the table goes to `missed` with one more argument: its key, or None.
         """
-        constants = pool.board, np.ndarray, tuple, None, SETTINGS, "shortcut_key", TypeError
+        constants = pool.job_slot, np.ndarray, tuple, None, SETTINGS, "shortcut_key", TypeError
         return _run.bind(self.table.get, self._recent, missed, *constants)
 
     def clear(self) -> None:

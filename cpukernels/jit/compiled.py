@@ -76,6 +76,9 @@ class Fn:
         """Compile the routine, or load it, and give its address."""
         return self._routine.address(self.static) if self._routine else 0
 
+    if TYPE_CHECKING:
+        present: Any  # in a traced function, which sees an `FnValue`
+
     @property
     def _numba_type_(self) -> Any:
         return _numba_type(type(self))

@@ -306,6 +306,15 @@ def allocate(llvm: Any, count: int = 1) -> Any:
     return cgutils.alloca_once(emit.builder, llvm, count)
 
 
+def once_if(condition: Value, body: Callable[[Any], Any], state: Any) -> Any:
+    """In a traced function, run `state = body(state)` if a run-time condition holds."""
+    given = to_numba(state)
+    cell = cgutils.alloca_once_value(emit.builder, given.llvm)
+    with when(condition):
+        emit.builder.store(to_numba(body(state)).llvm, cell)
+    return from_numba(given.type, emit.builder.load(cell))
+
+
 def loop(start: Any, stop: Any, step: int, body: Callable[[Value, Any], Any], state: Any) -> Any:
     """In a traced function, run `state = body(i, state)` for i in `range(start, stop, step)`."""
     builder, given = emit.builder, to_numba(state)

@@ -1,8 +1,8 @@
-"""The worker threads: starting, waking and stopping them, and how many a call may use.
+"""The worker threads: starting and stopping them, and how many a call may use.
 
-Workers are Python threads that spin in `tasks.serve`, without the GIL, for a moment after their
-last task, and then sleep on a queue. Numba's own layers do not serve a library: OpenMP kills a
-forked child and changes PyTorch's thread count, and workqueue aborts under concurrent callers.
+Workers are Python threads that stay in `tasks.worker_loop`, without the GIL. Numba's own layers do
+not serve a library: OpenMP kills a forked child and changes PyTorch's thread count, and workqueue
+aborts under concurrent callers.
 """
 
 import atexit
@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from queue import SimpleQueue
+from contextlib import suppress
 from typing import Any
 
 from cpukernels.jit.compiled import Native
@@ -29,7 +29,7 @@ import threadpoolctl  # noqa: E402
 if not _was_set:
     os.environ.pop("KMP_DUPLICATE_LIB_OK", None)
 
-_SERVE = Native(tasks.serve, holds_gil=False)
+_WORKER_LOOP = Native(tasks.worker_loop, holds_gil=False)
 _SPIN_SECONDS = 500e-6  # outlasts the Python between two operators; a wake-up costs 50 to 100 µs
 
 
@@ -61,90 +61,65 @@ def _yield_address() -> int:
 
 
 def worker_loop() -> Callable[..., None]:
-    """`tasks.serve`, compiled."""
-    return _SERVE.entry_point(int, int, "int64")
+    """`tasks.worker_loop`, compiled."""
+    return _WORKER_LOOP.entry_point(int, int, "int64")
 
 
 class _Pool:
     def __init__(self) -> None:
-        self.board = aligned_empty(8 * tasks.BOARD_CELLS).view("int64")
-        self.board_address: int = self.board.ctypes.data
+        self.job_slot = aligned_empty(8 * tasks.SLOT_CELLS).view("int64")
+        self.job_slot_address: int = self.job_slot.ctypes.data
         self.threads = _default_threads()
         self.reset()
 
     @property
     def threads(self) -> int:
-        return self.board.item(tasks.THREADS)
+        return self.job_slot.item(tasks.THREADS)
 
     @threads.setter
     def threads(self, count: int) -> None:
-        self.board[tasks.THREADS] = count
+        self.job_slot[tasks.THREADS] = count
 
     def reset(self) -> None:
         """Start with no workers, as a forked child must."""
-        self.board[: tasks.THREADS] = 0
-        self.board[tasks.YIELD] = _yield_address()
-        self._hiring = threading.Lock()
+        self.job_slot[: tasks.THREADS] = self.job_slot[tasks.SPAWNED :] = 0
+        self.job_slot[tasks.YIELD] = _yield_address()
+        self._spawning = threading.Lock()
         self._workers: list[threading.Thread] = []
-        self._alarms: list[SimpleQueue[None]] = []  # a signal's handler may enter `put` again
 
-    def wake(self, workers: int) -> None:
-        """Have this many workers look at the board.
+    def spawn(self, workers: int) -> None:
+        """Have this many workers. No result depends on it: a caller takes what others leave."""
+        if workers > self.job_slot[tasks.SPAWNED]:
+            uninterrupted(self._spawn, workers, worker_loop())
 
-        An alarm left ringing makes a worker that is about to sleep look once more, so that none
-        misses a job. Until one has used its alarm up, `RUNG` tells the launcher to skip this.
-        Correctness never depends on it: a caller takes the tasks that others leave.
-        """
-        if workers > len(self._alarms):
-            uninterrupted(self._hire, workers, worker_loop())
-        try:
-            self.board[tasks.RUNG] = workers
-            for alarm in self._alarms[:workers]:
-                if alarm.empty():
-                    alarm.put(None)
-        except BaseException:  # from a signal's handler: the next call must ring the rest
-            self.board[tasks.RUNG] = 0
-            raise
-
-    def _hire(self, workers: int, serve: Callable[..., None]) -> None:
-        with self._hiring:
-            patience = self._patience(serve)
-            while len(self._alarms) < workers and not self.board[tasks.STOP]:
-                number, alarm = len(self._alarms) + 1, SimpleQueue[None]()
-                arguments = serve, number, patience, alarm
-                worker = threading.Thread(
-                    None, self._work, f"cpukernels-{number}", arguments, daemon=True
-                )
-                try:
+    def _spawn(self, workers: int, loop: Callable[..., None]) -> None:
+        with self._spawning:
+            spin_count = self._spin_count(loop)
+            with suppress(RuntimeError):  # the system has no more threads: make do
+                for number in range(len(self._workers) + 1, workers + 1):
+                    arguments = number, spin_count, self.job_slot
+                    worker = threading.Thread(
+                        None, loop, f"cpukernels-{number}", arguments, daemon=True
+                    )
                     worker.start()
-                except RuntimeError:  # the system has no more threads: make do
-                    return
-                self._workers.append(worker)
-                self._alarms.append(alarm)
+                    self._workers.append(worker)
+            self.job_slot[tasks.SPAWNED] = max(workers, self.job_slot[tasks.SPAWNED])
 
-    def _patience(self, serve: Callable[..., None]) -> int:
+    def _spin_count(self, loop: Callable[..., None]) -> int:
         """Spins in `_SPIN_SECONDS`. One `pause` takes 10 to 140 cycles, depending on the CPU."""
         spins, fastest = 1000, float("inf")
         for _ in range(3):
             start = time.perf_counter()
-            serve(tasks.MAX_THREADS, spins, self.board)  # as a thread that no job admits
+            loop(tasks.MAX_THREADS, spins, self.job_slot)
             fastest = min(fastest, time.perf_counter() - start)
         return max(int(spins * _SPIN_SECONDS / max(fastest, 2e-6)), spins)
 
-    def _work(
-        self, serve: Callable[..., None], number: int, patience: int, alarm: SimpleQueue[None]
-    ) -> None:
-        while not self.board[tasks.STOP]:
-            alarm.get()
-            self.board[tasks.RUNG] = 0
-            serve(number, patience, self.board)
-
     def stop(self) -> None:
-        """Get the workers out of compiled code before the interpreter frees it."""
-        self.board[tasks.STOP] = 1
-        self.wake(len(self._alarms))
-        for worker in self._workers:
-            worker.join(timeout=0.1)
+        """Let no worker run compiled code once the interpreter frees it. Sleepers sleep on."""
+        self.job_slot[tasks.STOP] = 1
+        for number, worker in enumerate(self._workers, 1):
+            if not self.job_slot[tasks.SLEEPERS + number]:
+                worker.join(timeout=0.1)
 
 
 pool = _Pool()

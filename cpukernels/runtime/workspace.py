@@ -40,20 +40,20 @@ def _block(nbytes: int) -> Block:
     return Block(array, struct.pack("2q", array.ctypes.data, nbytes))
 
 
-class _Arena(threading.local):
+class _PerThread(threading.local):
     """Each calling thread's own block, kept so that its pages stay mapped and warm."""
 
     block = _block(0)
 
 
-arena = _Arena()
+per_thread = _PerThread()
 
 
 def borrow(nbytes: int) -> Block:
     """At least so many bytes, for this thread's next kernel call."""
-    block = arena.block
+    block = per_thread.block
     if nbytes > block.array.nbytes:
         block = _block(nbytes)
         if nbytes <= _KEPT_BYTES:
-            arena.block = block
+            per_thread.block = block
     return block

@@ -1,12 +1,9 @@
-"""Interleaved data: shuffles to and from planes, and transposes of small items."""
+"""Interleaved data: shuffles to and from planes."""
 
 from collections.abc import Sequence
 
-from cpukernels.jit.elements import size_of
 from cpukernels.jit.tracing import Vector, traced
 from cpukernels.simd.shuffle import shuffle
-
-_SEGMENT = 16  # bytes; every target has a cheap shuffle that zips within segments of this size
 
 
 def pick(vectors: Sequence[Vector], picks: Sequence[int]) -> Vector:
@@ -35,33 +32,3 @@ def interleave(planes: Sequence[Vector]) -> tuple[Vector, ...]:
     count, lanes = len(planes), planes[0].lanes
     order = [i % count * lanes + i // count for i in range(count * lanes)]
     return tuple(pick(planes, order[i : i + lanes]) for i in range(0, len(order), lanes))
-
-
-def _zip(a: Vector, b: Vector, item: int, group: int) -> tuple[Vector, Vector]:
-    """Within each `group` lanes, alternate `item` lanes of a and of b: low halves, high halves."""
-    low = [
-        i // group * group + i % group // (2 * item) * item + i % item + i // item % 2 * a.lanes
-        for i in range(a.lanes)
-    ]
-    return shuffle(a, b, low), shuffle(a, b, [i + group // 2 for i in low])
-
-
-def _transpose_groups(rows: Sequence[Vector], item: int, group: int) -> list[Vector]:
-    """Zipping the first half of the rows with the second, log2(rows) times, transposes them."""
-    rows, half = list(rows), len(rows) // 2
-    for _ in range(half.bit_length()):
-        rows = [x for i in range(half) for x in _zip(rows[i], rows[i + half], item, group)]
-    return rows
-
-
-@traced
-def transpose_by_zips(rows: Sequence[Vector]) -> tuple[Vector, ...]:
-    """The columns of a square of vectors. Unlike `transpose`, it is as cheap for 1 or 2 bytes.
-
-    First each 16-byte square is transposed in place, and then the squares change places.
-    """
-    side = len(rows)
-    small = min(side, _SEGMENT // size_of(rows[0].element))
-    bands = [_transpose_groups(rows[i : i + small], 1, small) for i in range(0, side, small)]
-    columns = [_transpose_groups(each, small, side) for each in zip(*bands, strict=True)]
-    return tuple(columns[j % small][j // small] for j in range(side))

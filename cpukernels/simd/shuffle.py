@@ -6,6 +6,7 @@ from typing import Any
 
 from llvmlite import ir
 
+from cpukernels.jit.elements import size_of
 from cpukernels.jit.tracing import Vector, emit, traced, value_of
 from cpukernels.jit.types import llvm_type
 from cpukernels.simd.arithmetic import maximum, minimum
@@ -27,18 +28,6 @@ def _swap_blocks(a: Vector, b: Vector, size: int) -> tuple[Vector, Vector]:
     """In blocks of `size` lanes, (a0 a1 a2 a3), (b0 b1 b2 b3) -> (a0 b0 a2 b2), (a1 b1 a3 b3)."""
     low = [i + a.lanes - size if i & size else i for i in range(a.lanes)]
     return shuffle(a, b, low), shuffle(a, b, [i + size for i in low])
-
-
-@traced
-def transpose(rows: Sequence[Vector]) -> tuple[Vector, ...]:
-    """The columns of a square of vectors, in log2(lanes) rounds of block swaps."""
-    square, size = list(rows), 1
-    while size < len(square):
-        for i in range(len(square)):
-            if not i & size:
-                square[i], square[i + size] = _swap_blocks(square[i], square[i + size], size)
-        size *= 2
-    return tuple(square)
 
 
 def _fold(x: Vector, combine: Callable[[Any, Any], Any], lanes: int = 1) -> Vector:
@@ -77,3 +66,36 @@ def reduce_sums(vectors: Sequence[Vector]) -> Vector:
         sums = [operator.add(*_swap_blocks(a, b, size)) for a, b in pairs]
         size *= 2
     return _fold(sums[0], operator.add, len(vectors))
+
+
+_SEGMENT = 16  # bytes; every target has a cheap shuffle that zips within segments of this size
+
+
+def _zip(a: Vector, b: Vector, item: int, group: int) -> tuple[Vector, Vector]:
+    """Within each `group` lanes, alternate `item` lanes of a and of b: low halves, high halves."""
+    low = [
+        i // group * group + i % group // (2 * item) * item + i % item + i // item % 2 * a.lanes
+        for i in range(a.lanes)
+    ]
+    return shuffle(a, b, low), shuffle(a, b, [i + group // 2 for i in low])
+
+
+def _transpose_groups(rows: Sequence[Vector], item: int, group: int) -> list[Vector]:
+    """Zipping the first half of the rows with the second, log2(rows) times, transposes them."""
+    rows, half = list(rows), len(rows) // 2
+    for _ in range(half.bit_length()):
+        rows = [x for i in range(half) for x in _zip(rows[i], rows[i + half], item, group)]
+    return rows
+
+
+@traced
+def transpose(rows: Sequence[Vector]) -> tuple[Vector, ...]:
+    """Give the columns of a square of vectors.
+
+    First each 16-byte square is transposed in place, and then the squares change places.
+    """
+    side = len(rows)
+    small = min(side, _SEGMENT // size_of(rows[0].element))
+    bands = [_transpose_groups(rows[i : i + small], 1, small) for i in range(0, side, small)]
+    columns = [_transpose_groups(each, small, side) for each in zip(*bands, strict=True)]
+    return tuple(columns[j % small][j // small] for j in range(side))

@@ -49,10 +49,8 @@ def test_out_is_written_directly_only_if_it_lies_apart(step, out_step, in_place)
     for start in range(10, 50):
         out, known, launched = memory[start::out_step][:4], Shortcuts(), []
         hazards = hazards_of((None, x), out, [1 + i for i in in_place])
-        launch = lambda into, *arrays: into.append(arrays)  # noqa: E731
-        known.table[key_of((None, x), out)] = Shortcut(
-            lambda *_: 0, launch, (launched,), None, hazards
-        )
+        launch = lambda *arrays, into=launched: into.append(arrays)  # noqa: E731
+        known.table[key_of((None, x), out)] = Shortcut(lambda *_: 0, launch, None, hazards)
         run = known.runner(None)
         run((None, x), (), out, None, None)
         same = bool(in_place) and start == 30 and step == out_step
@@ -69,7 +67,7 @@ def test_an_option_at_a_dead_ones_address_is_not_taken_for_it():
 def test_a_shortcut_holds_only_for_its_settings_threads_and_time():
     known, x = Shortcuts(), np.zeros(3)
     run, threads = known.runner(lambda *_: "missed"), ck.get_num_threads()
-    known.table[key_of((x,))] = Shortcut(lambda *_: "taken", None, (), None, None)
+    known.table[key_of((x,))] = Shortcut(lambda *_: "taken", None, None, None)
     outcomes = [
         run((x,), (), None, None, None),
         run((x,), (), None, None, None),

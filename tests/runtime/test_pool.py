@@ -1,4 +1,3 @@
-import itertools
 import os
 import sys
 import time
@@ -14,6 +13,7 @@ from cpukernels.jit.compiled import _SWAP_MODE
 from cpukernels.jit.float_mode import DEFAULT_MODE
 from cpukernels.runtime import pool
 from cpukernels.runtime.kernel import kernel
+from cpukernels.runtime.launch import arguments, sequence
 from cpukernels.runtime.tasks import parallel
 from cpukernels.runtime.workspace import ALIGNMENT, Workspace, borrow
 from cpukernels.simd import TARGET, address_of, atomic_add, atomic_load, inline, pause
@@ -68,23 +68,27 @@ def test_one_launch_wakes_workers_that_have_gone_to_sleep_since():
         assert runs.tolist() == [3, 1, 1, 1]
 
 
-def test_workers_are_woken_after_ctrl_c_at_any_moment_of_waking_them():
-    def interrupt(*_):
-        if next(events) == moment:
-            raise KeyboardInterrupt
+def test_a_later_step_wakes_workers_that_fell_asleep_during_a_serial_one():
+    runs, places = arguments(2)
+    serial = count.bind(Job(1_000_000, 0), ("int64", "int64"))
+    together = count.bind(Job(3, 3), ("int64", "int64"), 3)
+    long = np.zeros(1_000_001, np.int64)
+    run, met = (
+        sequence(serial.on(long, long.copy()), together.on(runs, places)),
+        np.zeros(4, np.int64),
+    )
+    run(met, np.zeros(3, np.int64))
+    assert met.tolist() == [3, 1, 1, 1]
 
-    launch(3, 3)
-    for moment in itertools.count():  # noqa: B007
-        time.sleep(0.01)  # so that they sleep
-        events = itertools.count()
-        try:
-            sys.setprofile(interrupt)
-            pool.pool.wake(2)
-            sys.setprofile(None)
-            break
-        except KeyboardInterrupt:
-            assert len(set(launch(3, 3, meet=3)[1])) == 3
-    assert moment > 4
+
+def test_no_wake_up_is_lost_as_workers_fall_asleep():
+    run = count.bind(Job(2, 2), ("int64", "int64"), 2)
+    for rest in np.random.default_rng(0).uniform(0, 1e-3, 1000):
+        until, runs = time.perf_counter() + rest, np.zeros(3, np.int64)
+        while time.perf_counter() < until:
+            pass
+        run(runs, np.zeros(2, np.int64))
+        assert runs.tolist() == [2, 1, 1]
 
 
 @inline

@@ -7,7 +7,8 @@ from cpukernels.jit.compiled import Static
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.workspace import aligned_empty
 from cpukernels.simd import load, traced
-from cpukernels.simd.interleave import deinterleave, interleave, transpose_by_zips
+from cpukernels.simd.interleave import deinterleave, interleave
+from cpukernels.simd.shuffle import transpose
 from cpukernels.simd.stream import finish_streams, stream
 
 
@@ -50,4 +51,4 @@ def test_interleave_and_its_inverse(count):
 )
 def test_transpose_by_zips(dtype, side):
     square = np.arange(side * side).astype(dtype).reshape(side, side)
-    np.testing.assert_array_equal(shuffled(transpose_by_zips, square), square.T)
+    np.testing.assert_array_equal(shuffled(transpose, square), square.T)

@@ -9,13 +9,14 @@ from numpy.typing import ArrayLike
 from cpukernels.dispatch.algorithm import Algorithm, Schedule
 from cpukernels.dispatch.family import Family
 from cpukernels.dispatch.settings import Settings
+from cpukernels.loops.copy import Conversion, convert_block, copy_block
+from cpukernels.loops.matrix import Matrix, corner
 from cpukernels.ops.attention.pages import Use, check_paging, checked_table, line_of
 from cpukernels.ops.attention.problem import match_axes
-from cpukernels.ops.blocks.copy import Conversion, convert_block, copy_block
-from cpukernels.ops.blocks.matrix import Matrix, corner
 from cpukernels.runtime.arrays import Array, Result, as_array, as_target, element_of
 from cpukernels.runtime.dtypes import common_float
-from cpukernels.runtime.kernel import Launch, kernel
+from cpukernels.runtime.kernel import kernel
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.simd import Span, inline, minimum, traced
 

@@ -13,6 +13,7 @@ stream from memory by instructions, of which a core can have only a dozen in fli
 import math
 from typing import Any
 
+from cpukernels.loops.matrix import Matrix, at, corner
 from cpukernels.ops.attention.step import (
     MASS,
     PEAK,
@@ -28,7 +29,6 @@ from cpukernels.ops.attention.step import (
     visible,
     weight,
 )
-from cpukernels.ops.blocks.matrix import Matrix, at, corner
 from cpukernels.ops.matmul.tile import (
     Sums,
     Tile,

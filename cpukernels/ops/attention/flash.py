@@ -13,6 +13,7 @@ depend on where the blocks of keys begin, but not on the tile, the vector width 
 import math
 from typing import Any
 
+from cpukernels.loops.matrix import Matrix, at, corner, flipped
 from cpukernels.ops.attention.step import (
     MASS,
     PEAK,
@@ -28,7 +29,6 @@ from cpukernels.ops.attention.step import (
     visible,
     weight,
 )
-from cpukernels.ops.blocks.matrix import Matrix, at, corner, flipped
 from cpukernels.ops.matmul.tile import Sums, Tile, add_outer_product, load_row, store_tile, zeros
 from cpukernels.simd import (
     CACHE_LINE,

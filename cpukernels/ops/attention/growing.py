@@ -8,7 +8,7 @@ from cpukernels.dispatch.algorithm import Algorithm, P
 from cpukernels.dispatch.family import Family, Inputs
 from cpukernels.dispatch.signature import Signature
 from cpukernels.runtime.arrays import Array
-from cpukernels.runtime.kernel import Launch
+from cpukernels.runtime.launch import Launch
 
 _SHORTEST = 16
 

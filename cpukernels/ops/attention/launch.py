@@ -8,7 +8,7 @@ from cpukernels.ops.attention.operands import geometry_of
 from cpukernels.ops.attention.pages import Use, checked_table
 from cpukernels.ops.attention.problem import Attention
 from cpukernels.runtime.arrays import Array
-from cpukernels.runtime.kernel import Launch
+from cpukernels.runtime.launch import Launch
 
 
 def launch_for(p: Attention, run: Launch) -> Launch:

@@ -33,7 +33,7 @@ from cpukernels.ops.attention.table import decode, few_queries, flash, naive
 from cpukernels.ops.matmul.matmul import matmul
 from cpukernels.runtime.arrays import Array, Result, result_for
 from cpukernels.runtime.dtypes import common_float
-from cpukernels.runtime.kernel import Launch
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import native_lanes, size_of
 

@@ -1,5 +1,6 @@
 """`naive`: one query at a time, in ordinary loops left to the compiler."""
 
+from cpukernels.loops.matrix import at
 from cpukernels.ops.attention.step import (
     MASS,
     PEAK,
@@ -14,7 +15,6 @@ from cpukernels.ops.attention.step import (
     visible,
     weight,
 )
-from cpukernels.ops.blocks.matrix import at
 from cpukernels.ops.matmul.tile import Tile
 from cpukernels.simd import Span, cast, inline
 

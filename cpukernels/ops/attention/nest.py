@@ -16,6 +16,7 @@ query's bits do not depend on its panel.
 
 from typing import Any
 
+from cpukernels.loops.matrix import Matrix
 from cpukernels.ops.attention.operands import Context, item_of, locate, matrix_in, sequence_of
 from cpukernels.ops.attention.panels import (
     Panel,
@@ -29,7 +30,6 @@ from cpukernels.ops.attention.panels import (
 from cpukernels.ops.attention.parameters import Call, Nest
 from cpukernels.ops.attention.splits import cut, merge, partials_of
 from cpukernels.ops.attention.step import STATISTICS, Rows, Sight, Step, attend
-from cpukernels.ops.blocks.matrix import Matrix
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.tasks import Team, parallel, shared_workspace
 from cpukernels.simd import Span, cast, inline, maximum, minimum, traced, view

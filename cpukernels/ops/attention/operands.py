@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cpukernels.loops.copy import copy_block
+from cpukernels.loops.matrix import Matrix, at, corner
 from cpukernels.ops.attention.pages import line_of
 from cpukernels.ops.attention.parameters import Room, Source
 from cpukernels.ops.attention.problem import UNBOUNDED, Attention, Operand
-from cpukernels.ops.blocks.copy import copy_block
-from cpukernels.ops.blocks.matrix import Matrix, at, corner
 from cpukernels.runtime.arrays import Array
 from cpukernels.simd import Span, address_of, inline, minimum, traced, view
 

@@ -14,7 +14,7 @@ from cpukernels.jit.compiled import Static
 from cpukernels.ops.attention.rotate import Pairing, Rotation, rotate
 from cpukernels.runtime.arrays import Array, Result, element_of, merge_axes, result_for
 from cpukernels.runtime.dtypes import common_float
-from cpukernels.runtime.kernel import Launch
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.options import flag, real_number, whole_between
 from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import ELEMENTS, cdiv, native_lanes, round_up, size_of

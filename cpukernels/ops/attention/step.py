@@ -17,7 +17,7 @@ import math
 from typing import Any, NamedTuple
 
 from cpukernels.jit.compiled import interface
-from cpukernels.ops.blocks.matrix import Matrix
+from cpukernels.loops.matrix import Matrix
 from cpukernels.simd import Span, fma, like, select, span_at, traced, view
 from cpukernels.simd.maths import tanh
 from cpukernels.simd.maths.exponential import exp_near_zero, nearest_exponent, power_of_two

@@ -7,14 +7,14 @@ from typing import NamedTuple
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.compiled import Routine, Static
+from cpukernels.loops.copy import Conversion, convert_block
 from cpukernels.ops.attention.launch import launch_for
 from cpukernels.ops.attention.nest import run_nest
 from cpukernels.ops.attention.parameters import Form, Nest, Room, Source, Splits
 from cpukernels.ops.attention.problem import Attention, Operand
 from cpukernels.ops.attention.step import STATISTICS
-from cpukernels.ops.blocks.copy import Conversion, convert_block
 from cpukernels.ops.matmul.tile import Tile
-from cpukernels.runtime.kernel import Launch
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import CACHE_LINE, cdiv, round_up, size_of
 

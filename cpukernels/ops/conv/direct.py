@@ -9,7 +9,7 @@ from typing import Any
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
-from cpukernels.ops.blocks.matrix import corner
+from cpukernels.loops.matrix import corner
 from cpukernels.ops.conv.blocking import cheapest, strategies, tile_for
 from cpukernels.ops.conv.problem import Convolution
 from cpukernels.ops.conv.tiles import Job, Stencil, tap

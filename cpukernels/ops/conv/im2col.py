@@ -10,14 +10,15 @@ import numpy as np
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.loops.matrix import operand
 from cpukernels.ops.conv import weights
 from cpukernels.ops.conv.patch import Patch, gather, reach
 from cpukernels.ops.conv.pointwise import multiply, product_of
 from cpukernels.ops.conv.problem import Convolution, Index, Tensor, index_of
 from cpukernels.ops.conv.views import Copy, View, copier
-from cpukernels.ops.matmul.product import operand
 from cpukernels.runtime.arrays import Array, c_strides
-from cpukernels.runtime.kernel import Launch, kernel
+from cpukernels.runtime.kernel import kernel
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import Span, inline

@@ -16,7 +16,7 @@ This kernel sees only bytes, and calls routines by address. It is compiled once 
 
 from typing import Any, NamedTuple
 
-from cpukernels.ops.blocks.matrix import Matrix, at
+from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.conv.patch import Patch, clear, clear_padding, gather, has_padding
 from cpukernels.ops.conv.problem import Index, index_of
 from cpukernels.ops.conv.tiles import Job, convolve_block

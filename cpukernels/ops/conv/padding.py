@@ -13,7 +13,7 @@ from cpukernels.ops.conv.plain import naive
 from cpukernels.ops.conv.problem import Convolution
 from cpukernels.ops.conv.weights import remembered
 from cpukernels.runtime.arrays import Array
-from cpukernels.runtime.kernel import Launch
+from cpukernels.runtime.launch import Launch
 
 Scheduler = Callable[[Convolution, Settings], Schedule]
 

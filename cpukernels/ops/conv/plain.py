@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.compiled import Static
-from cpukernels.ops.blocks.matrix import Matrix, at
+from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.conv.blocking import cheapest, strategies
 from cpukernels.ops.conv.problem import Convolution, Index, Slide
 from cpukernels.ops.conv.tiles import Job, Stencil, convolve_block, group_of, output_at, tap
@@ -13,7 +13,8 @@ from cpukernels.ops.conv.views import clip, dot
 from cpukernels.ops.matmul.activations import activation_code
 from cpukernels.ops.matmul.block import activate
 from cpukernels.ops.matmul.tile import Tile, finish_tile, load_row
-from cpukernels.runtime.kernel import Launch, kernel
+from cpukernels.runtime.kernel import kernel
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.simd import (
     Span,

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.compiled import Static
-from cpukernels.ops.blocks.matrix import Matrix, corner
+from cpukernels.loops.matrix import Matrix, corner
 from cpukernels.ops.conv import weights
 from cpukernels.ops.conv.cost import overlapped, streaming_cycles
 from cpukernels.ops.conv.patch import clear
@@ -22,7 +22,8 @@ from cpukernels.ops.matmul.activations import activation_code
 from cpukernels.ops.matmul.block import Finish, activate
 from cpukernels.ops.matmul.strategy import even_block
 from cpukernels.ops.matmul.tile import Sums, Tile, finish_tile
-from cpukernels.runtime.kernel import Launch, kernel
+from cpukernels.runtime.kernel import kernel
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.runtime.workspace import ALIGNMENT, Workspace

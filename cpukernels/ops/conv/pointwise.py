@@ -5,12 +5,13 @@ from dataclasses import replace
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.loops.matrix import Operand, operand
 from cpukernels.ops.conv import weights
 from cpukernels.ops.conv.problem import Convolution, Index, Tensor, index_of
-from cpukernels.ops.matmul.product import Axis, Operand, Product, operand
+from cpukernels.ops.matmul.product import Axis, Product
 from cpukernels.ops.matmul.table import PRODUCTS
 from cpukernels.runtime.arrays import merge_axes
-from cpukernels.runtime.kernel import Launch
+from cpukernels.runtime.launch import Launch
 from cpukernels.simd import native_lanes
 
 _ABSENT = Tensor("", Index(0, 0, 0, 0, 0))

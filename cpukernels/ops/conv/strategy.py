@@ -18,7 +18,7 @@ from cpukernels.ops.matmul.activations import activation_code
 from cpukernels.ops.matmul.strategy import odd_lines
 from cpukernels.runtime.arrays import c_strides, merge_axes
 from cpukernels.runtime.cached import cached_property
-from cpukernels.runtime.kernel import Launch
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.workspace import ALIGNMENT, Workspace
 from cpukernels.simd import CACHE_LINE, cdiv, round_up
 

@@ -8,7 +8,7 @@ lies across the lanes of a vector, and so in what a step of k loads and what it 
 from typing import Any, NamedTuple
 
 from cpukernels.jit.compiled import interface
-from cpukernels.ops.blocks.matrix import Matrix, at, corner, flipped
+from cpukernels.loops.matrix import Matrix, at, corner, flipped
 from cpukernels.ops.matmul.block import Finish
 from cpukernels.ops.matmul.tile import Sums, Tile, finish_tile, load_row, zeros
 from cpukernels.simd import (

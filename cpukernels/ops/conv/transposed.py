@@ -29,7 +29,7 @@ from cpukernels.ops.conv.problem import Convolution, Slide
 from cpukernels.ops.conv.weights import Form, keep_forms, remembered, unpacked
 from cpukernels.ops.matmul.weights import Packed
 from cpukernels.runtime.arrays import Array, Result, c_strides
-from cpukernels.runtime.kernel import Launch
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import cdiv
 

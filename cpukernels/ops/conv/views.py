@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 from cpukernels.jit.compiled import interface
-from cpukernels.ops.blocks.copy import Conversion, convert_block, copy_block
-from cpukernels.ops.blocks.matrix import Matrix, at
+from cpukernels.loops.copy import Conversion, convert_block, copy_block
+from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.conv.problem import Index
 from cpukernels.simd import Span, inline, maximum, minimum, prefetch, select, traced
 

@@ -12,15 +12,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cpukernels.dispatch.family import public
-from cpukernels.ops.blocks.copy import Conversion, convert_block, copy_block
-from cpukernels.ops.blocks.matrix import Matrix
+from cpukernels.loops.copy import Conversion, convert_block, copy_block
+from cpukernels.loops.matrix import Matrix
 from cpukernels.ops.conv.arguments import check_groups
 from cpukernels.ops.conv.options import whole
 from cpukernels.ops.conv.problem import Convolution
 from cpukernels.ops.matmul.weights import Packed
 from cpukernels.runtime.arrays import Array, intake, merge_axes
 from cpukernels.runtime.dtypes import float_element
-from cpukernels.runtime.kernel import Launch, kernel
+from cpukernels.runtime.kernel import kernel
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.runtime.workspace import aligned_empty

@@ -24,7 +24,7 @@ from cpukernels.ops.elementwise.streamed import one_result_in_long_rows, streame
 from cpukernels.ops.elementwise.symbols import Symbol, record
 from cpukernels.ops.elementwise.vector import rows_are_contiguous, vector
 from cpukernels.runtime.arrays import as_array, overrides
-from cpukernels.runtime.kernel import Launch
+from cpukernels.runtime.launch import Launch
 
 dtype_of = operator.attrgetter("dtype")
 

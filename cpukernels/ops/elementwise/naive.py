@@ -4,7 +4,7 @@ from typing import Any
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
-from cpukernels.ops.blocks.matrix import at
+from cpukernels.loops.matrix import at
 from cpukernels.ops.elementwise.constants import read_constants
 from cpukernels.ops.elementwise.nest import (
     Strategy,

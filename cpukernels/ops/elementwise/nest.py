@@ -12,8 +12,8 @@ import numpy as np
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.jit.compiled import Routine, interface
-from cpukernels.ops.blocks.copy import Conversion, convert_block, copy_block
-from cpukernels.ops.blocks.matrix import Matrix, at
+from cpukernels.loops.copy import Conversion, convert_block, copy_block
+from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.elementwise.problem import MAX_OPERANDS, Map
 from cpukernels.ops.elementwise.program import (
     NEGATIVE_POWER,
@@ -21,7 +21,8 @@ from cpukernels.ops.elementwise.program import (
     signed_exponents,
 )
 from cpukernels.runtime.arrays import Array
-from cpukernels.runtime.kernel import Launch, kernel
+from cpukernels.runtime.kernel import kernel
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import (

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
-from cpukernels.ops.blocks.matrix import Matrix, at
+from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.elementwise.constants import read_constants
 from cpukernels.ops.elementwise.nest import Strategy, map_block, read_operands, schedule
 from cpukernels.ops.elementwise.problem import Map

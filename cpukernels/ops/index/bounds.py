@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cpukernels.dispatch.algorithm import CYCLES_PER_THREAD, Schedule
+from cpukernels.dispatch.algorithm import Schedule
+from cpukernels.dispatch.cost import CYCLES_PER_THREAD
 from cpukernels.jit.compiled import Routine
-from cpukernels.ops.blocks.matrix import at
+from cpukernels.loops.matrix import at
 from cpukernels.ops.index.indexed import Bounds, Indexed
 from cpukernels.ops.index.walk import (
     Cells,
@@ -23,7 +24,7 @@ from cpukernels.ops.index.walk import (
     wrapped,
 )
 from cpukernels.runtime.arrays import Array
-from cpukernels.runtime.kernel import Launch
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.objects import Builtin, call_object, data_of, items_of, release
 from cpukernels.simd import (
     address_of,

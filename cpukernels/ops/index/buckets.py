@@ -17,7 +17,8 @@ from cpukernels.ops.index.rows import rows_ahead, rows_are_contiguous
 from cpukernels.ops.index.segments import Segments, empty_total, finish_row
 from cpukernels.ops.index.walk import wrapped
 from cpukernels.runtime.arrays import Array
-from cpukernels.runtime.kernel import Launch, kernel
+from cpukernels.runtime.kernel import kernel
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import (

@@ -28,7 +28,7 @@ from cpukernels.runtime.arrays import (
     element_of,
     result_for,
 )
-from cpukernels.runtime.kernel import Launch
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.options import checked_axis, whole_number
 from cpukernels.runtime.results import new_array
 from cpukernels.runtime.workspace import Workspace

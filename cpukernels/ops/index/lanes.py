@@ -5,7 +5,7 @@ The cells are loaded one by one. With the gather instruction, an Ice Lake took h
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
-from cpukernels.ops.blocks.matrix import at
+from cpukernels.loops.matrix import at
 from cpukernels.ops.index.bounds import Kinds, walking
 from cpukernels.ops.index.combine import kinds_of
 from cpukernels.ops.index.indexed import Indexed

@@ -6,7 +6,7 @@ of its own.
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
-from cpukernels.ops.blocks.matrix import at
+from cpukernels.loops.matrix import at
 from cpukernels.ops.index.bounds import Kinds, walking
 from cpukernels.ops.index.indexed import Indexed
 from cpukernels.ops.index.walk import Cells, Lookup, fail, is_outside, position_at, visit_block

@@ -6,7 +6,7 @@ the same part of a later one is prefetched.
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
-from cpukernels.ops.blocks.matrix import Matrix, at
+from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.index.bounds import Kinds, walking
 from cpukernels.ops.index.combine import combine_row, kinds_of
 from cpukernels.ops.index.indexed import Indexed

@@ -19,7 +19,7 @@ from cpukernels.runtime.arrays import (
     as_target,
 )
 from cpukernels.runtime.dtypes import kind_of
-from cpukernels.runtime.kernel import Launch
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.options import whole_number
 
 Reduce = Literal["sum", "max", "min", "assign"]

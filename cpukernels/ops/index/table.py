@@ -14,7 +14,8 @@ from cpukernels.ops.index.indexed import Indexed, fewest_axes
 from cpukernels.ops.index.naive import naive
 from cpukernels.ops.index.segments import Segments, finish_row, identity
 from cpukernels.runtime.arrays import Array
-from cpukernels.runtime.kernel import Launch, kernel
+from cpukernels.runtime.kernel import kernel
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.tasks import Team
 from cpukernels.runtime.workspace import Workspace, aligned_empty

@@ -20,7 +20,7 @@ from cpukernels.ops.index.rows import rows, rows_are_contiguous
 from cpukernels.ops.matmul.weights import Packed, PackedLinear, PackedQuantized
 from cpukernels.ops.quantize.dequantize import dequantize
 from cpukernels.runtime.arrays import ABSENT, Array, as_array, either, element_of, result_for
-from cpukernels.runtime.kernel import Launch
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.options import checked_axis, whole_number
 
 _GATHERS = (

@@ -20,7 +20,7 @@ from cpukernels.runtime.arrays import (
     overlaps_itself,
     stretched,
 )
-from cpukernels.runtime.kernel import Launch
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.options import checked_axis
 from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import ELEMENTS

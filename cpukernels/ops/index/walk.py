@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cpukernels.jit.compiled import interface
-from cpukernels.ops.blocks.matrix import Matrix, at
+from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.index.indexed import Axis, Indexed
 from cpukernels.runtime.arrays import Array
-from cpukernels.runtime.kernel import Launch, kernel
+from cpukernels.runtime.kernel import kernel
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.simd import Span, Value, atomic_add, cast, inline, traced, view
 

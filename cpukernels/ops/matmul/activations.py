@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cpukernels.ops.blocks.matrix import Matrix, at
+from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.elementwise.constants import packer, read_constants
 from cpukernels.ops.elementwise.formula import Formula, one_step
 from cpukernels.ops.elementwise.fusion import Fused

@@ -8,7 +8,7 @@ import numpy as np
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.compiled import Static
-from cpukernels.ops.blocks.matrix import Matrix, at
+from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.matmul.block import Block, Finish, block_at
 from cpukernels.ops.matmul.nest import item_of
 from cpukernels.ops.matmul.product import Product
@@ -21,7 +21,8 @@ from cpukernels.ops.matmul.tile import (
     store_tile,
     zeros,
 )
-from cpukernels.runtime.kernel import Launch, kernel
+from cpukernels.runtime.kernel import kernel
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.simd import Span, cdiv, inline, minimum, native_lanes, span_at
 

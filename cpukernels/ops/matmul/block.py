@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from cpukernels.jit.compiled import interface
-from cpukernels.ops.blocks.matrix import Matrix, corner
+from cpukernels.loops.matrix import Matrix, corner
 from cpukernels.simd import Span, cast, traced, view
 
 

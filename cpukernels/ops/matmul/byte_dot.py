@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
-from cpukernels.ops.blocks.copy import Conversion, copy_block
-from cpukernels.ops.blocks.matrix import Matrix, at
+from cpukernels.loops.copy import Conversion, copy_block
+from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.matmul.block import Block, Lookahead, block_at, multiply_block
 from cpukernels.ops.matmul.coded_tile import finish_sums
 from cpukernels.ops.matmul.cost import MEMORY_BYTES

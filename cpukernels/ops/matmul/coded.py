@@ -10,8 +10,8 @@ from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.formats.block import Format
 from cpukernels.formats.table import FORMATS
-from cpukernels.ops.blocks.copy import Conversion
-from cpukernels.ops.blocks.matrix import Matrix, at
+from cpukernels.loops.copy import Conversion, copy_block
+from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.matmul.coded_tile import MOST_ROWS, CodedTile, multiply_coded
 from cpukernels.ops.matmul.coded_weights import LANES, Coding
 from cpukernels.ops.matmul.cost import MEMORY_BYTES

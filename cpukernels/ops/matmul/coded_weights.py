@@ -17,7 +17,7 @@ from cpukernels.formats.interleave import fields_of, interleave
 from cpukernels.formats.quantized import Quantized, data_layout, grid_of
 from cpukernels.formats.table import FORMATS
 from cpukernels.jit.compiled import Static
-from cpukernels.ops.matmul.product import Operand
+from cpukernels.loops.matrix import Operand
 from cpukernels.runtime.arrays import Array, c_strides
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.tasks import Team

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.loops.matrix import Operand
 from cpukernels.ops.matmul.dots import Dots
-from cpukernels.ops.matmul.product import Operand, Product
+from cpukernels.ops.matmul.product import Product
 from cpukernels.ops.matmul.strategy import Strategy, fitted, schedule
 from cpukernels.ops.matmul.sweep import DEPTH, multiply_sweep
 from cpukernels.ops.matmul.tile import Tile

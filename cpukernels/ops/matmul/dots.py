@@ -6,7 +6,7 @@ when B is used too few times to repay packing, as in `x @ weight.T` for a few ro
 
 from typing import Any, NamedTuple
 
-from cpukernels.ops.blocks.matrix import flipped
+from cpukernels.loops.matrix import flipped
 from cpukernels.ops.matmul.block import Block, Lookahead, block_at, multiply_block
 from cpukernels.ops.matmul.tile import Sums, Tile, finish_tile, row_starts
 from cpukernels.simd import (

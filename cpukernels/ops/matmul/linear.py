@@ -7,10 +7,11 @@ from numpy.typing import ArrayLike
 
 from cpukernels.dispatch.family import Family
 from cpukernels.formats.quantized import Quantized
+from cpukernels.loops.matrix import Operand, operand
 from cpukernels.ops.matmul.activations import Activation, activation_key, check_activation
 from cpukernels.ops.matmul.coded import CodedProduct
 from cpukernels.ops.matmul.coded_weights import TABLE, WIDTH, table_of
-from cpukernels.ops.matmul.product import Operand, Product, arithmetic_for, batch_axes, operand
+from cpukernels.ops.matmul.product import Product, arithmetic_for, batch_axes
 from cpukernels.ops.matmul.table import CODED_PRODUCTS, PRODUCTS, refusing
 from cpukernels.ops.matmul.weights import Packed, PackedLinear, PackedQuantized
 from cpukernels.runtime.arrays import Array, element_of, result_for, stretched

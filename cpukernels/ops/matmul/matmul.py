@@ -8,12 +8,13 @@ from numpy.typing import ArrayLike, DTypeLike
 from cpukernels.dispatch.algorithm import numpy_fallback
 from cpukernels.dispatch.deferring import call_numpy, defers
 from cpukernels.dispatch.family import Family
-from cpukernels.ops.matmul.product import Product, arithmetic_for, batch_axes, operand
+from cpukernels.loops.matrix import operand
+from cpukernels.ops.matmul.product import Product, arithmetic_for, batch_axes
 from cpukernels.ops.matmul.table import PRODUCTS
 from cpukernels.ops.sparse.matmul import ONLY_FOR_SPARSE, sparse_matmul
 from cpukernels.runtime.arrays import Array, Result, as_array, element_of, is_sparse, result_for
 from cpukernels.runtime.dtypes import as_dtype
-from cpukernels.runtime.kernel import Launch
+from cpukernels.runtime.launch import Launch
 
 _HALVES = ("float16", "bfloat16")
 _NDARRAY = np.ndarray  # spares a small call the look-up in NumPy's module

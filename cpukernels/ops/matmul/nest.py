@@ -17,8 +17,8 @@ This kernel sees only bytes, and calls routines by address. It is compiled once 
 
 from typing import NamedTuple
 
-from cpukernels.ops.blocks.copy import copy_block
-from cpukernels.ops.blocks.matrix import Matrix, at, corner
+from cpukernels.loops.copy import copy_block
+from cpukernels.loops.matrix import Matrix, at, corner
 from cpukernels.ops.matmul.block import Block, Finish, Lookahead, block_at, multiply_block
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.tasks import Team, parallel

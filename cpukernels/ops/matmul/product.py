@@ -3,8 +3,9 @@
 import math
 from typing import Any, NamedTuple
 
+from cpukernels.loops.matrix import Operand
 from cpukernels.runtime.arrays import Result, broadcast_strides, merge_axes
-from cpukernels.simd import ELEMENTS, size_of
+from cpukernels.simd import ELEMENTS
 
 
 def arithmetic_for(result: str, k: int) -> str:
@@ -13,39 +14,6 @@ def arithmetic_for(result: str, k: int) -> str:
     if kind == "f":
         return register
     return "int64" if size == 8 or (kind == "b" and k >= 2**32) else "int32"
-
-
-class Operand(NamedTuple):
-    """A matrix's element type and strides in bytes."""
-
-    element: str
-    row_stride: int
-    column_stride: int
-
-    @property
-    def size(self) -> int:
-        return size_of(self.element)
-
-    @property
-    def has_contiguous_rows(self) -> bool:
-        return self.column_stride == self.size
-
-    @property
-    def has_contiguous_columns(self) -> bool:
-        return self.row_stride == self.size
-
-    def transposed(self) -> "Operand":
-        return Operand(self.element, self.column_stride, self.row_stride)
-
-
-def operand(element: str, rows: int, columns: int, row_stride: int, column_stride: int) -> Operand:
-    """An `Operand` that counts as contiguous if it is empty, or along an axis of length 1."""
-    size = size_of(element)
-    if not rows * columns:
-        return Operand(element, size, size)
-    return Operand(
-        element, row_stride if rows > 1 else size, column_stride if columns > 1 else size
-    )
 
 
 class Axis(NamedTuple):

@@ -10,13 +10,14 @@ import numpy as np
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.loops.matrix import Operand, operand
 from cpukernels.ops.matmul.cost import best, orientations
 from cpukernels.ops.matmul.direct import in_place
 from cpukernels.ops.matmul.packed import pack_blocks
-from cpukernels.ops.matmul.product import Axis, Operand, Product, operand
+from cpukernels.ops.matmul.product import Axis, Product
 from cpukernels.ops.matmul.strategy import bind, describe, schedule
 from cpukernels.ops.matmul.thin import THIN, thin_strategies
-from cpukernels.runtime.kernel import Launch
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import cdiv, round_up, size_of
 

@@ -10,12 +10,13 @@ import numpy as np
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.compiled import Routine
-from cpukernels.ops.blocks.copy import Conversion, convert_block
+from cpukernels.loops.copy import Conversion, convert_block
+from cpukernels.loops.matrix import Operand
 from cpukernels.ops.matmul.activations import activation_code
 from cpukernels.ops.matmul.nest import Access, Nest, run_nest
-from cpukernels.ops.matmul.product import Operand, Product
+from cpukernels.ops.matmul.product import Product
 from cpukernels.ops.matmul.tile import Tile
-from cpukernels.runtime.kernel import Launch
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.workspace import ALIGNMENT, Workspace
 from cpukernels.simd import CACHE_LINE, cdiv, round_up, size_of
 

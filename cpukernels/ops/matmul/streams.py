@@ -6,7 +6,7 @@ stream. So the steps of k are taken in turn from a few stretches of it.
 
 from typing import Any
 
-from cpukernels.ops.blocks.matrix import at
+from cpukernels.loops.matrix import at
 from cpukernels.ops.matmul.block import Block, Lookahead, block_at, multiply_block
 from cpukernels.ops.matmul.tile import (
     Sums,

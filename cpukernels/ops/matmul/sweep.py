@@ -8,7 +8,7 @@ registers. A's values may outnumber the rest, and are then read from the stack.
 
 from typing import Any
 
-from cpukernels.ops.blocks.matrix import at, present
+from cpukernels.loops.matrix import at, present
 from cpukernels.ops.matmul.block import Block, Lookahead, block_at, multiply_block
 from cpukernels.ops.matmul.tile import Tile, load_row, multiply_tile, row_starts, zeros
 from cpukernels.simd import (

@@ -15,7 +15,7 @@ vector width or the element's place. That is what keeps results the same for any
 
 from typing import Any, NamedTuple
 
-from cpukernels.ops.blocks.matrix import Matrix, at, present
+from cpukernels.loops.matrix import Matrix, at, present
 from cpukernels.ops.matmul.block import Block, Finish, Lookahead, activate, block_at, multiply_block
 from cpukernels.simd import (
     ALL,

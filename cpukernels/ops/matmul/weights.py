@@ -10,8 +10,8 @@ from cpukernels.dispatch.settings import current_settings
 from cpukernels.dispatch.signature import outline
 from cpukernels.formats.pickles import checked_state, versioned
 from cpukernels.formats.quantized import Quantized, assemble, grid_of, weight_outline
-from cpukernels.ops.blocks.copy import Conversion, convert_block, copy_block
-from cpukernels.ops.blocks.matrix import Matrix
+from cpukernels.loops.copy import Conversion, convert_block, copy_block
+from cpukernels.loops.matrix import Matrix
 from cpukernels.ops.matmul.coded_weights import check_matrix, pack_codes, tabulate, unpack_codes
 from cpukernels.ops.quantize.dequantize import dequantize
 from cpukernels.runtime.arrays import Array, intake

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Algorithm, Schedule
 from cpukernels.dispatch.settings import Settings
-from cpukernels.ops.blocks.copy import Conversion, convert_block
+from cpukernels.loops.copy import Conversion, convert_block
+from cpukernels.loops.matrix import operand
 from cpukernels.ops.matmul.blocking import depth
 from cpukernels.ops.matmul.coded import Method, coded_cycles, coded_strategy
 from cpukernels.ops.matmul.cost import best, cycles
@@ -14,7 +15,7 @@ from cpukernels.ops.matmul.float_dot import FLOAT_DOT
 from cpukernels.ops.matmul.integer_dot import codes_are_integers, integer_dot
 from cpukernels.ops.matmul.packed import pack_blocks, prepacked
 from cpukernels.ops.matmul.plain import Loops, multiply_naive
-from cpukernels.ops.matmul.product import Product, operand
+from cpukernels.ops.matmul.product import Product
 from cpukernels.ops.matmul.strategy import Strategy, describe, even_block, fitted
 from cpukernels.ops.matmul.streams import multiply_streams
 from cpukernels.ops.matmul.thin import thin_strategies

@@ -11,7 +11,7 @@ from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.family import Family
 from cpukernels.dispatch.settings import Settings
 from cpukernels.formats.quantized import Quantized
-from cpukernels.ops.blocks.matrix import Matrix, corner
+from cpukernels.loops.matrix import Matrix, corner
 from cpukernels.ops.index.arguments import as_indices, check_integers
 from cpukernels.ops.matmul.activations import (
     Activation,
@@ -36,7 +36,8 @@ from cpukernels.ops.moe.groups import (
 )
 from cpukernels.ops.moe.stack import as_weights, result_type, stack_of
 from cpukernels.runtime.arrays import Array, Result, result_for
-from cpukernels.runtime.kernel import Launch, kernel
+from cpukernels.runtime.kernel import kernel
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.tasks import Team, parallel, shared_workspace
 from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import Span, inline, size_of

@@ -15,8 +15,8 @@ weight where it lies, and many pack it into panels first.
 
 from typing import NamedTuple
 
-from cpukernels.ops.blocks.copy import copy_block
-from cpukernels.ops.blocks.matrix import Matrix, at, corner
+from cpukernels.loops.copy import copy_block
+from cpukernels.loops.matrix import Matrix, at, corner
 from cpukernels.ops.matmul.block import (
     Block,
     Finish,

@@ -23,7 +23,7 @@ from cpukernels.ops.moe.stack import Weights, as_weights, common_type, result_ty
 from cpukernels.ops.moe.stages import EVERY_STAGE, Moe, Offsets, run_experts
 from cpukernels.runtime.arrays import Array, Result, as_array, result_for
 from cpukernels.runtime.dtypes import float_element
-from cpukernels.runtime.kernel import Launch
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.workspace import ALIGNMENT, Workspace
 from cpukernels.simd import CACHE_LINE, cdiv, round_up, size_of
 

@@ -16,7 +16,8 @@ from cpukernels.dispatch.family import Family
 from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.compiled import Static
 from cpukernels.runtime.arrays import Array, Result, element_of, result_for
-from cpukernels.runtime.kernel import Launch, kernel
+from cpukernels.runtime.kernel import kernel
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.options import flag, whole_number
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.runtime.workspace import Workspace

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cpukernels.formats.quantized import Quantized
+from cpukernels.loops.matrix import Operand, operand
 from cpukernels.ops.matmul.coded_weights import TABLE, WIDTH, Coding, table_of
-from cpukernels.ops.matmul.product import Operand, operand
 from cpukernels.ops.matmul.weights import PackedLinear, PackedQuantized
 from cpukernels.runtime.arrays import Array, intake
 from cpukernels.runtime.dtypes import common_dtype, float_element

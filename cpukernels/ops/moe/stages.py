@@ -11,7 +11,7 @@ The gate's product never leaves L2. Tokens are taken in slabs, which bounds the 
 
 from typing import Any, NamedTuple
 
-from cpukernels.ops.blocks.matrix import Matrix, at, corner
+from cpukernels.loops.matrix import Matrix, at, corner
 from cpukernels.ops.index.buckets import counting_sort
 from cpukernels.ops.matmul.block import Block, Finish
 from cpukernels.ops.moe.groups import (

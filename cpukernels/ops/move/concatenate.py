@@ -14,7 +14,7 @@ from cpukernels.ops.move.pieces import one_by_one
 from cpukernels.ops.move.rows import pieces_are_rows, rows
 from cpukernels.ops.move.transpose import COPIES
 from cpukernels.runtime.arrays import Array, element_of, result_for
-from cpukernels.runtime.kernel import Launch
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.options import checked_axis, whole_number
 
 _MOST_REMEMBERED = 64  # arrays; what is remembered of a call grows with their number

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from cpukernels.dispatch.algorithm import Algorithm, Schedule
 from cpukernels.dispatch.settings import Settings
-from cpukernels.ops.blocks.matrix import Matrix, at
+from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.move.copy import Copy, copy_of, innermost, ordered_axes
 from cpukernels.ops.move.join import Join, Piece
 from cpukernels.ops.move.walk import move_block, side, walk
 from cpukernels.runtime.arrays import Array, c_strides, element_of
-from cpukernels.runtime.kernel import Launch
+from cpukernels.runtime.launch import Launch
 from cpukernels.simd import Span, load, size_of, store
 
 _CYCLES_PER_LAUNCH = 2000

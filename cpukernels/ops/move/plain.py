@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
-from cpukernels.ops.blocks.matrix import Matrix, at
+from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.move.copy import CYCLES_PER_BYTE, Copy, crossing, innermost
 from cpukernels.ops.move.walk import Axis, Side, move_block, side, walk
 from cpukernels.simd import Span, load, store

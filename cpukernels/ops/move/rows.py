@@ -11,7 +11,8 @@ from cpukernels.ops.move.copy import CYCLES_PER_BYTE
 from cpukernels.ops.move.join import Join, Piece
 from cpukernels.ops.move.runs import copy_bytes
 from cpukernels.runtime.arrays import Array, merge_axes
-from cpukernels.runtime.kernel import Launch, kernel
+from cpukernels.runtime.kernel import kernel
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.simd import Span, cdiv, inline, minimum, traced
 from cpukernels.simd.gather import data_of_item

@@ -2,7 +2,7 @@
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
-from cpukernels.ops.blocks.matrix import Matrix, at
+from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.move.copy import CYCLES_PER_BYTE, Copy, innermost
 from cpukernels.ops.move.walk import Axis, move_block, side, walk
 from cpukernels.simd import TARGET, Span, address_of, inline, load, store, traced, when

@@ -13,7 +13,7 @@ a stage, behind the last line of the band before, and is read from there at the 
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
-from cpukernels.ops.blocks.matrix import Matrix, at, corner
+from cpukernels.loops.matrix import Matrix, at, corner
 from cpukernels.ops.move.copy import CYCLES_PER_BYTE, Copy, crossing
 from cpukernels.ops.move.tiled import Square, holds_a_square, square_for, transpose_square
 from cpukernels.ops.move.walk import move_block, side, walk

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
-from cpukernels.ops.blocks.matrix import Matrix, at, corner
+from cpukernels.loops.matrix import Matrix, at, corner
 from cpukernels.ops.move.copy import CYCLES_PER_BYTE, Copy, crossing, swaps_words
 from cpukernels.ops.move.walk import move_block, side, walk
 from cpukernels.simd import (
@@ -20,7 +20,7 @@ from cpukernels.simd import (
     store,
     traced,
 )
-from cpukernels.simd.interleave import transpose_by_zips
+from cpukernels.simd.shuffle import transpose
 
 _SMALLEST, _LARGEST = 4, 16  # sides; a larger square does not fit the registers
 _BLOCK_ROWS = 1024
@@ -54,7 +54,7 @@ def square_for(p: Copy) -> Square:
 def transpose_square(square: Square, source: Matrix, target: Matrix) -> None:
     """The source's columns are contiguous, and the target's rows."""
     columns = [load(at(source, 0, j, square.word), lanes=square.side) for j in range(square.side)]
-    for i, row in enumerate(transpose_by_zips(columns)):
+    for i, row in enumerate(transpose(columns)):
         store(at(target, i, 0, square.word), 0, row)
 
 

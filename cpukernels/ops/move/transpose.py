@@ -16,7 +16,7 @@ from cpukernels.ops.move.shuffled import has_few_channels, shuffled
 from cpukernels.ops.move.streamed import rows_are_long, streamed
 from cpukernels.ops.move.tiled import holds_a_square, tiled
 from cpukernels.runtime.arrays import ABSENT, Array, as_array, either, result_for
-from cpukernels.runtime.kernel import Launch
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.options import checked_axis, whole_number
 
 

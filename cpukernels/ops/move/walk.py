@@ -13,8 +13,9 @@ import numpy as np
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.jit.compiled import Routine, interface
-from cpukernels.ops.blocks.matrix import Matrix, corner
-from cpukernels.runtime.kernel import Launch, kernel
+from cpukernels.loops.matrix import Matrix, corner
+from cpukernels.runtime.kernel import kernel
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import Span, cdiv, inline, minimum, round_up, stack

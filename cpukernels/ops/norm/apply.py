@@ -7,7 +7,7 @@ Likewise a weight is a scalar if it does not vary in the vectors' direction, and
 import functools
 from typing import Any, NamedTuple
 
-from cpukernels.ops.blocks.matrix import Matrix, at
+from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.norm.formulas import Formula
 from cpukernels.ops.reduce.across import for_each_strip
 from cpukernels.ops.reduce.blocks import Block, Progress, State, Vectors, plane, visit

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cpukernels.ops.blocks.matrix import Matrix
+from cpukernels.loops.matrix import Matrix
 from cpukernels.ops.reduce.blocks import State, Terms, Vectors, finish, store_planes
 from cpukernels.ops.reduce.results import Ending, conclude, divided
 from cpukernels.ops.reduce.summary import Summary

@@ -16,7 +16,8 @@ from cpukernels.ops.reduce.strategy import best_strategy
 from cpukernels.ops.reduce.sweep import Spans
 from cpukernels.ops.reduce.table import walk_for
 from cpukernels.ops.reduce.walk import Call, Walk, segment_task, shared_state
-from cpukernels.runtime.kernel import Launch, kernel
+from cpukernels.runtime.kernel import kernel
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.tasks import Team, parallel, shared_workspace
 from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import (

@@ -10,7 +10,7 @@ from cpukernels.dispatch.family import Family
 from cpukernels.ops.quantize.stream import RECODINGS, Recoding
 from cpukernels.runtime.arrays import Array, element_of, result_for
 from cpukernels.runtime.dtypes import as_dtype
-from cpukernels.runtime.kernel import Launch
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.options import flag
 from cpukernels.simd.minifloat import FLOAT8
 

@@ -13,7 +13,7 @@ from cpukernels.ops.quantize.int4 import unpack_int4
 from cpukernels.ops.quantize.stream import RECODINGS, Recoding
 from cpukernels.runtime.arrays import Array, element_of, result_for
 from cpukernels.runtime.dtypes import FLOATS, as_dtype
-from cpukernels.runtime.kernel import Launch
+from cpukernels.runtime.launch import Launch
 
 
 def _analyse(

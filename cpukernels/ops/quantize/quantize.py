@@ -24,7 +24,7 @@ from cpukernels.ops.quantize.int4 import pack_int4
 from cpukernels.ops.quantize.ranges import not_finite, readable, scales_for, value_range
 from cpukernels.ops.quantize.stream import RECODINGS, Recoding
 from cpukernels.runtime.arrays import Array
-from cpukernels.runtime.kernel import Launch
+from cpukernels.runtime.launch import Launch
 
 
 def _divisors(x: Array, grid: Grid, scale: Array) -> Array:

@@ -28,7 +28,8 @@ from cpukernels.ops.quantize.codecs import (
 from cpukernels.ops.quantize.scaling import Cells, Scaling, Step, cells_of, rescale, rescale_runs
 from cpukernels.runtime.arrays import Result
 from cpukernels.runtime.dtypes import dtype_named
-from cpukernels.runtime.kernel import Launch, kernel
+from cpukernels.runtime.kernel import kernel
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import Span, cdiv, inline, minimum, native_lanes

@@ -11,7 +11,7 @@ With a single lane the strides may be anything, and that is the algorithm `naive
 
 from typing import Any
 
-from cpukernels.ops.blocks.matrix import Matrix, at, corner
+from cpukernels.loops.matrix import Matrix, at, corner
 from cpukernels.ops.reduce.blocks import Block, Progress, State, Vectors, visit
 from cpukernels.ops.reduce.summary import Context, Summary, add_block, take_step
 from cpukernels.ops.reduce.traffic import elements_to_line, prefetch_vector

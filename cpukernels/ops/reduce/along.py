@@ -9,7 +9,7 @@ The order of the additions depends only on the length of the row and the number 
 
 from typing import Any
 
-from cpukernels.ops.blocks.matrix import at
+from cpukernels.loops.matrix import at
 from cpukernels.ops.reduce.blocks import Block, Progress, State, Vectors, visit
 from cpukernels.ops.reduce.summary import Context, Summary, add_block, take_step
 from cpukernels.ops.reduce.traffic import prefetch_vector

@@ -15,7 +15,7 @@ from cpukernels.ops.reduce.summary import Summary
 from cpukernels.ops.reduce.table import ACROSS, ALONG, NAIVE
 from cpukernels.runtime.arrays import Array, element_of, result_for
 from cpukernels.runtime.dtypes import kind_of
-from cpukernels.runtime.kernel import Launch
+from cpukernels.runtime.launch import Launch
 from cpukernels.simd import ELEMENTS
 
 DType = np.dtype[Any]

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from cpukernels.ops.blocks.matrix import Matrix, at
+from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.reduce.blocks import State, Terms, Vectors, finish
 from cpukernels.ops.reduce.moments import RANGES, checked_scale
 from cpukernels.ops.reduce.summary import Summary, load_state

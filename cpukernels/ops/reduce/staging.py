@@ -6,8 +6,8 @@ A few shuffles turn such a block into three contiguous lines, and back.
 
 from typing import NamedTuple
 
-from cpukernels.ops.blocks.copy import Conversion, convert_block, copy_block
-from cpukernels.ops.blocks.matrix import Matrix, at, corner, flipped
+from cpukernels.loops.copy import Conversion, convert_block, copy_block
+from cpukernels.loops.matrix import Matrix, at, corner, flipped
 from cpukernels.ops.reduce.traffic import prefetch_vector
 from cpukernels.simd import load, native_lanes, store, traced
 from cpukernels.simd.interleave import deinterleave, interleave

@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 from cpukernels.jit.compiled import interface
-from cpukernels.ops.blocks.copy import copy_block
-from cpukernels.ops.blocks.matrix import Matrix, corner
+from cpukernels.loops.copy import copy_block
+from cpukernels.loops.matrix import Matrix, corner
 from cpukernels.ops.reduce.blocks import Block, Progress, State, visit
 from cpukernels.simd import Span, address_of, inline, minimum, select, traced, view
 

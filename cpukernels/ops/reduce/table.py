@@ -17,7 +17,7 @@ from cpukernels.ops.reduce.summary import merge_states
 from cpukernels.ops.reduce.sweep import Axes, Reach, Sweep, sweep_blocks
 from cpukernels.ops.reduce.walk import STACK_BYTES, STATE_PLANES, Walk, run_walk
 from cpukernels.runtime.arrays import Array
-from cpukernels.runtime.kernel import Launch
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import CACHE_LINE, cdiv, round_up
 

@@ -14,7 +14,7 @@ This kernel sees only bytes, and calls routines by address. It is compiled once 
 
 from typing import NamedTuple
 
-from cpukernels.ops.blocks.matrix import Matrix
+from cpukernels.loops.matrix import Matrix
 from cpukernels.ops.reduce.blocks import PLANES, State, Terms, finish, merge, pool
 from cpukernels.ops.reduce.sweep import Axes, Spans, Sweep, Tile, locate, moved, sweep
 from cpukernels.runtime.kernel import kernel

@@ -8,7 +8,7 @@ Without tags the keys are the words, and the words lie in the target if they hav
 from typing import NamedTuple
 
 from cpukernels.jit.compiled import interface
-from cpukernels.ops.blocks.matrix import Matrix
+from cpukernels.loops.matrix import Matrix
 from cpukernels.simd import Span
 
 # The int64 cells of a survey, which encoding fills in.

@@ -6,7 +6,7 @@ one pass in which memory and the network work at the same time.
 
 from typing import Any, NamedTuple
 
-from cpukernels.ops.blocks.matrix import Matrix, at
+from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.sort.batch import LOSSY, Batch, Order, run_step
 from cpukernels.ops.sort.keys import AHEAD, Coding, bits_of, is_lossy, keys_of, load_bits
 from cpukernels.ops.sort.network import REGISTERS, network_cycles, sort_vectors

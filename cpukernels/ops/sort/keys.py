@@ -6,7 +6,7 @@ have one key, and every NaN is given one too. No float is ever compared or conve
 
 from typing import Any, NamedTuple
 
-from cpukernels.ops.blocks.matrix import at
+from cpukernels.loops.matrix import at
 from cpukernels.ops.sort.batch import HIGH, LOSSY, LOW, Batch, Order, run_step
 from cpukernels.ops.sort.words import Word
 from cpukernels.simd import (

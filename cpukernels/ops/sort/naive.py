@@ -2,7 +2,7 @@
 
 import math
 
-from cpukernels.ops.blocks.matrix import Matrix, at
+from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.sort.words import Method, Word, copy_words, sort_words
 from cpukernels.simd import Span, inline, minimum, view
 

@@ -5,7 +5,7 @@ The kernel sees only bytes and calls each step by its address, so it serves ever
 
 from typing import Any, NamedTuple
 
-from cpukernels.ops.blocks.matrix import Matrix, corner
+from cpukernels.loops.matrix import Matrix, corner
 from cpukernels.ops.sort.batch import LOSSY, Batch, Order, run_step
 from cpukernels.ops.sort.rows import Buffer, Walk, batches_of, copy_columns, locate, placed
 from cpukernels.ops.sort.words import sort_words

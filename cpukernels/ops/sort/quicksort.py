@@ -14,7 +14,7 @@ import math
 from typing import Any, NamedTuple
 
 from cpukernels.jit.compiled import interface
-from cpukernels.ops.blocks.matrix import Matrix, at
+from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.sort.naive import merge_sort
 from cpukernels.ops.sort.network import REGISTERS, longest_row, network_cycles, sort_vectors
 from cpukernels.ops.sort.words import Method, Word, copy_words, sort_words

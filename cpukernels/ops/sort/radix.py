@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cpukernels.ops.blocks.matrix import Matrix, at
+from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.sort.words import Method, Word, copy_words, sort_words
 from cpukernels.simd import Span, cast, cdiv, inline, maximum, minimum, stack, traced, view
 from cpukernels.simd.compress import bit_length

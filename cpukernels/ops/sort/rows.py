@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cpukernels.ops.blocks.copy import Conversion, convert_block, copy_block
-from cpukernels.ops.blocks.matrix import Matrix, corner
+from cpukernels.loops.copy import Conversion, convert_block, copy_block
+from cpukernels.loops.matrix import Matrix, corner
 from cpukernels.runtime.arrays import Array, Result, element_of, merge_axes
 from cpukernels.runtime.cached import cached_property
-from cpukernels.runtime.kernel import Kernel, Launch
+from cpukernels.runtime.kernel import Kernel
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import CACHE_LINE, Span, cdiv, inline, minimum, round_up, select, traced, when
 

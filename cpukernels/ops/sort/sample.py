@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from cpukernels.dispatch.algorithm import Algorithm, Schedule
 from cpukernels.dispatch.family import Family
 from cpukernels.dispatch.settings import Settings, current_settings
-from cpukernels.ops.blocks.matrix import at
+from cpukernels.loops.matrix import at
 from cpukernels.ops.sort.bisection import (
     LANES,
     NO_TOKEN,
@@ -37,7 +37,8 @@ from cpukernels.ops.sort.rows import (
 )
 from cpukernels.ops.sort.topk import THRESHOLD, best_of_rows, bind_pick
 from cpukernels.runtime.arrays import Array, Result, as_array, c_strides, element_of, result_for
-from cpukernels.runtime.kernel import Launch, kernel
+from cpukernels.runtime.kernel import kernel
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.options import whole_number
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.runtime.workspace import Workspace

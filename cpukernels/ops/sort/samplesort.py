@@ -13,7 +13,7 @@ reverse order if its positions are wanted, and a piece of few values is only cou
 
 from typing import Any, NamedTuple
 
-from cpukernels.ops.blocks.matrix import Matrix, at
+from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.sort.batch import HIGH, LOSSY, LOW, SURVEY_CELLS, Batch, run_step
 from cpukernels.ops.sort.buckets import (
     MAX_BUCKETS,

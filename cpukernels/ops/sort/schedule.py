@@ -22,7 +22,7 @@ from cpukernels.ops.sort.rows import Buffer, Rows, Space, bind_rows, copier, not
 from cpukernels.ops.sort.samplesort import Sharing, sort_row
 from cpukernels.ops.sort.words import Method, Word
 from cpukernels.runtime.arrays import Array
-from cpukernels.runtime.kernel import Launch
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import TARGET

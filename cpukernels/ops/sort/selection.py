@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from cpukernels.ops.blocks.matrix import Matrix, at
+from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.sort.batch import HIGH, LOW, Batch, Order, run_step
 from cpukernels.ops.sort.network import longest_row
 from cpukernels.ops.sort.quicksort import MAX_DEPTH, split_words

@@ -13,7 +13,7 @@ from cpukernels.ops.sort.rows import Rows
 from cpukernels.ops.sort.schedule import BITONIC, NAIVE, QUICKSORT, RADIX, SAMPLESORT
 from cpukernels.ops.sort.tags import check_positions
 from cpukernels.runtime.arrays import ABSENT, Array, as_array, either, result_for
-from cpukernels.runtime.kernel import Launch
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.options import checked_axis, flag, whole_number
 
 _KINDS = ("quicksort", "mergesort", "heapsort", "stable")

@@ -8,7 +8,7 @@ look equal are sorted once more, by the lost bits. Two rounds are enough for 2**
 
 from typing import Any
 
-from cpukernels.ops.blocks.matrix import Matrix, at
+from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.sort.batch import HIGH, LOW, Batch, Order, run_step
 from cpukernels.ops.sort.words import sort_words
 from cpukernels.runtime.arrays import Array

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.compiled import interface
-from cpukernels.ops.blocks.matrix import Matrix, at, corner
+from cpukernels.loops.matrix import Matrix, at, corner
 from cpukernels.ops.sort import tags
 from cpukernels.ops.sort.batch import Order
 from cpukernels.ops.sort.keys import Coding, keys_of, load_bits
@@ -39,7 +39,8 @@ from cpukernels.ops.sort.selection import (
     write_best,
 )
 from cpukernels.ops.sort.words import Word, copy_words
-from cpukernels.runtime.kernel import Launch, kernel
+from cpukernels.runtime.kernel import kernel
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.tasks import Team, parallel, shared_workspace
 from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import Span, Vector, cast, first, inline, iota, prefetch, traced, view

@@ -10,7 +10,7 @@ from cpukernels.dispatch.algorithm import Algorithm, Schedule
 from cpukernels.dispatch.family import Family
 from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.compiled import Static
-from cpukernels.ops.blocks.matrix import at
+from cpukernels.loops.matrix import at
 from cpukernels.ops.sort.rows import (
     Buffer,
     Rows,
@@ -25,7 +25,8 @@ from cpukernels.ops.sort.schedule import BITONIC, NAIVE, QUICKSORT, SAMPLESORT
 from cpukernels.ops.sort.tags import check_positions
 from cpukernels.ops.sort.threshold import select, threshold
 from cpukernels.runtime.arrays import Array, element_of, result_for
-from cpukernels.runtime.kernel import Launch, kernel
+from cpukernels.runtime.kernel import kernel
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.options import checked_axis, flag, whole_number
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.runtime.workspace import Workspace

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from cpukernels.jit.compiled import interface
-from cpukernels.ops.blocks.matrix import Matrix
+from cpukernels.loops.matrix import Matrix
 from cpukernels.simd import Span, address_of, inline, lanes, load, native_lanes, size_of, store
 
 

@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cpukernels.ops.blocks.copy import copy_block
-from cpukernels.ops.blocks.matrix import Matrix, corner
+from cpukernels.loops.copy import copy_block
+from cpukernels.loops.matrix import Matrix, corner
 from cpukernels.ops.index.buckets import first_group
 from cpukernels.ops.sparse.product import Compressed, SparseProduct, multiply_rows
 from cpukernels.runtime.arrays import Array
-from cpukernels.runtime.kernel import Launch, kernel
+from cpukernels.runtime.kernel import kernel
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.tasks import Team, parallel, shared_workspace
 from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import Span, cdiv, inline, minimum, size_of, view

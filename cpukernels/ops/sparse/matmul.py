@@ -8,7 +8,8 @@ import numpy as np
 
 from cpukernels.dispatch.algorithm import Algorithm, numpy_fallback
 from cpukernels.dispatch.family import Family
-from cpukernels.ops.matmul.product import arithmetic_for, operand
+from cpukernels.loops.matrix import operand
+from cpukernels.ops.matmul.product import arithmetic_for
 from cpukernels.ops.matmul.table import PRODUCTS, refusing
 from cpukernels.ops.sparse.driver import check_range, check_structure, over_batch
 from cpukernels.ops.sparse.naive import naive
@@ -16,7 +17,7 @@ from cpukernels.ops.sparse.product import SparseProduct
 from cpukernels.ops.sparse.tiles import tiles
 from cpukernels.runtime.arrays import Array, as_array, element_of, is_sparse, result_for
 from cpukernels.runtime.dtypes import optional_dtype
-from cpukernels.runtime.kernel import Launch
+from cpukernels.runtime.launch import Launch
 
 _INDEX_TYPES = (np.dtype(np.int32), np.dtype(np.int64))
 

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
-from cpukernels.ops.blocks.matrix import Matrix, at
+from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.index.walk import is_outside
 from cpukernels.ops.sparse.driver import Panels, bind_sparse, workspace_for
 from cpukernels.ops.sparse.product import Compressed, SparseProduct, multiply_rows
-from cpukernels.runtime.kernel import Launch
+from cpukernels.runtime.launch import Launch
 from cpukernels.simd import cast, view
 
 _CALL = 1000  # so that a tie never goes to this

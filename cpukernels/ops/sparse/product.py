@@ -9,8 +9,7 @@ import math
 from typing import NamedTuple
 
 from cpukernels.jit.compiled import interface
-from cpukernels.ops.blocks.matrix import Matrix
-from cpukernels.ops.matmul.product import Operand
+from cpukernels.loops.matrix import Matrix, Operand
 from cpukernels.runtime.arrays import Result
 from cpukernels.simd import Span, size_of
 

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
-from cpukernels.ops.blocks.copy import Conversion, convert_block
-from cpukernels.ops.blocks.matrix import Matrix, at
+from cpukernels.loops.copy import Conversion, convert_block
+from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.index.walk import is_outside
 from cpukernels.ops.matmul.tile import Sums
 from cpukernels.ops.sparse.driver import Panels, bind_sparse, workspace_for
 from cpukernels.ops.sparse.product import Compressed, SparseProduct, multiply_rows
-from cpukernels.runtime.kernel import Launch
+from cpukernels.runtime.launch import Launch
 from cpukernels.simd import (
     ALL,
     CACHE_LINE,

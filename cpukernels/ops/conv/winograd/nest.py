@@ -18,7 +18,7 @@ copy, and its one product is that of `implicit`: v is the patch, with a row for 
 
 from typing import Any, NamedTuple
 
-from cpukernels.ops.blocks.matrix import Matrix
+from cpukernels.loops.matrix import Matrix
 from cpukernels.ops.conv.nest import Access
 from cpukernels.ops.conv.patch import clear
 from cpukernels.ops.conv.problem import Index, Slide

@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from cpukernels.jit.compiled import interface
-from cpukernels.ops.blocks.matrix import Matrix, at
+from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.conv.problem import Index
 from cpukernels.ops.conv.winograd.guard import (
     Source,

@@ -29,7 +29,8 @@ from cpukernels.ops.conv.winograd.nest import Buffer, Products, Tiling, run_tile
 from cpukernels.ops.conv.winograd.transforms import input_tiles, output_tiles, weight_tile
 from cpukernels.ops.matmul.activations import activation_code
 from cpukernels.runtime.arrays import Array
-from cpukernels.runtime.kernel import Launch, kernel
+from cpukernels.runtime.kernel import kernel
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.runtime.workspace import Workspace, aligned_empty
 from cpukernels.simd import Span, cdiv, inline

@@ -15,7 +15,8 @@ from cpukernels.ops.image.blur.filters import (
     source_of,
 )
 from cpukernels.ops.image.pixels import to_pixel
-from cpukernels.runtime.kernel import Launch, kernel
+from cpukernels.runtime.kernel import kernel
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.simd import Span, advance, cast, inline
 

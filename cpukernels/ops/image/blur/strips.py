@@ -15,7 +15,8 @@ from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.jit.compiled import Static
 from cpukernels.ops.image.blur.filters import Blur, Geometry, Kind, Strides, source_of
 from cpukernels.ops.image.pixels import to_pixel
-from cpukernels.runtime.kernel import Launch, kernel
+from cpukernels.runtime.kernel import kernel
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.runtime.workspace import Workspace

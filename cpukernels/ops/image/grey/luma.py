@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.compiled import Routine
-from cpukernels.ops.blocks.matrix import Matrix, at
+from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.image.pixels import to_pixel
 from cpukernels.ops.move.copy import innermost
 from cpukernels.ops.move.walk import Axis, move_block, side, walk

@@ -25,7 +25,8 @@ from cpukernels.ops.image.pool.windows import (
     nothing,
     store_spaced,
 )
-from cpukernels.runtime.kernel import Launch, kernel
+from cpukernels.runtime.kernel import kernel
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import (

@@ -1,0 +1,91 @@
+"""Cutting work into tasks: ranges of a loop, and blocks of a matrix."""
+
+from typing import Any, NamedTuple
+
+from cpukernels.loops.axes import count_places, line_of
+from cpukernels.runtime.tasks import Team, parallel
+from cpukernels.simd import Span, cdiv, inline, minimum, round_up, traced
+
+TASKS_PER_THREAD = 8  # so that fast cores make up for slow ones
+
+
+def task_count(threads: int) -> int:
+    """Into how many tasks to cut work that can be cut at will."""
+    return 1 if threads == 1 else TASKS_PER_THREAD * threads
+
+
+def even_block(n: int, most: int, multiple: int = 1) -> int:
+    """A block size near `most` that cuts `n` into equal parts, so that no last one is a sliver."""
+    n, most = max(n, 1), max(most, 1)
+    return round_up(cdiv(n, cdiv(n, round_up(most, multiple))), multiple)
+
+
+@inline
+def _cut(count: int, grain: int, threads: int) -> tuple[int, int]:
+    if threads == 1 or count == 0:  # a small call has no time for divisions
+        return count, minimum(count, 1)
+    each = round_up(cdiv(count, TASKS_PER_THREAD * threads), grain)
+    return each, cdiv(count, each)
+
+
+@traced
+def _run_range(
+    index: int, workspace: Span, task: Any, each: int, count: int, arguments: Any
+) -> None:
+    task(index * each, minimum((index + 1) * each, count), workspace, *arguments)
+
+
+@traced
+def parallel_range(
+    team: Team, count: int, task: Any, arguments: tuple[Any, ...], grain: int = 1
+) -> None:
+    """Cover `range(count)` with calls of `task(start, stop, workspace, *arguments)`, in parallel.
+
+    Each start is a multiple of `grain`. The ranges depend on the threads, so no result may.
+    """
+    each, tasks = _cut(count, grain, team.threads)
+    parallel(team, tasks, _run_range, (task, each, count, arguments))
+
+
+class Tiling(NamedTuple):
+    """Some matrices of one shape, each cut into `down` by `across` blocks."""
+
+    items: int
+    rows: int
+    columns: int
+    block_rows: int
+    block_columns: int
+    down: int
+    across: int
+
+
+@traced
+def tiling(items: int, rows: int, columns: int, block_rows: int, block_columns: int) -> Tiling:
+    """Make a `Tiling`, in a plan or in a kernel."""
+    counts = cdiv(rows, block_rows), cdiv(columns, block_columns)
+    return Tiling(items, rows, columns, block_rows, block_columns, *counts)
+
+
+@traced
+def tiling_of(axes: Span, block_rows: int, block_columns: int) -> Tiling:
+    """Tile a table's two innermost axes. The others count the items."""
+    rows, columns = line_of(axes, 1)[0], line_of(axes, 0)[0]
+    return tiling(count_places(axes, 2), rows, columns, block_rows, block_columns)
+
+
+@traced
+def block_count(t: Tiling) -> int:
+    """The blocks of all items."""
+    return t.items * t.down * t.across
+
+
+@inline
+def block_of(t: Tiling, index: int) -> tuple[int, int, int, int, int]:
+    """A block's item, its first row and column, and its numbers of rows and columns."""
+    i = j = 0
+    if t.across > 1:
+        index, j = divmod(index, t.across)
+    if t.down > 1:
+        index, i = divmod(index, t.down)
+    i, j = i * t.block_rows, j * t.block_columns
+    return index, i, j, minimum(t.rows - i, t.block_rows), minimum(t.columns - j, t.block_columns)

@@ -1,0 +1,264 @@
+"""A launch: the kernels of one call as data, and the compiled function that runs them.
+
+`Kernel.bind` gives a launch of one step, which takes the kernel's arrays in order. `on` says where
+they come from instead, and `sequence` joins launches:
+
+    target, indices, values = arguments(3)
+    wide = temporary(nbytes)
+    sequence(check.on(indices, STATUS), widen.on(wide, values), add.on(target, indices, wide))
+
+No Python runs between the steps. A step reports a fault by writing the status word, which ends the
+launch and calls the function that `raising` has named.
+"""
+
+import functools
+import struct
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cpukernels.jit.compiled import Native
+from cpukernels.runtime.arrays import Array
+from cpukernels.runtime.cached import cached_property
+from cpukernels.runtime.objects import (
+    Builtin,
+    call_object,
+    data_of,
+    items_of,
+    release,
+    retain,
+    words_of,
+)
+from cpukernels.runtime.pool import pool
+from cpukernels.runtime.tasks import SPAWNED
+from cpukernels.runtime.workspace import ALIGNMENT, Block, Workspace, borrow, per_thread
+from cpukernels.simd import Span, address_of, inline, round_up, span_at, stack
+from cpukernels.simd.calls import call_c
+
+MOST_SLOTS = 16  # of one kernel
+
+
+@dataclass(eq=False)
+class _Temporary:
+    nbytes: int
+
+
+class Slot(NamedTuple):
+    """Where one of a step's arrays lies: so many bytes past a base."""
+
+    base: int | str | _Temporary | Array | None  # an int is a position among the call's arguments
+    offset: int = 0
+
+    def plus(self, nbytes: int) -> "Slot":
+        """The same base, further on."""
+        return Slot(self.base, self.offset + nbytes)
+
+
+STATUS = Slot("status")  # an int64, which is 0 until a step finds a fault
+ADDRESSES = Slot("addresses")  # an int64 for each of the call's arguments, however many there are
+
+
+def arguments(count: int) -> list[Slot]:
+    """The first arguments of the call."""
+    return [Slot(position) for position in range(count)]
+
+
+def temporary(nbytes: int) -> Slot:
+    """Aligned, unset bytes that last from the first step to the last."""
+    return Slot(_Temporary(nbytes))
+
+
+class Step(NamedTuple):
+    """One kernel, ready to run."""
+
+    entry: int  # the address of its code
+    parameters: bytes
+    slots: tuple[Slot, ...]
+    threads: int
+    workspace: Workspace
+    on_fault: Callable[..., Any] | None = None
+
+
+class Launch:
+    """Steps that run in order. It checks nothing: the arrays must be what the kernels expect."""
+
+    def __init__(self, *steps: Step) -> None:
+        self.steps = steps
+
+    def on(self, *given: Slot | Array | None) -> "Launch":
+        """The same steps on these slots, constant arrays or None, in place of their arguments."""
+        slots = [each if isinstance(each, Slot) else Slot(each) for each in given]
+
+        def rewired(slot: Slot) -> Slot:
+            return slots[slot.base].plus(slot.offset) if type(slot.base) is int else slot
+
+        return Launch(*(x._replace(slots=tuple(map(rewired, x.slots))) for x in self.steps))
+
+    def raising(self, on_fault: Callable[..., Any]) -> "Launch":
+        """The same steps. After a fault, `on_fault(status, *the step's arrays)` must raise."""
+        return Launch(*(step._replace(on_fault=on_fault) for step in self.steps))
+
+    @cached_property
+    def function(self) -> Callable[..., None]:
+        """A builtin that runs it on arrays, or None for those that are absent."""
+        program = _encode(self.steps)
+        nbytes, workers = struct.unpack_from("2q", program, 8 * _NBYTES)
+
+        def prepare() -> Block:
+            pool.spawn(workers)
+            return borrow(nbytes)
+
+        fault = functools.partial(_raise_fault, self.steps)  # which keeps the constants alive
+        return _launch.bind(program, prepare, fault, per_thread, "block", None)
+
+    def __call__(self, *arrays: Array | None) -> None:
+        self.function(*arrays)
+
+
+def sequence(*launches: Launch | None) -> Launch:
+    """The steps of each launch in turn. None stands for no step."""
+    return Launch(*(step for each in launches if each for step in each.steps))
+
+
+# A program is int64 words: a header, and then each step with its slots and its parameters.
+# A slot is the number of a base and an offset. The call's arguments follow the other bases.
+_ARGUMENTS, _STEPS, _NBYTES, _WORKERS, _SLOT, _HEADER = range(6)
+_ENTRY, _SLOTS, _WORDS, _TEAM, _STEP_HEADER = 0, 1, 2, 3, 8
+_SHARED, _PRIVATE, _TEAM_WORDS = 2, 3, 5  # within a `Team`
+_ZERO, _WORKSPACE, _STATUS, _ADDRESSES, _FIRST_ARGUMENT = range(5)
+_MOST_POINTERS, _STACKED_BASES = 2 + MOST_SLOTS, 128
+_PROGRAM, _PREPARE, _FAULT, _PER_THREAD, _BLOCK, _NONE = range(6)  # the builtin's state
+
+
+def _encode(steps: tuple[Step, ...]) -> bytes:
+    """The temporaries come first in the workspace. Behind them, each step has it to itself."""
+    bases = [slot.base for step in steps for slot in step.slots]
+    offsets, start = {}, 0
+    for each in dict.fromkeys(x for x in bases if isinstance(x, _Temporary)):
+        offsets[each], start = start, start + round_up(each.nbytes, ALIGNMENT)
+
+    def words(slot: Slot) -> tuple[int, int]:
+        match slot.base:
+            case int(position):
+                return _FIRST_ARGUMENT + position, slot.offset
+            case str(name):
+                return _STATUS if name == "status" else _ADDRESSES, slot.offset
+            case _Temporary():
+                return _WORKSPACE, offsets[slot.base] + slot.offset
+            case np.ndarray():
+                return _ZERO, slot.base.ctypes.data + slot.offset
+        return _ZERO, 0
+
+    parts, nbytes = [], start
+    for entry, parameters, slots, threads, workspace, _ in steps:
+        private, shared = (round_up(each, ALIGNMENT) for each in workspace)
+        nbytes = max(nbytes, start + shared + threads * private)
+        if nbytes > sys.maxsize:
+            raise MemoryError(f"the call needs {nbytes:,} bytes of workspace")
+        team = pool.job_slot_address, threads, start, start + shared, private
+        step = entry, len(slots), len(parameters) // 8, *team, *(x for s in slots for x in words(s))
+        parts += struct.pack(f"{len(step)}q", *step), parameters
+    count = max((x + 1 for x in bases if type(x) is int), default=0)
+    workers = max((step.threads - 1 for step in steps), default=0)
+    header = struct.pack("5q", count, len(steps), nbytes, workers, pool.job_slot_address)
+    return b"".join((header, *parts))
+
+
+def _raise_fault(steps: tuple[Step, ...], number: int, status: int) -> Callable[..., None]:
+    """What to call with the launch's arguments, now that this step has set the status."""
+    step: Any = steps[number]
+    return lambda *given: step.on_fault(
+        status, *(given[x.base] if type(x.base) is int else x.base for x in step.slots)
+    )
+
+
+@inline
+def _run_steps(program: Span, bases: Span) -> int:
+    """Run until a step sets the status, and return the number of the last one. It needs no GIL."""
+    pointers, team = stack("int64", _MOST_POINTERS), stack("int64", _TEAM_WORDS)
+    step, number = program + _HEADER, 0
+    for number in range(program[_STEPS]):  # noqa: B007
+        for i in range(_TEAM_WORDS):
+            team[i] = step[_TEAM + i]
+        team[_SHARED] += bases[_WORKSPACE]
+        team[_PRIVATE] += bases[_WORKSPACE]
+        slots = step + _STEP_HEADER
+        parameters = slots + 2 * step[_SLOTS]
+        pointers[0], pointers[1] = address_of(team), address_of(parameters)
+        for i in range(step[_SLOTS]):
+            pointers[2 + i] = bases[slots[2 * i]] + slots[2 * i + 1]
+        call_c(step[_ENTRY], address_of(pointers))
+        if span_at(bases[_STATUS], "int64")[0]:
+            break
+        step = parameters + step[_WORDS]
+    return number
+
+
+@Builtin
+def _launch(state: int, arrays: int, count: int) -> int:
+    """Run a program without the GIL. Python is asked only for more workspace or more workers."""
+    own = items_of(state)
+    program, words, block, start = words_of(own[_PROGRAM]), stack("int64", 3), 0, 0
+    if count < program[_ARGUMENTS]:
+        call_c("PyErr_BadArgument")
+        return 0
+    if program[_NBYTES] or program[_WORKERS]:
+        block = call_c("PyObject_GetAttr", own[_PER_THREAD], own[_BLOCK])
+        fits = block != 0 and words_of(items_of(block)[1])[1] >= program[_NBYTES]
+        if block and not (fits and span_at(program[_SLOT], "int64")[SPAWNED] >= program[_WORKERS]):
+            release(block)
+            block = call_object(own[_PREPARE])
+        if not block:
+            return 0
+        start = words_of(items_of(block)[1])[0]
+    bases, allocated = stack("int64", _STACKED_BASES), 0
+    if _FIRST_ARGUMENT + count > _STACKED_BASES:
+        allocated = call_c("PyMem_Malloc", 8 * (_FIRST_ARGUMENT + count))
+        if not allocated:
+            release(block)
+            return call_c("PyErr_NoMemory")
+        bases = span_at(allocated, "int64")
+    words[0], bases[_ZERO], bases[_WORKSPACE] = 0, 0, start
+    bases[_STATUS], bases[_ADDRESSES] = address_of(words), address_of(bases + _FIRST_ARGUMENT)
+    for i in range(count):
+        bases[_FIRST_ARGUMENT + i] = data_of(span_at(arrays, "int64")[i], own[_NONE])
+    thread = call_c("PyEval_SaveThread")
+    number = _run_steps(program, bases)
+    call_c("PyEval_RestoreThread", thread)
+    release(block)
+    if allocated:
+        call_c("PyMem_Free", allocated)
+    if not words[0]:
+        return retain(own[_NONE])
+    words[1], words[2] = (
+        call_c("PyLong_FromSsize_t", number),
+        call_c("PyLong_FromSsize_t", words[0]),
+    )
+    handler = call_object(own[_FAULT], address_of(words + 1), 2) if words[1] and words[2] else 0
+    result = call_object(handler, arrays, count) if handler else 0
+    for each in (words[1], words[2], handler):
+        release(each)
+    return result
+
+
+@_launch.twin
+def _launch_in_python(state: tuple[Any, ...], *arrays: Any) -> None:
+    program, status = np.frombuffer(state[_PROGRAM], np.int64), np.zeros(1, np.int64)
+    if len(arrays) < program[_ARGUMENTS]:
+        raise TypeError(f"the launch takes {program[_ARGUMENTS]} arrays, got {len(arrays)}")
+    block, bases = state[_PREPARE](), np.zeros(_FIRST_ARGUMENT + len(arrays), np.int64)
+    places = None, block.array, status, bases[_FIRST_ARGUMENT:], *arrays
+    bases[:] = [0 if x is None else x.ctypes.data for x in places]
+    number = _RUN_STEPS.entry_point(int, int)(program.ctypes.data, bases.ctypes.data)
+    if status[0]:
+        state[_FAULT](number, int(status[0]))(*arrays)
+
+
+def _run_steps_at(program: int, bases: int) -> int:
+    return _run_steps(span_at(program, "int64"), span_at(bases, "int64"))
+
+
+_RUN_STEPS = Native(_run_steps_at, holds_gil=False)
