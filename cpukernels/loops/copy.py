@@ -123,7 +123,7 @@ def _load_alternate(kinds: Conversion, x: Span) -> Vector:
 def transpose_square(
     kinds: Conversion, side: int, source: Matrix, target: Matrix, prefetches: bool = False
 ) -> None:
-    """Copy a square through registers. The source's columns are contiguous, and the target's rows."""
+    """Copy a square whose columns are contiguous to one whose rows are, through registers."""
     columns = []
     for j in range(side):
         if prefetches:

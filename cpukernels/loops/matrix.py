@@ -39,7 +39,7 @@ def absent() -> Matrix:
 
 @traced
 def present(matrix: Matrix) -> Any:
-    """Whether an operand is given. If not it is null, with zero strides so that its corners are too."""
+    """Whether an operand is given. If not, it and all of its corners are null."""
     return address_of(matrix.data) != 0
 
 

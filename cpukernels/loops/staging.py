@@ -1,7 +1,7 @@
 """Operands that pass through the workspace, because a kernel cannot use them where they lie.
 
 A plan carves its workspace with an `Arena`, and describes each operand by a `Staged`. A kernel then
-calls `stage_in` and `stage_out` on each block, which do nothing for an operand that is used in place.
+calls `stage_in` and `stage_out` on each block. They do nothing for an operand that stays in place.
 """
 
 from typing import NamedTuple
@@ -21,7 +21,7 @@ class Buffer(NamedTuple):
 
 
 class Staged(NamedTuple):
-    """An operand's own strides and, unless it is used in place, its buffer and the copy's routine."""
+    """An operand's own strides and, unless it is used in place, its copy and its buffer."""
 
     row_stride: int = 0
     column_stride: int = 0
@@ -30,7 +30,7 @@ class Staged(NamedTuple):
 
 
 def odd_lines(nbytes: int) -> int:
-    """Round up to an odd number of cache lines. Rows so far apart fall into different cache sets."""
+    """Round up to an odd number of cache lines. Rows so far apart use different cache sets."""
     return (cdiv(nbytes, CACHE_LINE) | 1) * CACHE_LINE
 
 

@@ -19,7 +19,7 @@ A = random_values((300, 300), np.float32)
 
 
 def test_explain_runs_nothing_and_gives_every_verdict(monkeypatch):
-    monkeypatch.setattr("cpukernels.runtime.compiled.Compiled.load", None)
+    monkeypatch.setattr("cpukernels.jit.compiled.Compiled.load", None)
     out = np.zeros((300, 300), np.int16)
     plan = ck.explain(ck.matmul, out + 1, out + 1, out=out)
     assert not out.any()

@@ -7,12 +7,12 @@ heads that share a key head. Its matrices have one row for each, head after head
 import math
 from typing import Any, NamedTuple
 
+from cpukernels.loops.compensated import compensated_add
 from cpukernels.loops.copy import copy_block
 from cpukernels.loops.matrix import Matrix, at, corner
 from cpukernels.ops.attention.operands import Heads, head_of, matrix_in
 from cpukernels.ops.attention.parameters import Nest
 from cpukernels.ops.attention.step import MASS, PEAK, weight
-from cpukernels.ops.blocks.compensated import compensated_add
 from cpukernels.simd import Span, inline, lanes, load, minimum, select, splat, store, traced
 
 

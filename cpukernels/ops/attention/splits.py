@@ -6,13 +6,13 @@ is the same for any number of threads.
 
 from typing import Any
 
+from cpukernels.loops.compensated import compensated_add
 from cpukernels.loops.copy import copy_block
 from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.attention.operands import Heads, head_of, item_of, sequence_of
 from cpukernels.ops.attention.panels import normalise
 from cpukernels.ops.attention.parameters import Call, Nest
 from cpukernels.ops.attention.step import MASS, PEAK, higher, weight
-from cpukernels.ops.blocks.compensated import compensated_add
 from cpukernels.simd import Span, fma, inline, lanes, load, maximum, splat, store, traced
 
 

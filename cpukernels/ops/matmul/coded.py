@@ -10,7 +10,8 @@ from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.formats.block import Format
 from cpukernels.formats.table import FORMATS
-from cpukernels.loops.copy import Conversion, copy_block
+from cpukernels.jit.compiled import Routine
+from cpukernels.loops.copy import Conversion
 from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.matmul.coded_tile import MOST_ROWS, CodedTile, multiply_coded
 from cpukernels.ops.matmul.coded_weights import LANES, Coding
@@ -18,9 +19,8 @@ from cpukernels.ops.matmul.cost import MEMORY_BYTES
 from cpukernels.ops.matmul.product import Product
 from cpukernels.ops.matmul.strategy import Strategy, fitted, schedule
 from cpukernels.runtime.arrays import Result
-from cpukernels.runtime.compiled import Routine
 from cpukernels.runtime.machine import machine
-from cpukernels.simd import Span, Vector, cast, cdiv, load, round_up, size_of, stack, traced
+from cpukernels.simd import Span, Vector, cast, cdiv, inline, load, round_up, size_of, stack, traced
 
 
 class CodedProduct(NamedTuple):

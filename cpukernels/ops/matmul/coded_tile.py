@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from cpukernels.formats.block import Blocks, Format, Group
 from cpukernels.formats.interleave import interleave
-from cpukernels.loops.matrix import Matrix, corner
+from cpukernels.loops.matrix import Matrix, at, corner
 from cpukernels.ops.matmul.block import Block, Lookahead, block_at, multiply_block
 from cpukernels.ops.matmul.coded_weights import LANES, WIDTH, Entry
 from cpukernels.ops.matmul.tile import Sums, Tile, finish_tile, load_row, row_starts

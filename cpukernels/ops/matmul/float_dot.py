@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from cpukernels.formats.block import Format, Group, levels, value
 from cpukernels.formats.nibbles import largest_size
-from cpukernels.ops.blocks.copy import copy_block
-from cpukernels.ops.blocks.matrix import Matrix
+from cpukernels.loops.copy import copy_block
+from cpukernels.loops.matrix import Matrix
 from cpukernels.ops.matmul.coded import Method, Recording, group_of
 from cpukernels.ops.matmul.coded_tile import CodedTile, sweep, with_scales
 from cpukernels.ops.matmul.coded_weights import LANES, WIDTH

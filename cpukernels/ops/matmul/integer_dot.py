@@ -20,8 +20,8 @@ from typing import Any
 from cpukernels.formats.block import Format, Group
 from cpukernels.formats.nibbles import largest_size
 from cpukernels.formats.table import FORMATS
-from cpukernels.ops.blocks.copy import copy_block
-from cpukernels.ops.blocks.matrix import Matrix, corner
+from cpukernels.loops.copy import copy_block
+from cpukernels.loops.matrix import Matrix, corner
 from cpukernels.ops.matmul.coded import Method, Recording
 from cpukernels.ops.matmul.coded_tile import MOST_ROWS, CodedTile, sweep, with_scales
 from cpukernels.ops.matmul.coded_weights import LANES, WIDTH, Coding

@@ -9,7 +9,7 @@ What lies beyond has no say in it, however large. An outlier in the list is
 from typing import Any
 
 from cpukernels.formats.block import Group, value
-from cpukernels.ops.blocks.matrix import Matrix, at
+from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.matmul.coded import Recording, group_of
 from cpukernels.ops.matmul.coded_tile import CodedTile
 from cpukernels.ops.matmul.coded_weights import LANES, WIDTH

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.loops.compensated import compensated_add
 from cpukernels.loops.matrix import at
-from cpukernels.ops.blocks.compensated import compensated_add
 from cpukernels.ops.norm.apply import OUT_AHEAD, Application, write_row
 from cpukernels.ops.norm.formulas import MULTIPLE
 from cpukernels.ops.reduce.along import fold_row

@@ -8,7 +8,7 @@ again with that row multiplied by a power of two. That is exact, and other rows 
 from dataclasses import astuple
 from typing import Any, NamedTuple
 
-from cpukernels.ops.blocks.compensated import compensated_add
+from cpukernels.loops.compensated import compensated_add
 from cpukernels.ops.reduce.blocks import State, Terms, Vectors, scale_of
 from cpukernels.ops.reduce.summary import Context, Summary
 from cpukernels.simd import Span, Vector, cast, first, fma, like, select, splat, store, view, when

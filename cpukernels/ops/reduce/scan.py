@@ -4,8 +4,8 @@ each block: no running sum grows long, and each result is rounded once. For a fl
 
 from typing import Any, NamedTuple
 
+from cpukernels.loops.compensated import compensated_add
 from cpukernels.loops.matrix import at
-from cpukernels.ops.blocks.compensated import compensated_add
 from cpukernels.ops.reduce.across import for_each_strip
 from cpukernels.ops.reduce.blocks import (
     MOST_LANES,

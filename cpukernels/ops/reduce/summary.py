@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from cpukernels.ops.blocks.compensated import compensated_add
+from cpukernels.loops.compensated import compensated_add
 from cpukernels.ops.reduce.blocks import (
     Progress,
     State,

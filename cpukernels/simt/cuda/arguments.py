@@ -71,12 +71,8 @@ class Arguments:
             with np.errstate(all="ignore"):
                 self.values.append(value if dtype is None else convert(value, dtype))
             return self.values[-1].dtype
-        if (
-            arg is None
-            or as_dtype(arg) is not None
-            or hasattr(arg, "py_func")
-            or may_be_jitted(arg)
-        ):
+        is_function = hasattr(arg, "py_func") or may_be_jitted(arg)
+        if arg is None or as_dtype(arg) is not None or is_function:
             return Static(arg)
         return self._take_array(arg, declared)
 
