@@ -46,6 +46,12 @@ class Schedule:
     tasks: int = 1  # the most threads that the work can be shared among
     layout: Mapping[str, Any] = field(default_factory=dict)
 
+    def launch(self, threads: int) -> Launch:
+        """`bind`, for a schedule that is to be a step of another's launch."""
+        launch = self.bind(threads)
+        assert isinstance(launch, Launch)
+        return launch
+
 
 def always(problem: Any) -> None:
     """The predicate of an algorithm that is always legal."""

@@ -7,11 +7,12 @@ import os
 import struct
 import sys
 import typing
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
+import numpy as np
 from numba.core import types
 
 from cpukernels.jit.compiler import COMPILER_LOCK, Caller, MachineCode
@@ -66,7 +67,7 @@ class Fn:
     an instance, which goes to a kernel among its parameters. Made with no arguments, it is null.
     """
 
-    def __init__(self, routine: "Routine[Self] | None" = None, static: Any = None) -> None:
+    def __init__(self, routine: "Routine[Any] | None" = None, static: Any = None) -> None:
         self._routine, self.static = routine, static
 
     def __bool__(self) -> bool:
@@ -126,6 +127,11 @@ def _numba_type(outline: Any) -> Any:
     if issubclass(outline, tuple):
         return _numba_type((outline, *typing.get_type_hints(outline).values()))
     return {int: types.int64, float: types.float64, Span: SpanType("uint8")}[outline]
+
+
+def records(items: Sequence[tuple[Any, ...]]) -> Any:
+    """Lay named tuples of one kind end to end in an array, for `load_record`."""
+    return np.frombuffer(freeze(tuple(items))[1], np.int64)
 
 
 def _record_pointer(table: Span, index: Any, numba_type: Any) -> Any:

@@ -152,7 +152,7 @@ def _encode(steps: tuple[Step, ...]) -> bytes:
                 return _ZERO, slot.base.ctypes.data + slot.offset
         return _ZERO, 0
 
-    parts, nbytes = [], start
+    parts, nbytes = list[bytes](), start
     for entry, parameters, slots, threads, workspace, _ in steps:
         private, shared = (round_up(each, ALIGNMENT) for each in workspace)
         nbytes = max(nbytes, start + shared + threads * private)

@@ -4,18 +4,35 @@ Each is a formula (`formula.py`) over the steps in `operations.py`. NumPy's rule
 program (`program.py`), which is expanded into the body of one loop (`vector.py`).
 """
 
-from cpukernels.ops.elementwise.activations import geglu, gelu, relu, sigmoid, silu, swiglu
-from cpukernels.ops.elementwise.arithmetic import (
+from cpukernels.ops.elementwise.api import (
     abs,
     add,
+    clip,
+    cos,
     divide,
+    erf,
+    exp,
+    expm1,
+    geglu,
+    gelu,
+    log,
+    log1p,
+    masked_fill,
+    maximum,
+    minimum,
     multiply,
     negative,
     power,
+    relu,
+    sigmoid,
+    silu,
+    sin,
+    sqrt,
     subtract,
+    swiglu,
+    tanh,
+    where,
 )
-from cpukernels.ops.elementwise.choices import clip, masked_fill, maximum, minimum, where
-from cpukernels.ops.elementwise.functions import cos, erf, exp, expm1, log, log1p, sin, sqrt, tanh
 from cpukernels.ops.elementwise.fusion import fuse
 
 __all__ = [

@@ -14,11 +14,9 @@ from cpukernels.dispatch.deferring import hand_over
 from cpukernels.dispatch.family import public
 from cpukernels.dispatch.settings import changed_settings, current_settings
 from cpukernels.dispatch.signature import Request
-from cpukernels.ops.elementwise.constants import packer
-from cpukernels.ops.elementwise.engine import Elementwise, dtype_of
 from cpukernels.ops.elementwise.formula import Formula, Node, constant_kind, formula_of
-from cpukernels.ops.elementwise.problem import broadcast
-from cpukernels.ops.elementwise.program import typing_of
+from cpukernels.ops.elementwise.plan import broadcast
+from cpukernels.ops.elementwise.program import packer, typing_of
 from cpukernels.ops.elementwise.purity import VALUES, Reach
 from cpukernels.ops.elementwise.symbols import (
     ARRAY,
@@ -28,6 +26,7 @@ from cpukernels.ops.elementwise.symbols import (
     has_own_arithmetic,
     operand_of,
 )
+from cpukernels.ops.elementwise.table import Elementwise, dtype_of
 from cpukernels.runtime.arrays import Array, as_array, as_out, result_for, same_view
 
 _PLAIN = (str, int, float)

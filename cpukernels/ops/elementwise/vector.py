@@ -1,45 +1,94 @@
-"""`vector`: one loop of whole vectors along each row, straight on the operands."""
+"""The vector loop, and the three algorithms that run it.
+
+`vector` runs straight on the operands. `streamed` does too, with stores that bypass the caches.
+`buffered` first copies blocks into dense buffers. That serves operands with any strides, transposed
+ones a tile at a time, and it joins rows that are too short to fill a vector.
+"""
 
 from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.loops.matrix import Matrix, at
-from cpukernels.ops.elementwise.constants import read_constants
-from cpukernels.ops.elementwise.nest import Strategy, map_block, read_operands, schedule
-from cpukernels.ops.elementwise.problem import Map
-from cpukernels.ops.elementwise.program import Program, evaluate
+from cpukernels.loops.vectors import AHEAD, outgrows_caches, prefetch_range
+from cpukernels.ops.elementwise.driver import MapBlock, read_operands, schedule
+from cpukernels.ops.elementwise.plan import Map
+from cpukernels.ops.elementwise.program import Program, evaluate, read_constants
+from cpukernels.runtime.results import RECYCLED
 from cpukernels.simd import (
     ALL,
-    CACHE_LINE,
+    TARGET,
     Span,
     Value,
     address_of,
-    advance,
     cdiv,
     load,
-    prefetch,
+    minimum,
     size_of,
     splat,
     store,
     traced,
+    when,
 )
+from cpukernels.simd.narrow import narrow
+from cpukernels.simd.stream import finish_streams, stalls_loads, stream
 
 _WORTH_ALIGNING = 8  # trips of the main loop
-_AHEAD = 2048  # bytes; the hardware's own prefetcher stops at each page, and lags behind stores
+_LONG_ROW = 4096  # bytes: the ends of a row are stored in the ordinary way
+_BLOCK = 1024  # elements: a few buffers of these stay in L1
+_TILE = 64, 256  # both sides span several cache lines, and a few such tiles stay in L2
+_CYCLES_PER_BLOCK = 100
+
 
 Row = tuple[Value, ...]  # for each input and then each result a span, or a uniform input's value
 
 
-class Loop(NamedTuple):
+class VectorLoop(NamedTuple):
     """What is fixed at compile time."""
 
     program: Program
     uniform: tuple[int, ...] = ()  # the inputs that have one value along a row
 
 
+@MapBlock.routine()
+def map_vectors(loop: VectorLoop, rows: int, columns: int, cells: Span, record: Span) -> None:
+    """Run the program along each row. A masked head aligns the stores with cache lines."""
+    program = loop.program
+    lanes, wide = program.lanes, program.wide
+    operands, constants = read_operands(program, cells), read_constants(program, record)
+    for i in range(rows):
+        row = row_of(loop, operands, i)
+        start = before_boundary(row[-1], program.lanes) if columns >= _WORTH_ALIGNING * wide else 0
+        end = start + ((columns - start) & -wide)
+        j = 0 if start else end
+        while j < columns:  # head and tail share their code
+            live = start if j < start else columns - j
+            map_lanes(program, row, constants, j, program.lanes, live)
+            j = end if j < start else j + lanes
+        for j in range(start, end, wide):
+            prefetch_row(row, j, program.wide)
+            map_lanes(program, row, constants, j, program.wide, ALL)
+
+
+@MapBlock.routine()
+def stream_vectors(loop: VectorLoop, rows: int, columns: int, cells: Span, record: Span) -> None:
+    """As `map_vectors`, but the head reaches to a multiple of the main loop's whole step."""
+    program = loop.program
+    operands, constants = read_operands(program, cells), read_constants(program, record)
+    for i in range(rows):
+        row = row_of(loop, operands, i)
+        start, streams = minimum(before_boundary(row[-1], program.wide), columns), _can_stream(row)
+        end = start + ((columns - start) & -program.wide)
+        for low, high in ((0, start), (end, columns)):
+            for j in range(low, high, program.lanes):
+                map_lanes(program, row, constants, j, program.lanes, high - j)
+        for j in range(start, end, program.wide):
+            _stream_lanes(program, row, constants, j, streams)
+    finish_streams()
+
+
 @traced
-def row_of(loop: Loop, operands: tuple[Matrix, ...], i: int) -> Row:
+def row_of(loop: VectorLoop, operands: tuple[Matrix, ...], i: int) -> Row:
     """Row i of a block."""
     pairs = zip(operands, loop.program.operands, strict=True)
     spans = (at(matrix, i, 0, element) for matrix, element in pairs)
@@ -57,8 +106,7 @@ def before_boundary(span: Span, lanes: int) -> Any:
 def prefetch_row(row: Row, j: int, lanes: int) -> None:
     """Ask for a vector's worth of each span, well ahead of column j."""
     for span in (x for x in row if isinstance(x, Span)):
-        for offset in range(0, lanes * size_of(span.element), CACHE_LINE):
-            prefetch(advance(span + j, _AHEAD + offset))
+        prefetch_range(span + j, lanes * size_of(span.element), AHEAD)
 
 
 def results_at(program: Program, row: Row, constants: Row, j: Any, lanes: int, live: Any) -> Any:
@@ -79,49 +127,93 @@ def map_lanes(program: Program, row: Row, constants: Row, j: int, lanes: int, li
         store(span, j, result, live)
 
 
-@map_block.routine()
-def map_vectors(loop: Loop, rows: int, columns: int, cells: Span, record: Span) -> None:
-    """A masked head keeps the stores from straddling cache lines; a masked tail takes the rest."""
-    program = loop.program
-    lanes, wide = program.lanes, program.wide
-    operands, constants = read_operands(program, cells), read_constants(program, record)
-    for i in range(rows):
-        row = row_of(loop, operands, i)
-        start = before_boundary(row[-1], program.lanes) if columns >= _WORTH_ALIGNING * wide else 0
-        end = start + ((columns - start) & -wide)
-        j = 0 if start else end
-        while j < columns:  # head and tail share their code
-            live = start if j < start else columns - j
-            map_lanes(program, row, constants, j, program.lanes, live)
-            j = end if j < start else j + lanes
-        for j in range(start, end, wide):
-            prefetch_row(row, j, program.wide)
-            map_lanes(program, row, constants, j, program.wide, ALL)
+@traced
+def _can_stream(row: Row) -> Any:
+    """Whether the result is aligned, and not an input, whose lines have just been read."""
+    *inputs, result = row
+    verdict = address_of(result) & size_of(result.element) - 1 == 0
+    for span in (x for x in inputs if isinstance(x, Span)):
+        verdict &= (address_of(span) != address_of(result)) & ~stalls_loads(result, span)
+    return verdict
+
+
+@traced
+def _stream_lanes(program: Program, row: Row, constants: Row, j: int, streams: Any) -> None:
+    *inputs, span = row
+    prefetch_row(inputs, j, program.wide)
+    (result,) = results_at(program, row, constants, j, program.wide, ALL)
+    with when(streams):
+        stream(span, j, result if result.element == span.element else narrow(result, span.element))
+    with when(~streams):
+        store(span, j, result)
 
 
 def strided_operands(p: Map) -> list[int]:
-    """Those that are not contiguous along a row, and not uniform inputs either."""
-    steps, inputs = p.axes[-1][1:], p.formula.count_of("input")
+    """The operands that are not contiguous along a row, and not uniform inputs either."""
+    steps, inputs = p.axes[-1].strides, p.formula.count_of("input")
     pairs = enumerate(zip(steps, p.itemsizes, strict=True))
     return [k for k, (step, size) in pairs if step != size and (step or k >= inputs)]
 
 
 def rows_are_contiguous(p: Map) -> str | None:
-    """The legality of `vector`."""
+    """`vector` is legal if no operand is strided along the rows."""
     return "an operand is strided along the innermost axis" if strided_operands(p) else None
 
 
 def row_cycles(p: Map, columns: int) -> float:
-    """For all elements, in rows of this length. A core retires two vector instructions a cycle."""
+    """The cost of all elements, in rows of this length. A cycle retires two instructions."""
     vectors = cdiv(columns, p.program.lanes)
     return p.size / max(columns, 1) * (8 + vectors * p.program.instructions / 2)
 
 
-def loop_along_rows(p: Map) -> Loop:
-    """For operands that are read where they are."""
-    return Loop(p.program, tuple(k for k, step in enumerate(p.axes[-1][1:]) if not step))
+def loop_along_rows(p: Map) -> VectorLoop:
+    """The loop for operands that are read where they are."""
+    return VectorLoop(p.program, tuple(k for k, step in enumerate(p.axes[-1].strides) if not step))
 
 
 def vector(p: Map, settings: Settings) -> Schedule:
-    """No buffers, and one block for each task."""
-    return schedule(p, Strategy(map_vectors, loop_along_rows(p), row_cycles(p, p.axes[-1][0])))
+    """Plan `vector`: no buffers, and one block for each task."""
+    return schedule(p, map_vectors.of(loop_along_rows(p)), row_cycles(p, p.axes[-1].extent))
+
+
+def one_result_in_long_rows(p: Map) -> str | None:
+    """`streamed` is legal where `vector` is, for one result in long rows."""
+    program, size = p.program, p.itemsizes[-1]
+    if len(program.results) > 1 or program.operands[-1] == "bool" or program.wide * size < 16:
+        return "it needs one result, of numbers that fill a vector"
+    if p.axes[-1].extent * size < _LONG_ROW:
+        return f"the result's rows are shorter than {_LONG_ROW} bytes"
+    return rows_are_contiguous(p)
+
+
+def streamed(p: Map, settings: Settings) -> Schedule:
+    """Plan `streamed`. Arm's cores notice by themselves when whole lines are being written."""
+    plan = schedule(p, stream_vectors.of(loop_along_rows(p)), row_cycles(p, p.axes[-1].extent))
+    # Pages that come fresh from the system have just been zeroed, and so are in the cache.
+    in_use_before = p.results[0].in_out or p.size * p.itemsizes[-1] in RECYCLED
+    pays = TARGET.is_x86 and in_use_before and outgrows_caches(p.bytes)
+    plan.cost *= 0.7 if pays else 1.5
+    return plan
+
+
+def buffered(p: Map, settings: Settings) -> Schedule:
+    """Plan `buffered`. Only the operands that need it are copied."""
+    (rows, row_steps), (columns, steps) = p.axes[-2:]
+    sizes, copied = p.itemsizes, strided_operands(p)
+    uniform = [k for k, step in enumerate(steps) if not step and k not in copied]
+    flat = rows > 1 and columns < p.program.lanes
+    if flat:
+        uniform = [k for k in uniform if not row_steps[k]]
+        dense = [k for k, x in enumerate(sizes) if (row_steps[k], steps[k]) == (columns * x, x)]
+        copied = [k for k in range(len(sizes)) if k not in uniform + dense]
+
+    transposed = any(0 < abs(row_steps[k]) < abs(steps[k]) for k in copied)
+    width = max(min(columns, _TILE[1] if transposed else _BLOCK), 1)
+    height = min(rows, max(_BLOCK // width, _TILE[0] if transposed else 1))
+    by_rows = 0.1 + 12 / width  # cycles to copy an element with masked vectors; alone, it takes 1.5
+    moving = [k for k in copied if row_steps[k] or width < columns or rows == 1]
+    per_element = sum(min(by_rows, 2) if steps[k] == sizes[k] else 1.5 for k in moving)
+    overhead = _CYCLES_PER_BLOCK * (1 + p.size / (height * width))
+    cycles = row_cycles(p, height * width if flat else width) + p.size * per_element + overhead
+    loop = VectorLoop(p.program, tuple(uniform))
+    return schedule(p, map_vectors.of(loop), cycles, copied, (height, width), flat)

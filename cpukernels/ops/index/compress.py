@@ -1,40 +1,145 @@
-"""`compress`: the slices at which a condition holds. Only the data tell the result's shape."""
+"""The algorithms of `compress`. Only the data tell the result's shape, so each has two launches.
+
+`stream` packs a contiguous line in two passes over the condition. The first counts what each chunk
+keeps, which gives the result's size and each chunk's place in it. In the second, every chunk packs
+its own part. The others list the positions that are kept in the same way, and then gather them.
+"""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from cpukernels.dispatch.algorithm import Algorithm, Schedule, numpy_fallback
-from cpukernels.dispatch.deferring import call_numpy, defers
-from cpukernels.dispatch.family import Family
+from cpukernels.dispatch.algorithm import Run, Schedule
 from cpukernels.dispatch.settings import Settings
-from cpukernels.ops.index.indexed import Axis, Bounds, Indexed, bits_of, fewest_axes
-from cpukernels.ops.index.lanes import indices_are_contiguous, lanes
-from cpukernels.ops.index.naive import naive
-from cpukernels.ops.index.rows import rows, rows_are_contiguous
-from cpukernels.ops.index.stream import CHUNK, Packing, bind_stream
-from cpukernels.ops.index.walk import axes_array
-from cpukernels.runtime.arrays import (
-    ABSENT,
-    Array,
-    Result,
-    as_array,
-    as_out,
-    c_strides,
-    either,
-    element_of,
-    result_for,
-)
-from cpukernels.runtime.launch import Launch
-from cpukernels.runtime.options import checked_axis, whole_number
+from cpukernels.jit.compiled import Static
+from cpukernels.loops.axes import Axis, axes_table, merge_axes
+from cpukernels.loops.vectors import AHEAD
+from cpukernels.ops.index.driver import IndexSchedule, bind_blocks
+from cpukernels.ops.index.plan import Bounds, Indexed, bits_of
+from cpukernels.runtime.arrays import Array, Result, c_strides, element_of
+from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.results import new_array
+from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.runtime.workspace import Workspace
-from cpukernels.simd import cdiv
+from cpukernels.simd import (
+    Span,
+    cdiv,
+    inline,
+    iota,
+    load,
+    minimum,
+    native_lanes,
+    prefetch,
+    size_of,
+    traced,
+)
+from cpukernels.simd.compress import count_true, lowest_bit, mask_bits, store_packed
 
-_OP = "compress"
+CHUNK = 1 << 15
+_WORD = 64  # conditions that make one integer of bits
+_SPARSE = 32  # with less than one in so many kept, most cache lines of the source are not needed
+
+
+class Packing(NamedTuple):
+    """What is packed, fixed at compile time: the items of a line, or else their positions."""
+
+    element: str
+    positions: bool
+
+    @property
+    def lanes(self) -> int:
+        return min(native_lanes(self.element), 16)
+
+    @property
+    def ahead(self) -> int:
+        return AHEAD // size_of(self.element)
+
+
+class _Line(NamedTuple):
+    packing: Static[Packing | None]  # None for counting
+    length: int
+    chunks: int
+
+
+@inline
+def _count_chunk(chunk: int, _: Span, line: _Line, condition: Span, starts: Span) -> None:
+    first, end = chunk * CHUNK, minimum((chunk + 1) * CHUNK, line.length)
+    count = 0
+    for i in range(first, end & -_WORD, _WORD):
+        count += count_true(load(condition, i, lanes=_WORD))
+    for i in range(end & -_WORD, end):
+        count += condition[i]
+    starts[chunk + 1] = count
+
+
+@kernel
+def count_chunks(team: Team, line: _Line, condition: Span, starts: Span) -> None:
+    """`starts[c]` becomes the number of true conditions before chunk c."""
+    parallel(team, line.chunks, _count_chunk, (line, condition, starts))
+    starts[0] = 0
+    for chunk in range(line.chunks):
+        starts[chunk + 1] += starts[chunk]
+
+
+@traced
+def _items(packing: Packing, x: Span, i: int) -> Any:
+    if packing.positions:
+        return iota("int64", packing.lanes) + i
+    prefetch(x + (i + packing.ahead))
+    return load(x, i, lanes=packing.lanes)
+
+
+@traced
+def _item(packing: Packing, x: Span, i: int) -> Any:
+    return i if packing.positions else x[i]
+
+
+@inline
+def _pack_chunk(
+    chunk: int, _: Span, line: _Line, condition: Span, starts: Span, x: Span, out: Span
+) -> None:
+    """Pack whole vectors while they fit in this chunk's part, and then bit by bit."""
+    packing, i, end = line.packing, chunk * CHUNK, minimum((chunk + 1) * CHUNK, line.length)
+    n, room = starts[chunk], starts[chunk + 1]
+    if (room - n) * _SPARSE > end - i:
+        while i + packing.lanes <= end and n + packing.lanes <= room:
+            prefetch(out + (n + packing.ahead))
+            kept = load(condition, i, lanes=packing.lanes)
+            n += store_packed(out, n, _items(packing, x, i), kept)
+            i += packing.lanes
+    while i < end:
+        whole = i + _WORD <= end
+        bits = mask_bits(load(condition, i, lanes=_WORD)) if whole else int(condition[i])
+        while bits and n < room:
+            out[n] = _item(packing, x, i + lowest_bit(bits))
+            n, bits = n + 1, bits & (bits - 1)
+        i += _WORD if whole else 1
+
+
+@kernel
+def pack_chunks(team: Team, line: _Line, condition: Span, starts: Span, x: Span, out: Span) -> None:
+    """Pack each chunk into its place, which `count_chunks` has found."""
+    parallel(team, line.chunks, _pack_chunk, (line, condition, starts, x, out))
+
+
+def bind_stream(
+    packing: Packing, dtype: Any, length: int, threads: int
+) -> Callable[[Array, Array | None], Array]:
+    """A function from `length` contiguous bools, and as many items, to those that are kept."""
+    chunks, element = cdiv(length, CHUNK), packing.element
+    count = count_chunks.bind(_Line(Static(None), length, chunks), ("bool", "int64"), threads)
+    line = _Line(Static(packing), length, chunks)
+    pack = pack_chunks.bind(line, ("bool", "int64", element, element), threads)
+
+    def launch(condition: Array, x: Array | None) -> Array:
+        starts = np.empty(chunks + 1, np.int64)
+        count(condition, starts)
+        out = np.empty(starts[chunks], dtype)
+        pack(condition, starts, x, out)
+        return out
+
+    return launch
 
 
 class Selection(NamedTuple):
@@ -58,8 +163,8 @@ class Selection(NamedTuple):
         shape, element = self.result_shape(kept), element_of(self.dtype) or "uint8"
         table = [0 if axis == self.axis else step for axis, step in enumerate(self.strides)]
         positions = [8 * (axis == self.axis) for axis in range(len(shape))]
-        axes = fewest_axes(shape, (*table,), (*positions,), c_strides(shape, self.dtype.itemsize))
-        bounds = Bounds(_OP, self.axis, self.length, "int64", (Axis(kept, 0, 8, 0),))
+        axes = merge_axes(shape, table, positions, c_strides(shape, self.dtype.itemsize), least=2)
+        bounds = Bounds("compress", self.axis, self.length, "int64", (Axis(kept, (0, 8, 0)),))
         return Indexed((), axes, bounds, self.strides[self.axis], element, element)
 
     @property
@@ -67,22 +172,25 @@ class Selection(NamedTuple):
         return self.gather(max(self.length // 2, 2))
 
 
-def _analyse(condition: Array, x: Array, _: None, axis: int) -> Selection:
+def analyse_compress(condition: Array, x: Array, _: None, axis: int) -> Selection:
+    """Describe a call whose arguments `compress` has checked."""
     length, exotic = len(condition), element_of(x.dtype) is None
     nbytes = length + x.nbytes // max(x.shape[axis], 1) * length * 3 // 2
     return Selection(x.shape, x.strides, x.dtype, axis, length, exotic, nbytes)
 
 
-def _is_one_line(p: Selection) -> str | None:
+def is_one_line(p: Selection) -> str | None:
+    """`stream` is legal for one contiguous line."""
     if p.result_shape(1) != (1,) * len(p.shape) or p.strides[p.axis] != p.dtype.itemsize:
         return "x is not one contiguous line"
     return None
 
 
-def _stream(p: Selection, _: Settings) -> Schedule:
+def streaming(p: Selection, _: Settings) -> Schedule:
+    """Plan `stream`."""
     packing = Packing(bits_of(element_of(p.dtype) or ""), positions=False)
 
-    def bind(threads: int) -> Launch:
+    def bind(threads: int) -> Run:
         pack, shape = bind_stream(packing, p.dtype, p.length, threads), p.result_shape(-1)
         return pack if len(shape) == 1 else lambda condition, x: pack(condition, x).reshape(shape)
 
@@ -91,110 +199,30 @@ def _stream(p: Selection, _: Settings) -> Schedule:
     )
 
 
-def _by_positions(
-    gather: Callable[[Indexed, Settings], Schedule], p: Selection, settings: Settings
+def by_positions(
+    gather: Callable[[Indexed, Settings], IndexSchedule], p: Selection, settings: Settings
 ) -> Schedule:
-    """List the positions that are kept, and gather them."""
+    """Plan to list the positions that are kept, and gather them."""
     typical = gather(p.typical, settings)
 
-    def bind(threads: int) -> Launch:
+    def bind(threads: int) -> Run:
         listers = threads if p.length > 2 * CHUNK else 1
         list_kept = bind_stream(Packing("int64", positions=True), np.int64, p.length, listers)
         # Extents and strides are linear in the number kept, so a new one needs no new plan.
-        two, three = (axes_array(p.gather(kept).axes) for kept in (2, 3))
-        walk, none, each = typical.bind(threads), 3 * two - 2 * three, three - two
+        two, three = (axes_table(p.gather(kept).axes) for kept in (2, 3))
+        walk, none, each = (
+            bind_blocks(p.typical, typical.routine, threads),
+            3 * two - 2 * three,
+            three - two,
+        )
 
         def launch(condition: Array, x: Array) -> Array:
             positions = list_kept(condition, None)
             out = new_array(p.result_shape(len(positions)), p.dtype)
-            walk(x, positions, out, none + len(positions) * each)
+            walk(none + len(positions) * each, x, positions, out)
             return out
 
         return launch
 
     workspace = Workspace(shared=8 * p.length)
     return Schedule(typical.cost + p.length + 3000, bind, workspace, typical.tasks, typical.layout)
-
-
-COMPRESS = Family(
-    _OP,
-    _analyse,
-    Algorithm("stream", _stream, legal=_is_one_line),
-    Algorithm("rows", partial(_by_positions, rows), legal=lambda p: rows_are_contiguous(p.typical)),
-    Algorithm(
-        "lanes", partial(_by_positions, lanes), legal=lambda p: indices_are_contiguous(p.typical)
-    ),
-    Algorithm("naive", partial(_by_positions, naive)),
-    numpy_fallback(lambda p: partial(np.compress, axis=p.axis)),
-    any_strides=True,
-)
-
-
-def _as_mask(condition: Any, axis: int, size: int) -> Array:
-    """Contiguous bools, no more than the axis has."""
-    mask = as_array(condition, _OP)
-    if mask.ndim != 1:
-        raise ValueError(f"{_OP}: condition has shape {mask.shape}, expected one axis")
-    mask = np.ascontiguousarray(mask, np.bool_)
-    if len(mask) > size and mask[size:].any():
-        where = f"{size + mask[size:].argmax()} is out of bounds for axis {axis} with size {size}"
-        raise IndexError(f"{_OP}: the condition's index {where}")
-    return mask if len(mask) <= size else mask[:size]
-
-
-def _copy_into(out: Any, result: Array) -> Array:
-    target = as_out(out, _OP)
-    result_for(_OP, result.shape, result.dtype, target)
-    if not target.flags.writeable:
-        raise ValueError(f"{_OP}: out is read-only")
-    np.copyto(target, result)
-    return out
-
-
-@COMPRESS.operator
-def compress(
-    condition: ArrayLike,
-    a: ArrayLike = ABSENT,
-    axis: int | None = None,
-    out: Array | None = None,
-    *,
-    x: ArrayLike = ABSENT,
-    algo: str | None = None,
-) -> Array:
-    """The slices of `a` along an axis at which `condition` holds, as `numpy.compress`.
-
-    Parameters
-    ----------
-    condition : array_like
-        Of one axis. If it is shorter than `a` along `axis`, the rest of `a` is dropped.
-    a : array_like
-    axis : int, optional
-        By default, `a` is flattened first.
-    out : ndarray, optional
-        Where to put the result. It must have the result's shape.
-    x : array_like, optional
-        Another name for `a`.
-    algo : str, optional
-        One of `algorithms(compress)`, in place of the cheapest.
-
-    Returns
-    -------
-    ndarray
-        As long along `axis` as there are true conditions, with the bits of `a`.
-
-    Examples
-    --------
-    >>> ck.compress([True, False, True], [10, 20, 30])
-    array([10, 30])
-    """
-    if x is not ABSENT:
-        a = either(_OP, "a", a, x)
-    if not type(a) is type(condition) is np.ndarray and defers(_OP, (a, condition)):
-        return call_numpy(_OP, out, algo, (condition, a, axis))
-    array = as_array(a, _OP)
-    if array.ndim != 1 and (axis is None or not array.ndim):
-        array = array.reshape(-1)
-    along = 0 if axis is None else checked_axis(_OP, whole_number(_OP, "axis", axis), array.ndim)
-    mask = _as_mask(condition, along, array.shape[along])
-    result = COMPRESS.run((mask, array), (along,), None, algo, (condition, a, axis))
-    return result if out is None else _copy_into(out, result)

@@ -4,16 +4,26 @@ The hardware cannot foresee which row comes next, but the indices tell. So while
 the same part of a later one is prefetched.
 """
 
-from cpukernels.dispatch.algorithm import Schedule
+from typing import Any
+
 from cpukernels.dispatch.settings import Settings
 from cpukernels.loops.matrix import Matrix, at
-from cpukernels.ops.index.bounds import Kinds, walking
-from cpukernels.ops.index.combine import combine_row, kinds_of
-from cpukernels.ops.index.indexed import Indexed
-from cpukernels.ops.index.naive import table_is_not_packed
-from cpukernels.ops.index.walk import Cells, Lookup, fail, is_outside, position_at, visit_block
+from cpukernels.loops.vectors import AHEAD, for_vectors, outgrows_caches, prefetch_range
+from cpukernels.ops.index.cells import combined, table_is_not_packed
+from cpukernels.ops.index.driver import (
+    Cells,
+    IndexSchedule,
+    Lookup,
+    VisitBlock,
+    fail,
+    is_outside,
+    position_at,
+    schedule,
+)
+from cpukernels.ops.index.plan import INDICES, TABLE, Indexed, Kinds, kinds_of
 from cpukernels.runtime.machine import machine
 from cpukernels.simd import (
+    ALL,
     CACHE_LINE,
     Span,
     address_of,
@@ -29,42 +39,15 @@ from cpukernels.simd import (
 )
 from cpukernels.simd.stream import finish_streams, stream
 
-_AHEAD_BYTES = 2048  # in flight: memory's latency times the bandwidth of one core
 _MOST_AHEAD = 16  # rows; a core has about that many misses under way
 _SHORT_BYTES = 128  # a row up to this long is copied without a loop, by code for its length
 _COMMON_BYTES = (256, 512)  # as are these
-_STREAMED_BYTES = 16 << 20  # a result and its source then overflow a typical L3
 _CHUNK = 1024  # indices that a scatter's task sifts at a time
 
 
-def rows_are_contiguous(p: Indexed) -> str | None:
-    """The legality of `rows`."""
-    if p.columns.indices:
-        return "the index changes along the last axis"
-    if (p.columns.table, p.columns.dense) != (size_of(p.table_element), size_of(p.dense_element)):
-        return "the rows are not contiguous"
-    return table_is_not_packed(p)
-
-
-@inline
-def rows_ahead(row_bytes: int) -> int:
-    """How many rows early to prefetch."""
-    return minimum(_AHEAD_BYTES // row_bytes + 1, _MOST_AHEAD)
-
-
-@traced
-def _row(matrix: Matrix, i: int, offset: int, element: str = "uint8") -> Span:
-    return advance(at(matrix, i, 0, element), offset)
-
-
-@traced
-def _source(kinds: Kinds, cells: Cells, i: int, lookup: Lookup) -> Span:
-    return _row(cells.table, i, position_at(kinds.indices, cells, i, 0, lookup) * lookup.step)
-
-
-@visit_block.routine()
+@VisitBlock.routine()
 def gather_rows(kinds: Kinds, rows: int, columns: int, cells: Cells, lookup: Lookup) -> None:
-    """Rows of bytes. The last vector overlaps the one before it, so none needs a mask."""
+    """Copy rows of bytes. The last vector overlaps the one before it, so none needs a mask."""
     nbytes = kinds.row_bytes if kinds.row_bytes else columns * kinds.size
     last, ahead = nbytes - kinds.lanes, rows_ahead(nbytes)
     for i in range(rows):
@@ -88,7 +71,7 @@ def gather_rows(kinds: Kinds, rows: int, columns: int, cells: Cells, lookup: Loo
         store(target, last, load(source, last, lanes=kinds.lanes))
 
 
-@visit_block.routine()
+@VisitBlock.routine()
 def stream_rows(kinds: Kinds, rows: int, columns: int, cells: Cells, lookup: Lookup) -> None:
     """`gather_rows` for long rows and a result too large to stay in cache, which it bypasses."""
     last = columns * kinds.size - CACHE_LINE
@@ -106,16 +89,9 @@ def stream_rows(kinds: Kinds, rows: int, columns: int, cells: Cells, lookup: Loo
     finish_streams()
 
 
-@traced
-def _operands(kinds: Kinds, cells: Cells, i: int, lookup: Lookup) -> tuple[Span, Span]:
-    position = position_at(kinds.indices, cells, i, 0, lookup)
-    target = _row(cells.table, i, position * lookup.step, kinds.table)
-    return target, _row(cells.dense, i, position * lookup.dense_step, kinds.dense)
-
-
-@visit_block.routine()
+@VisitBlock.routine()
 def scatter_rows(kinds: Kinds, rows: int, columns: int, cells: Cells, lookup: Lookup) -> None:
-    """First list the rows that this task owns, without a branch that would be mispredicted."""
+    """Update the rows that this task owns. Listing them first spares a mispredicted branch."""
     mine, ahead = stack("int64", _CHUNK), 2 * rows_ahead(columns * kinds.dense_size)
     for first in range(0, rows, _CHUNK):
         count = 0
@@ -129,15 +105,69 @@ def scatter_rows(kinds: Kinds, rows: int, columns: int, cells: Cells, lookup: Lo
             combine_row(kinds, columns, target, source, later[0], later[1])
 
 
-def rows(p: Indexed, _: Settings) -> Schedule:
-    """A gather moves the widest power of two that a row holds, up to a cache line."""
+@traced
+def combine_row(
+    kinds: Kinds, columns: int, target: Span, source: Span, next_target: Any, next_source: Span
+) -> None:
+    """Update a contiguous row, and meanwhile fetch a later update's. `next_target` may be None."""
+
+    def fetch(j: int, count: int) -> None:
+        if next_target is not None:
+            prefetch_range(next_target + j, count * kinds.size)
+        prefetch(next_source + j, kinds.level)
+
+    def step(j: int, live: Any) -> None:
+        if live is ALL:
+            fetch(j, kinds.lanes)
+        old, new = (load(each, j, live, lanes=kinds.lanes) for each in (target, source))
+        store(target, j, combined(kinds.reduce, old, new), live)
+
+    for_vectors(columns, kinds.lanes, step)
+    fetch(columns - 1, 1)
+
+
+@inline
+def rows_ahead(row_bytes: int) -> int:
+    """How many rows early to prefetch."""
+    return minimum(AHEAD // row_bytes + 1, _MOST_AHEAD)
+
+
+@traced
+def _row(matrix: Matrix, i: int, offset: int, element: str = "uint8") -> Span:
+    return advance(at(matrix, i, 0, element), offset)
+
+
+@traced
+def _source(kinds: Kinds, cells: Cells, i: int, lookup: Lookup) -> Span:
+    return _row(cells.table, i, position_at(kinds.indices, cells, i, 0, lookup) * lookup.step)
+
+
+@traced
+def _operands(kinds: Kinds, cells: Cells, i: int, lookup: Lookup) -> tuple[Span, Span]:
+    position = position_at(kinds.indices, cells, i, 0, lookup)
+    target = _row(cells.table, i, position * lookup.step, kinds.table)
+    return target, _row(cells.dense, i, position * lookup.dense_step, kinds.dense)
+
+
+def rows_are_contiguous(p: Indexed) -> str | None:
+    """`rows` is legal if one index serves a row, which is contiguous in both arrays."""
+    if p.columns.strides[INDICES]:
+        return "the index changes along the last axis"
+    table, _, dense = p.columns.strides
+    if (table, dense) != (size_of(p.table_element), size_of(p.dense_element)):
+        return "the rows are not contiguous"
+    return table_is_not_packed(p)
+
+
+def rows(p: Indexed, _: Settings) -> IndexSchedule:
+    """Plan `rows`. A gather moves the widest power of two that a row holds, up to a cache line."""
     if p.reduce:  # its values come in order, so L1's misses are left to the table
-        return walking(p, scatter_rows, kinds_of(p)._replace(level=2), 16 * p.rows + p.bytes / 8)
-    row_bytes = max(p.columns.extent * p.columns.table, 1)
+        return schedule(p, scatter_rows, kinds_of(p)._replace(level=2), 16 * p.rows + p.bytes / 8)
+    row_bytes = max(p.columns.extent * p.columns.strides[TABLE], 1)
     kinds = kinds_of(p, lanes=min(1 << row_bytes.bit_length() - 1, CACHE_LINE))
     if row_bytes <= _SHORT_BYTES or row_bytes in _COMMON_BYTES:
         kinds = kinds._replace(row_bytes=row_bytes)
     if p.rows > p.bounds.length and p.bounds.length * row_bytes <= machine().l2 // 2:
         kinds = kinds._replace(level=2)  # the table stays there, and L1's misses go to the result
-    streams = row_bytes >= _AHEAD_BYTES and p.rows * row_bytes >= _STREAMED_BYTES
-    return walking(p, stream_rows if streams else gather_rows, kinds, 5 * p.rows + p.bytes / 8)
+    streams = row_bytes >= AHEAD and outgrows_caches(p.bytes)
+    return schedule(p, stream_rows if streams else gather_rows, kinds, 5 * p.rows + p.bytes / 8)

@@ -1,36 +1,193 @@
-"""A segment reduction as its algorithms see it, and how a segment starts and ends."""
+"""The algorithms of a segment reduction.
+
+`table` is a scatter into a table of totals, which is then rounded. `buckets` lists each segment's
+rows by a counting sort, and then reduces segment by segment: its totals stay in L1 and are written
+once, however many segments there are. The sort is stable, so both combine rows in the same order.
+"""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cpukernels.ops.index.bounds import Kinds
-from cpukernels.ops.index.indexed import Indexed
+from cpukernels.dispatch.algorithm import Schedule
+from cpukernels.dispatch.settings import Settings
+from cpukernels.jit.compiled import Static
+from cpukernels.loops.axes import merge_axes
+from cpukernels.loops.tasks import (
+    task_count,
+)
+from cpukernels.loops.vectors import AHEAD, for_vectors
+from cpukernels.ops.index.cells import naive
+from cpukernels.ops.index.driver import (
+    bind_check,
+    wrapped,
+)
+from cpukernels.ops.index.plan import DENSE, Indexed, Kinds, kinds_of
+from cpukernels.ops.index.rows import combine_row, rows_ahead, rows_are_contiguous
 from cpukernels.runtime.arrays import Result, element_of
+from cpukernels.runtime.kernel import kernel
+from cpukernels.runtime.launch import Launch, arguments, sequence, temporary
+from cpukernels.runtime.machine import machine
+from cpukernels.runtime.tasks import Team, parallel, shared_workspace
+from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import (
-    ALL,
     ELEMENTS,
+    TARGET,
     Span,
     Value,
+    advance,
     cast,
     inline,
     load,
+    minimum,
     prefetch,
     size_of,
+    splat,
+    stack,
     store,
     traced,
+    view,
 )
 
-_AHEAD = 256  # cells of the result
+# A row of totals up to this long has unrolled code: it pays even if some registers spill.
+_SHORT_BYTES = TARGET.vector_bytes * 16
+_GAP = 4096  # bytes between two threads' totals, or the prefetchers take lines from each other
 
 
 class Totals(NamedTuple):
     """The types and the reduction, fixed at compile time."""
 
     kinds: Kinds  # of the update, in which a mean is a sum
-    result: str
-    mean: bool
+    result: str = ""
+    mean: bool = False
+
+
+class SegmentParameters(NamedTuple):
+    """Sizes, and strides in bytes."""
+
+    totals: Static[Totals]
+    segments: int
+    width: int
+    rows: int = 0
+    row_stride: int = 0
+    id_stride: int = 0
+    tasks: int = 0
+
+
+@kernel
+def reduce_buckets(team: Team, p: SegmentParameters, values: Span, ids: Span, out: Span) -> None:
+    """Sort the rows by id. Tasks then take runs of segments that have about as many rows."""
+    starts = shared_workspace(team, "int64")
+    order = starts + (p.segments + 2)
+    counting_sort(ids, p.id_stride, p.rows, p.segments, starts, order)
+    parallel(team, p.tasks, _task, (p, starts, order, values, out))
+
+
+@inline
+def _task(
+    task: int,
+    workspace: Span,
+    p: SegmentParameters,
+    starts: Span,
+    order: Span,
+    values: Span,
+    out: Span,
+) -> None:
+    kinds = p.totals.kinds
+    row, width = _totals_row(kinds, workspace, p.width)
+    ahead = 2 * rows_ahead(width * kinds.dense_size)
+    first = first_group(starts, p.segments, task, p.tasks)
+    for segment in range(first, first_group(starts, p.segments, task + 1, p.tasks)):
+        for j in range(0, width, kinds.lanes):
+            store(row, j, splat(_empty_total(kinds), kinds.table, kinds.lanes))
+        for n in range(starts[segment], starts[segment + 1]):
+            later = advance(values, order[minimum(n + ahead, p.rows - 1)] * p.row_stride)
+            combine_row(kinds, width, row, advance(values, order[n] * p.row_stride), None, later)
+        count = starts[segment + 1] - starts[segment]
+        finish_row(p.totals, width, row, count, out + segment * width)
+
+
+@traced
+def _totals_row(kinds: Kinds, workspace: Span, width: int) -> tuple[Span, Any]:
+    """Where the totals are, and how many. A short row on the stack ends up in registers."""
+    if not kinds.row_bytes:
+        return view(workspace, kinds.table), width
+    known = kinds.row_bytes // kinds.size
+    return stack(kinds.table, known), known
+
+
+@inline
+def counting_sort(
+    ids: Span, stride: int, count: int, groups: int, starts: Span, order: Span
+) -> None:
+    """List the places of checked ids: those of group g are `order[starts[g]:starts[g + 1]]`.
+
+    `starts` has room for `groups + 2`. A group's cursor moves from its start to the next one's.
+    """
+    cursors = starts + 1
+    for group in range(groups + 2):
+        starts[group] = 0
+    for i in range(count):
+        cursors[wrapped(advance(ids, i * stride)[0], groups) + 1] += 1
+    for group in range(groups):
+        cursors[group + 1] += cursors[group]
+    for i in range(count):
+        group = wrapped(advance(ids, i * stride)[0], groups)
+        order[cursors[group]] = i
+        cursors[group] += 1
+
+
+@inline
+def first_group(starts: Span, groups: int, task: int, tasks: int) -> int:
+    """Where a task begins, if all are to have equal work: one unit a group, and one an item."""
+    wanted = (starts[groups] + groups) * task // tasks
+    low, high = 0, groups
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if starts[middle] + middle < wanted else (low, middle)
+    return low
+
+
+@kernel
+def start_table(_: Team, p: SegmentParameters, table: Span) -> None:
+    """Give each cell the total of an empty segment."""
+    for_vectors(p.segments * p.width, p.totals.kinds.lanes, _start_vector, p.totals.kinds, table)
+
+
+@kernel
+def finish_table(_: Team, p: SegmentParameters, table: Span, counts: Span, out: Span) -> None:
+    """Round the totals into the result. Only a mean has counts."""
+    for i in range(p.segments):
+        count = counts[i] if p.totals.mean else 0
+        finish_row(p.totals, p.width, table + i * p.width, count, out + i * p.width)
+
+
+@traced
+def _empty_total(kinds: Kinds) -> Value:
+    kind, _, register = ELEMENTS[kinds.table]
+    ends: Any = (False, True) if kind == "b" else (-math.inf, math.inf)
+    if kind in "iu":
+        ends = np.iinfo(kinds.table).min, np.iinfo(kinds.table).max
+    return cast({"sum": 0, "max": ends[0], "min": ends[1]}[kinds.reduce], register)
+
+
+@traced
+def _start_vector(j: int, live: Any, kinds: Kinds, table: Span) -> None:
+    store(table, j, splat(_empty_total(kinds), kinds.table, kinds.lanes), live)
+
+
+@traced
+def finish_row(totals: Totals, width: int, row: Span, count: int, out: Span) -> None:
+    """Round a segment's totals into the result."""
+
+    def step(j: int, live: Any) -> None:
+        prefetch(advance(out + j, AHEAD // 2))
+        total = load(row, j, live, lanes=totals.kinds.lanes)
+        store(out, j, total / count if totals.mean else total, live)
+
+    for_vectors(width, totals.kinds.lanes, step)
 
 
 class Segments(NamedTuple):
@@ -64,35 +221,71 @@ class Segments(NamedTuple):
         return Totals(kinds, element_of(self.results[0].dtype) or "", self.mean)
 
 
-def identity(reduce: str, element: str) -> Any:
-    """The total of an empty segment."""
-    kind = ELEMENTS[element].kind
-    if reduce == "sum":
-        return 0
-    if kind in "iu":
-        return np.iinfo(element).min if reduce == "max" else np.iinfo(element).max
-    lowest, highest = (False, True) if kind == "b" else (-math.inf, math.inf)
-    return lowest if reduce == "max" else highest
+def through_table(
+    scatter: Callable[[Indexed, Settings], Schedule], p: Segments, settings: Settings
+) -> Schedule:
+    """Plan a scatter into a table of totals. A mean's counts are a scatter of ones."""
+    update, totals = scatter(p.update, settings), p.totals(kinds_of(p.update))
+    element, cells = p.update.table_element, p.segments * p.width
+    in_result, table_bytes = element == totals.result and not p.mean, cells * size_of(element)
+    by_ids = merge_axes((p.rows,), (0,), (p.id_stride,), (0,), least=2)
+    tally = Indexed((), by_ids, p.update.bounds, 8, "int64", "int64", "sum")
+    counting = naive(tally, settings)
+
+    def start(kinds: Kinds, count: int) -> Launch:
+        return start_table.bind(SegmentParameters(Static(Totals(kinds)), 1, count), [kinds.table])
+
+    def bind(threads: int) -> Launch:
+        values, ids, out = arguments(3)
+        table, counts = (
+            out if in_result else temporary(table_bytes),
+            temporary(8 * p.segments * p.mean),
+        )
+        steps = [
+            bind_check(p.update.bounds, threads).on(ids),
+            start(totals.kinds, cells).on(table),
+            update.launch(threads).on(table, ids, values),
+        ]
+        if p.mean:
+            steps.append(start(kinds_of(tally), p.segments).on(counts))
+            steps.append(counting.launch(1).on(counts, ids, np.ones(1, np.int64)))
+        if not in_result:
+            sizes = (p.segments, p.width) if p.mean else (1, cells)
+            finish = finish_table.bind(
+                SegmentParameters(Static(totals), *sizes), (element, "int64", totals.result)
+            )
+            steps.append(finish.on(table, counts, out))
+        return sequence(*steps)
+
+    # A table that L2 cannot hold is read and written from beyond it, at every update.
+    missing = 1 - min(machine().l2 / 2 / max(table_bytes, 1), 1)
+    cost = update.cost + counting.cost * p.mean + table_bytes / 4
+    cost += missing * p.rows * p.width * size_of(element) / 4
+    workspace = Workspace(shared=table_bytes * (not in_result) + 8 * p.segments * p.mean)
+    return Schedule(cost, bind, workspace, update.tasks, update.layout)
 
 
-@traced
-def empty_total(kinds: Kinds) -> Value:
-    """`identity`, in a kernel."""
-    return cast(identity(kinds.reduce, kinds.table), ELEMENTS[kinds.table].register)
+def rows_of_values_are_contiguous(p: Segments) -> str | None:
+    """`buckets` is legal if each row of the values is contiguous."""
+    if p.width > 1 and p.update.columns.extent != p.width:
+        return "the rows are not contiguous"
+    return rows_are_contiguous(p.update)
 
 
-@traced
-def _finish_vector(totals: Totals, row: Span, count: int, out: Span, j: int, live: Any) -> None:
-    total = load(row, j, live, lanes=totals.kinds.lanes)
-    store(out, j, total / count if totals.mean else total, live)
+def buckets(p: Segments, _: Settings) -> Schedule:
+    """Plan `buckets`. The sort takes about ten cycles a row, and rows come slower out of order."""
+    kinds = kinds_of(p.update)
+    row_bytes = p.width * size_of(kinds.table)
+    if row_bytes <= _SHORT_BYTES and p.width % kinds.lanes == 0:
+        kinds = kinds._replace(row_bytes=row_bytes)
+    totals, workspace = p.totals(kinds), Workspace(row_bytes + _GAP, 8 * (p.segments + 2 + p.rows))
 
+    def bind(threads: int) -> Launch:
+        sizes = p.segments, p.width, p.rows, p.update.axes[-2].strides[DENSE], p.id_stride
+        parameters = SegmentParameters(Static(totals), *sizes, task_count(threads))
+        elements = kinds.dense, kinds.indices, totals.result
+        check = bind_check(p.update.bounds, threads).on(arguments(2)[1])
+        return sequence(check, reduce_buckets.bind(parameters, elements, threads, workspace))
 
-@inline
-def finish_row(totals: Totals, width: int, row: Span, count: int, out: Span) -> None:
-    """Round a segment's totals into the result."""
-    whole = width & -totals.kinds.lanes
-    for j in range(0, whole, totals.kinds.lanes):
-        prefetch(out + (j + _AHEAD))
-        _finish_vector(totals, row, count, out, j, ALL)
-    if whole < width:
-        _finish_vector(totals, row, count, out, whole, width - whole)
+    cost = 26 * p.rows + 30 * p.segments + p.bytes / 2.5
+    return Schedule(cost, bind, workspace, p.segments, {"lanes": kinds.lanes})

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cpukernels.loops.matrix import Matrix, at
-from cpukernels.ops.elementwise.constants import packer, read_constants
 from cpukernels.ops.elementwise.formula import Formula, one_step
 from cpukernels.ops.elementwise.fusion import Fused
-from cpukernels.ops.elementwise.program import Program, typing_of
+from cpukernels.ops.elementwise.program import Program, packer, read_constants, typing_of
 from cpukernels.ops.elementwise.symbols import ARRAY
 from cpukernels.ops.elementwise.vector import map_lanes
 from cpukernels.ops.matmul.block import activate

@@ -12,7 +12,7 @@ from cpukernels.dispatch.family import Family
 from cpukernels.dispatch.settings import Settings
 from cpukernels.formats.quantized import Quantized
 from cpukernels.loops.matrix import Matrix, corner
-from cpukernels.ops.index.arguments import as_indices, check_integers
+from cpukernels.ops.index.plan import as_indices, check_integers
 from cpukernels.ops.matmul.activations import (
     Activation,
     activation_code,

@@ -12,9 +12,8 @@ from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.family import Family
 from cpukernels.dispatch.settings import Settings
 from cpukernels.formats.quantized import Quantized
-from cpukernels.ops.index.arguments import as_indices, check_integers
-from cpukernels.ops.index.bounds import bind_check
-from cpukernels.ops.index.indexed import Bounds, bounds_of
+from cpukernels.ops.index.driver import bind_check
+from cpukernels.ops.index.plan import Bounds, as_indices, bounds_of, check_integers
 from cpukernels.ops.matmul.coded_weights import Coding
 from cpukernels.ops.matmul.weights import Packed
 from cpukernels.ops.moe.forms import Chooser, Load, grouped_algorithms

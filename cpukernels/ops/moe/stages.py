@@ -12,7 +12,7 @@ The gate's product never leaves L2. Tokens are taken in slabs, which bounds the 
 from typing import Any, NamedTuple
 
 from cpukernels.loops.matrix import Matrix, at, corner
-from cpukernels.ops.index.buckets import counting_sort
+from cpukernels.ops.index.segments import counting_sort
 from cpukernels.ops.matmul.block import Block, Finish
 from cpukernels.ops.moe.groups import (
     Layer,

@@ -1,6 +1,5 @@
 """The operators that only move data."""
 
-from cpukernels.ops.move.concatenate import concatenate
-from cpukernels.ops.move.transpose import transpose
+from cpukernels.ops.move.api import concatenate, transpose
 
 __all__ = ["concatenate", "transpose"]

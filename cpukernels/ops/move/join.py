@@ -1,11 +1,80 @@
-"""A concatenation, as its algorithms see it."""
+"""The algorithms of a concatenation.
+
+`rows` makes one pass over the result, whose rows hold a run of each piece. `pieces` and `naive`
+make one strided copy for each.
+"""
 
 import math
+from collections import Counter
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cpukernels.runtime.arrays import Result
+from cpukernels.dispatch.algorithm import Algorithm, Schedule
+from cpukernels.dispatch.settings import Settings
+from cpukernels.jit.compiled import load_record
+from cpukernels.loops.axes import Axis, merge_axes
+from cpukernels.loops.copy import Conversion, convert_block, copy_bytes
+from cpukernels.loops.tasks import parallel_range
+from cpukernels.ops.move.driver import schedule
+from cpukernels.ops.move.plan import CYCLES_PER_BYTE, Copy, copy_of, ordered_axes
+from cpukernels.runtime.arrays import Result, c_strides
+from cpukernels.runtime.kernel import kernel
+from cpukernels.runtime.launch import ADDRESSES, Launch, Slot, sequence
+from cpukernels.runtime.tasks import Team
+from cpukernels.simd import (
+    Span,
+    cdiv,
+    inline,
+    minimum,
+    span_at,
+)
+from cpukernels.simd.pages import PAGE
+
+_CYCLES_PER_RUN = 10
+_CYCLES_PER_STEP = 2000
+_GAPS = 1.25  # what it costs that each piece passes over the result, leaving gaps
+_CONVERTED_BLOCK = 16, 4096
+
+
+class _Runs(NamedTuple):
+    """A piece that is not empty, as one run of bytes for each row of the result."""
+
+    position: int  # among the call's arguments
+    stride: int
+    size: int
+
+
+class JoinParameters(NamedTuple):
+    """The number of `_Runs`, and bytes of the result."""
+
+    pieces: int
+    row_bytes: int
+    bytes: int
+
+
+@kernel
+def join_rows(team: Team, p: JoinParameters, table: Span, addresses: Span, out: Span) -> None:
+    """Fill the result from its start to its end. A task is some pages of it."""
+    parallel_range(team, p.bytes, _task, (p, table, addresses, out), PAGE)
+
+
+@inline
+def _task(
+    done: int, end: int, _: Span, p: JoinParameters, table: Span, addresses: Span, out: Span
+) -> None:
+    (row, skip), k = divmod(done, p.row_bytes), 0
+    while done < end:
+        position, stride, size = load_record(table, k, _Runs)
+        if skip < size:
+            count = minimum(size - skip, end - done)
+            copy_bytes(span_at(addresses[position] + row * stride + skip), out + done, count)
+            done, skip = done + count, 0
+        else:
+            skip -= size
+        row, k = (row, k + 1) if k + 1 < p.pieces else (row + 1, 0)
 
 
 class Piece(NamedTuple):
@@ -17,7 +86,7 @@ class Piece(NamedTuple):
 
 
 class Join(NamedTuple):
-    """Without an `axis`, the pieces are flattened."""
+    """A concatenation. Without an `axis`, the pieces are flattened."""
 
     results: tuple[Result, ...]
     pieces: tuple[Piece, ...]
@@ -36,3 +105,75 @@ class Join(NamedTuple):
     def length(self, piece: Piece) -> int:
         """What a piece adds to the result's axis."""
         return math.prod(piece.shape) if self.axis is None else piece.shape[self.axis]
+
+
+def _runs(p: Join, piece: Piece) -> tuple[int, int] | None:
+    """The stride between a piece's runs and their bytes, if those two numbers describe it."""
+    axis, itemsize = p.axis or 0, piece.dtype.itemsize
+    outer = merge_axes(piece.shape[:axis], piece.strides[:axis])
+    inner = merge_axes((*piece.shape[axis:], itemsize), (*piece.strides[axis:], 1)) or [
+        Axis(1, (1,))
+    ]
+    if 0 in piece.shape or not itemsize:
+        return 0, 0
+    if len(outer) > 1 or len(inner) > 1 or inner[0].strides != (1,):
+        return None
+    return outer[0].strides[0] if outer else 0, inner[0].extent
+
+
+def pieces_are_rows(p: Join) -> str | None:
+    """`rows` is legal if each piece is evenly spaced runs of the result's dtype."""
+    result, kinds = p.results[0], set(p.pieces)
+    if any(piece.dtype != result.dtype for piece in kinds):
+        return "the dtypes differ"
+    if _runs(p._replace(axis=None), Piece(result.shape, result.strides, result.dtype)) is None:
+        return "out is not C-contiguous"
+    if any(_runs(p, piece) is None for piece in kinds):
+        return "an array is not contiguous from the axis on, or has uneven strides before it"
+    return None
+
+
+def rows(p: Join, _: Settings) -> Schedule:
+    """Plan `rows`: one step, whatever the number of pieces."""
+    count, nbytes = len(p.pieces), p.bytes // 2
+
+    def bind(threads: int) -> Launch:
+        runs = {piece: _runs(p, piece) or (0, 0) for piece in set(p.pieces)}
+        table = [_Runs(i, *runs[piece]) for i, piece in enumerate(p.pieces) if runs[piece][1]]
+        parameters = JoinParameters(len(table), sum(each.size for each in table), nbytes)
+        launch = join_rows.bind(parameters, ("int64", "int64", "uint8"), threads)
+        return launch.on(np.array(table, np.int64), ADDRESSES, Slot(count))
+
+    copies = count * math.prod(p.results[0].shape[: p.axis or 0])
+    cost = nbytes * CYCLES_PER_BYTE + copies * _CYCLES_PER_RUN
+    return Schedule(cost, bind, tasks=cdiv(nbytes, PAGE))
+
+
+def _copy(copies: Sequence[Algorithm[Copy]], p: Join, x: Piece, settings: Settings) -> Schedule:
+    """The cheapest way for one piece, among those that need no workspace."""
+    result = p.results[0]
+    strides = c_strides(x.shape, result.strides[0]) if p.axis is None else result.strides
+    if x.dtype != result.dtype:
+        routine = convert_block.of(Conversion(x.dtype.name, result.dtype.name))
+        return schedule(routine, ordered_axes(x.shape, x.strides, strides), _CONVERTED_BLOCK, 1)
+    copy = copy_of(x.shape, x.strides, strides, x.dtype.itemsize)
+    offers = (each.schedule(copy, settings) for each in copies if not each.legal(copy))
+    return min((each for each in offers if not any(each.workspace)), key=lambda each: each.cost)
+
+
+def one_by_one(copies: Sequence[Algorithm[Copy]], p: Join, settings: Settings) -> Schedule:
+    """Plan a step for each piece, by one of `copies`. Pieces that are alike share their plan."""
+    counts = Counter(p.pieces)
+    plans = {piece: _copy(copies, p, piece, settings) for piece in counts}
+
+    def bind(threads: int) -> Launch:
+        launches = {piece: plan.launch(threads) for piece, plan in plans.items()}
+        starts = accumulate(map(p.length, p.pieces), initial=0)
+        out, stride = Slot(len(p.pieces)), p.results[0].strides[p.axis or 0]
+        steps = (
+            launches[x].on(Slot(i), out.plus(next(starts) * stride)) for i, x in enumerate(p.pieces)
+        )
+        return sequence(*steps)
+
+    cost = sum(counts[x] * (_GAPS * plan.cost + _CYCLES_PER_STEP) for x, plan in plans.items())
+    return Schedule(cost, bind, tasks=max(plan.tasks for plan in plans.values()))

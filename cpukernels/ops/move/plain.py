@@ -1,17 +1,30 @@
-"""`naive` and `blocked`: one run at a time, for any strides and any size."""
+"""`runs`, `blocked` and `naive`: a copy that takes one run of contiguous bytes at a time."""
 
 from typing import NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.loops.axes import Axes, Axis
+from cpukernels.loops.copy import copy_bytes
 from cpukernels.loops.matrix import Matrix, at
-from cpukernels.ops.move.copy import CYCLES_PER_BYTE, Copy, crossing, innermost
-from cpukernels.ops.move.walk import Axis, Side, move_block, side, walk
+from cpukernels.ops.move.driver import MoveBlock, schedule
+from cpukernels.ops.move.plan import CYCLES_PER_BYTE, Copy, crossing
 from cpukernels.simd import Span, load, store
 
 _SQUARE = 32  # runs on a side: the lines that a block touches in both arrays stay in L1
 _STRIP = 4096  # runs in a block that has no such square
 _WIDEST = 16  # bytes in one move
+_LONG_RUN = 64  # bytes
+_BLOCK_BYTES = 1 << 16
+
+
+@MoveBlock.routine()
+def copy_runs(
+    _: None, rows: int, columns: int, source: Matrix, target: Matrix, _size: int, _spare: Span
+) -> None:
+    """Copy long runs: a row is a run, and a column is a byte."""
+    for i in range(rows):
+        copy_bytes(at(source, i, 0), at(target, i, 0), columns)
 
 
 class Moves(NamedTuple):
@@ -21,11 +34,11 @@ class Moves(NamedTuple):
     several: bool  # or else one move is the whole run
 
 
-@move_block.routine()
+@MoveBlock.routine()
 def move_runs(
     moves: Moves, rows: int, columns: int, source: Matrix, target: Matrix, size: int, _: Span
 ) -> None:
-    """A run's last move overlaps the one before, if the run is no multiple of their width."""
+    """Copy short runs of `size` bytes. A run's last move may overlap the one before."""
     last = size - moves.width if moves.several else 0
     for i in range(rows):
         for j in range(columns):
@@ -35,23 +48,33 @@ def move_runs(
             store(copy, last, load(run, last, lanes=moves.width))
 
 
-def _schedule(p: Copy, outer: list[Axis], rows: Side, columns: Side, cycles: float) -> Schedule:
+def runs_are_long(p: Copy) -> str | None:
+    """`runs` is legal if the last axis stays last, and is long."""
+    return None if p.size >= _LONG_RUN else f"no {_LONG_RUN} bytes are contiguous in both arrays"
+
+
+def runs(p: Copy, _: Settings) -> Schedule:
+    """Plan `runs`, which writes the target from its start to its end."""
+    most = max(_BLOCK_BYTES // p.size, 1), _BLOCK_BYTES
+    return schedule(copy_runs.of(), (*p.axes, Axis(p.size, (1, 1))), most, CYCLES_PER_BYTE)
+
+
+def _short_runs(p: Copy, axes: Axes, most: tuple[int, int], cycles: float) -> Schedule:
     width = min(1 << (p.size.bit_length() - 1), _WIDEST)
-    moves, cycles = Moves(width, width < p.size), cycles + 2 * CYCLES_PER_BYTE * p.size
-    return walk(move_runs, moves, p.size, outer, rows, columns, cycles)
+    routine = move_runs.of(Moves(width, width < p.size))
+    return schedule(routine, axes, most, cycles + 2 * CYCLES_PER_BYTE * p.size, p.size)
 
 
 def naive(p: Copy, _: Settings) -> Schedule:
-    """In the target's order, so a transpose reads a new cache line for every item."""
-    outer, rows, columns = innermost(p.axes)
-    return _schedule(p, outer, side(rows, 1), side(columns, _STRIP), 6)
+    """Plan `naive`: in the target's order, so a transpose reads a new cache line for every item."""
+    return _short_runs(p, p.axes, (1, _STRIP), 6)
 
 
 def blocked(p: Copy, _: Settings) -> Schedule:
-    """Squares where the arrays run across each other, with the longer side as the inner loop."""
-    outer, rows, columns = crossing(p)
+    """Plan `blocked`: squares where the arrays cross, with the longer side as the inner loop."""
+    *outer, rows, columns = crossing(p)
     if columns.extent < min(rows.extent, 8):
         rows, columns = columns, rows
-    crossed = abs(rows.source) < abs(columns.source) or abs(rows.target) < abs(columns.target)
+    crossed = any(abs(x) < abs(y) for x, y in zip(rows.strides, columns.strides, strict=True))
     most = _SQUARE * max(_SQUARE // max(rows.extent, 1), 1) if crossed else _STRIP
-    return _schedule(p, outer, side(rows, _SQUARE), side(columns, most), 2)
+    return _short_runs(p, (*outer, rows, columns), (_SQUARE, most), 2)

@@ -11,7 +11,7 @@ import numpy as np
 
 from cpukernels.loops.copy import copy_block
 from cpukernels.loops.matrix import Matrix, corner
-from cpukernels.ops.index.buckets import first_group
+from cpukernels.ops.index.segments import first_group
 from cpukernels.ops.sparse.product import Compressed, SparseProduct, multiply_rows
 from cpukernels.runtime.arrays import Array
 from cpukernels.runtime.kernel import kernel

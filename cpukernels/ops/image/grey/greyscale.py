@@ -9,7 +9,7 @@ from cpukernels.dispatch.family import Family
 from cpukernels.ops.image.arguments import PIXELS
 from cpukernels.ops.image.grey.luma import Grey, naive
 from cpukernels.ops.image.grey.vectors import pixels_are_contiguous, vectors
-from cpukernels.ops.move.copy import ordered_axes
+from cpukernels.ops.move.plan import ordered_axes
 from cpukernels.runtime.arrays import Array, result_for
 from cpukernels.runtime.dtypes import element_among
 

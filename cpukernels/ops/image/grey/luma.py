@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.compiled import Routine
+from cpukernels.loops.axes import Axes
 from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.image.pixels import to_pixel
-from cpukernels.ops.move.copy import innermost
-from cpukernels.ops.move.walk import Axis, move_block, side, walk
+from cpukernels.ops.move.driver import MoveBlock, schedule
 from cpukernels.runtime.arrays import Result
 from cpukernels.simd import TARGET, Span, advance, cast, fma, size_of, traced
 
@@ -22,7 +22,7 @@ class Grey(NamedTuple):
 
     results: tuple[Result, ...]
     element: str
-    axes: list[Axis]
+    axes: Axes
     channel_stride: int
     exotic: bool = False
 
@@ -62,7 +62,7 @@ def grey_pixel(element: str, red: Span, channel_stride: int, grey: Span) -> None
     grey[0] = luma(element, [advance(red, c * channel_stride)[0] for c in range(3)])
 
 
-@move_block.routine()
+@MoveBlock.routine()
 def grey_pixels(
     element: str, rows: int, columns: int, source: Matrix, target: Matrix, stride: int, _: Span
 ) -> None:
@@ -72,11 +72,10 @@ def grey_pixels(
             grey_pixel(element, at(source, i, j, element), stride, at(target, i, j, element))
 
 
-def over_pixels(p: Grey, routine: Routine, static: Any, cycles: float) -> Schedule:
+def over_pixels(p: Grey, routine: Routine[MoveBlock], static: Any, cycles: float) -> Schedule:
     """Run a routine on blocks of whole or partial rows."""
-    outer, rows, columns = innermost(p.axes)
-    down, across = side(rows, max(_BLOCK // max(columns.extent, 1), 1)), side(columns, _BLOCK)
-    return walk(routine, static, p.channel_stride, outer, down, across, cycles)
+    most = max(_BLOCK // max(p.axes[-1].extent, 1), 1), _BLOCK
+    return schedule(routine.of(static), p.axes, most, cycles, p.channel_stride)
 
 
 def naive(p: Grey, _: Settings) -> Schedule:

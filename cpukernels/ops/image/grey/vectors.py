@@ -14,8 +14,7 @@ from cpukernels.ops.image.grey.luma import (
     over_pixels,
 )
 from cpukernels.ops.image.pixels import arithmetic_of
-from cpukernels.ops.move.copy import innermost
-from cpukernels.ops.move.walk import move_block
+from cpukernels.ops.move.driver import MoveBlock
 from cpukernels.simd import (
     CACHE_LINE,
     Span,
@@ -97,7 +96,7 @@ def _grey_line(form: Format, red: Span, stride: int, grey: Span) -> None:
         store(grey, j, luma(form.element, [channels[c] for c in order]))
 
 
-@move_block.routine()
+@MoveBlock.routine()
 def grey_vectors(
     form: Format, rows: int, columns: int, source: Matrix, target: Matrix, stride: int, _: Span
 ) -> None:
@@ -114,11 +113,11 @@ def grey_vectors(
 
 
 def _format(p: Grey) -> Format | None:
-    size, pixels = size_of(p.element), innermost(p.axes)[2]
-    if pixels.target == size == pixels.source:
+    size, (source, target) = size_of(p.element), p.axes[-1].strides
+    if target == size == source:
         return Format(p.element, 1)
-    if pixels.target == size == abs(p.channel_stride) and pixels.source in (3 * size, 4 * size):
-        return Format(p.element, pixels.source // size, p.channel_stride < 0)
+    if target == size == abs(p.channel_stride) and source in (3 * size, 4 * size):
+        return Format(p.element, source // size, p.channel_stride < 0)
     return None
 
 

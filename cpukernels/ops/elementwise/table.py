@@ -6,11 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.dispatch.algorithm import Algorithm, numpy_fallback
+from cpukernels.dispatch.algorithm import Algorithm, Run, numpy_fallback
 from cpukernels.dispatch.deferring import call_numpy, defers
 from cpukernels.dispatch.family import Family
-from cpukernels.ops.elementwise.buffered import buffered
-from cpukernels.ops.elementwise.constants import packer
 from cpukernels.ops.elementwise.formula import (
     Formula,
     constant_kind,
@@ -19,17 +17,22 @@ from cpukernels.ops.elementwise.formula import (
     refined,
 )
 from cpukernels.ops.elementwise.naive import naive
-from cpukernels.ops.elementwise.problem import MAX_OPERANDS, Map, analyse
-from cpukernels.ops.elementwise.streamed import one_result_in_long_rows, streamed
+from cpukernels.ops.elementwise.plan import MAX_OPERANDS, Map, analyse
+from cpukernels.ops.elementwise.program import packer
 from cpukernels.ops.elementwise.symbols import Symbol, record
-from cpukernels.ops.elementwise.vector import rows_are_contiguous, vector
+from cpukernels.ops.elementwise.vector import (
+    buffered,
+    one_result_in_long_rows,
+    rows_are_contiguous,
+    streamed,
+    vector,
+)
 from cpukernels.runtime.arrays import as_array, overrides
-from cpukernels.runtime.launch import Launch
 
 dtype_of = operator.attrgetter("dtype")
 
 
-def _with_numpy(p: Map) -> Launch:
+def _with_numpy(p: Map) -> Run:
     inputs = p.formula.count_of("input")
 
     def launch(box: Any, *arrays: Any) -> None:
@@ -47,7 +50,7 @@ MAPS = (
     Algorithm("vector", vector, legal=rows_are_contiguous),
     Algorithm("streamed", streamed, legal=one_result_in_long_rows),
     Algorithm("buffered", buffered),
-    Algorithm("naive", naive),
+    Algorithm("naive", naive, reference=True),
     numpy_fallback(_with_numpy),
 )
 

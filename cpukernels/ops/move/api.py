@@ -1,4 +1,4 @@
-"""`concatenate` and its algorithms."""
+"""`transpose` and `concatenate`: their checks and their tables of algorithms."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -7,15 +7,96 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cpukernels.dispatch.algorithm import Algorithm, numpy_fallback
+from cpukernels.dispatch.algorithm import Algorithm, Run, numpy_fallback
+from cpukernels.dispatch.deferring import call_numpy, defers
 from cpukernels.dispatch.family import Family
-from cpukernels.ops.move.join import Join, Piece
-from cpukernels.ops.move.pieces import one_by_one
-from cpukernels.ops.move.rows import pieces_are_rows, rows
-from cpukernels.ops.move.transpose import COPIES
-from cpukernels.runtime.arrays import Array, element_of, result_for
-from cpukernels.runtime.launch import Launch
+from cpukernels.ops.move.join import Join, Piece, one_by_one, pieces_are_rows, rows
+from cpukernels.ops.move.plain import blocked, naive, runs, runs_are_long
+from cpukernels.ops.move.plan import Copy, copy_of
+from cpukernels.ops.move.shuffled import has_few_channels, shuffled
+from cpukernels.ops.move.tiled import holds_a_square, rows_are_long, streamed, tiled
+from cpukernels.runtime.arrays import ABSENT, Array, as_array, either, element_of, result_for
 from cpukernels.runtime.options import checked_axis, whole_number
+
+
+def _analyse_transpose(x: Array, out: Any, axes: tuple[int, ...] | None) -> Copy:
+    if axes is not None and len(axes) != x.ndim:
+        raise ValueError(f"transpose: axes has {len(axes)} entries, but x has shape {x.shape}")
+    given = range(x.ndim)[::-1] if axes is None else axes
+    order = tuple(checked_axis("transpose", axis, x.ndim) for axis in given)
+    if len(set(order)) < x.ndim:
+        raise ValueError(f"transpose: axes is {axes}, expected each axis once")
+    view = x.transpose(order)
+    result = result_for("transpose", view.shape, x.dtype, out)
+    copy = copy_of(view.shape, view.strides, result.strides, x.itemsize)
+    return copy._replace(results=(result,), exotic=x.dtype.hasobject, permutation=order)
+
+
+def _numpy_transpose(p: Copy) -> Run:
+    return lambda x, out: np.copyto(out, x.transpose(p.permutation))
+
+
+COPIES = (
+    Algorithm("runs", runs, legal=runs_are_long),
+    Algorithm("tiled", tiled, legal=holds_a_square),
+    Algorithm("streamed", streamed, legal=rows_are_long),
+    Algorithm("shuffled", shuffled, legal=has_few_channels),
+    Algorithm("blocked", blocked),
+    Algorithm("naive", naive),
+)
+TRANSPOSE = Family(
+    "transpose", _analyse_transpose, *COPIES, numpy_fallback(_numpy_transpose), any_strides=True
+)
+
+
+@TRANSPOSE.operator
+def transpose(
+    a: ArrayLike = ABSENT,
+    axes: Sequence[int] | None = None,
+    *,
+    x: ArrayLike = ABSENT,
+    out: Array | None = None,
+    algo: str | None = None,
+) -> Array:
+    """A C-contiguous copy of `a` with its axes permuted.
+
+    Parameters
+    ----------
+    a : array_like
+        Of any dtype and any strides.
+    axes : sequence of int, optional
+        Axis `i` of the result is axis `axes[i]` of `a`. By default the axes are reversed.
+    out : ndarray, optional
+        Where to put the result. If it overlaps `a`, the result passes through a new array.
+    x : array_like, optional
+        Another name for `a`.
+    algo : str, optional
+        One of `algorithms(transpose)`, in place of the cheapest.
+
+    Returns
+    -------
+    ndarray
+        Never a view, unlike `np.transpose`. Every bit of each item is kept.
+
+    Examples
+    --------
+    >>> ck.transpose([[1, 2, 3], [4, 5, 6]])
+    array([[1, 4],
+           [2, 5],
+           [3, 6]])
+    """
+    if x is not ABSENT:
+        a = either("transpose", "a", a, x)
+    if type(a) is not np.ndarray and defers("transpose", (a,)):
+        return call_numpy("transpose", out, algo, (a, axes))
+    array = as_array(a, "transpose")
+    if axes is not None:
+        given: Any = axes if np.iterable(axes) else [axes]
+        axes = tuple([whole_number("transpose", "an axis", axis) for axis in given])
+    # Without axes, NumPy gives an array here and not a scalar.
+    target = np.empty_like(array) if out is None and not array.ndim else out
+    return TRANSPOSE.run((array,), (axes,), target, algo, (a, axes))
+
 
 _MOST_REMEMBERED = 64  # arrays; what is remembered of a call grows with their number
 
@@ -32,7 +113,7 @@ def _joined_shape(arrays: Sequence[Array], axis: int) -> tuple[int, ...]:
     return (*before, sum(x.shape[axis] for x in arrays), *after)
 
 
-def _analyse(*arguments: Any) -> Join:
+def _analyse_concatenate(*arguments: Any) -> Join:
     *arrays, out, axis = arguments
     if not arrays:
         raise ValueError("concatenate: arrays is empty, expected at least one array")
@@ -55,7 +136,7 @@ def _analyse(*arguments: Any) -> Join:
     return Join((result_for("concatenate", shape, dtype, out),), pieces, axis, exotic)
 
 
-def _with_numpy(p: Join) -> Launch:
+def _numpy_concatenate(p: Join) -> Run:
     def run(*arrays: Array) -> None:
         np.concatenate(arrays[:-1], p.axis, arrays[-1])
 
@@ -65,11 +146,11 @@ def _with_numpy(p: Join) -> Launch:
 _new_family = partial(
     Family,
     "concatenate",
-    _analyse,
+    _analyse_concatenate,
     Algorithm("rows", rows, legal=pieces_are_rows),
     Algorithm("pieces", partial(one_by_one, COPIES)),
     Algorithm("naive", partial(one_by_one, COPIES[-1:])),
-    numpy_fallback(_with_numpy),
+    numpy_fallback(_numpy_concatenate),
     any_strides=True,
 )
 CONCATENATE: Family[Join] = _new_family()

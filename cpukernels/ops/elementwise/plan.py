@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from cpukernels.loops.axes import Axes, Axis, merge_axes, volume
 from cpukernels.ops.elementwise.formula import Formula
 from cpukernels.ops.elementwise.program import Program, typing_of
 from cpukernels.runtime.arrays import (
@@ -14,7 +15,6 @@ from cpukernels.runtime.arrays import (
     broadcast_strides,
     broadcasts_to,
     by_stride,
-    merge_axes,
     result_for,
     result_like,
 )
@@ -24,7 +24,6 @@ MAX_OPERANDS = 64  # inputs and results together, as in NumPy
 _SMALL_BLOCK = 256  # elements: with fewer, finding a block takes longer than computing it
 
 Shape = tuple[int, ...]
-Axis = tuple[int, ...]  # an extent, and then each operand's stride in bytes
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class Map:
     formula: Formula
     typed: Program | None  # None for exotic dtypes
     results: tuple[Result, ...]  # those that dispatch makes
-    axes: tuple[Axis, ...]  # outermost first; the last two are the rows and the columns
+    axes: Axes  # outermost first; the last two are the rows and the columns
     bytes: int
     unfused_bytes: int  # the traffic if each step made an array
 
@@ -50,7 +49,7 @@ class Map:
 
     @property
     def size(self) -> int:
-        return math.prod(axis[0] for axis in self.axes)
+        return volume(self.axes)
 
     @property
     def flops(self) -> int:
@@ -74,16 +73,16 @@ def broadcast(op: str, shapes: Sequence[Shape]) -> Shape:
     return tuple(common)
 
 
-def _loop_axes(shape: Shape, strides: Sequence[Shape], sizes: Sequence[int]) -> tuple[Axis, ...]:
+def _loop_axes(shape: Shape, strides: Sequence[Shape], sizes: Sequence[int]) -> Axes:
     """Walk the last result in memory order, over the fewest axes."""
     order = by_stride(range(len(shape)), strides[-1])
-    axes = merge_axes(*(tuple(each[axis] for axis in order) for each in (shape, *strides)))
-    columns = axes.pop() if axes and 0 not in shape else (math.prod(shape), *sizes)
+    axes = [*merge_axes(*(tuple(each[axis] for axis in order) for each in (shape, *strides)))]
+    columns = axes.pop() if axes and 0 not in shape else Axis(math.prod(shape), tuple(sizes))
     if not axes or 0 in shape:
-        return (1, *[0] * len(sizes)), columns
+        return Axis(1, (0,) * len(sizes)), columns
     # The rows run along a transposed operand, so that a block uses the whole of its cache lines.
-    along = [x for x in axes for i, step in enumerate(columns) if i and x[i] == sizes[i - 1] < step]
-    is_small = axes[-1][0] * columns[0] < _SMALL_BLOCK
+    along = [x for x in axes for k, n in enumerate(sizes) if x.strides[k] == n < columns.strides[k]]
+    is_small = axes[-1].extent * columns.extent < _SMALL_BLOCK
     rows = along[0] if along else max(axes) if is_small else axes[-1]
     axes.remove(rows)
     return (*axes, rows, columns)

@@ -8,26 +8,20 @@ A gather reads the table, and a scatter updates it. `take` and `take_along_axis`
 which of the three arrays have a stride of zero along which axes.
 """
 
-import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from cpukernels.runtime.arrays import Array, Result, broadcast_strides, element_of, merge_axes
-from cpukernels.simd import size_of
+import numpy as np
 
+from cpukernels.loops.axes import (
+    Axes,
+    Axis,
+    merge_axes,
+    volume,
+)
+from cpukernels.runtime.arrays import Array, Result, as_array, broadcast_strides, element_of
+from cpukernels.simd import native_lanes, size_of
 
-class Axis(NamedTuple):
-    """An axis of the dense array: its length, and each array's stride along it in bytes."""
-
-    extent: int
-    table: int
-    indices: int
-    dense: int
-
-
-def fewest_axes(shape: tuple[int, ...], *strides: tuple[int, ...]) -> tuple[Axis, ...]:
-    """Outermost first, and at least the two that a routine walks."""
-    axes = [Axis(*each) for each in merge_axes(shape, *strides)]
-    return (*[Axis(1, 0, 0, 0)] * (2 - len(axes)), *axes)
+TABLE, INDICES, DENSE = range(3)  # among an axis's strides
 
 
 class Bounds(NamedTuple):
@@ -37,14 +31,14 @@ class Bounds(NamedTuple):
     axis: int
     length: int
     element: str
-    axes: tuple[Axis, ...]  # of the indices alone
+    axes: Axes  # of the indices alone
 
 
 def bounds_of(op: str, indices: Array, axis: int, length: int) -> Bounds:
-    """An index that is broadcast counts once."""
+    """Describe the indices to check. One that is broadcast counts once."""
     steps = zip(indices.shape, indices.strides, strict=True)
     shape, still = tuple(n if step else min(n, 1) for n, step in steps), (0,) * indices.ndim
-    axes = fewest_axes(shape, still, indices.strides, still)
+    axes = merge_axes(shape, still, indices.strides, still, least=2)
     return Bounds(op, axis, length, element_of(indices.dtype) or "", axes)
 
 
@@ -55,8 +49,8 @@ class Pairing(NamedTuple):
     table: tuple[int, ...]
     indices: tuple[int, ...]
 
-    def axes(self, dense: tuple[int, ...]) -> tuple[Axis, ...]:
-        return fewest_axes(self.shape, self.table, self.indices, dense)
+    def axes(self, dense: tuple[int, ...]) -> Axes:
+        return merge_axes(self.shape, self.table, self.indices, dense, least=2)
 
 
 def by_slices(
@@ -94,7 +88,7 @@ class Indexed(NamedTuple):
     """A gather or a scatter."""
 
     results: tuple[Result, ...]
-    axes: tuple[Axis, ...]
+    axes: Axes
     bounds: Bounds
     step: int  # the table's stride along the indexed axis
     table_element: str
@@ -110,11 +104,11 @@ class Indexed(NamedTuple):
 
     @property
     def cells(self) -> int:
-        return math.prod(axis.extent for axis in self.axes)
+        return volume(self.axes)
 
     @property
     def rows(self) -> int:
-        return math.prod(axis.extent for axis in self.axes[:-1])
+        return volume(self.axes[:-1])
 
     @property
     def flops(self) -> int:
@@ -122,7 +116,7 @@ class Indexed(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        indices = math.prod(axis.extent for axis in self.bounds.axes)
+        indices = volume(self.bounds.axes)
         sizes = size_of(self.table_element) + size_of(self.dense_element)
         return self.cells * sizes + indices * size_of(self.bounds.element)
 
@@ -130,3 +124,63 @@ class Indexed(NamedTuple):
 def bits_of(element: str) -> str:
     """The type to move an element as: data that is only moved needs code for its size alone."""
     return f"uint{8 * size_of(element)}"
+
+
+class Kinds(NamedTuple):
+    """What a routine is compiled for."""
+
+    indices: str
+    table: str = "uint8"
+    dense: str = "uint8"
+    reduce: str = ""
+    lanes: int = 1
+    row_bytes: int = 0  # if they are known
+    level: int = 1  # of the cache that source rows are prefetched into
+
+    @property
+    def index_size(self) -> int:
+        return size_of(self.indices)
+
+    @property
+    def size(self) -> int:
+        return size_of(self.table)
+
+    @property
+    def dense_size(self) -> int:
+        return size_of(self.dense)
+
+
+def kinds_of(p: Indexed, lanes: int = 0) -> Kinds:
+    """The types for a problem. Values that are only moved are moved as bits."""
+    table, dense = p.table_element, p.dense_element
+    if p.reduce in ("", "assign") and table == dense:
+        table = dense = bits_of(table)
+    widest = min(max(native_lanes(table), native_lanes(dense)), 2 * native_lanes(table))
+    return Kinds(p.bounds.element, table, dense, p.reduce, lanes or widest)
+
+
+def as_indices(indices: Any, op: str) -> Array:
+    """An empty list holds integers, as in NumPy; an int beyond 64 bits raises `OverflowError`."""
+    array = as_array(indices, op)
+    if isinstance(indices, np.ndarray) or (array.size and array.dtype != object):
+        return array
+    try:
+        return array.astype(np.intp)
+    except OverflowError:
+        raise OverflowError(f"{op}: got an integer beyond 64 bits") from None
+    except (TypeError, ValueError):
+        raise TypeError(f"{op}: got objects, expected integers") from None
+
+
+def check_integers(
+    op: str, name: str, x: Array, error: type[Exception] = IndexError, kinds: str = "iu"
+) -> None:
+    """Raise the error that NumPy's counterpart of the operator raises."""
+    if x.dtype.kind not in kinds:
+        raise error(f"{op}: {name} has dtype {x.dtype}, expected integers")
+
+
+def check_reduce(op: str, reduce: Any, choices: tuple[str, ...]) -> None:
+    """Raise unless `reduce` is one of the choices."""
+    if not isinstance(reduce, str) or reduce not in choices:
+        raise ValueError(f"{op}: reduce must be one of {choices}, got {reduce!r}")
