@@ -41,16 +41,18 @@ from cpukernels.ops.elementwise import (
     where,
 )
 from cpukernels.ops.image import avg_pool2d, box_blur, gaussian_blur, greyscale, max_pool2d
-from cpukernels.ops.index import api as scatter
-from cpukernels.ops.index import api as segment_reduce
-from cpukernels.ops.index import api as take
-from cpukernels.ops.index import compress, scatter_along_axis, take_along_axis
-from cpukernels.ops.matmul.linear import linear
-from cpukernels.ops.matmul.matmul import matmul
+from cpukernels.ops.index import (
+    compress,
+    scatter,
+    scatter_along_axis,
+    segment_reduce,
+    take,
+    take_along_axis,
+)
+from cpukernels.ops.matmul.api import linear, matmul
 from cpukernels.ops.matmul.weights import Packed, pack_linear
 from cpukernels.ops.moe import grouped_linear, moe, moe_route
-from cpukernels.ops.move import api as concatenate
-from cpukernels.ops.move import api as transpose
+from cpukernels.ops.move import concatenate, transpose
 from cpukernels.ops.norm import (
     batch_norm,
     group_norm,

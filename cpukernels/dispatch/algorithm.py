@@ -1,7 +1,7 @@
 """Algorithms, what they propose for a problem, and the choice among them."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Protocol, TypeVar
 
 from cpukernels.dispatch.cost import CYCLES_PER_THREAD
@@ -169,3 +169,8 @@ def choose(
     costs = {name: x if isinstance(x, str) else float(x.cost) for name, x in proposals.items()}
     work = problem.flops, problem.bytes, workspace.total(threads)
     return Plan(op, algo, dict(schedule.layout), costs, *work, threads), schedule
+
+
+def refusing(table: Iterable[Algorithm[Any]], reason: str) -> tuple[Algorithm[Any], ...]:
+    """The same names, all illegal: for an operator whose arguments decide between two tables."""
+    return tuple(replace(each, legal=lambda _: reason, reproducible=True) for each in table)

@@ -10,7 +10,7 @@ import pytest
 
 import cpukernels as ck
 from cpukernels.dispatch import family
-from cpukernels.ops.matmul.matmul import MATMUL
+from cpukernels.ops.matmul.api import MATMUL
 from cpukernels.simd import TARGET
 from tests.support.checks import run_python
 from tests.support.strategies import random_values

@@ -8,8 +8,8 @@ from cpukernels.dispatch.layouts import load_layout
 from cpukernels.jit.compiled import Static, _numba_type
 from cpukernels.jit.compiler import COMPILER_LOCK, MachineCode
 from cpukernels.jit.core import shipped_folder
-from cpukernels.ops.matmul.block import Block, Lookahead
-from cpukernels.ops.matmul.tile import Tile, multiply_tiles
+from cpukernels.ops.matmul.microkernel import Operands, Tile, multiply_tiles
+from cpukernels.ops.matmul.prefetch import Lookahead
 from cpukernels.simd import TARGET
 from cpukernels.tuning.assembly import inner_loops, loops_of
 from cpukernels.tuning.calls import make_call
@@ -81,7 +81,7 @@ def test_the_listing_is_of_the_code_that_runs():
         sections = binding.ObjectFileRef.from_data(object_file).sections()
         return b"".join(each.data() for each in sections if each.is_text())
 
-    signature = Static(Tile("float32", "float32", 4, 2)), int, int, int, Block, Lookahead
+    signature = Static(Tile("float32", "float32", 4, 2)), int, int, int, Operands, Lookahead
     with COMPILER_LOCK:
         code = MachineCode.compile(
             multiply_tiles.function, [*map(_numba_type, signature)], "kernel"

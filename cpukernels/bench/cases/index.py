@@ -8,10 +8,7 @@ import numpy as np
 
 from cpukernels.bench.measure.case import OURS, Case, Composite, Contenders, peer
 from cpukernels.bench.measure.onnx_peer import onnx_contender
-from cpukernels.ops.index import api as scatter
-from cpukernels.ops.index import api as segment_reduce
-from cpukernels.ops.index import api as take
-from cpukernels.ops.index import compress, take_along_axis
+from cpukernels.ops.index import compress, scatter, segment_reduce, take, take_along_axis
 from cpukernels.runtime.arrays import Array
 from cpukernels.tuning.calls import random_array
 

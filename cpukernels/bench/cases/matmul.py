@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from cpukernels.bench.measure.case import OURS, Case, Contenders, peer
-from cpukernels.ops.matmul.linear import linear
-from cpukernels.ops.matmul.matmul import matmul
+from cpukernels.ops.matmul.api import linear, matmul
 from cpukernels.ops.matmul.weights import pack_linear
 from cpukernels.runtime.arrays import Array
 from cpukernels.tuning.calls import random_array

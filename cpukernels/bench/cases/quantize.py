@@ -9,8 +9,7 @@ import numpy as np
 from cpukernels.bench.measure.case import OURS, Case, Contenders
 from cpukernels.formats.quantized import Quantized
 from cpukernels.formats.table import FORMATS
-from cpukernels.ops.matmul.linear import linear
-from cpukernels.ops.matmul.matmul import matmul
+from cpukernels.ops.matmul.api import linear, matmul
 from cpukernels.ops.matmul.weights import pack_linear
 from cpukernels.ops.quantize import convert, dequantize, quantize
 from cpukernels.runtime.arrays import Array

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cpukernels.bench.measure.case import OURS, Case, Contenders, peer
-from cpukernels.ops.matmul.matmul import matmul
+from cpukernels.ops.matmul.api import matmul
 from cpukernels.tuning.calls import random_array
 
 _SIDE, _COLUMNS = 4096, 64

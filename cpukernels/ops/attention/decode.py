@@ -29,11 +29,11 @@ from cpukernels.ops.attention.step import (
     visible,
     weight,
 )
-from cpukernels.ops.matmul.tile import (
-    Sums,
+from cpukernels.ops.matmul.microkernel import (
+    Accumulators,
     Tile,
-    add_outer_product,
     load_row,
+    rank1_update,
     row_starts,
     store_tile,
     zeros,
@@ -83,7 +83,7 @@ def _streams(tile: Tile) -> int:
 
 
 @traced
-def _no_dots(tile: Tile) -> Sums:
+def _no_dots(tile: Tile) -> Accumulators:
     return zeros(tile._replace(vectors=_streams(tile)))
 
 
@@ -99,7 +99,9 @@ def _key_starts(tile: Tile, keys: Rows, indices: tuple[int, ...]) -> tuple[Span,
 
 
 @traced
-def _add_products(tile: Tile, dots: Sums, queries: Any, starts: Any, d: int, live: Any) -> Sums:
+def _add_products(
+    tile: Tile, dots: Accumulators, queries: Any, starts: Any, d: int, live: Any
+) -> Accumulators:
     ys = [cast(load(start, d, live, lanes=tile.lanes), tile.element) for start in starts]
     for start in starts:
         prefetch(advance(start + d, _AHEAD))
@@ -111,7 +113,9 @@ def _add_products(tile: Tile, dots: Sums, queries: Any, starts: Any, d: int, liv
 
 
 @inline
-def _add_dots(tile: Tile, dots: Sums, queries: Matrix, keys: Rows, indices: Any) -> Sums:
+def _add_dots(
+    tile: Tile, dots: Accumulators, queries: Matrix, keys: Rows, indices: Any
+) -> Accumulators:
     rows, starts = row_starts(tile, queries, tile.mr), _key_starts(tile, keys, indices)
     whole = keys.width & -tile.lanes
     for d in range(0, whole, tile.lanes):
@@ -122,7 +126,7 @@ def _add_dots(tile: Tile, dots: Sums, queries: Matrix, keys: Rows, indices: Any)
 
 
 @traced
-def _store_dots(tile: Tile, dots: Sums, scores: Matrix, indices: tuple[int, ...]) -> None:
+def _store_dots(tile: Tile, dots: Accumulators, scores: Matrix, indices: tuple[int, ...]) -> None:
     for i, line in enumerate(dots):
         sums = reduce_sums(line if len(line) != 3 else (*line, line[-1]))
         for lane, j in enumerate(indices):
@@ -172,18 +176,22 @@ def _weigh(tile: Tile, step: Step, i: int) -> Vector:
 
 
 @traced
-def _add_value(tile: Tile, sums: Sums, step: Step, weights: Any, j: int, d: int) -> Sums:
+def _add_value(
+    tile: Tile, sums: Accumulators, step: Step, weights: Any, j: int, d: int
+) -> Accumulators:
     # These columns' next turn but one in this stream. They may straddle one more line.
     upcoming = row_of(step.values, minimum(j + 2, step.length - 1), tile.b_element) + d
     if tile.mr > 1 or CORE.prefetches_for_one_query:
         for offset in range(0, tile.nr * tile.b_size + 1, CACHE_LINE):
             prefetch(advance(upcoming, offset))
     value = load_row(tile, row_of(step.values, j, tile.b_element) + d, step.values.width - d)
-    return add_outer_product(sums, weights, j * size_of(tile.element), value)
+    return rank1_update(sums, weights, j * size_of(tile.element), value)
 
 
 @traced
-def _add_value_if_visible(tile: Tile, sums: Sums, step: Step, weights: Any, j: int, d: int) -> Sums:
+def _add_value_if_visible(
+    tile: Tile, sums: Accumulators, step: Step, weights: Any, j: int, d: int
+) -> Accumulators:
     kept = []
     for i, line in enumerate(_add_value(tile, sums, step, weights, j, d)):
         entry = at(step.sight.mask, i, j, tile.element)[0]
@@ -193,13 +201,13 @@ def _add_value_if_visible(tile: Tile, sums: Sums, step: Step, weights: Any, j: i
 
 
 @traced
-def _tainted(sums: Sums) -> Any:
+def _tainted(sums: Accumulators) -> Any:
     """A value that is not finite spoils its column of sums for every query, so one query tells."""
     return any_not_finite([reduce_sum(sum(sums[0][1:], sums[0][0]))])
 
 
 @traced
-def _update_totals(tile: Tile, sums: Sums, step: Step, d: int, decay: Span) -> None:
+def _update_totals(tile: Tile, sums: Accumulators, step: Step, d: int, decay: Span) -> None:
     totals, columns, updated = corner(step.state, 0, d), step.values.width - d, []
     for i, line in enumerate(sums):
         old = load_row(tile, at(totals, i, 0, tile.element), columns)
@@ -244,4 +252,4 @@ def attend_decode(tile: Tile, step: Step) -> None:
     for d in range(0, whole, tile.nr):
         _add_values(tile, step, run, d, decay, ones)
     for d in range(whole, step.values.width, tile.lanes):
-        _add_values(tile.strip, step, run, d, decay, ones)
+        _add_values(tile.n_edge, step, run, d, decay, ones)

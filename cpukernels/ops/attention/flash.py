@@ -29,7 +29,14 @@ from cpukernels.ops.attention.step import (
     visible,
     weight,
 )
-from cpukernels.ops.matmul.tile import Sums, Tile, add_outer_product, load_row, store_tile, zeros
+from cpukernels.ops.matmul.microkernel import (
+    Accumulators,
+    Tile,
+    load_row,
+    rank1_update,
+    store_tile,
+    zeros,
+)
 from cpukernels.simd import (
     CACHE_LINE,
     Span,
@@ -93,10 +100,12 @@ def _key_starts(tile: Tile, keys: Rows, j: int, count: int) -> tuple[Span, ...]:
 
 
 @traced
-def _add_features(tile: Tile, sums: Sums, queries: Matrix, starts: Any, first: int, n: int) -> Sums:
+def _add_features(
+    tile: Tile, sums: Accumulators, queries: Matrix, starts: Any, first: int, n: int
+) -> Accumulators:
     for d in (first + i for i in range(n)):
         row = load_row(tile, at(queries, 0, d, tile.element), tile.nr)
-        sums = add_outer_product(sums, starts, d * tile.b_size, row)
+        sums = rank1_update(sums, starts, d * tile.b_size, row)
     return sums
 
 
@@ -112,7 +121,9 @@ def _prefetch(tile: Tile, starts: Any, width: int, values: Span, d: int) -> None
 
 
 @inline
-def _add_scores(tile: Tile, sums: Sums, queries: Matrix, keys: Rows, step: Step, j: int) -> Sums:
+def _add_scores(
+    tile: Tile, sums: Accumulators, queries: Matrix, keys: Rows, step: Step, j: int
+) -> Accumulators:
     starts, whole = _key_starts(tile, keys, j, step.length), keys.width & -_UNROLL
     values = row_of(step.values, j, tile.element)
     for d in range(0, whole, _UNROLL):
@@ -181,22 +192,24 @@ def _weigh(tile: Tile, step: Step) -> Vector:
 
 
 @traced
-def _add_value(tile: Tile, sums: Sums, step: Step, j: int, d: int) -> Sums:
+def _add_value(tile: Tile, sums: Accumulators, step: Step, j: int, d: int) -> Accumulators:
     value, last = row_of(step.values, j, tile.element) + d, step.values.width - 1 - d
     starts = tuple(value + (minimum(i, last) if tile.clamped else i) for i in range(tile.mr))
     weights = load_row(tile, at(step.scores, 0, j, tile.element), tile.nr)
-    return add_outer_product(sums, starts, 0, weights)
+    return rank1_update(sums, starts, 0, weights)
 
 
 @traced
-def _add_several_values(tile: Tile, sums: Sums, step: Step, j: int, d: int) -> Sums:
+def _add_several_values(tile: Tile, sums: Accumulators, step: Step, j: int, d: int) -> Accumulators:
     for i in range(_UNROLL):
         sums = _add_value(tile, sums, step, j + i, d)
     return sums
 
 
 @traced
-def _add_value_if_visible(tile: Tile, sums: Sums, step: Step, j: int, d: int) -> Sums:
+def _add_value_if_visible(
+    tile: Tile, sums: Accumulators, step: Step, j: int, d: int
+) -> Accumulators:
     views = (_view_of_key(tile, step, j, i) for i in range(0, tile.nr, tile.lanes))
     seen = [visible(step.sight, *each) for each in views]
     added = _add_value(tile, sums, step, j, d)
@@ -204,13 +217,13 @@ def _add_value_if_visible(tile: Tile, sums: Sums, step: Step, j: int, d: int) ->
 
 
 @traced
-def _tainted(sums: Sums) -> Any:
+def _tainted(sums: Accumulators) -> Any:
     """A value that is not finite spoils its row of sums for every query, so one query tells."""
     return any_not_finite([line[0] for line in sums])[0]
 
 
 @traced
-def _update_totals(tile: Tile, sums: Sums, step: Step, d: int, decay: Span) -> None:
+def _update_totals(tile: Tile, sums: Accumulators, step: Step, d: int, decay: Span) -> None:
     factors, last, updated = load_row(tile, decay, tile.nr), step.values.width - 1, []
     for i, line in enumerate(sums):
         old = at(step.state, 0, minimum(d + i, last) if tile.clamped else d + i, tile.element)

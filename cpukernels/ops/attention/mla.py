@@ -30,7 +30,7 @@ from cpukernels.ops.attention.problem import (
     scoring_of,
 )
 from cpukernels.ops.attention.table import decode, few_queries, flash, naive
-from cpukernels.ops.matmul.matmul import matmul
+from cpukernels.ops.matmul.api import matmul
 from cpukernels.runtime.arrays import Array, Result, result_for
 from cpukernels.runtime.dtypes import common_float
 from cpukernels.runtime.launch import Launch

@@ -15,7 +15,7 @@ from cpukernels.ops.attention.step import (
     visible,
     weight,
 )
-from cpukernels.ops.matmul.tile import Tile
+from cpukernels.ops.matmul.microkernel import Tile
 from cpukernels.simd import Span, cast, inline
 
 

@@ -13,7 +13,7 @@ from cpukernels.ops.attention.nest import run_nest
 from cpukernels.ops.attention.parameters import Form, Nest, Room, Source, Splits
 from cpukernels.ops.attention.problem import Attention, Operand
 from cpukernels.ops.attention.step import STATISTICS
-from cpukernels.ops.matmul.tile import Tile
+from cpukernels.ops.matmul.microkernel import Tile
 from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import CACHE_LINE, cdiv, round_up, size_of

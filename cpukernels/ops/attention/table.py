@@ -7,7 +7,7 @@ from cpukernels.ops.attention.flash import PanelTile, attend_flash
 from cpukernels.ops.attention.naive import attend_naive
 from cpukernels.ops.attention.problem import Attention
 from cpukernels.ops.attention.strategy import Strategy, schedule
-from cpukernels.ops.matmul.tile import Tile
+from cpukernels.ops.matmul.microkernel import Tile
 from cpukernels.runtime.machine import machine
 from cpukernels.simd import TARGET, cdiv, native_lanes, size_of
 

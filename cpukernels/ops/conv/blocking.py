@@ -8,13 +8,13 @@ from dataclasses import replace
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.compiled import Routine
+from cpukernels.loops.tasks import even_block
 from cpukernels.ops.conv.cost import cycles
 from cpukernels.ops.conv.problem import Convolution
 from cpukernels.ops.conv.strategy import Strategy, bind
 from cpukernels.ops.conv.tiles import Stencil, convolve_tiles
 from cpukernels.ops.matmul.blocking import REPRODUCIBLE_KC
-from cpukernels.ops.matmul.strategy import even_block
-from cpukernels.ops.matmul.tile import Tile
+from cpukernels.ops.matmul.microkernel import Tile
 from cpukernels.runtime.machine import machine
 from cpukernels.simd import cdiv, native_lanes, round_up
 

@@ -5,7 +5,7 @@ import math
 from cpukernels.ops.conv.problem import Index
 from cpukernels.ops.conv.strategy import Strategy
 from cpukernels.ops.conv.weights import packing_cycles
-from cpukernels.ops.matmul.tile import Tile
+from cpukernels.ops.matmul.microkernel import Tile
 from cpukernels.runtime.machine import machine
 from cpukernels.simd import CACHE_LINE, TARGET, cdiv, native_lanes, round_up
 
@@ -27,10 +27,10 @@ def _step(across: str, rows: int, vectors: int) -> float:
 def tile_cycles(tile: Tile, across: str, m: int, n: int, k: int) -> float:
     """For covering m rows by n columns, with the smaller tiles at the edges."""
     wide, strips = n // tile.nr, cdiv(n % tile.nr, tile.lanes)
-    low = cdiv(m % tile.mr, tile.low.mr)
+    low = cdiv(m % tile.mr, tile.m_edge.mr)
     shapes = (
         (m // tile.mr * wide, tile.mr, tile.vectors),
-        (low * wide, tile.low.mr, tile.vectors),
+        (low * wide, tile.m_edge.mr, tile.vectors),
         (cdiv(m, tile.mr) * strips, tile.mr, 1),
     )
     masks = 40 * shapes[2][0]  # a strip's clamped rows and masked stores

@@ -19,7 +19,7 @@ from cpukernels.ops.conv.problem import Convolution
 from cpukernels.ops.conv.sliding import can_slide, sliding
 from cpukernels.ops.conv.strategy import Strategy
 from cpukernels.ops.conv.tiles import Job, Stencil, pixel_starts, tap, weights_row
-from cpukernels.ops.matmul.tile import Sums, Tile, load_row
+from cpukernels.ops.matmul.microkernel import Accumulators, Tile, load_row
 from cpukernels.runtime.machine import machine
 from cpukernels.simd import Span, advance, fma, size_of, traced
 
@@ -35,7 +35,9 @@ def _starts(tile: Tile, job: Job, i: int, j: int, rows: int) -> tuple[Span, ...]
 
 
 @traced
-def _step(tile: Tile, sums: Sums, starts: Any, job: Job, p: int, b: Span, columns: int) -> Sums:
+def _step(
+    tile: Tile, sums: Accumulators, starts: Any, job: Job, p: int, b: Span, columns: int
+) -> Accumulators:
     weights, offset = weights_row(tile, job, p, b, columns), tap(job, p)
     return tuple(
         tuple(map(fma, load_row(tile, advance(start, offset), columns), weights, line))

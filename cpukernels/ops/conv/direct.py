@@ -13,7 +13,7 @@ from cpukernels.loops.matrix import corner
 from cpukernels.ops.conv.blocking import cheapest, strategies, tile_for
 from cpukernels.ops.conv.problem import Convolution
 from cpukernels.ops.conv.tiles import Job, Stencil, tap
-from cpukernels.ops.matmul.tile import Sums, Tile, add_outer_product, load_row, row_starts
+from cpukernels.ops.matmul.microkernel import Accumulators, Tile, load_row, rank1_update, row_starts
 from cpukernels.runtime.machine import machine
 from cpukernels.simd import Span, advance, size_of, traced
 
@@ -24,9 +24,11 @@ def _starts(tile: Tile, job: Job, i: int, _: int, rows: int) -> tuple[Span, ...]
 
 
 @traced
-def _step(tile: Tile, sums: Sums, starts: Any, job: Job, p: int, b: Span, columns: int) -> Sums:
+def _step(
+    tile: Tile, sums: Accumulators, starts: Any, job: Job, p: int, b: Span, columns: int
+) -> Accumulators:
     pixels = load_row(tile, advance(b, tap(job, p)), columns)
-    return add_outer_product(sums, starts, p * size_of(tile.element), pixels)
+    return rank1_update(sums, starts, p * size_of(tile.element), pixels)
 
 
 def across_pixels(p: Convolution, settings: Settings) -> Stencil:

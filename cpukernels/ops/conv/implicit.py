@@ -11,7 +11,7 @@ from cpukernels.dispatch.settings import Settings
 from cpukernels.ops.conv.blocking import cheapest, strategies, tile_for
 from cpukernels.ops.conv.problem import Convolution
 from cpukernels.ops.conv.tiles import Job, Stencil, pixel_starts, tap, weights_row
-from cpukernels.ops.matmul.tile import Sums, Tile, add_outer_product
+from cpukernels.ops.matmul.microkernel import Accumulators, Tile, rank1_update
 from cpukernels.runtime.machine import machine
 from cpukernels.simd import Span, traced
 
@@ -22,8 +22,10 @@ def _starts(tile: Tile, job: Job, i: int, _: int, rows: int) -> tuple[Span, ...]
 
 
 @traced
-def _step(tile: Tile, sums: Sums, starts: Any, job: Job, p: int, b: Span, columns: int) -> Sums:
-    return add_outer_product(sums, starts, tap(job, p), weights_row(tile, job, p, b, columns))
+def _step(
+    tile: Tile, sums: Accumulators, starts: Any, job: Job, p: int, b: Span, columns: int
+) -> Accumulators:
+    return rank1_update(sums, starts, tap(job, p), weights_row(tile, job, p, b, columns))
 
 
 def across_filters(tile: Tile) -> Stencil:

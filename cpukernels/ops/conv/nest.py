@@ -21,7 +21,7 @@ from cpukernels.ops.conv.patch import Patch, clear, clear_padding, gather, has_p
 from cpukernels.ops.conv.problem import Index, index_of
 from cpukernels.ops.conv.tiles import Job, convolve_block
 from cpukernels.ops.conv.views import Copy, View, copy_box, divide, dot, moved
-from cpukernels.ops.matmul.block import Finish
+from cpukernels.ops.matmul.microkernel import Activate, Epilogue
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.simd import Span, inline, minimum, span_at, traced
@@ -62,7 +62,7 @@ class Nest(NamedTuple):
     taps_offset: int  # in the tables, which begin with the pixels' offsets
     convolve: int
     relu: int
-    activation: int
+    activation: Activate
 
 
 class _Arrays(NamedTuple):
@@ -136,7 +136,7 @@ def _convolve_box(
                 arrays.tables + nest.taps_offset,
                 Matrix(at(weights, pc * nest.taps, origin.c), nest.weights[0], nest.weights[1]),
                 _line(sums.data, summing, row),
-                Finish(
+                Epilogue(
                     bias, _line(addend.data, adding, row), nest.relu * last, nest.activation * last
                 ),
                 kc * nest.patch.strides.c,

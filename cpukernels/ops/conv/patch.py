@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cpukernels.loops.staging import odd_lines
 from cpukernels.ops.conv.problem import Convolution, Index, Slide, index_of
 from cpukernels.ops.conv.views import Copy, View, clip, copy_box, dot
-from cpukernels.ops.matmul.strategy import odd_lines
 from cpukernels.runtime.arrays import Array, c_strides
 from cpukernels.simd import (
     CACHE_LINE,

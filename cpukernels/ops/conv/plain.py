@@ -11,8 +11,12 @@ from cpukernels.ops.conv.problem import Convolution, Index, Slide
 from cpukernels.ops.conv.tiles import Job, Stencil, convolve_block, group_of, output_at, tap
 from cpukernels.ops.conv.views import clip, dot
 from cpukernels.ops.matmul.activations import activation_code
-from cpukernels.ops.matmul.block import activate
-from cpukernels.ops.matmul.tile import Tile, finish_tile, load_row
+from cpukernels.ops.matmul.microkernel import (
+    Activate,
+    Tile,
+    apply_epilogue,
+    load_row,
+)
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.tasks import Team, parallel
@@ -45,7 +49,7 @@ class _Loops(NamedTuple):
     residual: Index
     out: Index
     relu: int
-    activation: int
+    activation: Activate
 
 
 @traced
@@ -95,7 +99,7 @@ def _plane(
                     total += _item(residual, o, p.residual, p.element)
                 cell[0] = select(p.relu != 0 and total < 0, 0, total)
                 if p.activation:
-                    activate(p.activation, 1, 1, Matrix(view(cell, "uint8"), 0, 0))
+                    p.activation(1, 1, Matrix(view(cell, "uint8"), 0, 0))
                 advance(out, dot(o, p.out))[0] = cell[0]
 
 
@@ -128,7 +132,7 @@ def naive(p: Convolution, _: Settings) -> Schedule:
 @convolve_block.routine(fastmath=("contract", "reassoc"))
 def convolve_blocked(stencil: Stencil, whole: Job) -> None:
     """The patch stays in cache, and the innermost loop walks along its rows, so it vectorises."""
-    strip = stencil.tile.strip
+    strip = stencil.tile.n_edge
     sums = stack(strip.element, _RUN)
     for group in range(whole.groups):
         job = group_of(whole, group, "pixels")
@@ -143,9 +147,9 @@ def convolve_blocked(stencil: Stencil, whole: Job) -> None:
                     for j in range(count):
                         sums[j] += weight * pixels[j]
                 for j in range(0, count, strip.nr):
-                    c, finish = output_at(job, i, start + j)
+                    c, epilogue = output_at(job, i, start + j)
                     line = load_row(strip, sums + j, count - j)
-                    finish_tile(strip, (line,), 1, minimum(count - j, strip.nr), c, finish)
+                    apply_epilogue(strip, (line,), 1, minimum(count - j, strip.nr), c, epilogue)
 
 
 def blocked(p: Convolution, settings: Settings) -> Schedule:

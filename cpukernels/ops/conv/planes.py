@@ -12,6 +12,7 @@ from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.compiled import Static
 from cpukernels.loops.matrix import Matrix, corner
+from cpukernels.loops.tasks import even_block
 from cpukernels.ops.conv import weights
 from cpukernels.ops.conv.cost import overlapped, streaming_cycles
 from cpukernels.ops.conv.patch import clear
@@ -19,9 +20,14 @@ from cpukernels.ops.conv.problem import Convolution, Index, Slide
 from cpukernels.ops.conv.sliding import Slider, prefetch_lines, tile_length
 from cpukernels.ops.conv.views import divide, dot
 from cpukernels.ops.matmul.activations import activation_code
-from cpukernels.ops.matmul.block import Finish, activate
-from cpukernels.ops.matmul.strategy import even_block
-from cpukernels.ops.matmul.tile import Sums, Tile, finish_tile
+from cpukernels.ops.matmul.microkernel import (
+    NO_ACTIVATION,
+    Accumulators,
+    Activate,
+    Epilogue,
+    Tile,
+    apply_epilogue,
+)
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.machine import machine
@@ -64,7 +70,7 @@ class _Planes(NamedTuple):
     bias: int
     zeros_bytes: int
     relu: int
-    activation: int
+    activation: Activate
 
 
 def has_plain_planes(p: Convolution) -> bool:
@@ -90,7 +96,7 @@ def _row_starts(s: _Planes, plane: Span, top: int, blank: Span) -> tuple[Span, .
 @traced
 def _convolve_tile(
     slider: Slider, starts: Any, j: int, before: int, after: int, taps: Span
-) -> Sums:
+) -> Accumulators:
     """The inputs from cell j of each row on. Those from `before` up to `after` are no padding."""
     tile, stride = slider.tile, slider.stride
     totals, wide = [splat(0, tile.element, tile.lanes)] * tile.mr, stride * tile.lanes
@@ -110,7 +116,14 @@ def _convolve_tile(
 
 @inline
 def _band(
-    s: _Planes, o: Index, width: int, x: Span, taps: Span, c: Matrix, finish: Finish, blank: Span
+    s: _Planes,
+    o: Index,
+    width: int,
+    x: Span,
+    taps: Span,
+    c: Matrix,
+    epilogue: Epilogue,
+    blank: Span,
 ) -> None:
     """One row of tiles, whose first output is `o`."""
     (_, depth, down, across), slider, tile = s.slides, s.slider, s.slider.tile
@@ -126,10 +139,12 @@ def _band(
             prefetch_lines(upcoming + first * s.x.w, tile.mr, s.x.h * slider.stride)
             prefetch_lines(end.data + tile.mr * s.out.h, tile.mr, s.out.h)
         sums = _convolve_tile(slider, starts, first, -left, across.inputs - left, taps)
-        ending = Finish(finish.bias, corner(finish.addend, 0, j), finish.relu, cast(0, "int64"))
-        finish_tile(tile, sums, rows, width - j, end, ending)
-    if finish.activation:  # on whole rows, which is quicker than a vector at a time
-        activate(finish.activation, rows, width, c)
+        ending = Epilogue(
+            epilogue.bias, corner(epilogue.addend, 0, j), epilogue.relu, NO_ACTIVATION
+        )
+        apply_epilogue(tile, sums, rows, width - j, end, ending)
+    if epilogue.activation:  # on whole rows, which is quicker than a vector at a time
+        epilogue.activation(rows, width, c)
 
 
 @inline
@@ -156,7 +171,9 @@ def _task(
             o = Index(n, d, i, w * box.w, c)
             addend = Matrix(residual + dot(o, s.residual), s.residual.h, s.residual.w)
             result = Matrix(out + dot(o, s.out), s.out.h, s.out.w)
-            _band(s, o, width, x, taps, result, Finish(shift, addend, s.relu, s.activation), blank)
+            _band(
+                s, o, width, x, taps, result, Epilogue(shift, addend, s.relu, s.activation), blank
+            )
 
 
 @kernel

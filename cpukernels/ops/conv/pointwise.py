@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.loops.axes import merge_axes
 from cpukernels.loops.matrix import Operand, operand
 from cpukernels.ops.conv import weights
 from cpukernels.ops.conv.problem import Convolution, Index, Tensor, index_of
-from cpukernels.ops.matmul.product import Axis, Product
+from cpukernels.ops.matmul.product import RESIDUAL, A, C, Product
 from cpukernels.ops.matmul.table import PRODUCTS
-from cpukernels.runtime.arrays import merge_axes
 from cpukernels.runtime.launch import Launch
 from cpukernels.simd import native_lanes
 
@@ -29,8 +29,8 @@ def is_a_matrix_product(p: Convolution) -> str | None:
 def product_of(p: Convolution, x: Tensor, b: Operand) -> Product:
     """One group's product. `x` has a pixel for each of the output's, and k channels."""
     residual = p.residual or _ABSENT
-    axes = merge_axes(p.space, x.strides[:4], (0,) * 4, p.out.strides[:4], residual.strides[:4])
-    *batch, rows = (Axis(*axis) for axis in axes or [(1, 0, 0, 0, 0)])
+    strides = x.strides[:4], (0,) * 4, p.out.strides[:4], residual.strides[:4]
+    *batch, rows = merge_axes(p.space, *strides, least=1)
     m, n = rows.extent, p.filters
     return Product(
         p.results,
@@ -38,12 +38,12 @@ def product_of(p: Convolution, x: Tensor, b: Operand) -> Product:
         n,
         p.k,
         p.element,
-        operand(x.element, m, p.k, rows.a, x.strides.c),
+        operand(x.element, m, p.k, rows.strides[A], x.strides.c),
         b,
-        operand(p.out.element, m, n, rows.c, p.out.strides.c),
+        operand(p.out.element, m, n, rows.strides[C], p.out.strides.c),
         tuple(batch),
         p.bias and Operand(p.bias.element, 0, p.bias.strides.c),
-        p.residual and operand(residual.element, m, n, rows.residual, residual.strides.c),
+        p.residual and operand(residual.element, m, n, rows.strides[RESIDUAL], residual.strides.c),
         p.activation,
     )
 
@@ -56,7 +56,11 @@ def _ranking(settings: Settings, schedule: Schedule) -> tuple[bool, float]:
 def multiply(product: Product, settings: Settings) -> Schedule:
     """The cheapest of the matmul's algorithms."""
     usable = (each for each in PRODUCTS if each.reproducible or not settings.reproducible)
-    schedules = (each.schedule(product, settings) for each in usable if not each.legal(product))
+    schedules = (
+        each.schedule(product, settings)
+        for each in usable
+        if not (each.reference or each.legal(product))
+    )
     return min(schedules, key=lambda each: _ranking(settings, each))
 
 

@@ -18,15 +18,23 @@ from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.compiled import Static
 from cpukernels.loops.matrix import Matrix, at, corner
+from cpukernels.loops.tasks import even_block
 from cpukernels.ops.conv import weights
 from cpukernels.ops.conv.cost import overlapped, streaming_cycles
 from cpukernels.ops.conv.patch import clear
 from cpukernels.ops.conv.problem import Convolution, Index, Slide
 from cpukernels.ops.conv.views import dot
 from cpukernels.ops.matmul.activations import activation_code
-from cpukernels.ops.matmul.block import Finish, activate
-from cpukernels.ops.matmul.strategy import even_block
-from cpukernels.ops.matmul.tile import Sums, Tile, finish_tile, load_row, zeros
+from cpukernels.ops.matmul.microkernel import (
+    NO_ACTIVATION,
+    Accumulators,
+    Activate,
+    Epilogue,
+    Tile,
+    apply_epilogue,
+    load_row,
+    zeros,
+)
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.machine import machine
@@ -36,7 +44,6 @@ from cpukernels.simd import (
     Span,
     address_of,
     advance,
-    cast,
     cdiv,
     fma,
     inline,
@@ -77,7 +84,7 @@ class _Strips(NamedTuple):
     bias: int
     zeros_bytes: int  # the table follows them
     relu: int
-    activation: int
+    activation: Activate
 
 
 def tile_length(outputs: int) -> int:
@@ -98,7 +105,9 @@ def can_slide(p: Convolution) -> bool:
 
 
 @traced
-def _add_row(slider: Slider, sums: Sums, cells: Span, c: int, taps: Span, live: int) -> Sums:
+def _add_row(
+    slider: Slider, sums: Accumulators, cells: Span, c: int, taps: Span, live: int
+) -> Accumulators:
     """One row of taps. Each sum takes them from left to right, as in the other algorithms."""
     tile, totals = slider.tile, [line[0] for line in sums]
     factors = [load_row(tile, taps + t * tile.nr, live)[0] for t in range(slider.taps)]
@@ -168,10 +177,12 @@ def _strip(
                 )
             shift = Matrix(bias + c * s.bias, 0, s.bias)
             addend = corner(Matrix(skip, s.residual.w, s.residual.c), 0, c)
-            finish = Finish(shift, addend, s.relu, cast(0, "int64"))  # the row is activated at once
-            finish_tile(tile, sums, pixels, live, corner(result, 0, c), finish)
+            epilogue = Epilogue(
+                shift, addend, s.relu, NO_ACTIVATION
+            )  # the row is activated at once
+            apply_epilogue(tile, sums, pixels, live, corner(result, 0, c), epilogue)
         if s.activation:
-            activate(s.activation, pixels, s.channels, result)
+            s.activation(pixels, s.channels, result)
 
 
 @kernel

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from cpukernels.jit.compiled import Routine
+from cpukernels.loops.staging import odd_lines
 from cpukernels.ops.conv import weights
 from cpukernels.ops.conv.nest import Access, Nest, run_nest
 from cpukernels.ops.conv.patch import Patch, lay_out, pixel_offsets, smallest_reach, tap_offsets
@@ -15,7 +16,6 @@ from cpukernels.ops.conv.problem import Convolution, Index, Tensor, index_of
 from cpukernels.ops.conv.tiles import Stencil
 from cpukernels.ops.conv.views import copier
 from cpukernels.ops.matmul.activations import activation_code
-from cpukernels.ops.matmul.strategy import odd_lines
 from cpukernels.runtime.arrays import c_strides, merge_axes
 from cpukernels.runtime.cached import cached_property
 from cpukernels.runtime.launch import Launch

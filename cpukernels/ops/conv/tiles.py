@@ -9,8 +9,14 @@ from typing import Any, NamedTuple
 
 from cpukernels.jit.compiled import interface
 from cpukernels.loops.matrix import Matrix, at, corner, flipped
-from cpukernels.ops.matmul.block import Finish
-from cpukernels.ops.matmul.tile import Sums, Tile, finish_tile, load_row, zeros
+from cpukernels.ops.matmul.microkernel import (
+    Accumulators,
+    Epilogue,
+    Tile,
+    apply_epilogue,
+    load_row,
+    zeros,
+)
 from cpukernels.simd import (
     CACHE_LINE,
     Span,
@@ -43,11 +49,11 @@ class Stencil(NamedTuple):
 
     @property
     def low(self) -> "Stencil":
-        return self._replace(tile=self.tile.low)
+        return self._replace(tile=self.tile.m_edge)
 
     @property
     def strip(self) -> "Stencil":
-        return self._replace(tile=self.tile.strip)
+        return self._replace(tile=self.tile.n_edge)
 
 
 class Job(NamedTuple):
@@ -62,7 +68,7 @@ class Job(NamedTuple):
     taps: Span
     weights: Matrix  # k by n; perhaps in panels, as `multiply_tiles` reads B
     c: Matrix
-    finish: Finish
+    epilogue: Epilogue
     patch_step: int  # bytes from one group to the next
     weights_step: int
     column_step: int  # columns of `c` from one group to the next
@@ -101,10 +107,10 @@ def weights_row(tile: Tile, job: Job, p: int, b: Span, columns: int) -> tuple[Ve
 
 
 @traced
-def output_at(job: Job, i: int, j: int) -> tuple[Matrix, Finish]:
+def output_at(job: Job, i: int, j: int) -> tuple[Matrix, Epilogue]:
     """`c` and its finish, from element (i, j) on."""
-    bias, addend = corner(job.finish.bias, i, j), corner(job.finish.addend, i, j)
-    return corner(job.c, i, j), job.finish._replace(bias=bias, addend=addend)
+    bias, addend = corner(job.epilogue.bias, i, j), corner(job.epilogue.addend, i, j)
+    return corner(job.c, i, j), job.epilogue._replace(bias=bias, addend=addend)
 
 
 @traced
@@ -112,10 +118,10 @@ def group_of(job: Job, group: int, across: str) -> Job:
     """One group's job, turned so that the lanes lie along the rows of `c`."""
     if across == "groups":
         return job._replace(n=job.groups)
-    c, finish = output_at(job, 0, group * job.column_step)
+    c, epilogue = output_at(job, 0, group * job.column_step)
     weights = job.weights._replace(data=job.weights.data + group * job.weights_step)
     job = job._replace(
-        patch=job.patch + group * job.patch_step, weights=weights, c=c, finish=finish
+        patch=job.patch + group * job.patch_step, weights=weights, c=c, epilogue=epilogue
     )
     if across == "filters":
         following = weights.data + job.weights_step
@@ -124,8 +130,8 @@ def group_of(job: Job, group: int, across: str) -> Job:
         )
     inputs = corner(job.next_inputs, 0, group * job.channels)
     job = job._replace(next_inputs=inputs, destination=corner(job.destination, 0, group * job.n))
-    finish = finish._replace(bias=flipped(finish.bias), addend=flipped(finish.addend))
-    return job._replace(m=job.n, n=job.m, weights=flipped(weights), c=flipped(c), finish=finish)
+    epilogue = epilogue._replace(bias=flipped(epilogue.bias), addend=flipped(epilogue.addend))
+    return job._replace(m=job.n, n=job.m, weights=flipped(weights), c=flipped(c), epilogue=epilogue)
 
 
 @traced
@@ -140,8 +146,15 @@ def _starts(stencil: Stencil, job: Job, i: int, j: int, rows: int) -> tuple[Span
 
 @traced
 def _steps(
-    stencil: Stencil, sums: Sums, starts: Any, job: Job, p: int, count: int, b: Span, columns: int
-) -> Sums:
+    stencil: Stencil,
+    sums: Accumulators,
+    starts: Any,
+    job: Job,
+    p: int,
+    count: int,
+    b: Span,
+    columns: int,
+) -> Accumulators:
     for i in range(count):
         sums = stencil.step(stencil.tile, sums, starts, job, p + i, b, columns)
     return sums
@@ -205,7 +218,7 @@ def _convolve_tile(
     """The micro-kernel. It prefetches along `stream`, and returns how far it has come."""
     sums, starts = zeros(stencil.tile), _starts(stencil, job, i, j, rows)
     _prefetch_planes(stencil, job, i, j)
-    c, finish = output_at(job, i, j)
+    c, epilogue = output_at(job, i, j)
     _prefetch_result(stencil, c)
     whole = job.k & -stencil.unroll
     for p in range(0, whole, stencil.unroll):
@@ -213,7 +226,7 @@ def _convolve_tile(
         sums = _steps(stencil, sums, starts, job, p, stencil.unroll, b, columns)
     for p in range(whole, job.k):
         sums = _steps(stencil, sums, starts, job, p, 1, b, columns)
-    finish_tile(stencil.tile, sums, rows, columns, c, finish)
+    apply_epilogue(stencil.tile, sums, rows, columns, c, epilogue)
     return stream
 
 

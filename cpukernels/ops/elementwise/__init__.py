@@ -2,6 +2,7 @@
 
 Each is a formula (`formula.py`) over the steps in `operations.py`. NumPy's rules type it into a
 program (`program.py`), which is expanded into the body of one loop (`vector.py`).
+`driver.py` runs that loop on blocks, and `fusion.py` makes a formula from a user's function.
 """
 
 from cpukernels.ops.elementwise.api import (

@@ -1,4 +1,4 @@
-"""Gather, scatter and segment reductions. To learn how they work, read `indexed.py` first."""
+"""Gather, scatter and segment reductions. To learn how they work, read `plan.py` first."""
 
 from cpukernels.ops.index.api import (
     compress,

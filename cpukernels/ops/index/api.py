@@ -20,7 +20,6 @@ from cpukernels.ops.index.cells import (
     table_is_not_packed,
     table_is_packed,
 )
-from cpukernels.ops.index.coded import take_coded
 from cpukernels.ops.index.compress import analyse_compress, by_positions, is_one_line, streaming
 from cpukernels.ops.index.driver import bind_check
 from cpukernels.ops.index.plan import (
@@ -33,6 +32,7 @@ from cpukernels.ops.index.plan import (
     check_integers,
     check_reduce,
 )
+from cpukernels.ops.index.quantized import take_quantized
 from cpukernels.ops.index.rows import rows, rows_are_contiguous
 from cpukernels.ops.index.scatter import Scatter, analyse_scatter, checked
 from cpukernels.ops.index.segments import (
@@ -123,13 +123,13 @@ TAKE_ALONG_AXIS = Family(
 )
 
 
-def _take_coded(arguments: tuple[Any, ...], out: Any, algo: Any) -> Array:
+def _take_quantized(arguments: tuple[Any, ...], out: Any, algo: Any) -> Array:
     x, indices, _ = arguments
 
     def gather(table: Array, rows: Array) -> Array:
         return TAKE.run((table, rows), (0, None), None, algo if table.ndim > 1 else None, arguments)
 
-    values = take_coded(gather, x, indices)
+    values = take_quantized(gather, x, indices)
     return values if out is None else TAKE.run((values[None], 0), (0, None), out, None, arguments)
 
 
@@ -188,7 +188,7 @@ def take(
     table = a
     if isinstance(a, (Quantized, PackedQuantized)):
         if len(a.shape) > 1 and axis in (0, -len(a.shape)):
-            return _take_coded((a, indices, axis), out, algo)
+            return _take_quantized((a, indices, axis), out, algo)
         table = dequantize(a) if isinstance(a, Quantized) else np.asarray(a)
     elif isinstance(a, PackedLinear):
         if axis in (0, -2):

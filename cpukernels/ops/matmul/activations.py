@@ -16,7 +16,7 @@ from cpukernels.ops.elementwise.fusion import Fused
 from cpukernels.ops.elementwise.program import Program, packer, read_constants, typing_of
 from cpukernels.ops.elementwise.symbols import ARRAY
 from cpukernels.ops.elementwise.vector import map_lanes
-from cpukernels.ops.matmul.block import activate
+from cpukernels.ops.matmul.microkernel import NO_ACTIVATION, Activate
 from cpukernels.simd import ALL, Value, stack, traced
 
 Activation = str | Fused | None
@@ -85,9 +85,9 @@ def _constants(function: _Function) -> tuple[Value, ...]:
     return read_constants(function.program, record)
 
 
-@activate.routine()
+@Activate.routine()
 def apply_in_place(function: _Function, rows: int, columns: int, c: Matrix) -> None:
-    """The loop of the elementwise operators, on a tile."""
+    """Run the loop of the elementwise operators on a tile."""
     program, constants = function.program, _constants(function)
     whole = columns & -program.wide
     for i in range(rows):
@@ -98,11 +98,11 @@ def apply_in_place(function: _Function, rows: int, columns: int, c: Matrix) -> N
             map_lanes(program, (row, row), constants, j, program.lanes, columns - j)
 
 
-def activation_code(activation: Any, element: str) -> tuple[int, int]:
+def activation_code(activation: Any, element: str) -> tuple[int, Activate]:
     """The `relu` and `activation` fields of a `Finish`."""
     key, dtype = activation_key(activation), np.dtype(element)
     if key is None or key == "relu":
-        return int(key is not None), 0
+        return int(key is not None), NO_ACTIVATION
     formula, constants = (
         (key.formula, key.constants) if type(key) is _Snapshot else (one_step(key, [None]), ())
     )
@@ -110,4 +110,4 @@ def activation_code(activation: Any, element: str) -> tuple[int, int]:
     assert program is not None
     record = packer("activation", formula, dtype)(constants).base if constants else None
     function = _Function(program, element, () if record is None else tuple(record.tobytes()))
-    return 0, apply_in_place.address(function)
+    return 0, apply_in_place.of(function)

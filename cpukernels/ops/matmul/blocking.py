@@ -1,9 +1,9 @@
 """Register tiles and cache blocks: from the layout, or else from the machine's caches."""
 
 from cpukernels.dispatch.settings import Settings
+from cpukernels.loops.tasks import even_block
+from cpukernels.ops.matmul.microkernel import Tile
 from cpukernels.ops.matmul.product import Product
-from cpukernels.ops.matmul.strategy import even_block, is_ready
-from cpukernels.ops.matmul.tile import Tile
 from cpukernels.runtime.machine import machine
 from cpukernels.simd import TARGET, native_lanes, size_of
 
@@ -20,11 +20,11 @@ def tile_for(p: Product, settings: Settings, b_element: str) -> Tile:
     else:
         while vectors % 2 == 0 and p.n <= vectors // 2 * lanes:
             mr, vectors = layout.get("matmul", "narrow_mr"), vectors // 2
-    return Tile(p.element, b_element, mr, vectors, layout.get("matmul", "loop_order") == "jr_ir")
+    return Tile(p.element, b_element, mr, vectors)
 
 
 def streaming_tiles(p: Product, settings: Settings) -> list[Tile]:
-    """For a few rows of A. A height that divides them spares a second pass over B."""
+    """The tiles to try for a few rows of A. A height that divides them spares a pass over B."""
     tile = tile_for(p, settings, p.b.element)
     if p.m <= 2 and not p.panel:  # with so little else to do, the loads themselves run ahead
         return [tile, tile._replace(mr=1, vectors=8)] if p.m == 1 else [tile]
@@ -37,7 +37,7 @@ def streaming_tiles(p: Product, settings: Settings) -> list[Tile]:
         tiles.append(tile._replace(mr=tall, vectors=max(vectors, 1)))
     # Rows of a plain B may all fall into one set of L1, and would be gone again before their use.
     level = 1 if p.panel else 2
-    return [each._replace(distance=512, level=level, columns_first=True) for each in tiles]
+    return [each._replace(distance=512, level=level) for each in tiles]
 
 
 def depth(p: Product, settings: Settings, automatic: int) -> int:
@@ -50,7 +50,7 @@ def depth(p: Product, settings: Settings, automatic: int) -> int:
 def cache_blocks(
     p: Product, settings: Settings, tile: Tile, *, reads_ahead: bool = False, packs_a: bool = False
 ) -> tuple[int, int, int]:
-    """`mc`, `kc` and `nc`.
+    """Choose `mc`, `kc` and `nc`.
 
     kc: C is read and written once for each block of k, so it should be long. But the mr by kc
         sliver of A is reused across B's block, and may take only 3/8 of L1 while B streams by.
@@ -67,6 +67,6 @@ def cache_blocks(
     kc = depth(p, settings, min(caches.l1 * 3 // 8 // (tile.mr * size), longest))
     row_bytes = max(min(kc, p.k), 1) * size
     nc = max(b_bytes // (row_bytes * tile.nr * (1 + reads_ahead)), 1) * tile.nr
-    roomy = caches.l3 >= caches.cores * (4 << 20) and is_ready(p.a, p.element) and not packs_a
+    roomy = caches.l3 >= caches.cores * (4 << 20) and p.a.is_ready(p.element) and not packs_a
     mc = min((4 << 20 if roomy else 2 << 20) // row_bytes, 2048)
     return layout.get("matmul", "mc", mc), kc, layout.get("matmul", "nc", nc)

@@ -15,15 +15,32 @@ So a packed row of A ends with `sum(a - s)`, and a packed panel of B with each c
 from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
+from cpukernels.dispatch.cost import MEMORY_BYTES
 from cpukernels.dispatch.settings import Settings
-from cpukernels.loops.copy import Conversion, copy_block
+from cpukernels.loops.copy import Conversion, CopyBlock
 from cpukernels.loops.matrix import Matrix, at
-from cpukernels.ops.matmul.block import Block, Lookahead, block_at, multiply_block
-from cpukernels.ops.matmul.coded_tile import finish_sums
-from cpukernels.ops.matmul.cost import MEMORY_BYTES
+from cpukernels.loops.tasks import even_block
+from cpukernels.loops.vectors import prefetch_range
+from cpukernels.ops.matmul.microkernel import (
+    Accumulators,
+    MicroKernel,
+    Operands,
+    Tile,
+    apply_epilogue,
+    load_row,
+    row_starts,
+    store_tile,
+)
+from cpukernels.ops.matmul.pack import PackPanels
+from cpukernels.ops.matmul.plan import (
+    Strategy,
+    Variant,
+    fitted,
+    schedule,
+)
+from cpukernels.ops.matmul.prefetch import Prefetcher
 from cpukernels.ops.matmul.product import Product
-from cpukernels.ops.matmul.strategy import Strategy, even_block, fitted, schedule
-from cpukernels.ops.matmul.tile import Sums, Tile, finish_tile, load_row, row_starts, store_tile
+from cpukernels.ops.matmul.quantized.microkernel import finish_sums
 from cpukernels.runtime.machine import machine
 from cpukernels.simd import (
     TARGET,
@@ -55,7 +72,7 @@ _RUN = _DEPTH * _LANES  # steps of k in a vector of words; k is padded to a mult
 _WIDE = TARGET.registers == 32
 _TILE = Tile("int32", "int32", 6 if _WIDE and HAS_BYTE_DOT else 4, 4 if _WIDE else 2, clamped=True)
 _NR, _TILE_BYTES = _TILE.nr, 4 * _TILE.mr * _TILE.nr
-_UNROLL = 2
+_ROW_BYTES, _UNROLL = 4 * _NR, 2
 
 
 class Shifts(NamedTuple):
@@ -69,6 +86,26 @@ class Shifts(NamedTuple):
     @property
     def tile(self) -> Tile:
         return _TILE
+
+
+@MicroKernel.routine()
+def multiply_words(
+    shifts: Shifts, rows: int, columns: int, k: int, operands: Operands, _: Prefetcher
+) -> None:
+    """Compute one tile. B's panels are padded, so only the epilogue knows of the last columns."""
+    tile, steps = shifts.tile, round_up(k, _RUN) // _DEPTH
+    a_rows, panel = row_starts(tile, operands.a, rows), view(operands.b.data, "int32")
+    for i in range(rows):
+        prefetch_range(at(operands.c, i, 0), _ROW_BYTES, 0, 2)
+    sums = _start(shifts, a_rows, panel, steps)
+    for step in range(0, cdiv(k, _DEPTH), _UNROLL):
+        sums = _steps(sums, a_rows, panel, step)
+    if columns == _NR:
+        apply_epilogue(tile, sums, rows, _NR, operands.c, operands.epilogue)
+    else:
+        spare = Matrix(stack("uint8", _TILE_BYTES), _ROW_BYTES, 4)
+        store_tile(tile, sums, spare, rows, _NR)
+        finish_sums(tile.n_edge, rows, columns, spare, operands)
 
 
 def _shift_of_a(element: str) -> int:
@@ -115,10 +152,10 @@ def _pack_run(element: Any, a: Matrix, i: int, p: int, k: int, row: Span, total:
     return _dot(total, _ones(byte_bias(255)), bitcast(items, "int32"))
 
 
-@copy_block.routine()
-def pack_rows(kinds: Conversion, m: int, k: int, a: Matrix, target: Matrix, _: int) -> None:
-    """A's rows stay rows."""
-    padded = (k + _RUN - 1) & -_RUN
+@CopyBlock.routine()
+def pack_rows(kinds: Conversion, m: int, k: int, a: Matrix, target: Matrix) -> None:
+    """Pack a block of A. Its rows stay rows."""
+    padded = round_up(k, _RUN)
     for i in range(m):
         row, total = at(target, i, 0, "int32"), splat(0, "int32")
         for p in range(0, padded, _RUN):
@@ -164,12 +201,12 @@ def _shift_over(element: Any, padded: int) -> Any:
     return splat(_shift_of_b(element) * padded, "int32")
 
 
-@copy_block.routine()
+@PackPanels.routine()
 def pack_panels(kinds: Conversion, k: int, n: int, b: Matrix, target: Matrix, _: int) -> None:
-    """A panel has, for each `_DEPTH` steps of k, one word for each of its columns."""
-    padded = (k + _RUN - 1) & -_RUN
+    """Pack a block of B. For each `_DEPTH` steps of k, a panel has one word for each column."""
+    padded = round_up(k, _RUN)
     if b.row_stride == 1 and b.column_stride != 1:
-        for j in range(0, (n + _NR - 1) & -_NR, _LANES):
+        for j in range(0, round_up(n, _NR), _LANES):
             panel = at(target, 0, j & -_NR, "int32") + j % _NR
             for p in range(0, padded, _RUN):
                 _transpose_columns(kinds.source, b, p, j, k, n, panel + p // _DEPTH * _NR)
@@ -178,7 +215,7 @@ def pack_panels(kinds: Conversion, k: int, n: int, b: Matrix, target: Matrix, _:
             for j in range(0, n, _NR):
                 words = at(target, 0, j, "int32") + p // _DEPTH * _NR
                 _zip_rows(kinds.source, b, p, j, k, n, words)
-    for j in range(0, (n + _NR - 1) & -_NR, _LANES):
+    for j in range(0, round_up(n, _NR), _LANES):
         panel, total = at(target, 0, j & -_NR, "int32") + j % _NR, _shift_over(kinds.source, padded)
         for step in range(padded // _DEPTH):
             total = _add_words(total, panel + step * _NR)
@@ -186,13 +223,13 @@ def pack_panels(kinds: Conversion, k: int, n: int, b: Matrix, target: Matrix, _:
 
 
 @traced
-def _start(shifts: Shifts, starts: Any, panel: Span, steps: int) -> Sums:
+def _start(shifts: Shifts, starts: Any, panel: Span, steps: int) -> Accumulators:
     of_b = [shifts.s * each for each in load_row(_TILE, panel + steps * _NR, _NR)]
     return tuple(tuple(each + shifts.t * row[steps] for each in of_b) for row in starts)
 
 
 @traced
-def _steps(sums: Sums, starts: Any, panel: Span, first: int) -> Sums:
+def _steps(sums: Accumulators, starts: Any, panel: Span, first: int) -> Accumulators:
     for step in (first + i for i in range(_UNROLL)):
         words = load_row(_TILE, panel + step * _NR, _NR)
         sums = tuple(
@@ -202,44 +239,24 @@ def _steps(sums: Sums, starts: Any, panel: Span, first: int) -> Sums:
     return sums
 
 
-@multiply_block.routine()
-def multiply_words(shifts: Shifts, m: int, n: int, k: int, block: Block, _: Lookahead) -> None:
-    """B's panels are padded, so only the finish knows of the last columns."""
-    tile, steps = shifts.tile, ((k + _RUN - 1) & -_RUN) // _DEPTH
-    spare = Matrix(stack("uint8", _TILE_BYTES), 4 * _NR, 4)
-    for ir in range(0, m, tile.mr):
-        for jr in range(0, n, _NR):
-            part, rows = block_at(block, ir, jr), minimum(m - ir, tile.mr)
-            starts, panel = row_starts(tile, part.a, rows), view(part.b.data, "int32")
-            for i in range(rows):
-                for j in range(0, _NR, 16):
-                    prefetch(at(part.c, i, j), 2)
-            sums = _start(shifts, starts, panel, steps)
-            for step in range(0, (k + _DEPTH - 1) // _DEPTH, _UNROLL):
-                sums = _steps(sums, starts, panel, step)
-            if jr + _NR <= n:
-                finish_tile(tile, sums, rows, _NR, part.c, part.finish)
-            else:
-                store_tile(tile, sums, spare, rows, _NR)
-                finish_sums(tile.strip, rows, n - jr, spare, part)
+_VARIANT = Variant("words", multiply_words, pack_a=pack_rows, pack_b=pack_panels)
 
 
 def bytes_into_int32(p: Product) -> str | None:
-    """The legality of `byte_dot`."""
+    """`byte_dot` is legal for bytes that are summed in 32 bits."""
     if p.element == "int32" and {p.a.element, p.b.element} <= {"int8", "uint8"}:
         return None
     return "it needs int8 or uint8 operands, and sums of at most 32 bits"
 
 
 def byte_dot(p: Product, settings: Settings) -> Schedule:
-    """Blocks as in `packed`, for items a quarter or half the size."""
+    """Plan `byte_dot`, with blocks as in `packed` for items a quarter or half the size."""
     padded = round_up(max(p.k, 1), _RUN)
     shifts = Shifts(_shift_of_a(p.a.element), _shift_of_b(p.b.element))
     kc = even_block(padded, 256 * _DEPTH, _RUN)
     nc = max(machine().l2 // 2 // (kc // _DEPTH * 4 * _NR), 1) * _NR
-    packers = {"a": pack_rows, "b": pack_panels}
     blocks = 1024, kc, min(nc, 512)
-    s = Strategy(p._replace(k=padded), multiply_words, shifts, *blocks, True, True, packers=packers)
+    s = Strategy(p._replace(k=padded), _VARIANT, shifts, *blocks, True, True)
     s = fitted(s, settings)._replace(product=p)
     tiles = cdiv(p.m, shifts.mr) * cdiv(p.n, _NR)
     multiplying = (

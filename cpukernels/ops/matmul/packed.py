@@ -1,21 +1,18 @@
-"""`packed`: Goto's algorithm. It serves any product, and is the fastest for large ones."""
+"""`packed` and `direct`: the five loops with the usual micro-kernel, with and without packing.
+
+`packed` serves any product, and is the fastest for large ones. `direct` is for products so small
+that a copy would not be repaid.
+"""
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.ops.matmul.blocking import cache_blocks, depth, streaming_tiles, tile_for
-from cpukernels.ops.matmul.cost import cheapest, orientations
+from cpukernels.ops.matmul.plan import TILES, Strategy, cheapest, orientations
 from cpukernels.ops.matmul.product import Product
-from cpukernels.ops.matmul.strategy import Strategy
-from cpukernels.ops.matmul.streams import multiply_streams
-from cpukernels.ops.matmul.tile import multiply_tiles
+from cpukernels.ops.matmul.streams import STREAMS
 from cpukernels.runtime.machine import machine
 from cpukernels.simd import CORE, size_of
 from cpukernels.simd.pages import PAGE
-
-# With more rows, fetching B is too small a share of the time to repay smaller blocks. On Zen, the
-# prefetches cost more than they hide.
-_FEW_ROWS = CORE.read_ahead_rows
-_MANY_ROWS = 384  # beyond which a packed weight is best blocked like any other B, on Zen
 
 
 def packed(p: Product, settings: Settings) -> Schedule:
@@ -26,19 +23,20 @@ def packed(p: Product, settings: Settings) -> Schedule:
 
 
 def pack_blocks(p: Product, settings: Settings) -> Strategy:
-    """A's rows are read in place if they are contiguous: each sliver is only `mr` streams."""
-    # Rows that lie whole pages apart share their sets of L1. On Zen, a wide B repays the copy.
+    """The strategy that packs B. A's rows are read in place if they are contiguous."""
+    # Rows that lie whole pages apart share their sets of L1. A wide B can repay the copy.
     collide = CORE.packs_colliding_rows and p.n >= 1024 and p.a.row_stride % PAGE == 0
     pack_a = settings.layout.get("matmul", "pack_a", collide or not p.a.has_contiguous_rows)
     pack_b = settings.layout.get("matmul", "pack_b", True) or not p.b.has_contiguous_rows
     tile = tile_for(p, settings, p.element if pack_b else p.b.element)
-    reads_ahead = p.m <= _FEW_ROWS and p.items * p.k * p.n * p.b.size > machine().l2
+    # With many rows, fetching B is too small a share of the time to repay smaller blocks.
+    reads_ahead = p.m <= CORE.read_ahead_rows and p.items * p.k * p.n * p.b.size > machine().l2
     blocks = cache_blocks(p, settings, tile, reads_ahead=reads_ahead, packs_a=collide)
-    return Strategy(p, multiply_tiles, tile, *blocks, pack_a, pack_b, reads_ahead)
+    return Strategy(p, TILES, tile, *blocks, pack_a, pack_b, reads_ahead)
 
 
 def prepacked(p: Product, settings: Settings) -> list[Strategy]:
-    """B comes from `pack_linear`, and so from memory: one panel at a time meets all of A.
+    """The strategies for a B from `pack_linear`, and so from memory: each panel meets all of A.
 
     If that takes long enough, the next panel is read meanwhile. L2 holds A's block and both panels.
     """
@@ -46,13 +44,35 @@ def prepacked(p: Product, settings: Settings) -> list[Strategy]:
     kc = depth(p, settings, min(l2 // 4 // (tile.nr * size), 1024))
     mc = settings.layout.get("matmul", "mc", max(l2 // 2 // (kc * size), 4 * tile.mr))
     pack_a = settings.layout.get("matmul", "pack_a", not p.a.has_contiguous_rows)
-    plain = Strategy(p, multiply_tiles, tile, mc, kc, tile.nr, pack_a, reads_ahead=True)
+    plain = Strategy(p, TILES, tile, mc, kc, tile.nr, pack_a, reads_ahead=True)
     if 0 < p.m <= 2 and not settings.reproducible:  # only memory counts: read a panel to its end
         stream, kc = tile._replace(mr=p.m, clamped=True), depth(p, settings, 8192)
-        return [plain._replace(routine=multiply_streams, tile=stream, kc=kc, reads_ahead=False)]
+        return [plain._replace(variant=STREAMS, tile=stream, kc=kc, reads_ahead=False)]
     if p.m > CORE.panel_rows:
         blocks = cache_blocks(p, settings, tile, packs_a=pack_a)
-        return [Strategy(p, multiply_tiles, tile, *blocks, pack_a)]
+        return [Strategy(p, TILES, tile, *blocks, pack_a)]
     if p.m > 2 * tile.mr:
         return [plain]
     return [plain._replace(tile=each, reads_ahead=False) for each in streaming_tiles(p, settings)]
+
+
+def rows_of_b_are_contiguous(p: Product) -> str | None:
+    """`direct` is legal if B is row-major or A is column-major."""
+    if p.panel:
+        return "the weight is packed"
+    if not any(each.b.has_contiguous_rows for each in orientations(p)):
+        return "neither b's rows nor a's columns are contiguous"
+    return None
+
+
+def direct(p: Product, settings: Settings) -> Schedule:
+    """Run the tile on the operands where they are."""
+    usable = (each for each in orientations(p) if each.b.has_contiguous_rows)
+    return cheapest([unpacked(each, settings) for each in usable], settings)
+
+
+def unpacked(p: Product, settings: Settings) -> Strategy:
+    """The strategy that copies nothing. B's rows must be contiguous."""
+    tile = tile_for(p, settings, p.b.element)
+    blocks = cache_blocks(p, settings, tile)
+    return Strategy(p, TILES, tile, *blocks)

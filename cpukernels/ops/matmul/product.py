@@ -1,10 +1,10 @@
 """A product as the algorithms see it: sizes, element types and strides, but no data."""
 
-import math
 from typing import Any, NamedTuple
 
+from cpukernels.loops.axes import Axes, Axis, merge_axes, volume
 from cpukernels.loops.matrix import Operand
-from cpukernels.runtime.arrays import Result, broadcast_strides, merge_axes
+from cpukernels.runtime.arrays import Result, broadcast_strides
 from cpukernels.simd import ELEMENTS
 
 
@@ -16,20 +16,13 @@ def arithmetic_for(result: str, k: int) -> str:
     return "int64" if size == 8 or (kind == "b" and k >= 2**32) else "int32"
 
 
-class Axis(NamedTuple):
-    """An axis of the batch: its length, and each operand's stride along it."""
-
-    extent: int
-    a: int
-    b: int
-    c: int
-    residual: int
+A, B, C, RESIDUAL = range(4)  # among the strides of a batch's axis
 
 
-def batch_axes(shape: tuple[int, ...], *arrays: Any) -> tuple[Axis, ...]:
+def batch_axes(shape: tuple[int, ...], *arrays: Any) -> Axes:
     """The fewest axes that cover a batch, given a (shape, strides) for each of its operands."""
     strides = (broadcast_strides(own, steps, len(shape)) for own, steps in arrays)
-    return tuple(Axis(*axis) for axis in merge_axes(shape, *strides))
+    return merge_axes(shape, *strides)
 
 
 class Product(NamedTuple):
@@ -43,7 +36,7 @@ class Product(NamedTuple):
     a: Operand
     b: Operand
     c: Operand
-    batch: tuple[Axis, ...] = ()
+    batch: Axes = ()
     bias: Operand | None = None
     residual: Operand | None = None
     activation: Any = None
@@ -53,7 +46,7 @@ class Product(NamedTuple):
 
     @property
     def items(self) -> int:
-        return math.prod(axis.extent for axis in self.batch)
+        return volume(self.batch)
 
     @property
     def flops(self) -> int:
@@ -61,10 +54,10 @@ class Product(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        def copies(name: str) -> int:
-            return math.prod(axis.extent for axis in self.batch if getattr(axis, name))
+        def copies(which: int) -> int:
+            return volume(axis for axis in self.batch if axis.strides[which])
 
-        inputs = copies("a") * self.m * self.a.size + copies("b") * self.n * self.b.size
+        inputs = copies(A) * self.m * self.a.size + copies(B) * self.n * self.b.size
         output = self.items * self.m * self.n
         residual = self.residual.size if self.residual else 0
         bias = self.n * self.bias.size if self.bias else 0
@@ -78,7 +71,7 @@ class Product(NamedTuple):
             a=self.b.transposed(),
             b=self.a.transposed(),
             c=self.c.transposed(),
-            batch=tuple(axis._replace(a=axis.b, b=axis.a) for axis in self.batch),
+            batch=tuple(Axis(n, (b, a, *others)) for n, (a, b, *others) in self.batch),
             bias=self.bias and self.bias.transposed(),
             residual=self.residual and self.residual.transposed(),
             swapped=not self.swapped,
@@ -86,10 +79,11 @@ class Product(NamedTuple):
 
     def folded(self) -> "Product":
         """With a batch that shares B turned into more rows, if the strides allow it."""
-        if not self.batch or self.batch[-1].b:
+        if not self.batch or self.batch[-1].strides[B]:
             return self
         axis, m = self.batch[-1], self.m
-        steps = {"a": axis.a, "c": axis.c} | ({"residual": axis.residual} if self.residual else {})
+        steps = {"a": axis.strides[A], "c": axis.strides[C]}
+        steps |= {"residual": axis.strides[RESIDUAL]} if self.residual else {}
         taller = {}
         for name, step in steps.items():
             old = getattr(self, name)

@@ -4,20 +4,17 @@ Both phases are batched products. The first multiplies slices of k; the second a
 results in order, as a row of ones times them, and applies the bias, residual and activation.
 """
 
-from typing import Any
-
 import numpy as np
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.loops.axes import Axis
 from cpukernels.loops.matrix import Operand, operand
-from cpukernels.ops.matmul.cost import best, orientations
-from cpukernels.ops.matmul.direct import in_place
-from cpukernels.ops.matmul.packed import pack_blocks
-from cpukernels.ops.matmul.product import Axis, Product
-from cpukernels.ops.matmul.strategy import bind, describe, schedule
-from cpukernels.ops.matmul.thin import THIN, thin_strategies
-from cpukernels.runtime.launch import Launch
+from cpukernels.ops.matmul.packed import pack_blocks, unpacked
+from cpukernels.ops.matmul.plan import best, bind, describe, orientations, schedule
+from cpukernels.ops.matmul.product import Product
+from cpukernels.ops.matmul.skinny import THIN, thin_strategies
+from cpukernels.runtime.launch import Launch, arguments, sequence, temporary
 from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import cdiv, round_up, size_of
 
@@ -28,7 +25,7 @@ _SLICE_WORK = 1 << 17  # multiplications that make a slice worth its second phas
 
 
 def small_result(p: Product) -> str | None:
-    """The legality of `split_k`."""
+    """`split_k` is legal for a single product with a small result."""
     if p.panel:
         return "the weight is packed"
     if p.batch:
@@ -39,14 +36,14 @@ def small_result(p: Product) -> str | None:
 
 
 def split_k(p: Product, settings: Settings) -> Schedule:
-    """The slices depend on the shape alone, so the sum is the same for any number of threads."""
+    """Plan `split_k`. The slices depend on the shape alone, and so the bits on no thread count."""
     m, n, size = p.m, p.n, size_of(p.element)
     wanted = min(m * n * p.k // _SLICE_WORK, p.k // 1024, _PARTIAL_BYTES // (m * n * size))
     length = cdiv(p.k, max(min(wanted, _MOST_SLICES), 2))
     length = round_up(length, 64) if length > 64 else length  # keep the slices' alignment
     slices, last_k = cdiv(p.k, length), (p.k - 1) % length + 1
 
-    along_k = Axis(slices, length * p.a.column_stride, length * p.b.row_stride, m * n * size, 0)
+    along_k = Axis(slices, (length * p.a.column_stride, length * p.b.row_stride, m * n * size, 0))
     partial = operand(p.element, m, n, n * size, size)
     first = Product((), m, n, length, p.element, p.a, p.b, partial, (along_k,))
     strategies = [pack_blocks(each, settings) for each in orientations(first)]
@@ -54,21 +51,18 @@ def split_k(p: Product, settings: Settings) -> Schedule:
         strategies += thin_strategies(each, settings) if each.m <= THIN else []
     multiply, cost = best(strategies, settings)
 
-    along_m = Axis(m, 0, n * size, p.c.row_stride, p.residual.row_stride if p.residual else 0)
+    along_m = Axis(m, (0, n * size, p.c.row_stride, p.residual.row_stride if p.residual else 0))
     ones, stacked = Operand(p.element, 0, 0), Operand(p.element, m * n * size, size)
     second = p._replace(m=1, k=slices, a=ones, b=stacked, batch=(along_m,))
-    add, add_cost = best([in_place(second, settings)], settings)
+    add, add_cost = best([unpacked(second, settings)], settings)
 
     def bind_both(threads: int) -> Launch:
-        multiply_slices = bind(multiply, settings, threads, last_k)
-        add_slices, one = bind(add, settings, 1), np.ones(1, p.element)
-
-        def launch(a: Any, b: Any, bias: Any, residual: Any, c: Any) -> None:
-            partials = np.empty((slices, m, n), p.element)
-            multiply_slices(a, b, None, None, partials)
-            add_slices(one, partials, bias, residual, c)
-
-        return launch
+        a, b, bias, residual, c = arguments(5)
+        partials, one = temporary(slices * m * n * size), np.ones(1, p.element)
+        return sequence(
+            bind(multiply, settings, threads, last_k).on(a, b, None, None, partials),
+            bind(add, settings, 1).on(one, partials, bias, residual, c),
+        )
 
     per_thread = max(schedule(each, 0, settings).workspace.per_thread for each in (multiply, add))
     workspace = Workspace(per_thread, shared=slices * m * n * size)

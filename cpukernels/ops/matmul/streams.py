@@ -1,4 +1,4 @@
-"""A few rows times one panel of a packed weight, which comes from memory.
+"""The micro-kernel for a few rows times one panel of a packed weight, which comes from memory.
 
 One core reads memory faster along several pages at once than along one, and a panel is a single
 stream. So the steps of k are taken in turn from a few stretches of it.
@@ -7,20 +7,46 @@ stream. So the steps of k are taken in turn from a few stretches of it.
 from typing import Any
 
 from cpukernels.loops.matrix import at
-from cpukernels.ops.matmul.block import Block, Lookahead, block_at, multiply_block
-from cpukernels.ops.matmul.tile import (
-    Sums,
+from cpukernels.loops.vectors import prefetch_range
+from cpukernels.ops.matmul.microkernel import (
+    Accumulators,
+    MicroKernel,
+    Operands,
     Tile,
-    add_outer_product,
-    finish_tile,
+    apply_epilogue,
     load_row,
+    operands_at,
+    rank1_update,
     row_starts,
     zeros,
 )
-from cpukernels.simd import CACHE_LINE, minimum, prefetch, select, size_of, traced
+from cpukernels.ops.matmul.plan import Variant, tile_cycles
+from cpukernels.ops.matmul.prefetch import Prefetcher
+from cpukernels.simd import minimum, select, size_of, traced
 from cpukernels.simd.pages import PAGE
 
 _STREAMS = 4
+
+
+@MicroKernel.routine()
+def multiply_streams(
+    tile: Tile, rows: int, columns: int, k: int, operands: Operands, _: Prefetcher
+) -> None:
+    """Compute one tile, which is clamped. A's rows are contiguous."""
+    round_steps = _STREAMS * _stretch(tile)
+    whole = k - k % round_steps
+    sums, a_rows = zeros(tile), row_starts(tile, operands.a, rows)
+    for first in range(0, whole, round_steps):
+        for p in range(first, first + _stretch(tile)):
+            sums = _steps(tile, sums, a_rows, operands, p, _STREAMS)
+    for p in range(whole, k):
+        sums = _steps(tile, sums, a_rows, operands, p, 1)
+    for j in range(0, columns, tile.lanes):  # the last panel has more columns than C
+        part, width = operands_at(operands, 0, j), minimum(columns - j, tile.lanes)
+        apply_epilogue(tile.n_edge, _strip(sums, j), rows, width, part.c, part.epilogue)
+
+
+STREAMS = Variant("streams", multiply_streams, tile_cycles)
 
 
 @traced
@@ -30,38 +56,21 @@ def _stretch(tile: Tile) -> int:
 
 
 @traced
-def _steps(tile: Tile, sums: Sums, starts: Any, block: Block, first: int, streams: int) -> Sums:
+def _steps(
+    tile: Tile, sums: Accumulators, starts: Any, block: Operands, first: int, streams: int
+) -> Accumulators:
     for p in (first + stream * _stretch(tile) for stream in range(streams)):
-        for j in range(0, tile.nr * tile.b_size, CACHE_LINE):
-            prefetch(at(block.b, p + _STREAMS * _stretch(tile), 0) + j)
+        prefetch_range(at(block.b, p + _STREAMS * _stretch(tile), 0), tile.nr * tile.b_size)
         row = load_row(tile, at(block.b, p, 0, tile.b_element), tile.nr)
-        sums = add_outer_product(sums, starts, p * size_of(tile.element), row)
+        sums = rank1_update(sums, starts, p * size_of(tile.element), row)
     return sums
 
 
 @traced
-def _strip(sums: Sums, j: int) -> Sums:
+def _strip(sums: Accumulators, j: int) -> Accumulators:
     """Each row's vector that starts at column j."""
     strip = [line[0] for line in sums]
     for v in range(1, len(sums[0])):
         here = j == v * strip[0].lanes
         strip = [select(here, line[v], other) for line, other in zip(sums, strip, strict=True)]
     return tuple((each,) for each in strip)
-
-
-@multiply_block.routine()
-def multiply_streams(tile: Tile, m: int, n: int, k: int, block: Block, _: Lookahead) -> None:
-    """A's rows are contiguous, `tile` is clamped, and `n` is at most its width."""
-    round_steps = _STREAMS * _stretch(tile)
-    whole = k - k % round_steps
-    for ir in range(0, m, tile.mr):
-        part, rows = block_at(block, ir, 0), minimum(m - ir, tile.mr)
-        sums, starts = zeros(tile), row_starts(tile, part.a, rows)
-        for first in range(0, whole, round_steps):
-            for p in range(first, first + _stretch(tile)):
-                sums = _steps(tile, sums, starts, part, p, _STREAMS)
-        for p in range(whole, k):
-            sums = _steps(tile, sums, starts, part, p, 1)
-        for j in range(0, n, tile.lanes):  # the last panel has more columns than C
-            _a, _b, c, finish = block_at(part, 0, j)
-            finish_tile(tile.strip, _strip(sums, j), rows, minimum(n - j, tile.lanes), c, finish)

@@ -1,21 +1,17 @@
 """The algorithms that `matmul` and `linear` share. Among equal costs, the first wins."""
 
-from collections.abc import Iterable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from cpukernels.dispatch.algorithm import Algorithm
 from cpukernels.ops.matmul.batched import batched, many_tiny_products
 from cpukernels.ops.matmul.byte_dot import byte_dot, bytes_into_int32
-from cpukernels.ops.matmul.coded import schedule_coded
-from cpukernels.ops.matmul.direct import direct, rows_of_b_are_contiguous
-from cpukernels.ops.matmul.float_dot import FLOAT_DOT
-from cpukernels.ops.matmul.integer_dot import codes_are_integers, integer_dot
-from cpukernels.ops.matmul.packed import packed
-from cpukernels.ops.matmul.plain import blocked, naive, weight_is_not_packed
-from cpukernels.ops.matmul.split_k import small_result, split_k
-from cpukernels.ops.matmul.thin import (
+from cpukernels.ops.matmul.ladder import blocked, naive, weight_is_not_packed
+from cpukernels.ops.matmul.packed import direct, packed, rows_of_b_are_contiguous
+from cpukernels.ops.matmul.quantized.float_dot import FLOAT_DOT
+from cpukernels.ops.matmul.quantized.integer_dot import codes_are_integers, integer_dot
+from cpukernels.ops.matmul.quantized.plan import schedule_quantized
+from cpukernels.ops.matmul.skinny import (
     few_columns,
     few_rows,
     gemv,
@@ -23,6 +19,7 @@ from cpukernels.ops.matmul.thin import (
     skinny,
     tall,
 )
+from cpukernels.ops.matmul.split_k import small_result, split_k
 
 PRODUCTS = (
     Algorithm("gemv", gemv, legal=one_side_is_a_vector),
@@ -33,21 +30,16 @@ PRODUCTS = (
     Algorithm("split_k", split_k, legal=small_result, reproducible=False),
     Algorithm("batched", batched, legal=many_tiny_products),
     Algorithm("byte_dot", byte_dot, legal=bytes_into_int32),
-    Algorithm("blocked", blocked, legal=weight_is_not_packed, reproducible=False),
-    Algorithm("naive", naive, legal=weight_is_not_packed, reproducible=False),
+    Algorithm("blocked", blocked, legal=weight_is_not_packed, reproducible=False, reference=True),
+    Algorithm("naive", naive, legal=weight_is_not_packed, reproducible=False, reference=True),
 )
 
 # Those of `linear` for a quantised weight.
-CODED_PRODUCTS: tuple[Algorithm[Any], ...] = (
+QUANTIZED_PRODUCTS: tuple[Algorithm[Any], ...] = (
     Algorithm(
         "integer_dot",
-        lambda p, settings: schedule_coded(integer_dot(p.product.a.element), p, settings),
+        lambda p, settings: schedule_quantized(integer_dot(p.product.a.element), p, settings),
         lambda p: codes_are_integers(p.coding),
     ),
-    Algorithm("float_dot", partial(schedule_coded, FLOAT_DOT)),
+    Algorithm("float_dot", partial(schedule_quantized, FLOAT_DOT)),
 )
-
-
-def refusing(table: Iterable[Algorithm[Any]], reason: str) -> tuple[Algorithm[Any], ...]:
-    """The same names, all illegal: for an operator whose arguments decide between two tables."""
-    return tuple(replace(each, legal=lambda _: reason, reproducible=True) for each in table)

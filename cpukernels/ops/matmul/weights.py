@@ -10,9 +10,10 @@ from cpukernels.dispatch.settings import current_settings
 from cpukernels.dispatch.signature import outline
 from cpukernels.formats.pickles import checked_state, versioned
 from cpukernels.formats.quantized import Quantized, assemble, grid_of, weight_outline
-from cpukernels.loops.copy import Conversion, convert_block, copy_block
+from cpukernels.loops.copy import Conversion, bits
 from cpukernels.loops.matrix import Matrix
-from cpukernels.ops.matmul.coded_weights import check_matrix, pack_codes, tabulate, unpack_codes
+from cpukernels.ops.matmul.pack import PackPanels, copy_panels
+from cpukernels.ops.matmul.quantized.weights import check_matrix, pack_codes, tabulate, unpack_codes
 from cpukernels.ops.quantize.dequantize import dequantize
 from cpukernels.runtime.arrays import Array, intake
 from cpukernels.runtime.dtypes import float_element
@@ -105,7 +106,7 @@ class PackedQuantized(Packed):
 
 
 class _Packing(NamedTuple):
-    copy: int
+    copy: PackPanels
     k: int
     n: int
     nr: int
@@ -116,7 +117,7 @@ class _Packing(NamedTuple):
 @kernel
 def _pack(_: Team, p: _Packing, weight: Span, panels: Span) -> None:
     source = Matrix(weight, p.source[0], p.source[1])
-    copy_block(p.copy, p.k, p.n, source, Matrix(panels, p.target[0], p.target[1]), p.nr)
+    p.copy(p.k, p.n, source, Matrix(panels, p.target[0], p.target[1]), p.nr)
 
 
 @public
@@ -146,8 +147,7 @@ def pack_linear(weight: ArrayLike | Quantized | Packed) -> Packed:
     nr = current_settings().layout.get("matmul", "nr_vectors") * native_lanes(element)
     count = cdiv(n, nr)
     panels = aligned_empty(count * k * nr * size).view(array.dtype).reshape(count, k, nr)
-    bits = "uint16" if size == 2 else element
-    copy = convert_block.address(Conversion(bits, bits))
+    copy = copy_panels.of(bits(2) if size == 2 else Conversion(element, element))
     packing = _Packing(copy, k, n, nr, (array.strides[1], array.strides[0]), (nr * size, k * size))
     _pack.bind(packing, ("uint8", "uint8"))(array, panels)
     panels.flags.writeable = False

@@ -6,19 +6,19 @@ from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Algorithm, Schedule
 from cpukernels.dispatch.settings import Settings
-from cpukernels.loops.copy import Conversion, convert_block
+from cpukernels.loops.copy import Conversion, CopyBlock
 from cpukernels.loops.matrix import operand
+from cpukernels.loops.tasks import even_block
 from cpukernels.ops.matmul.blocking import depth
-from cpukernels.ops.matmul.coded import Method, coded_cycles, coded_strategy
-from cpukernels.ops.matmul.cost import best, cycles
-from cpukernels.ops.matmul.float_dot import FLOAT_DOT
-from cpukernels.ops.matmul.integer_dot import codes_are_integers, integer_dot
+from cpukernels.ops.matmul.ladder import NAIVE, Loops
 from cpukernels.ops.matmul.packed import pack_blocks, prepacked
-from cpukernels.ops.matmul.plain import Loops, multiply_naive
+from cpukernels.ops.matmul.plan import Strategy, best, cycles, describe, fitted, gemm_parameters
 from cpukernels.ops.matmul.product import Product
-from cpukernels.ops.matmul.strategy import Strategy, describe, even_block, fitted
-from cpukernels.ops.matmul.streams import multiply_streams
-from cpukernels.ops.matmul.thin import thin_strategies
+from cpukernels.ops.matmul.quantized.float_dot import FLOAT_DOT
+from cpukernels.ops.matmul.quantized.integer_dot import codes_are_integers, integer_dot
+from cpukernels.ops.matmul.quantized.plan import Method, quantized_cycles, quantized_strategy
+from cpukernels.ops.matmul.skinny import thin_strategies
+from cpukernels.ops.matmul.streams import STREAMS
 from cpukernels.ops.moe.groups import MOST_ROWS, Form, Layer
 from cpukernels.ops.moe.stack import Stack
 from cpukernels.runtime.machine import machine
@@ -69,11 +69,11 @@ class Choice(NamedTuple):
         typical = self.few if load.typical <= self.few_rows else self.many
         batches = cdiv(load.rows, load.typical)
         if self.method and load.stack.coding:
-            return batches * coded_cycles(self.method, load.typical, load.stack.coding)
+            return batches * quantized_cycles(self.method, load.typical, load.stack.coding)
         p = load.product(load.typical)
-        if typical.routine is multiply_naive:
+        if typical.variant is NAIVE:
             return batches * (2 * p.flops + p.bytes + _NAIVE_CALL)
-        speed = _STREAMING if typical.routine is multiply_streams else 1
+        speed = _STREAMING if typical.variant is STREAMS else 1
         return batches * cycles(typical._replace(product=p, mc=MOST_ROWS)) / speed
 
     @property
@@ -104,16 +104,15 @@ class Choice(NamedTuple):
 
 
 def _form(s: Strategy) -> Form:
-    p, b, size = s.product, s.product.b, size_of(s.product.element)
-    copy = convert_block.address(Conversion(b.element, p.element)) if s.pack_b else 0
-    record = s.packers["a"].address(Conversion(p.element, p.element)) if s.packers else 0
+    p, b = s.product, s.product.b
+    record = s.variant.pack_a.of(Conversion(p.element, p.element)) if s.pack_a else CopyBlock()
     step, runs = s.nc * b.size * s.reads_ahead, (_ENDLESS, 0)
     width, stride = (s.nc, b.row_stride) if b.has_contiguous_rows else (s.kc, b.column_stride)
     if not p.panel and width * b.size != stride:  # a run that starts within a line touches one more
         step += cdiv(step * CACHE_LINE, width * b.size)
         runs = width * b.size + CACHE_LINE, stride
-    blocks, panel = (s.tile.mr, s.tile.nr, s.kc, s.nc), (s.tile.nr * size, s.kc * size)
-    return Form(s.routine.address(s.tile), copy, record, *blocks, panel, step, runs)
+    g, _ = gemm_parameters(s._replace(pack_a=False, mc=MOST_ROWS))
+    return Form(g, record, s.tile.mr, s.tile.nr, s.nc, step, runs)
 
 
 def _panels(load: Load, settings: Settings) -> Strategy:
@@ -138,7 +137,7 @@ def _thin(load: Load, settings: Settings) -> Strategy | None:
     if p.panel and not settings.reproducible:
         s = _panels(load, settings)
         tile = s.tile._replace(mr=1 if p.m == 1 else s.tile.mr, clamped=True)
-        return s._replace(routine=multiply_streams, tile=tile, reads_ahead=False)
+        return s._replace(variant=STREAMS, tile=tile, reads_ahead=False)
     upright = [s for s in thin_strategies(p, settings) if not s.product.swapped and not s.pack_a]
     if not upright:
         return None
@@ -161,9 +160,7 @@ def adaptive(load: Load, settings: Settings) -> Choice:
 def naive(load: Load, settings: Settings) -> Choice:
     """The textbook's three loops, for each group."""
     p = load.product(1)
-    loops = fitted(
-        Strategy(p, multiply_naive, Loops(p.element, p.b.element), 1, 4096, 64), settings
-    )
+    loops = fitted(Strategy(p, NAIVE, Loops(p.element, p.b.element), 1, 4096, 64), settings)
     return Choice(load, loops, loops)
 
 
@@ -172,7 +169,7 @@ def coded(method: Method, load: Load, settings: Settings) -> Choice:
     if not load.stack.coding:
         return adaptive(load, settings)
     p = load.product(1 if load.tallest <= 1 else MOST_ROWS)
-    s = coded_strategy(method, p, load.stack.coding, settings)
+    s = quantized_strategy(method, p, load.stack.coding, settings)
     return Choice(load, s._replace(nc=1024), s._replace(nc=128), _FEW_ROWS, method)
 
 

@@ -11,7 +11,7 @@ from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.family import Family
 from cpukernels.dispatch.settings import Settings
 from cpukernels.formats.quantized import Quantized
-from cpukernels.loops.matrix import Matrix, corner
+from cpukernels.loops.matrix import Matrix, absent, corner
 from cpukernels.ops.index.plan import as_indices, check_integers
 from cpukernels.ops.matmul.activations import (
     Activation,
@@ -19,14 +19,13 @@ from cpukernels.ops.matmul.activations import (
     activation_key,
     check_activation,
 )
-from cpukernels.ops.matmul.block import Block, Finish
+from cpukernels.ops.matmul.microkernel import Activate, Epilogue, Operands
 from cpukernels.ops.matmul.weights import Packed
 from cpukernels.ops.moe.forms import Chooser, Load, grouped_algorithms
 from cpukernels.ops.moe.groups import (
     TASKS_PER_THREAD,
     Layer,
     Parts,
-    absent,
     batches_bytes,
     cut_columns,
     list_batches,
@@ -75,19 +74,19 @@ class _Job(NamedTuple):
     size: int  # of the arithmetic's element
     bias: tuple[int, int]  # strides
     relu: int
-    activation: int
+    activation: Activate
     tasks: int
 
 
 @inline
 def _task(
-    task: int, workspace: Span, job: _Job, parts: Parts, weights: Span, all_rows: Block
+    task: int, workspace: Span, job: _Job, parts: Parts, weights: Span, all_rows: Operands
 ) -> None:
     batch, form, first, end = task_of(job.layer, parts, task)
     a, c = corner(all_rows.a, batch.first, 0), corner(all_rows.c, batch.first, 0)
-    bias = Matrix(corner(all_rows.finish.bias, batch.group, 0).data, 0, job.bias[1])
-    finish = Finish(bias, absent(), job.relu, job.activation)
-    whole = Block(a, weight_of(job.layer, weights, batch.group), c, finish)
+    bias = Matrix(corner(all_rows.epilogue.bias, batch.group, 0).data, 0, job.bias[1])
+    epilogue = Epilogue(bias, absent(), job.relu, job.activation)
+    whole = Operands(a, weight_of(job.layer, weights, batch.group), c, epilogue)
     multiply_part(job.layer, form, batch.rows, first, end, whole, workspace)
 
 
@@ -100,8 +99,10 @@ def multiply_groups(
     count = list_batches(starts, job.groups, batches)
     parts = cut_columns(layer, batches, count, job.tasks)
     a, c = Matrix(x, layer.k * job.size, job.size), Matrix(out, layer.n * job.size, job.size)
-    finish = Finish(Matrix(bias, job.bias[0], job.bias[1]), absent(), 0, 0)
-    parallel(team, count * parts.count_each, _task, (job, parts, weights, Block(a, a, c, finish)))
+    epilogue = Epilogue(Matrix(bias, job.bias[0], job.bias[1]), absent(), 0, 0)
+    parallel(
+        team, count * parts.count_each, _task, (job, parts, weights, Operands(a, a, c, epilogue))
+    )
 
 
 def _starts(group_sizes: Array, rows: int) -> Array:
@@ -121,8 +122,8 @@ def _schedule(choose: Chooser, p: Grouped, settings: Settings) -> Schedule:
     def bind(threads: int) -> Launch:
         bias_strides = stack.n * size * (p.bias_rows > 1), size * (p.bias_rows > 0)
         tasks = TASKS_PER_THREAD * threads if threads > 1 else 1
-        finish = activation_code(p.activation, element)
-        job = _Job(choice.layer(), stack.groups, size, bias_strides, *finish, tasks)
+        epilogue = activation_code(p.activation, element)
+        job = _Job(choice.layer(), stack.groups, size, bias_strides, *epilogue, tasks)
         run = multiply_groups.bind(job, ("int64", *["uint8"] * 4), threads, workspace)
 
         def launch(x: Array, weights: Array, ids: Any, sizes: Array, bias: Any, out: Array) -> None:

@@ -15,17 +15,12 @@ weight where it lies, and many pack it into panels first.
 
 from typing import NamedTuple
 
-from cpukernels.loops.copy import copy_block
-from cpukernels.loops.matrix import Matrix, at, corner
-from cpukernels.ops.matmul.block import (
-    Block,
-    Finish,
-    Lookahead,
-    block_at,
-    multiply_block,
-    read_ahead,
-)
-from cpukernels.simd import Span, inline, maximum, minimum, select, span_at, traced
+from cpukernels.loops.copy import CopyBlock
+from cpukernels.loops.matrix import Matrix, at
+from cpukernels.ops.matmul.gemm import Gemm, gemm
+from cpukernels.ops.matmul.microkernel import Operands, operands_at
+from cpukernels.ops.matmul.prefetch import Lookahead
+from cpukernels.simd import Span, cdiv, inline, maximum, minimum
 from cpukernels.simd.gather import data_of_item
 
 MOST_ROWS = 384  # in a batch: packing its weight then takes a few percent of the time
@@ -35,14 +30,11 @@ TASKS_PER_THREAD = 24
 class Form(NamedTuple):
     """One way to multiply a batch by a weight. Strides are in bytes."""
 
-    multiply: int  # the address of a `multiply_block` routine
-    copy: int  # that of a `copy_block` routine, or 0 to read the weight where it lies
-    record: int  # that of one which rewrites the rows for a quantised weight, or 0
+    gemm: Gemm
+    record: CopyBlock  # rewrites the rows for a quantised weight, or is null
     mr: int
     nr: int
-    kc: int
     nc: int
-    panel: tuple[int, int]  # the copy's strides
     ahead: int  # bytes of a block to prefetch for each step of k
     runs: tuple[int, int]  # the length and the stride of a block's contiguous stretches
 
@@ -66,12 +58,6 @@ class Batch(NamedTuple):
     group: int
     first: int
     rows: int
-
-
-@traced
-def absent() -> Matrix:
-    """For a `Finish` without a bias or an addend."""
-    return Matrix(span_at(0), 0, 0)
 
 
 @inline
@@ -129,53 +115,44 @@ def task_of(layer: Layer, parts: Parts, task: int) -> tuple[Batch, Form, int, in
     return batch, form, first, minimum(first + parts.columns, layer.n)
 
 
-@traced
-def _along(start: Span, step: int, form: Form) -> Lookahead:
-    return read_ahead(start, step)._replace(width=form.runs[0], row_stride=form.runs[1])
-
-
 @inline
 def ready_rows(form: Form, m: int, k: int, a: Matrix, workspace: Span) -> Matrix:
     """A batch's rows as its form reads them."""
     if not form.record:
         return a
     records = Matrix(workspace, 0, 0)
-    copy_block(form.record, m, k, a, records, 0)
+    form.record(m, k, a, records)
     return records
 
 
 @inline
 def multiply_columns(
-    form: Form, m: int, n: int, k: int, block: Block, following: Span, workspace: Span
+    form: Form, m: int, n: int, k: int, block: Operands, following: Span, workspace: Span
 ) -> None:
     """At most `nc` columns. Weights come from memory, so each block's successor is read meanwhile.
 
     `following` is where the block after the last one starts.
     """
-    a, b, c, (bias, addend, relu, activation) = block
-    tiles = (m + form.mr - 1) // form.mr * ((n + form.nr - 1) // form.nr)
-    step = (form.ahead + tiles - 1) // tiles
-    for pc in range(0, maximum(k, 1), form.kc):  # k = 0 still has to write C
-        kc = minimum(k - pc, form.kc)
-        last, b_block = pc + kc == k, corner(b, pc, 0)
-        ahead = _along(select(last, following, at(b, pc + kc, 0)), step, form)
-        if form.copy:
-            packed = Matrix(workspace, form.panel[0], form.panel[1])
-            copy_block(form.copy, kc, n, b_block, packed, form.nr)
-            b_block = packed
-        finish = Finish(bias, addend, relu * last, activation * last)
-        multiply_block(form.multiply, m, n, kc, Block(corner(a, 0, pc), b_block, c, finish), ahead)
-        bias, addend = absent(), c
+    step = cdiv(form.ahead, cdiv(m, form.mr) * cdiv(n, form.nr))
+    gemm(
+        form.gemm,
+        m,
+        n,
+        k,
+        block,
+        Lookahead(following, 0, form.runs[0], form.runs[1], step),
+        workspace,
+    )
 
 
 @inline
 def multiply_part(
-    layer: Layer, form: Form, rows: int, first: int, end: int, whole: Block, workspace: Span
+    layer: Layer, form: Form, rows: int, first: int, end: int, whole: Operands, workspace: Span
 ) -> None:
     """Some columns of a batch's product."""
     a = ready_rows(form, rows, layer.k, whole.a, workspace)
-    whole = Block(a, whole.b, whole.c, whole.finish)
+    whole = Operands(a, whole.b, whole.c, whole.epilogue)
     for j in range(first, end, form.nc):
-        block, following = block_at(whole, 0, j), at(whole.b, 0, j + form.nc)
+        block, following = operands_at(whole, 0, j), at(whole.b, 0, j + form.nc)
         n = minimum(end - j, form.nc)
         multiply_columns(form, rows, n, layer.k, block, following, workspace)

@@ -14,7 +14,7 @@ from cpukernels.dispatch.settings import Settings
 from cpukernels.formats.quantized import Quantized
 from cpukernels.ops.index.driver import bind_check
 from cpukernels.ops.index.plan import Bounds, as_indices, bounds_of, check_integers
-from cpukernels.ops.matmul.coded_weights import Coding
+from cpukernels.ops.matmul.quantized.weights import QuantizedLayout
 from cpukernels.ops.matmul.weights import Packed
 from cpukernels.ops.moe.forms import Chooser, Load, grouped_algorithms
 from cpukernels.ops.moe.groups import MOST_ROWS, TASKS_PER_THREAD, batches_bytes
@@ -151,7 +151,7 @@ def run_moe(family: Family[Mixture], given: tuple[Any, ...], out: Any, algo: Any
     gate, up = as_weights("moe", "w_gate", w_gate, out), as_weights("moe", "w_up", w_up, out)
     down = as_weights("moe", "w_down", w_down, out)
     if gate.layout != up.layout:  # the kernel multiplies by both in one way
-        if isinstance(gate.packed, Coding) or isinstance(up.packed, Coding):
+        if isinstance(gate.packed, QuantizedLayout) or isinstance(up.packed, QuantizedLayout):
             raise ValueError("moe: w_gate and w_up must be quantised, packed and listed alike")
         arrays = {"w_gate": as_array(w_gate, "moe"), "w_up": as_array(w_up, "moe")}
         for name, array in arrays.items():

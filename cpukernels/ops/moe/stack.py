@@ -8,7 +8,7 @@ import numpy as np
 
 from cpukernels.formats.quantized import Quantized
 from cpukernels.loops.matrix import Operand, operand
-from cpukernels.ops.matmul.coded_weights import TABLE, WIDTH, Coding, table_of
+from cpukernels.ops.matmul.quantized.weights import TABLE, WIDTH, QuantizedLayout, table_of
 from cpukernels.ops.matmul.weights import PackedLinear, PackedQuantized
 from cpukernels.runtime.arrays import Array, intake
 from cpukernels.runtime.dtypes import common_dtype, float_element
@@ -24,7 +24,7 @@ class Weights(NamedTuple):
 
     array: Array
     ids: Array | None = None
-    packed: Any = None  # the shape of panels, or the `Coding` of a table
+    packed: Any = None  # the shape of panels, or the `QuantizedLayout` of a table
     listed: Any = ()  # keeps the arrays alive
 
     @property
@@ -82,7 +82,7 @@ class Stack(NamedTuple):
     b: Operand
     panel: int  # `nr`, if they are packed
     group_stride: int | None  # None for a list
-    coding: Coding | None = None  # if they are quantised
+    coding: QuantizedLayout | None = None  # if they are quantised
 
     @property
     def nbytes(self) -> int:
@@ -92,7 +92,7 @@ class Stack(NamedTuple):
 
 def stack_of(op: str, name: str, array: Array, ids: Array | None, packed: Any) -> Stack:
     """Check the fields of a `Weights`."""
-    if isinstance(packed, Coding):
+    if isinstance(packed, QuantizedLayout):
         count, stride = (len(array), array.strides[0]) if ids is None else (len(ids), None)
         return Stack(count, packed.shape[-2], packed.shape[-1], TABLE, WIDTH, stride, packed)
     element = float_element(op, name, array)

@@ -13,11 +13,10 @@ from typing import Any, NamedTuple
 
 from cpukernels.loops.matrix import Matrix, at, corner
 from cpukernels.ops.index.segments import counting_sort
-from cpukernels.ops.matmul.block import Block, Finish
+from cpukernels.ops.matmul.microkernel import Operands, no_epilogue
 from cpukernels.ops.moe.groups import (
     Layer,
     Parts,
-    absent,
     cut_columns,
     list_batches,
     multiply_columns,
@@ -109,8 +108,8 @@ def _zero(model: Span) -> Any:
 
 
 @traced
-def _plain(a: Matrix, b: Matrix, c: Matrix) -> Block:
-    return Block(a, b, c, Finish(absent(), absent(), 0, 0))
+def _plain(a: Matrix, b: Matrix, c: Matrix) -> Operands:
+    return Operands(a, b, c, no_epilogue())
 
 
 @inline

@@ -7,14 +7,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from cpukernels.dispatch.settings import Settings
+from cpukernels.loops.staging import odd_lines
+from cpukernels.loops.tasks import even_block
 from cpukernels.ops.conv import weights
 from cpukernels.ops.conv.blocking import tile_for
 from cpukernels.ops.conv.cost import copy_cycles, streaming_cycles, tile_cycles
 from cpukernels.ops.conv.problem import Convolution, Index, Tensor
 from cpukernels.ops.conv.winograd.nest import Buffer
 from cpukernels.ops.conv.winograd.scheme import Scheme
-from cpukernels.ops.matmul.strategy import even_block, odd_lines
-from cpukernels.ops.matmul.tile import Tile
+from cpukernels.ops.matmul.microkernel import Tile
 from cpukernels.runtime.cached import cached_property
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.workspace import ALIGNMENT, Workspace
@@ -146,13 +147,15 @@ def _cuts(p: Convolution, settings: Settings) -> Iterator[Cut]:
         wanted = [rows * tile.mr for rows in (1, 2, 3, 4, 6, 9, 16)]
         if pixels := layout.get("conv", "mc"):
             wanted = [cdiv(pixels, cut.scheme.m**2)]
-        for mc in {min(even_block(cut.tiles, x, min(x, tile.low.mr)), cut.tiles) for x in wanted}:
+        for mc in {
+            min(even_block(cut.tiles, x, min(x, tile.m_edge.mr)), cut.tiles) for x in wanted
+        }:
             yield replace(cut, mc=mc)
 
 
 def for_threads(cut: Cut, threads: int) -> Cut:
     """Sharing out tiles repeats the reading of weights; sharing out filters, the transforms."""
-    count, mr, nr = cdiv(cut.tiles, cut.mc), cut.tile.low.mr, cut.tile.nr
+    count, mr, nr = cdiv(cut.tiles, cut.mc), cut.tile.m_edge.mr, cut.tile.nr
     counts = {count, round_up(count, threads)}
     heights = {min(round_up(cdiv(cut.tiles, n), mr), cut.mc) for n in counts}
     widths = {min(round_up(cdiv(cut.nc, n), nr), cut.nc) for n in (1, 2, 4, threads)}

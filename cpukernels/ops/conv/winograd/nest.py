@@ -32,7 +32,7 @@ from cpukernels.ops.conv.winograd.transforms import (
     transform_inputs,
     transform_outputs,
 )
-from cpukernels.ops.matmul.block import Finish, activate
+from cpukernels.ops.matmul.microkernel import NO_ACTIVATION, Activate, Epilogue
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.simd import Span, address_of, cast, inline, minimum, span_at, traced
@@ -91,7 +91,7 @@ class Tiling(NamedTuple):
     outputs: int
     check: int
     relu: int
-    activation: int
+    activation: Activate
 
 
 class _Arrays(NamedTuple):
@@ -206,7 +206,7 @@ def _multiply(
                 tables + 8 * (t.mc * rows + pc),
                 Matrix(u + pc * row, row, t.size),
                 sums,
-                Finish(absent, sums if pc else absent, none, none),
+                Epilogue(absent, sums if pc else absent, none, NO_ACTIVATION),
                 t.v.column_stride,
                 k * row,
                 t.sums.column_stride // t.size,
@@ -244,7 +244,7 @@ def _transform_outputs(
         transform_outputs(t.outputs, count, filters, sums, result, ending)
         for i in range(result.bottom if t.activation else 0):
             line = Matrix(result.data + i * result.row_stride, result.column_stride, t.size)
-            activate(t.activation, result.right, filters, line)
+            t.activation(result.right, filters, line)
         if t.out.copy.box:
             _copy(t.out.copy, filters, result, t.size, out, t.out.strides.c)
         tile += count

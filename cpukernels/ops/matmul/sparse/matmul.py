@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.dispatch.algorithm import Algorithm, numpy_fallback
+from cpukernels.dispatch.algorithm import Algorithm, numpy_fallback, refusing
 from cpukernels.dispatch.family import Family
 from cpukernels.loops.matrix import operand
 from cpukernels.ops.matmul.product import arithmetic_for
-from cpukernels.ops.matmul.table import PRODUCTS, refusing
-from cpukernels.ops.sparse.driver import check_range, check_structure, over_batch
-from cpukernels.ops.sparse.naive import naive
-from cpukernels.ops.sparse.product import SparseProduct
-from cpukernels.ops.sparse.tiles import tiles
+from cpukernels.ops.matmul.sparse.driver import check_range, check_structure, over_batch
+from cpukernels.ops.matmul.sparse.naive import naive
+from cpukernels.ops.matmul.sparse.product import SparseProduct
+from cpukernels.ops.matmul.sparse.tiles import tiles
+from cpukernels.ops.matmul.table import PRODUCTS
 from cpukernels.runtime.arrays import Array, as_array, element_of, is_sparse, result_for
 from cpukernels.runtime.dtypes import optional_dtype
 from cpukernels.runtime.launch import Launch

@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
-from cpukernels.loops.copy import Conversion, convert_block
+from cpukernels.loops.copy import Conversion
 from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.index.driver import is_outside
-from cpukernels.ops.matmul.tile import Sums
-from cpukernels.ops.sparse.driver import Panels, bind_sparse, workspace_for
-from cpukernels.ops.sparse.product import Compressed, SparseProduct, multiply_rows
+from cpukernels.ops.matmul.microkernel import Accumulators
+from cpukernels.ops.matmul.pack import PackPanels, copy_panels
+from cpukernels.ops.matmul.sparse.driver import Panels, bind_sparse, workspace_for
+from cpukernels.ops.matmul.sparse.product import Compressed, SparseProduct, multiply_rows
 from cpukernels.runtime.launch import Launch
 from cpukernels.simd import (
     ALL,
@@ -69,7 +70,7 @@ class Strip(NamedTuple):
 
 
 @traced
-def _zeros(strip: Strip) -> Sums:
+def _zeros(strip: Strip) -> Accumulators:
     return ((splat(0, strip.element, strip.lanes),) * strip.vectors,) * strip.mr
 
 
@@ -80,7 +81,9 @@ def _load_row(strip: Strip, row: Span, columns: Any) -> list[Any]:
 
 
 @traced
-def _add_products(strip: Strip, sums: Sums, column: Span, row: Span, columns: int) -> Sums:
+def _add_products(
+    strip: Strip, sums: Accumulators, column: Span, row: Span, columns: int
+) -> Accumulators:
     """A column of a block, whose cells lie a block's width apart, times a row of B."""
     if strip.height > 1:
         prefetch(column + _AHEAD_BYTES // size_of(strip.a_element))
@@ -102,7 +105,9 @@ def _fetch_row(strip: Strip, b: Matrix, indices: Span, entry: int) -> None:
 
 
 @traced
-def _store(strip: Strip, sums: Sums, c: Matrix, first: int, columns: int, adds: bool) -> None:
+def _store(
+    strip: Strip, sums: Accumulators, c: Matrix, first: int, columns: int, adds: bool
+) -> None:
     for i, line in enumerate(sums):
         row = at(c, first + i, 0, strip.element)
         earlier = _load_row(strip, row, columns) if adds else None
@@ -169,7 +174,7 @@ def tiles(p: SparseProduct, settings: Settings) -> Schedule:
 
     def bind(threads: int) -> Launch:
         last = _narrowed(strip, (n - 1) % width + 1)
-        copy = convert_block.address(Conversion(p.b.element, p.element)) if packs else 0
+        copy = copy_panels.of(Conversion(p.b.element, p.element)) if packs else PackPanels()
         routines = multiply_strips.address(strip), multiply_strips.address(last)
         return bind_sparse(p, Panels(width, *routines, copy), threads)
 

@@ -18,9 +18,18 @@ from typing import Any, NamedTuple
 from cpukernels.formats.block import Blocks, Format, Group
 from cpukernels.formats.interleave import interleave
 from cpukernels.loops.matrix import Matrix, at, corner
-from cpukernels.ops.matmul.block import Block, Lookahead, block_at, multiply_block
-from cpukernels.ops.matmul.coded_weights import LANES, WIDTH, Entry
-from cpukernels.ops.matmul.tile import Sums, Tile, finish_tile, load_row, row_starts
+from cpukernels.ops.matmul.microkernel import (
+    Accumulators,
+    MicroKernel,
+    Operands,
+    Tile,
+    apply_epilogue,
+    load_row,
+    operands_at,
+    row_starts,
+)
+from cpukernels.ops.matmul.prefetch import Prefetcher
+from cpukernels.ops.matmul.quantized.weights import LANES, WIDTH, Entry
 from cpukernels.simd import (
     CACHE_LINE,
     Span,
@@ -44,7 +53,7 @@ _CELLS = 2 * MOST_ROWS * WIDTH  # the sums, and as many again for a method's own
 _ROWS = 4  # taken together, for enough independent chains
 
 
-class CodedTile(NamedTuple):
+class QuantizedTile(NamedTuple):
     """What a routine is compiled for."""
 
     format: Format
@@ -82,7 +91,9 @@ class CodedTile(NamedTuple):
 
 
 @inline
-def _sweep(add_rows: Any, tile: CodedTile, weights: Any, m: int, records: Span, sums: Span) -> None:
+def _sweep(
+    add_rows: Any, tile: QuantizedTile, weights: Any, m: int, records: Span, sums: Span
+) -> None:
     whole = m & -_ROWS
     for i in range(0, whole, _ROWS):
         add_rows(tile, weights, _ROWS, records + i * tile.record, sums + i * WIDTH)
@@ -90,7 +101,9 @@ def _sweep(add_rows: Any, tile: CodedTile, weights: Any, m: int, records: Span, 
         add_rows(tile, weights, 1, records + i * tile.record, sums + i * WIDTH)
 
 
-def sweep(add_rows: Any, tile: CodedTile, weights: Any, m: int, records: Span, sums: Span) -> None:
+def sweep(
+    add_rows: Any, tile: QuantizedTile, weights: Any, m: int, records: Span, sums: Span
+) -> None:
     """Take weights in registers past all rows: `add_rows(tile, weights, count, records, sums)`."""
     if tile.height == 1:
         add_rows(tile, weights, 1, records, sums)
@@ -104,7 +117,7 @@ def _entry(b: Matrix) -> Entry:
 
 
 @traced
-def _block(tile: CodedTile, codes: int, b: int, row_bytes: int, rows: int, copy: Span) -> Span:
+def _block(tile: QuantizedTile, codes: int, b: int, row_bytes: int, rows: int, copy: Span) -> Span:
     start = b * tile.format.nbytes
     if tile.packed:
         return span_at(codes + start * WIDTH)
@@ -120,7 +133,9 @@ def _locate_scales(entry: Entry, first: int, rows: int, offsets: Span) -> None:
 
 
 @traced
-def _gather_scales(tile: CodedTile, entry: Entry, offsets: Span, column: int, target: Span) -> None:
+def _gather_scales(
+    tile: QuantizedTile, entry: Entry, offsets: Span, column: int, target: Span
+) -> None:
     for part, address in enumerate((entry.scale, entry.zero_point)[: 1 + tile.has_zero_point]):
         following = offsets[0] + (entry.row_stride + column) * WIDTH
         for i in range(0, WIDTH, LANES):
@@ -130,7 +145,9 @@ def _gather_scales(tile: CodedTile, entry: Entry, offsets: Span, column: int, ta
 
 
 @inline
-def _fetch_scales(tile: CodedTile, entry: Entry, offsets: Span, p: int, k: int, into: Span) -> int:
+def _fetch_scales(
+    tile: QuantizedTile, entry: Entry, offsets: Span, p: int, k: int, into: Span
+) -> int:
     """Those of the group that starts at column p. Return the column where they next change."""
     index = 0
     for d in range(tile.depth):
@@ -140,11 +157,11 @@ def _fetch_scales(tile: CodedTile, entry: Entry, offsets: Span, p: int, k: int, 
 
 
 @traced
-def _scales(tile: CodedTile, entry: Entry, offsets: Span, p: int, k: int, into: Span) -> Any:
+def _scales(tile: QuantizedTile, entry: Entry, offsets: Span, p: int, k: int, into: Span) -> Any:
     return _fetch_scales(tile, entry, offsets, p, k, into) if tile.format.affine else k
 
 
-def with_scales(tile: CodedTile, group: Group, scales: Span, column: int = 0) -> Group:
+def with_scales(tile: QuantizedTile, group: Group, scales: Span, column: int = 0) -> Group:
     """An affine format's group, with what `_fetch_scales` has found for one of its columns."""
     if not tile.format.affine:
         return group
@@ -166,7 +183,7 @@ class _Step(NamedTuple):
 
 
 @traced
-def _add_group(tile: CodedTile, step: _Step, g: int) -> None:
+def _add_group(tile: QuantizedTile, step: _Step, g: int) -> None:
     prefetch_next_window(step.fetched + g * tile.group_bytes, tile.group_bytes)
     groups = [
         (tile.format.unpack(Blocks(step.block, WIDTH, i, LANES), g), step.scales + i)
@@ -176,13 +193,13 @@ def _add_group(tile: CodedTile, step: _Step, g: int) -> None:
 
 
 @inline
-def _add_groups(tile: CodedTile, step: _Step) -> None:
+def _add_groups(tile: QuantizedTile, step: _Step) -> None:
     for g in range(tile.format.groups):
         _add_group(tile, step, g)
 
 
 @traced
-def _add_block(tile: CodedTile, step: _Step) -> None:
+def _add_block(tile: QuantizedTile, step: _Step) -> None:
     """For one row, unpacking is most of the work. Unrolled, its shifts and offsets are constant."""
     if tile.height > 1:
         _add_groups(tile, step)
@@ -200,23 +217,25 @@ def _prefetch_row(start: Span) -> None:
 
 
 @traced
-def _load_sums(tile: Tile, sums: Matrix, rows: int, columns: int) -> Sums:
+def _load_sums(tile: Tile, sums: Matrix, rows: int, columns: int) -> Accumulators:
     return tuple(load_row(tile, start, columns) for start in row_starts(tile, sums, rows))
 
 
 @inline
-def finish_sums(tile: Tile, m: int, n: int, sums: Matrix, block: Block) -> None:
-    """`finish_tile` for sums that are in memory."""
+def finish_sums(tile: Tile, m: int, n: int, sums: Matrix, block: Operands) -> None:
+    """`apply_epilogue` for sums that are in memory."""
     for i in range(0, m, tile.mr):
         for j in range(0, n, tile.nr):
             rows, columns = minimum(m - i, tile.mr), minimum(n - j, tile.nr)
             part = _load_sums(tile, corner(sums, i, j), rows, columns)
-            _, _, c, finish = block_at(block, i, j)
-            finish_tile(tile, part, rows, columns, c, finish)
+            _, _, c, epilogue = operands_at(block, i, j)
+            apply_epilogue(tile, part, rows, columns, c, epilogue)
 
 
-@multiply_block.routine()
-def multiply_coded(tile: CodedTile, m: int, n: int, k: int, block: Block, _: Lookahead) -> None:
+@MicroKernel.routine()
+def multiply_quantized(
+    tile: QuantizedTile, m: int, n: int, k: int, block: Operands, _: Prefetcher
+) -> None:
     """`block.a` starts the records of exactly these m rows, and `block.b` is a table."""
     format, entry = tile.format, _entry(block.b)
     sums, offsets = stack("float32", _CELLS), stack("int64", WIDTH)
@@ -245,8 +264,8 @@ def multiply_coded(tile: CodedTile, m: int, n: int, k: int, block: Block, _: Loo
                 if tile.height > 1:  # or else finishing waits for memory, row after row
                     for row in range(i + b * pace, i + minimum((b + 1) * pace, rows)):
                         _prefetch_row(at(block.c, row, j))
-            totals, part = Matrix(view(sums, "uint8"), 4 * WIDTH, 4), block_at(block, i, j)
+            totals, part = Matrix(view(sums, "uint8"), 4 * WIDTH, 4), operands_at(block, i, j)
             if columns == WIDTH:
                 finish_sums(tile.of_c, rows, columns, totals, part)
             else:
-                finish_sums(tile.of_c.strip, rows, columns, totals, part)
+                finish_sums(tile.of_c.n_edge, rows, columns, totals, part)

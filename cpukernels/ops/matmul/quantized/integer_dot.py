@@ -20,18 +20,18 @@ from typing import Any
 from cpukernels.formats.block import Format, Group
 from cpukernels.formats.nibbles import largest_size
 from cpukernels.formats.table import FORMATS
-from cpukernels.loops.copy import copy_block
+from cpukernels.loops.copy import CopyBlock
 from cpukernels.loops.matrix import Matrix, corner
-from cpukernels.ops.matmul.coded import Method, Recording
-from cpukernels.ops.matmul.coded_tile import MOST_ROWS, CodedTile, sweep, with_scales
-from cpukernels.ops.matmul.coded_weights import LANES, WIDTH, Coding
-from cpukernels.ops.matmul.outliers import (
+from cpukernels.ops.matmul.quantized.microkernel import MOST_ROWS, QuantizedTile, sweep, with_scales
+from cpukernels.ops.matmul.quantized.outliers import (
     OUTLIER_BYTES,
     SMALLEST,
     add_outliers,
     list_outliers,
     outlier_limit,
 )
+from cpukernels.ops.matmul.quantized.plan import Method, QuantizedActivations
+from cpukernels.ops.matmul.quantized.weights import LANES, WIDTH, QuantizedLayout
 from cpukernels.simd import (
     TARGET,
     Span,
@@ -58,7 +58,7 @@ _START, _SCALE, _SUM, _OUTLIERS = range(4)  # the words after the codes
 _ROUNDER, _ROUNDER_BITS = 1.5 * 2.0**23, 0x4B400000  # adding it leaves an integer in the low bits
 
 
-def codes_are_integers(coding: Coding) -> str | None:
+def codes_are_integers(coding: QuantizedLayout) -> str | None:
     """The legality of `integer_dot`."""
     if FORMATS[coding.format].minifloat:
         return f"the codes of {coding.format} are not integers"
@@ -96,9 +96,9 @@ def _write_record(format: Format, group: Span, limit: float, record: Span) -> No
     view(tail, "uint32")[_OUTLIERS] = mask_bits(beyond)
 
 
-@copy_block.routine()
+@CopyBlock.routine()
 def write_records(
-    recording: Recording, rows: int, columns: int, x: Matrix, target: Matrix, _: int
+    recording: QuantizedActivations, rows: int, columns: int, x: Matrix, target: Matrix
 ) -> None:
     """Write the records row by row, and then list the outliers in the order of the records."""
     format, stride = recording.format, rows * recording.record
@@ -124,7 +124,7 @@ def write_records(
 
 
 @traced
-def _add_rows(tile: CodedTile, groups: Any, count: int, records: Span, sums: Span) -> None:
+def _add_rows(tile: QuantizedTile, groups: Any, count: int, records: Span, sums: Span) -> None:
     format, words = tile.format, range(tile.format.group // 4)
     rows = [view(records + i * tile.record, "int32") for i in range(count)]
     dots = [[splat(row[len(words) + _START], "int32")] * len(groups) for row in rows]
@@ -147,7 +147,7 @@ def _add_rows(tile: CodedTile, groups: Any, count: int, records: Span, sums: Spa
 
 
 @traced
-def add_group(tile: CodedTile, unpacked: Any, m: int, records: Span, sums: Span) -> None:
+def add_group(tile: QuantizedTile, unpacked: Any, m: int, records: Span, sums: Span) -> None:
     """The codes take half of the registers: those of both vectors, or of one at a time."""
     groups: list[Group] = [with_scales(tile, *each) for each in unpacked]
     groups = [each._replace(words=tuple(each.words)) for each in groups]

@@ -10,9 +10,9 @@ from typing import Any
 
 from cpukernels.formats.block import Group, value
 from cpukernels.loops.matrix import Matrix, at
-from cpukernels.ops.matmul.coded import Recording, group_of
-from cpukernels.ops.matmul.coded_tile import CodedTile
-from cpukernels.ops.matmul.coded_weights import LANES, WIDTH
+from cpukernels.ops.matmul.quantized.microkernel import QuantizedTile
+from cpukernels.ops.matmul.quantized.plan import QuantizedActivations, group_of
+from cpukernels.ops.matmul.quantized.weights import LANES, WIDTH
 from cpukernels.simd import (
     Span,
     Vector,
@@ -54,7 +54,7 @@ _LOG_SHIFT = 20  # a float's bits above these are its logarithm, in eighths of a
 
 
 @traced
-def _zeros(recording: Recording, element: str) -> Vector:
+def _zeros(recording: QuantizedActivations, element: str) -> Vector:
     """As wide as a group on every CPU, so that all add in the same order."""
     return splat(0, element, recording.format.group)
 
@@ -92,7 +92,9 @@ def _next_limit(limit: float, squares: Vector, count: int) -> Any:
 
 
 @inline
-def outlier_limit(recording: Recording, x: Matrix, i: int, columns: int, copy: Span) -> float:
+def outlier_limit(
+    recording: QuantizedActivations, x: Matrix, i: int, columns: int, copy: Span
+) -> float:
     """The size beyond which row i's values are outliers. `copy` gets the row, in whole groups.
 
     Several limits may fit the rule. Iterating from the geometric mean, which outliers hardly
@@ -123,7 +125,7 @@ def _keep_marked(marks: Span, n: int, count: int, kept: int) -> Any:
 
 
 @traced
-def _place_among_codes(recording: Recording, j: int) -> Any:
+def _place_among_codes(recording: QuantizedActivations, j: int) -> Any:
     order = list(recording.format.order)
     return (
         j if order == sorted(order) else constants([*map(order.index, sorted(order))], "int32")[j]
@@ -131,7 +133,9 @@ def _place_among_codes(recording: Recording, j: int) -> Any:
 
 
 @inline
-def list_outliers(recording: Recording, x: Matrix, marks: Span, count: int, outliers: Span) -> Span:
+def list_outliers(
+    recording: QuantizedActivations, x: Matrix, marks: Span, count: int, outliers: Span
+) -> Span:
     """Append those of the first group of `count` rows, and return the list's new end.
 
     `marks` has each row's index above a bit for each of its outliers. A round takes one from every
@@ -156,7 +160,7 @@ def list_outliers(recording: Recording, x: Matrix, marks: Span, count: int, outl
 
 @traced
 def _add_some(
-    tile: CodedTile, groups: Any, levels: Span, outliers: Span, count: int, sums: Span
+    tile: QuantizedTile, groups: Any, levels: Span, outliers: Span, count: int, sums: Span
 ) -> None:
     """All places are read first: a load may have to wait until earlier stores have addresses."""
     places = [[view(outliers + 2 * i + 1, "uint16")[j] for j in (0, 1)] for i in range(count)]
@@ -170,7 +174,7 @@ def _add_some(
 
 @inline
 def _add_all(
-    tile: CodedTile, groups: Any, levels: Span, outliers: Span, count: int, sums: Span
+    tile: QuantizedTile, groups: Any, levels: Span, outliers: Span, count: int, sums: Span
 ) -> None:
     whole = count & -_TOGETHER if tile.height > 1 else 0
     for n in range(0, whole, _TOGETHER):
@@ -179,7 +183,7 @@ def _add_all(
         _add_some(tile, groups, levels, outliers + 2 * n, 1, sums)
 
 
-def _store_levels(tile: CodedTile, groups: tuple[Group, ...]) -> Span:
+def _store_levels(tile: QuantizedTile, groups: tuple[Group, ...]) -> Span:
     """Put the groups' levels in memory as bytes, column by column."""
     zero, by_column = tile.format.zero, [i + 4 * lane for i in range(4) for lane in range(LANES)]
     levels = stack("int8" if zero else "uint8", tile.format.group * WIDTH)
@@ -190,7 +194,7 @@ def _store_levels(tile: CodedTile, groups: tuple[Group, ...]) -> Span:
 
 
 def add_outliers(
-    tile: CodedTile, groups: tuple[Group, ...], start: Span, end: Span, sums: Span
+    tile: QuantizedTile, groups: tuple[Group, ...], start: Span, end: Span, sums: Span
 ) -> None:
     """Add each outlier times its column of the dequantised weight. For traced functions."""
     count = (address_of(end) - address_of(start)) >> 3

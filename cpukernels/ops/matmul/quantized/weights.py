@@ -44,7 +44,7 @@ class Entry(NamedTuple):
 TABLE = Operand("uint8", 0, 8 * len(Entry._fields) // WIDTH)
 
 
-class Coding(NamedTuple):
+class QuantizedLayout(NamedTuple):
     """All that a plan needs to know of a quantised weight."""
 
     format: str
@@ -64,7 +64,7 @@ class Coding(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def _shared(coding: Coding) -> Coding:
+def _shared(coding: QuantizedLayout) -> QuantizedLayout:
     """One object for equal codings, so that finding a call's plan need not compare them."""
     return coding
 
@@ -85,12 +85,12 @@ def _address(x: Array | None) -> int:
 
 def tabulate(
     format: str, grid: Grid, operands: tuple[Array, Any, Any], packed: bool
-) -> tuple[Array, Coding]:
+) -> tuple[Array, QuantizedLayout]:
     """The table of a matrix or a stack, (..., panels, fields). `operands` must outlive it."""
     (codes, scale, zero_point), (*stack, n, k) = operands, grid.shape
     *outer, rows, columns = _scale_steps(grid)
     fine = columns[0] < k and columns[0] % FORMATS[format].group > 0
-    coding = _shared(Coding(format, grid.shape, packed, zero_point is not None, fine))
+    coding = _shared(QuantizedLayout(format, grid.shape, packed, zero_point is not None, fine))
     table = np.empty((*stack, cdiv(n, WIDTH), len(Entry._fields)), np.int64)
     table[...] = Entry(_address(codes), _address(scale), _address(zero_point), 0, *rows, *columns)
     field: Any = Entry(*np.moveaxis(table, -1, 0))
@@ -111,7 +111,7 @@ def check_matrix(op: str, name: str, shape: tuple[int, ...], ndim: int = 2) -> N
         raise ValueError(f"{op}: {name} has shape {shape}, expected {expected}")
 
 
-def table_of(op: str, name: str, q: Quantized, ndim: int = 2) -> tuple[Array, Coding]:
+def table_of(op: str, name: str, q: Quantized, ndim: int = 2) -> tuple[Array, QuantizedLayout]:
     """The table of a weight where it lies. It is made once."""
     check_matrix(op, name, q.shape, ndim)
     if not q._derived:
@@ -181,7 +181,7 @@ def _unpacker(format: str, sizes: _Unpacking) -> Any:
     return functools.partial(launch, np.array(places, np.int64))
 
 
-def unpack_codes(panels: Array, coding: Coding, rows: Array) -> Array:
+def unpack_codes(panels: Array, coding: QuantizedLayout, rows: Array) -> Array:
     """The bytes of some rows. `rows` is contiguous int64, within range and not negative."""
     codes = np.empty((*rows.shape, coding.row_bytes), np.uint8)
     sizes = rows.size, codes.shape[-1], FORMATS[coding.format].nbytes, panels.shape[1]

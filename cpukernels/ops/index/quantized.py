@@ -8,7 +8,7 @@ import numpy as np
 
 from cpukernels.formats.affine import Grid
 from cpukernels.formats.quantized import Quantized, grid_of
-from cpukernels.ops.matmul.coded_weights import unpack_codes
+from cpukernels.ops.matmul.quantized.weights import unpack_codes
 from cpukernels.ops.matmul.weights import PackedQuantized
 from cpukernels.ops.quantize.dequantize import DEQUANTIZE
 from cpukernels.runtime.arrays import Array
@@ -25,7 +25,7 @@ def _remembered(format: str, grid: Grid, count: int) -> tuple[Array, tuple[Any, 
     return np.ndarray(grid.shape[0], np.uint8, b"\0", 0, (0,)), (format, taken, np.dtype("f4"))
 
 
-def take_coded(gather: Gather, x: Quantized | PackedQuantized, indices: Array) -> Array:
+def take_quantized(gather: Gather, x: Quantized | PackedQuantized, indices: Array) -> Array:
     """`take(dequantize(x), indices, axis=0)`, for two axes or more.
 
     A model does this for every token, so no `Quantized` is made of the rows.

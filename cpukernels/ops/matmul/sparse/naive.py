@@ -6,8 +6,8 @@ from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.index.driver import is_outside
-from cpukernels.ops.sparse.driver import Panels, bind_sparse, workspace_for
-from cpukernels.ops.sparse.product import Compressed, SparseProduct, multiply_rows
+from cpukernels.ops.matmul.sparse.driver import Panels, bind_sparse, workspace_for
+from cpukernels.ops.matmul.sparse.product import Compressed, SparseProduct, multiply_rows
 from cpukernels.runtime.launch import Launch
 from cpukernels.simd import cast, view
 

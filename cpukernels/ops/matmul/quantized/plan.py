@@ -1,4 +1,4 @@
-"""A product with a quantised weight, as one more strategy for the loops of `nest.py`.
+"""A product with a quantised weight, as one more strategy for the loops of `gemm.py`.
 
 Packing A writes the records that `coded_tile.py` reads, and all of k is one block.
 """
@@ -7,27 +7,32 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
+from cpukernels.dispatch.cost import MEMORY_BYTES
 from cpukernels.dispatch.settings import Settings
 from cpukernels.formats.block import Format
 from cpukernels.formats.table import FORMATS
 from cpukernels.jit.compiled import Routine
-from cpukernels.loops.copy import Conversion
+from cpukernels.loops.copy import Conversion, CopyBlock
 from cpukernels.loops.matrix import Matrix, at
-from cpukernels.ops.matmul.coded_tile import MOST_ROWS, CodedTile, multiply_coded
-from cpukernels.ops.matmul.coded_weights import LANES, Coding
-from cpukernels.ops.matmul.cost import MEMORY_BYTES
+from cpukernels.ops.matmul.plan import (
+    Strategy,
+    Variant,
+    fitted,
+    schedule,
+)
 from cpukernels.ops.matmul.product import Product
-from cpukernels.ops.matmul.strategy import Strategy, fitted, schedule
+from cpukernels.ops.matmul.quantized.microkernel import MOST_ROWS, QuantizedTile, multiply_quantized
+from cpukernels.ops.matmul.quantized.weights import LANES, QuantizedLayout
 from cpukernels.runtime.arrays import Result
 from cpukernels.runtime.machine import machine
 from cpukernels.simd import Span, Vector, cast, cdiv, inline, load, round_up, size_of, stack, traced
 
 
-class CodedProduct(NamedTuple):
+class QuantizedProduct(NamedTuple):
     """A product whose B is the table of a quantised weight."""
 
     product: Product
-    coding: Coding
+    coding: QuantizedLayout
     exotic: bool = False
 
     @property
@@ -46,19 +51,21 @@ class CodedProduct(NamedTuple):
 class Method(NamedTuple):
     """A way to multiply x by a group of codes."""
 
-    write_records: Routine  # a `copy_block` for a `Recording`; only its target's address counts
+    write_records: Routine[
+        CopyBlock
+    ]  # for a `QuantizedActivations`; only its target's address counts
     record_bytes: Callable[[Format], int]
-    add_group: Any  # see `CodedTile`
+    add_group: Any  # see `QuantizedTile`
     cycles: float  # for each row of x, value of k and vector of the result
     unrolls: bool  # whether a group's code is short enough to repeat for each group of a block
     outlier_bytes: int = 0  # room after the records, for each value of x
     rounds: bool = False  # whether x is rounded to 8 bits, outliers aside
 
 
-class Recording(NamedTuple):
-    """What `write_records` is compiled for. It stands in a strategy's `packers`."""
+class QuantizedActivations(NamedTuple):
+    """What `write_records` is compiled for. It stands as a variant's `pack_a`."""
 
-    routine: Routine
+    routine: Routine[CopyBlock]
     format: Format
     fine: bool
     record: int
@@ -70,17 +77,17 @@ class Recording(NamedTuple):
     def source_size(self) -> int:
         return size_of(self.source)
 
-    def address(self, kinds: Conversion) -> int:
-        return self.routine.address(self._replace(source=kinds.source))
+    def of(self, kinds: Conversion) -> CopyBlock:
+        return self.routine.of(self._replace(source=kinds.source))
 
 
 @traced
-def _load_group(recording: Recording, x: Span) -> Vector:
+def _load_group(recording: QuantizedActivations, x: Span) -> Vector:
     return cast(load(x, lanes=recording.format.group), "float32")
 
 
 @inline
-def group_of(recording: Recording, x: Matrix, i: int, p: int, columns: int) -> Vector:
+def group_of(recording: QuantizedActivations, x: Matrix, i: int, p: int, columns: int) -> Vector:
     """The group of row i that starts at column p. A last, short one is filled with zeros."""
     size = recording.format.group
     if p + size <= columns and x.column_stride == recording.source_size:
@@ -93,31 +100,37 @@ def group_of(recording: Recording, x: Matrix, i: int, p: int, columns: int) -> V
     return _load_group(recording, spare)
 
 
-def coded_strategy(method: Method, p: Product, coding: Coding, settings: Settings) -> Strategy:
+def quantized_strategy(
+    method: Method, p: Product, coding: QuantizedLayout, settings: Settings
+) -> Strategy:
     """The records of a block of rows stay in L2 while all the panels go by."""
     format = FORMATS[coding.format]
     record = method.record_bytes(format)
     height = 1 if p.m == 1 and (method.unrolls or format.groups == 1) else MOST_ROWS
-    tile = CodedTile(format, method.add_group, record, *coding[2:], height)
+    tile = QuantizedTile(format, method.add_group, record, *coding[2:], height)
     kc = round_up(max(p.k, 1), format.group)
     mc = min(max(machine().l2 // 2 // (kc // format.group * record), 16), MOST_ROWS)
-    recording = Recording(method.write_records, format, coding.fine, record, height, method.rounds)
-    packers: Any = {"a": recording}
-    s = Strategy(p._replace(k=kc), multiply_coded, tile, mc, kc, p.n, pack_a=True, packers=packers)
+    recording = QuantizedActivations(
+        method.write_records, format, coding.fine, record, height, method.rounds
+    )
+    variant = Variant(
+        "coded", multiply_quantized, all_rows=True, all_columns=True, pack_a=recording
+    )
+    s = Strategy(p._replace(k=kc), variant, tile, mc, kc, p.n, pack_a=True)
     s = s._replace(a_row_bytes=(kc // format.group + 1) * record + kc * method.outlier_bytes)
     if s.staged:
         s = s._replace(nc=1024)
     return fitted(s, settings)._replace(product=p)
 
 
-def coded_cycles(method: Method, m: int, coding: Coding) -> float:
+def quantized_cycles(method: Method, m: int, coding: QuantizedLayout) -> float:
     """For one product. The methods rank the same for any m, so that a row's bits never change."""
     n, k = coding.shape[-2:]
     return coding.nbytes / MEMORY_BYTES + (m * k * cdiv(n, LANES) + 1) * method.cycles
 
 
-def schedule_coded(method: Method, problem: CodedProduct, settings: Settings) -> Schedule:
+def schedule_quantized(method: Method, problem: QuantizedProduct, settings: Settings) -> Schedule:
     """The schedule of `integer_dot` or `float_dot`."""
     p, coding, _ = problem
-    cost = max(p.items, 1) * coded_cycles(method, p.m, coding)
-    return schedule(coded_strategy(method, p, coding, settings), cost, settings)
+    cost = max(p.items, 1) * quantized_cycles(method, p.m, coding)
+    return schedule(quantized_strategy(method, p, coding, settings), cost, settings)

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 from cpukernels.formats.block import Format, Group, levels, value
 from cpukernels.formats.nibbles import largest_size
-from cpukernels.loops.copy import copy_block
+from cpukernels.loops.copy import CopyBlock
 from cpukernels.loops.matrix import Matrix
-from cpukernels.ops.matmul.coded import Method, Recording, group_of
-from cpukernels.ops.matmul.coded_tile import CodedTile, sweep, with_scales
-from cpukernels.ops.matmul.coded_weights import LANES, WIDTH
+from cpukernels.ops.matmul.quantized.microkernel import QuantizedTile, sweep, with_scales
+from cpukernels.ops.matmul.quantized.plan import Method, QuantizedActivations, group_of
+from cpukernels.ops.matmul.quantized.weights import LANES, WIDTH
 from cpukernels.simd import (
     TARGET,
     Span,
@@ -37,7 +37,7 @@ _HEADROOM = 2.0**14  # exceeds the sum of a group of E4M3 values, 32 * 448
 
 
 @traced
-def _write_record(recording: Recording, x: Vector, record: Span) -> None:
+def _write_record(recording: QuantizedActivations, x: Vector, record: Span) -> None:
     """In the order of the codes."""
     floats = view(record, "float32")
     if _scales_late(recording):
@@ -46,9 +46,9 @@ def _write_record(recording: Recording, x: Vector, record: Span) -> None:
     store(floats, 0, shuffle(x, x, recording.format.order))
 
 
-@copy_block.routine()
+@CopyBlock.routine()
 def write_records(
-    recording: Recording, rows: int, columns: int, source: Matrix, target: Matrix, _: int
+    recording: QuantizedActivations, rows: int, columns: int, source: Matrix, target: Matrix
 ) -> None:
     """Copy each group of x."""
     for i in range(rows):
@@ -67,7 +67,7 @@ class _Steps(NamedTuple):
 
 
 @traced
-def _add_rows(tile: CodedTile, steps: _Steps, count: int, records: Span, sums: Span) -> None:
+def _add_rows(tile: QuantizedTile, steps: _Steps, count: int, records: Span, sums: Span) -> None:
     chains = sums + tile.height * WIDTH * _scales_late(tile)
     cells = [range(i * WIDTH, (i + 1) * WIDTH, LANES) for i in range(count)]
     totals = [list(steps.starts or (load(chains, cell) for cell in row)) for row in cells]
@@ -84,11 +84,11 @@ def _add_rows(tile: CodedTile, steps: _Steps, count: int, records: Span, sums: S
                 store(chains, cell, total)
 
 
-def _scales_late(tile: CodedTile | Recording) -> bool:
+def _scales_late(tile: QuantizedTile | QuantizedActivations) -> bool:
     return tile.format.minifloat == E4M3 and not tile.fine
 
 
-def _weights(tile: CodedTile, w: int, group: Group, scales: Span) -> list[Any]:
+def _weights(tile: QuantizedTile, w: int, group: Group, scales: Span) -> list[Any]:
     """Those of word w."""
     if _scales_late(tile):
         return widen_float8_words(group.words[w], E4M3)
@@ -98,7 +98,7 @@ def _weights(tile: CodedTile, w: int, group: Group, scales: Span) -> list[Any]:
 
 
 @traced
-def add_group(tile: CodedTile, unpacked: Any, m: int, records: Span, sums: Span) -> None:
+def add_group(tile: QuantizedTile, unpacked: Any, m: int, records: Span, sums: Span) -> None:
     """As many words at a time as fill half of the registers with their values."""
     count, together = tile.format.group // 4, TARGET.registers // 2 // (4 * len(unpacked))
     for first in range(0, count, together):

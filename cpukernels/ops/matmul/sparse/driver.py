@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cpukernels.loops.copy import copy_block
 from cpukernels.loops.matrix import Matrix, corner
 from cpukernels.ops.index.segments import first_group
-from cpukernels.ops.sparse.product import Compressed, SparseProduct, multiply_rows
+from cpukernels.ops.matmul.pack import PackPanels
+from cpukernels.ops.matmul.sparse.product import Compressed, SparseProduct, multiply_rows
 from cpukernels.runtime.arrays import Array
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.launch import Launch
@@ -30,7 +30,7 @@ class Panels(NamedTuple):
     width: int  # columns
     whole: int  # the address of a `multiply_rows` routine
     last: int  # the one for the last panel, which may be narrower
-    copy: int = 0  # the address of a `copy_block` routine, or 0 to read B where it is
+    copy: PackPanels = PackPanels()  # or null, to read B where it is
 
 
 class _Job(NamedTuple):
@@ -58,7 +58,7 @@ def _check_task(task: int, _: Span, job: _Job, indptr: Span, failed: Span) -> No
 def _pack_task(task: int, _: Span, job: _Job, b: Matrix, packed: Matrix) -> None:
     first, end = job.k * task // job.runs, job.k * (task + 1) // job.runs
     source, target = corner(b, first, 0), corner(packed, first, 0)
-    copy_block(job.panels.copy, end - first, job.n, source, target, job.panels.width)
+    job.panels.copy(end - first, job.n, source, target, job.panels.width)
 
 
 @inline

@@ -1,0 +1,314 @@
+"""`matmul` and `linear`: NumPy's rules for shapes, types and `out`."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from cpukernels.dispatch.algorithm import Run, numpy_fallback, refusing
+from cpukernels.dispatch.deferring import call_numpy, defers
+from cpukernels.dispatch.family import Family
+from cpukernels.formats.quantized import Quantized
+from cpukernels.loops.matrix import Operand, operand
+from cpukernels.ops.matmul.activations import Activation, activation_key, check_activation
+from cpukernels.ops.matmul.product import Product, arithmetic_for, batch_axes
+from cpukernels.ops.matmul.quantized.plan import QuantizedProduct
+from cpukernels.ops.matmul.quantized.weights import TABLE, WIDTH, table_of
+from cpukernels.ops.matmul.sparse.matmul import ONLY_FOR_SPARSE, sparse_matmul
+from cpukernels.ops.matmul.table import PRODUCTS, QUANTIZED_PRODUCTS
+from cpukernels.ops.matmul.weights import Packed, PackedLinear, PackedQuantized
+from cpukernels.runtime.arrays import (
+    Array,
+    Result,
+    as_array,
+    element_of,
+    is_sparse,
+    result_for,
+    stretched,
+)
+from cpukernels.runtime.dtypes import as_dtype, common_dtype
+from cpukernels.simd import ELEMENTS
+
+_HALVES = ("float16", "bfloat16")
+_NDARRAY = np.ndarray  # spares a small call the look-up in NumPy's module
+
+
+def _loop_dtype(a: Array, b: Array, out: Array | None, dtype: Any) -> np.dtype[Any]:
+    """The type that NumPy would multiply in. It raises NumPy's own errors."""
+    given = a.dtype, b.dtype, None if out is None else out.dtype
+    resolve: Any = np.matmul.resolve_dtypes
+    if dtype is not None and element_of(dtype) == "bfloat16":  # NumPy has no loop for it
+        resolve(given, signature=(None, None, np.float32))
+        return dtype
+    return resolve(given, signature=(None, None, dtype and type(dtype)))[2]
+
+
+def _result(shape: tuple[int, ...], core: int, dtype: np.dtype[Any], out: Array | None) -> Result:
+    if out is None or (out.shape == shape and out.dtype == dtype):
+        return result_for("matmul", shape, dtype, out)
+    if out.shape == shape and dtype == np.float32 and element_of(out.dtype) in _HALVES:
+        return result_for("matmul", shape, out.dtype, out)
+    # As in NumPy, `out` may have more batch than the operands, or lack leading axes of length 1.
+    full = (1,) * (len(shape) - out.ndim) + out.shape
+    tail = list(zip(shape[::-1], full[::-1], strict=False))
+    if any(want != got and (axis < core or want != 1) for axis, (want, got) in enumerate(tail)):
+        raise ValueError(f"matmul: out has shape {out.shape}, expected {shape}")
+    return result_for("matmul", shape, dtype)
+
+
+def _analyse_matmul(
+    a: Array, b: Array, _bias: None, _residual: None, out: Any, dtype: Any
+) -> Product:
+    loop = _loop_dtype(a, b, out, None if dtype is None else np.dtype(dtype))
+    if not a.ndim or not b.ndim:
+        raise ValueError(f"matmul: a and b need at least one axis, got {a.shape} and {b.shape}")
+    x, y = a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None]
+    (m, k), n = x.shape[-2:], y.shape[-1]
+    if y.shape[-2] != k:
+        shapes = f"a {a.shape} has {k} columns but b {b.shape} has {y.shape[-2]} rows"
+        raise ValueError(f"matmul: mismatch in the inner dimension: {shapes}")
+    try:
+        batch = _broadcast(x.shape[:-2], y.shape[:-2])
+    except ValueError:
+        raise ValueError(f"matmul: a {a.shape} and b {b.shape} do not broadcast") from None
+    core = (m,) * (a.ndim > 1) + (n,) * (b.ndim > 1)
+    result = _result(batch + core, len(core), loop, out)
+
+    elements = [element_of(each) for each in (a.dtype, b.dtype, result.dtype, loop)]
+    a_element, b_element, c_element, loop_element = (each or "uint8" for each in elements)
+    c_strides = iter(result.strides[len(batch) :])
+    c_row, c_column = (next(c_strides) if each.ndim > 1 else 0 for each in (a, b))
+    arrays = (x.shape[:-2], x.strides[:-2]), (y.shape[:-2], y.strides[:-2])
+    return Product(
+        (result,),
+        m,
+        n,
+        k,
+        arithmetic_for(loop_element, k),
+        operand(a_element, m, k, *x.strides[-2:]),
+        operand(b_element, k, n, *y.strides[-2:]),
+        operand(c_element, m, n, c_row, c_column),
+        batch_axes(batch, *arrays, (batch, result.strides[: len(batch)]), ((), ())),
+        exotic=None in elements,
+    ).folded()
+
+
+def _broadcast(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...]:
+    return first if first == second else np.broadcast_shapes(first, second)
+
+
+def _numpy(p: Product) -> Run:
+    dtype = p.results[0].dtype
+    return lambda a, b, _bias, _residual, c: np.matmul(a, b, out=c, dtype=dtype)
+
+
+MATMUL = Family(
+    "matmul",
+    _analyse_matmul,
+    *PRODUCTS,
+    *ONLY_FOR_SPARSE,
+    numpy_fallback(_numpy),
+    optional=(2, 3),
+    any_strides=True,
+)
+
+
+@MATMUL.operator
+def matmul(
+    a: ArrayLike,
+    b: ArrayLike,
+    out: Array | None = None,
+    *,
+    dtype: DTypeLike | None = None,
+    algo: str | None = None,
+) -> Any:
+    """The matrix product, as `numpy.matmul`.
+
+    Parameters
+    ----------
+    a, b : array_like
+        (..., m, k) and (..., k, n), with any strides. The batch axes broadcast. A 1-D `a` is a
+        row and a 1-D `b` a column, and the result lacks that axis. `a` may be a `scipy.sparse`
+        array; the result is dense.
+    dtype : dtype, optional
+        The type to multiply in, and of the result: `numpy.int32` keeps int8 products exact.
+    out : ndarray, optional
+        Where to put the result. It may be strided, and may overlap an operand.
+    algo : str, optional
+        One of `algorithms(matmul)`, in place of the cheapest.
+
+    Returns
+    -------
+    ndarray
+        (..., m, n); a NumPy scalar for two vectors.
+
+    Notes
+    -----
+    The error is at most `k * eps * (abs(a) @ abs(b))` plus `k` subnormal steps, if
+    `abs(a) @ abs(b)` is in range. In practice it is far less, since long sums are added in blocks.
+    float16 and bfloat16 are summed in float32 and rounded once. Integers wrap around as in NumPy.
+
+    Examples
+    --------
+    >>> ck.matmul([[1.0, 2.0], [3.0, 4.0]], [10.0, 1.0])
+    array([12., 34.])
+    """
+    if type(a) is not _NDARRAY and is_sparse(a):
+        return sparse_matmul(a, b, dtype, out, algo)
+    if dtype is not None:
+        dtype = as_dtype("matmul", dtype)
+        if not type(a) is type(b) is _NDARRAY and defers("matmul", (a, b)):
+            return call_numpy("matmul", out, algo, (a, b, dtype))
+        a, b = _rounded(a, dtype), _rounded(b, dtype)
+    return MATMUL.run((a, b, None, None), (dtype,), out, algo, (a, b, dtype))
+
+
+def _rounded(x: ArrayLike, dtype: np.dtype[Any]) -> Array:
+    """NumPy casts the operands first. Packing does that too, except to a 16-bit float."""
+    array = as_array(x, "matmul")
+    narrows = element_of(dtype) in _HALVES and array.dtype != dtype
+    return array.astype(dtype) if narrows and element_of(array.dtype) else array
+
+
+def _analyse_linear(
+    x: Array, weight: Array, bias: Any, residual: Any, out: Any, activation: Any, packed: Any
+) -> Product:
+    check_activation("linear", activation)
+    given = {"x": x, "weight": weight, "bias": bias, "residual": residual}
+    dtype = common_dtype("linear", **given)
+    elements = {name: each.dtype.name for name, each in given.items() if each is not None}
+    weight_shape = packed or weight.shape
+    if len(weight_shape) != 2 or x.shape[-1:] != weight_shape[1:]:
+        shapes = f"x has shape {x.shape} and weight {weight_shape}"
+        raise ValueError(f"linear: {shapes}, expected (..., in) and (out, in)")
+    n, k = weight_shape
+    shape = (*x.shape[:-1], n)
+    c_element = element_of(dtype) or ""
+    if ELEMENTS[c_element].kind != "f":
+        raise TypeError(f"linear: the result would have dtype {dtype}; for integers use matmul")
+    result = result_for("linear", shape, dtype, out)
+
+    if packed:  # see `pack.py` for the strides of panels
+        nr, size = weight.shape[2], weight.itemsize
+        b = Operand(elements["weight"], nr * size, k * size)
+    else:
+        nr, b = 0, operand(elements["weight"], k, n, *weight.strides[::-1])
+    skip = (
+        stretched("linear: residual", residual, shape)
+        if residual is not None
+        else (0,) * len(shape)
+    )
+    step = stretched("linear: bias", bias, (n,))[0] if bias is not None else 0
+
+    # Every row starts as an item of a batch, and as many as the strides allow are folded back.
+    rows = shape[:-1]
+    arrays = (rows, x.strides[:-1]), ((), ()), (rows, result.strides[:-1]), (rows, skip[:-1])
+    return Product(
+        (result,),
+        1,
+        n,
+        k,
+        arithmetic_for(c_element, k),
+        operand(elements["x"], 1, k, 0, x.strides[-1]),
+        b,
+        operand(c_element, 1, n, 0, result.strides[-1]),
+        batch_axes(rows, *arrays),
+        None if bias is None else Operand(elements["bias"], 0, step),
+        None if residual is None else operand(elements["residual"], 1, n, 0, skip[-1]),
+        activation,
+        panel=nr,
+    ).folded()
+
+
+def _analyse_quantized(x: Array, _table: Array, *rest: Any) -> QuantizedProduct:
+    """The weight counts as being of x's float type, or else as float32. Sums are float32."""
+    *others, coding = rest
+    is_float = ELEMENTS[common_dtype("linear", x=x).name].kind == "f"
+    stand_in = np.broadcast_to(np.zeros((), x.dtype if is_float else np.float32), coding.shape)
+    p = _analyse_linear(x, stand_in, *others, None)  # type: ignore[call-arg]
+    return QuantizedProduct(p._replace(element="float32", b=TABLE, panel=WIDTH), coding)
+
+
+_RULES: dict[str, Any] = {"optional": (2, 3), "in_place": (3,), "any_strides": True}
+_DENSE = *PRODUCTS, *refusing(QUANTIZED_PRODUCTS, "the weight is not quantised")
+_QUANTIZED = *refusing(PRODUCTS, "the weight is quantised"), *QUANTIZED_PRODUCTS
+LINEAR = Family("linear", _analyse_linear, *_DENSE, **_RULES)
+QUANTIZED_LINEAR = Family("linear", _analyse_quantized, *_QUANTIZED, **_RULES)
+
+
+@LINEAR.operator
+def linear(
+    x: ArrayLike,
+    weight: ArrayLike | Quantized | Packed,
+    bias: ArrayLike | None = None,
+    *,
+    activation: Activation = None,
+    residual: ArrayLike | None = None,
+    out: Array | None = None,
+    algo: str | None = None,
+) -> Array:
+    """`activation(x @ weight.T + bias + residual)`, in one pass over the result.
+
+    Parameters
+    ----------
+    x : array_like
+        (..., in_features).
+    weight : array_like, Quantized or Packed
+        (out_features, in_features). For a weight that is used often, see `pack_linear`.
+    bias : array_like, optional
+        (out_features,).
+    activation : str or fused function, optional
+        "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", or a one-argument `fuse` function.
+    residual : array_like, optional
+        Broadcast to the result's shape.
+    out : ndarray, optional
+        Where to put the result. It may be `residual` itself, at no cost.
+    algo : str, optional
+        One of `algorithms(linear)`, in place of the cheapest.
+
+    Returns
+    -------
+    ndarray
+        (..., out_features), of the arguments' common type. A quantised weight has no say in it.
+
+    Notes
+    -----
+    The numerics are those of `matmul`. 16-bit weights beside float32 input are converted in
+    registers or while packing, never as a whole. So are quantised ones, whose sums are float32.
+    With an integer format, x is rounded to 8 bits under one scale for each 32 values, which costs
+    under 1% of a typical result. Outliers and float64 are not, nor is any x by `algo="float_dot"`.
+
+    Examples
+    --------
+    >>> ck.linear([1.0, 2.0], [[1.0, 1.0], [1.0, -1.0]], [0.5, 0.5], activation="relu")
+    array([3.5, 0. ])
+    """
+    key = None if activation is None else activation_key(activation)
+    if type(weight) is PackedLinear:
+        return LINEAR.run(
+            (x, weight.panels, bias, residual),
+            (key, weight.shape),
+            out,
+            algo,
+            (x, weight, bias, activation, residual),
+        )
+    if type(weight) is PackedQuantized:
+        return QUANTIZED_LINEAR.run(
+            (x, weight.table, bias, residual),
+            (key, weight.coding),
+            out,
+            algo,
+            (x, weight, bias, activation, residual),
+        )
+    if type(weight) is Quantized:
+        table, coding = table_of("linear", "weight", weight)
+        return QUANTIZED_LINEAR.run(
+            (x, table, bias, residual),
+            (key, coding),
+            out,
+            algo,
+            (x, weight, bias, activation, residual),
+        )
+    return LINEAR.run(
+        (x, weight, bias, residual), (key, None), out, algo, (x, weight, bias, activation, residual)
+    )

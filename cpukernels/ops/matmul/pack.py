@@ -1,0 +1,84 @@
+"""Packing: copying blocks of A and B into the order in which the micro-kernel reads them.
+
+B is packed into panels of `nr` columns, so that the micro-kernel reads one contiguous stream:
+
+    B, with nr = 2          packed
+    a0 a1 | a2 a3           a0 a1 b0 b1 c0 c1 | a2 a3 b2 b3 c2 c3
+    b0 b1 | b2 b3
+    c0 c1 | c2 c3
+
+A packed block is still a `Matrix`: its rows lie `nr` apart, and its column stride is `kc`, so that
+`at(block, 0, j)` is the start of the panel that begins with column j. The same holds for a plain B
+with contiguous rows, so a small product skips the copy.
+
+A's rows stay rows. The micro-kernel only broadcasts single elements from `mr` of them, which is as
+quick where they lie, so A is packed only if its rows are strided or need converting.
+"""
+
+from typing import NamedTuple
+
+from cpukernels.jit.compiled import Fn
+from cpukernels.loops.copy import BAND, Conversion, copy_matrix
+from cpukernels.loops.matrix import Matrix, at, corner
+from cpukernels.loops.staging import Buffer, Staged, in_buffer, stage_in
+from cpukernels.simd import CORE, Span, inline, load, maximum, minimum, prefetch, store, traced
+
+
+class PackPanels(Fn):
+    """Copies a k by n block into panels of `nr` columns."""
+
+    def __call__(self, k: int, n: int, b: Matrix, panels: Matrix, nr: int) -> None: ...
+
+
+class Panels(NamedTuple):
+    """How B is packed. If the routine is null, B is read where it lies."""
+
+    routine: PackPanels = PackPanels()
+    buffer: Buffer = Buffer()
+    nr: int = 0
+
+
+@traced
+def pack_a(how: Staged, mc: int, kc: int, a: Matrix, workspace: Span) -> Matrix:
+    """Give an mc by kc block of A as the micro-kernel reads it, copying it if the plan says so."""
+    return stage_in(how, mc, kc, a, workspace)
+
+
+@inline
+def pack_b(how: Panels, kc: int, nc: int, b: Matrix, workspace: Span) -> Matrix:
+    """Give a kc by nc block of B as the micro-kernel reads it, packing it if the plan says so."""
+    if not how.routine:
+        return b
+    panels = in_buffer(how.buffer, workspace)
+    how.routine(kc, nc, b, panels, how.nr)
+    return panels
+
+
+@PackPanels.routine()
+def copy_panels(kinds: Conversion, k: int, n: int, b: Matrix, panels: Matrix, nr: int) -> None:
+    """Pack and convert a block with any strides.
+
+    If B's rows are contiguous, a band of them goes to all panels before the next, so that B is read
+    along its rows. Otherwise each panel is filled whole.
+    """
+    by_rows = b.column_stride == kinds.source_size
+    band = BAND if by_rows else maximum(k, 1)
+    for p in range(0, k, band):
+        for j in range(0, n, nr):
+            rows, columns = minimum(k - p, band), minimum(n - j, nr)
+            panel = Matrix(at(panels, p, j), panels.row_stride, kinds.target_size)
+            if by_rows and rows == BAND and columns == nr and nr % kinds.lanes == 0:
+                for c in range(0, nr, kinds.lanes):
+                    _copy_band(kinds, corner(b, p, j + c), corner(panel, 0, c))
+            else:
+                copy_matrix(kinds, rows, columns, corner(b, p, j), panel)
+
+
+@traced
+def _copy_band(kinds: Conversion, source: Matrix, target: Matrix) -> None:
+    """Copy one vector of each row. A panel is too narrow to repay a loop along its rows."""
+    for i in range(BAND):
+        if CORE.follows_many_rows:  # or else a second band would be too many
+            prefetch(at(source, i + BAND, 0), 2)
+        x = load(at(source, i, 0, kinds.source), lanes=kinds.lanes)
+        store(at(target, i, 0, kinds.target), 0, x)
