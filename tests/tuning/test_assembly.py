@@ -8,8 +8,8 @@ from cpukernels.dispatch.layouts import load_layout
 from cpukernels.jit.compiled import Static, _numba_type
 from cpukernels.jit.compiler import COMPILER_LOCK, MachineCode
 from cpukernels.jit.core import shipped_folder
-from cpukernels.ops.matmul.microkernel import Operands, Tile, multiply_tiles
-from cpukernels.ops.matmul.prefetch import Lookahead
+from cpukernels.ops.matmul.microkernel import Operands, Tile, micro_kernel
+from cpukernels.ops.matmul.prefetch import Prefetcher
 from cpukernels.simd import TARGET
 from cpukernels.tuning.assembly import inner_loops, loops_of
 from cpukernels.tuning.calls import make_call
@@ -71,7 +71,7 @@ def assert_no_spill(layout, *call, **keywords):
 @pytest.mark.skipif(TARGET.vector_bytes == 16, reason="every frame is aligned to 16 bytes")
 def test_spills_are_aligned():
     too_large = Tile("float32", "float32", mr=10, vectors=4)
-    listing = multiply_tiles.specialise(too_large).assembly()
+    listing = micro_kernel.specialise(too_large).assembly()
     moves = re.findall(rf"vmov([au])\w+\t.*# {TARGET.vector_bytes}-byte Spill", listing)
     assert set(moves) == {"a"}
 
@@ -81,11 +81,9 @@ def test_the_listing_is_of_the_code_that_runs():
         sections = binding.ObjectFileRef.from_data(object_file).sections()
         return b"".join(each.data() for each in sections if each.is_text())
 
-    signature = Static(Tile("float32", "float32", 4, 2)), int, int, int, Operands, Lookahead
+    signature = Static(Tile("float32", "float32", 4, 2)), int, int, int, Operands, Prefetcher
     with COMPILER_LOCK:
-        code = MachineCode.compile(
-            multiply_tiles.function, [*map(_numba_type, signature)], "kernel"
-        )
+        code = MachineCode.compile(micro_kernel.function, [*map(_numba_type, signature)], "kernel")
         (_, _, (running, kept)), *_ = code.dump()
         listed = code.library.codegen._tm.emit_object(binding.parse_bitcode(kept).clone())
     assert instructions(listed) == instructions(running) != b""

@@ -24,7 +24,7 @@ from cpukernels.ops.conv.views import Copy, View, copy_box, divide, dot, moved
 from cpukernels.ops.matmul.microkernel import Activate, Epilogue
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.tasks import Team, parallel
-from cpukernels.simd import Span, inline, minimum, span_at, traced
+from cpukernels.simd import Span, inline, minimum, select, span_at, traced
 
 
 class Access(NamedTuple):
@@ -137,7 +137,10 @@ def _convolve_box(
                 Matrix(at(weights, pc * nest.taps, origin.c), nest.weights[0], nest.weights[1]),
                 _line(sums.data, summing, row),
                 Epilogue(
-                    bias, _line(addend.data, adding, row), nest.relu * last, nest.activation * last
+                    bias,
+                    _line(addend.data, adding, row),
+                    nest.relu * last,
+                    select(last, nest.activation, None),
                 ),
                 kc * nest.patch.strides.c,
                 nest.weights[2],
