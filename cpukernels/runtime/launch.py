@@ -98,7 +98,10 @@ class Launch:
         return Launch(*(x._replace(slots=tuple(map(rewired, x.slots))) for x in self.steps))
 
     def raising(self, on_fault: Callable[..., Any]) -> "Launch":
-        """The same steps. After a fault, `on_fault(status, *the step's arrays)` must raise."""
+        """The same steps. After a fault, `on_fault(status, *the step's arrays)` is called.
+
+        It must raise, or else do all of the call's work in another way.
+        """
         return Launch(*(step._replace(on_fault=on_fault) for step in self.steps))
 
     @cached_property
