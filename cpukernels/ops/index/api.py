@@ -42,7 +42,7 @@ from cpukernels.ops.index.segments import (
     through_table,
 )
 from cpukernels.ops.matmul.weights import Packed, PackedLinear, PackedQuantized
-from cpukernels.ops.quantize.dequantize import dequantize
+from cpukernels.ops.quantize.api import dequantize
 from cpukernels.runtime.arrays import (
     ABSENT,
     Array,

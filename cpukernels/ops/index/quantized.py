@@ -10,7 +10,7 @@ from cpukernels.formats.affine import Grid
 from cpukernels.formats.quantized import Quantized, grid_of
 from cpukernels.ops.matmul.quantized.weights import unpack_codes
 from cpukernels.ops.matmul.weights import PackedQuantized
-from cpukernels.ops.quantize.dequantize import DEQUANTIZE
+from cpukernels.ops.quantize.api import DEQUANTIZE
 from cpukernels.runtime.arrays import Array
 
 Gather = Callable[[Array, Array], Array]  # some rows of a plain array

@@ -14,7 +14,7 @@ from cpukernels.loops.copy import Conversion, bits
 from cpukernels.loops.matrix import Matrix
 from cpukernels.ops.matmul.pack import PackPanels, copy_panels
 from cpukernels.ops.matmul.quantized.weights import check_matrix, pack_codes, tabulate, unpack_codes
-from cpukernels.ops.quantize.dequantize import dequantize
+from cpukernels.ops.quantize.api import dequantize
 from cpukernels.runtime.arrays import Array, intake
 from cpukernels.runtime.dtypes import float_element
 from cpukernels.runtime.kernel import kernel

@@ -7,15 +7,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cpukernels.dispatch.algorithm import Algorithm, Run, numpy_fallback
+from cpukernels.dispatch.algorithm import Algorithm, Run, choose, numpy_fallback
 from cpukernels.dispatch.deferring import call_numpy, defers
 from cpukernels.dispatch.family import Family
+from cpukernels.dispatch.settings import Settings
 from cpukernels.ops.move.join import Join, Piece, one_by_one, pieces_are_rows, rows
 from cpukernels.ops.move.plain import blocked, naive, runs, runs_are_long
 from cpukernels.ops.move.plan import Copy, copy_of
 from cpukernels.ops.move.shuffled import has_few_channels, shuffled
 from cpukernels.ops.move.tiled import holds_a_square, rows_are_long, streamed, tiled
-from cpukernels.runtime.arrays import ABSENT, Array, as_array, either, element_of, result_for
+from cpukernels.runtime.arrays import (
+    ABSENT,
+    Array,
+    as_array,
+    c_strides,
+    either,
+    element_of,
+    result_for,
+)
+from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.options import checked_axis, whole_number
 
 
@@ -47,6 +57,12 @@ COPIES = (
 TRANSPOSE = Family(
     "transpose", _analyse_transpose, *COPIES, numpy_fallback(_numpy_transpose), any_strides=True
 )
+
+
+def contiguous_copy(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> Launch:
+    """A launch that copies such an array to a C-contiguous one, as a step of another operator."""
+    copy = copy_of(shape, strides, c_strides(shape, itemsize), itemsize)
+    return choose("transpose", COPIES, copy, Settings(), None, 1)[1].launch(1)
 
 
 @TRANSPOSE.operator

@@ -1,7 +1,12 @@
-"""`calibrate`: choosing a scale from samples of what will be quantised."""
+"""`calibrate`: choosing a scale from samples of what will be quantised.
+
+It counts absolute values in bins about 1% wide. A value's bin is the top 15 bits of its float32:
+64 bins for each power of two. A channel keeps the 2048 bins up to its largest value so far, so no
+range need be known ahead. Its first bin also counts all that is smaller.
+"""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,18 +16,67 @@ from cpukernels.formats.affine import CODES
 from cpukernels.formats.block import Format
 from cpukernels.formats.quantized import check_real, grid_for
 from cpukernels.formats.table import format_named
-from cpukernels.ops.quantize.histogram import Histogram
-from cpukernels.ops.quantize.ranges import readable, scales_for, steps_for, value_range
+from cpukernels.ops.quantize.scaling import readable, scales_for, steps_for, value_range
 from cpukernels.runtime.arrays import Array, intake
 from cpukernels.runtime.dtypes import dtype_named
+from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.options import real_number
+from cpukernels.runtime.tasks import Team
+from cpukernels.simd import Span, bitcast, cast, maximum
 
+BINS = 2048
+_DROPPED_BITS = 17
 _METHODS = ("minmax", "percentile", "mse")
 _MOST_CHANNELS = 1 << 17  # whose histograms take 2 GiB
 
 
+class CountParameters(NamedTuple):
+    """The shape of a contiguous batch."""
+
+    outer: int
+    channels: int
+    inner: int
+
+
+@kernel
+def _count(_: Team, p: CountParameters, x: Span, firsts: Span, counts: Span) -> None:
+    for channel in range(p.channels):  # one channel's bins stay in L1
+        for i in range(p.outer):
+            row = x + (i * p.channels + channel) * p.inner
+            for j in range(p.inner):
+                bits = bitcast(cast(row[j], "float32"), "int32") & 0x7FFFFFFF
+                counts[channel * BINS + maximum((bits >> _DROPPED_BITS) - firsts[channel], 0)] += 1
+
+
+class Histogram:
+    """`counts[c, i]` values of channel c lie in bin `firsts[c] + i`."""
+
+    def __init__(self, channels: int) -> None:
+        self.counts = np.zeros((channels, BINS), np.int64)
+        self.firsts = np.zeros(channels, np.int64)
+
+    def add(self, x: Array, peaks: Array) -> None:
+        """Count a contiguous (outer, channels, inner). No value so far exceeds its `peaks`."""
+        lasts = peaks.astype(np.float32).view(np.int32).astype(np.int64) >> _DROPPED_BITS
+        firsts = np.maximum(lasts + 1 - BINS, 0)
+        for channel in np.flatnonzero(firsts > self.firsts):
+            row = self.counts[channel]
+            shift = min(firsts[channel] - self.firsts[channel], BINS - 1)
+            row[:] = np.concatenate([[row[: shift + 1].sum()], row[shift + 1 :], [0] * shift])
+        self.firsts = firsts
+        elements = x.dtype.name, "int64", "int64"
+        _count.bind(CountParameters(*x.shape), elements)(x, firsts, self.counts)
+
+    def edges(self, channel: int) -> Array:
+        """Where each of a channel's bins begins, and where the last one ends."""
+        bits = np.minimum((self.firsts[channel] + np.arange(BINS + 1)) << _DROPPED_BITS, 0x7F7FFFFF)
+        edges = bits.astype(np.int32).view(np.float32).astype(np.float64)
+        edges[0] = 0
+        return edges
+
+
 def _percentile(counts: Array, edges: Array, percentile: float) -> float:
-    """Within its bin, the values count as evenly spread."""
+    """Find a percentile. Within its bin, the values count as evenly spread."""
     below = np.cumsum(counts)
     rank = percentile / 100 * below[-1]
     i = np.searchsorted(below, rank)

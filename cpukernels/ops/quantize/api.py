@@ -1,0 +1,243 @@
+"""`convert`, `quantize` and `dequantize`: their checks and their table of algorithms."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from cpukernels.dispatch.algorithm import Algorithm, Run
+from cpukernels.dispatch.family import Family
+from cpukernels.formats import quantized
+from cpukernels.formats.affine import CODES, Grid
+from cpukernels.formats.quantized import Quantized, check_real, grid_for, grid_of, whole
+from cpukernels.formats.table import format_named
+from cpukernels.ops.move.api import contiguous_copy
+from cpukernels.ops.quantize.scaling import divisors, readable, scales_for, value_range
+from cpukernels.ops.quantize.stream import Recoding, schedule
+from cpukernels.runtime.arrays import Array, element_of, result_for
+from cpukernels.runtime.dtypes import FLOATS, as_dtype
+from cpukernels.runtime.launch import Launch, arguments, sequence, temporary
+from cpukernels.runtime.options import flag
+from cpukernels.simd import native_lanes
+from cpukernels.simd.minifloat import FLOAT8
+
+_LARGEST = {
+    "float32": float(np.finfo(np.float32).max),
+    "float16": 65504.0,
+    "bfloat16": (2 - 2.0**-7) * 2.0**127,
+    **{name: kind.limit for name, kind in FLOAT8.items()},
+}
+RECODINGS: tuple[Algorithm[Recoding], ...] = (
+    Algorithm("stream", partial(schedule, native_lanes("float32"))),
+    Algorithm("naive", partial(schedule, 1), reference=True),
+)
+
+
+def _analyse_convert(x: Array, out: Any, dtype: np.dtype[Any], saturate: bool) -> Recoding:
+    if x.dtype.name not in _LARGEST and element_of(x.dtype) != "float64":
+        expected = "float64, float32, float16, bfloat16 or an 8-bit float"
+        raise TypeError(f"convert: x has dtype {x.dtype}, expected {expected}")
+    if dtype.name not in _LARGEST or not dtype.isnative:
+        expected = "float32, float16, bfloat16 or an 8-bit float of ml_dtypes"
+        raise TypeError(f"convert: dtype is {dtype}, expected {expected}")
+    high = _LARGEST[dtype.name] if saturate else math.inf
+    result = result_for("convert", x.shape, dtype, out, contiguous=True)
+    source, target = arguments(2)
+    layout, copied = (x.shape, x.strides, x.itemsize), temporary(x.nbytes)
+    only_copies, is_contiguous = x.dtype == dtype and not saturate, x.flags.c_contiguous
+
+    def adapt(launch: Launch) -> Launch:
+        if only_copies:  # even NaN keeps its bits
+            return contiguous_copy(*layout)
+        if is_contiguous:
+            return launch.on(source, None, None, target)
+        copy = contiguous_copy(*layout).on(source, copied)
+        return sequence(copy, launch.on(copied, None, None, target))
+
+    return Recoding((result,), x.shape, x.dtype.name, dtype.name, -high, high, adapt=adapt)
+
+
+CONVERT = Family("convert", _analyse_convert, *RECODINGS)
+
+
+@CONVERT.operator
+def convert(
+    x: ArrayLike,
+    dtype: DTypeLike,
+    *,
+    saturate: bool = False,
+    out: Array | None = None,
+    algo: str | None = None,
+) -> Any:
+    """`x` in another float type, with the bits that `astype` gives under `ml_dtypes`.
+
+    Parameters
+    ----------
+    x : array_like
+        float64, or of one of the types below.
+    dtype : dtype
+        float32, float16, bfloat16, or any `float8_*` type of `ml_dtypes`.
+    saturate : bool
+        Whether values beyond the type's range, infinity among them, become its largest. Otherwise
+        they become infinite, or NaN in a type that has no infinity.
+    out : ndarray, optional
+        Where to put the result.
+    algo : str, optional
+        One of `algorithms(convert)`, in place of the cheapest.
+
+    Returns
+    -------
+    ndarray
+        C-contiguous, of the same shape. Each value is rounded once, ties to even.
+
+    Examples
+    --------
+    >>> ck.convert([0.3, 1000.0], "float8_e4m3fn", saturate=True).tolist()
+    [0.3125, 448.0]
+    """
+    options = as_dtype("convert", dtype), flag("convert", "saturate", saturate)
+    return CONVERT.run((x,), options, out, algo, (x, dtype, saturate))
+
+
+def _analyse_quantize(
+    x: Array, scale: Any, zero_point: Any, _out: None, name: Any, axis: Any, block: Any
+) -> Recoding:
+    format, dtype = format_named("quantize", name), readable(x.dtype)
+    check_real("quantize", "x", x)
+    if not (format.affine or format.pack):
+        raise ValueError(f"quantize: {format.name} can only be read; llama.cpp's tools write it")
+    grid = grid_for("quantize", format, x.shape, axis, block)
+
+    def adapt(launch: Launch) -> Run:
+        """The values decide the scales, and whether the result has zero points."""
+
+        def run(x: Array, scale: Any, zero_point: Any) -> Quantized:
+            x = np.asarray(x, dtype, order="C")
+            if format.affine and scale is None and zero_point is None:
+                scale, zero_point = scales_for(format.name, *value_range("quantize", "x", x, grid))
+            else:
+                given = scale, zero_point
+                scale, zero_point = quantized.checked_scales("quantize", format, grid, *given)
+            # Whether the kernel adds zero points is fixed before it is known that they are all 0.
+            added = np.zeros_like(scale) if format.affine and zero_point is None else zero_point
+            data = np.empty(*quantized.data_layout(format, grid.shape))
+            launch(x, divisors(x, grid, scale) if format.affine else None, added, data)
+            return quantized.assemble(data, format.name, grid, scale, zero_point)
+
+        return run
+
+    p = Recoding((), x.shape, dtype.name, format.name, adapt=adapt)
+    if not format.affine:
+        return p
+    _, low, high = CODES[format.name]
+    shifts = not format.minifloat and (format.name == "uint8" or zero_point is not None)
+    return p._replace(low=low, high=high, grid=grid, has_zero_point=shifts)
+
+
+QUANTIZE = Family("quantize", _analyse_quantize, *RECODINGS, optional=(1, 2))
+
+
+@QUANTIZE.operator
+def quantize(
+    x: ArrayLike,
+    format: str,
+    *,
+    axis: int | None = None,
+    block: int | None = None,
+    scale: ArrayLike | None = None,
+    zero_point: ArrayLike | None = None,
+    algo: str | None = None,
+) -> Quantized:
+    """Round `x` to a low-precision format.
+
+    Parameters
+    ----------
+    x : array_like
+        Finite real numbers, taken as float32.
+    format : str
+        An affine format: "int8", "uint8", "int4", "fp8_e4m3" or "fp8_e5m2". Or a block format,
+        whose blocks of 32 must fill the last axis: "mxfp4", "mxfp8", "q8_0", "q4_0", "q4_1",
+        "q5_0" or "q5_1".
+    axis : int, optional
+        Give each index of this axis a scale of its own. By default, `x` has one scale.
+    block : int, optional
+        Give one to each run of this many values along `axis`, which defaults to the last.
+    scale, zero_point : array_like, optional
+        A scalar, `(x.shape[axis],)` or, with `block`, the shape of `x` with `axis` counted in
+        blocks. By default the codes just cover the values; only "uint8" then has a zero point.
+        A scale may be 0 where all of its values are.
+    algo : str, optional
+        One of `algorithms(quantize)`, in place of the cheapest.
+
+    Returns
+    -------
+    Quantized
+        An affine format has `clip(round(x / scale) + zero_point)`, ties to even, as ONNX's
+        QuantizeLinear. A GGUF format has the bytes that the `gguf` package gives.
+
+    Raises
+    ------
+    ValueError
+        If `x` is not finite, or a scale overflows the type that stores it.
+
+    Examples
+    --------
+    >>> q = ck.quantize([[1.0, -127.0], [254.0, 5.0]], "int8", axis=0)
+    >>> q.data.tolist(), q.scale.tolist()
+    ([[1, -127], [127, 2]], [1.0, 2.0])
+    """
+    options = format, whole("quantize", "axis", axis), whole("quantize", "block", block)
+    return QUANTIZE.run(
+        (x, scale, zero_point), options, None, algo, (x, format, axis, block, scale, zero_point)
+    )
+
+
+def _analyse_dequantize(
+    _data: Array, scale: Any, zero_point: Any, out: Any, format: str, grid: Grid, dtype: Any
+) -> Recoding:
+    if element_of(dtype) not in FLOATS or not dtype.isnative:
+        raise TypeError(f"dequantize: dtype is {dtype}, expected one of {', '.join(FLOATS)}")
+    result = result_for("dequantize", grid.shape, dtype, out, contiguous=True)
+    p = Recoding((result,), grid.shape, format, dtype.name)
+    return p if scale is None else p._replace(grid=grid, has_zero_point=zero_point is not None)
+
+
+DEQUANTIZE = Family("dequantize", _analyse_dequantize, *RECODINGS, optional=(1, 2))
+
+
+@DEQUANTIZE.operator
+def dequantize(
+    q: Quantized,
+    dtype: DTypeLike = np.float32,
+    *,
+    out: Array | None = None,
+    algo: str | None = None,
+) -> Any:
+    """The values that a `Quantized` stands for.
+
+    Parameters
+    ----------
+    q : Quantized
+    dtype : {float32, float64, float16, bfloat16}
+        The values are computed in float32, and then converted to this.
+    out : ndarray, optional
+        Where to put the result.
+    algo : str, optional
+        One of `algorithms(dequantize)`, in place of the cheapest.
+
+    Returns
+    -------
+    ndarray
+        Of `q.shape`. In float32, it equals what ONNX's DequantizeLinear or `gguf` gives.
+
+    Examples
+    --------
+    >>> ck.dequantize(ck.quantize([0.9, -3.1], "int8", scale=0.5))
+    array([ 1., -3.], dtype=float32)
+    """
+    if not isinstance(q, Quantized):
+        raise TypeError(f"dequantize: q must be a Quantized, got {type(q).__name__}")
+    options = q.format, grid_of(q), as_dtype("dequantize", dtype)
+    return DEQUANTIZE.run(q._operands, options, out, algo, (q, dtype))
