@@ -54,7 +54,7 @@ def _shuffle_lines(staging: Staging, source: Matrix, target: Matrix) -> None:
 
 @copy_block.routine()
 def copy_interleaved(
-    staging: Staging, rows: int, columns: int, source: Matrix, target: Matrix, _: int
+    staging: Staging, rows: int, columns: int, source: Matrix, target: Matrix
 ) -> None:
     """`copy_block` between interleaved elements and contiguous lines."""
     if staging.short_rows:
