@@ -8,15 +8,32 @@ Sums run in 16 lanes on any vector width, so that a seed gives the same token on
 """
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from cpukernels.jit.compiled import interface
-from cpukernels.ops.sort.selection import position_of
+import numpy as np
+
+from cpukernels.dispatch.algorithm import Schedule
+from cpukernels.dispatch.settings import Settings
+from cpukernels.jit.compiled import Fn
+from cpukernels.loops.axes import count_places, line_of
+from cpukernels.loops.matrix import at
+from cpukernels.loops.staging import Arena, Staged, stage_in
+from cpukernels.loops.vectors import fold_vectors
+from cpukernels.ops.sort.driver import bind_rows, parallel_batches
+from cpukernels.ops.sort.plan import Filters, Rows, Sampling, batch_rows, staged_source
+from cpukernels.ops.sort.threshold import position_of, threshold, with_values
+from cpukernels.runtime.kernel import kernel
+from cpukernels.runtime.launch import STATUS, Launch, arguments, sequence, temporary
+from cpukernels.runtime.tasks import Team
+from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import (
     ALL,
     ELEMENTS,
     Span,
+    address_of,
     cast,
+    cdiv,
     first,
     inline,
     iota,
@@ -27,6 +44,7 @@ from cpukernels.simd import (
     reduce_min,
     reduce_sum,
     select,
+    size_of,
     splat,
     store,
     traced,
@@ -36,7 +54,7 @@ from cpukernels.simd.compress import store_packed
 from cpukernels.simd.maths import exp_of_nonpositive, log
 
 LANES = 16
-NO_TOKEN = -1  # for a row with a NaN, or with nothing but -inf
+_NO_TOKEN = -1  # for a row with a NaN, or with nothing but -inf
 _NEGLIGIBLE = -80.0  # far too rare for a 53-bit draw; smaller weights would be slow subnormals
 _BANDS = 8  # three steps of bisection for one pass over the tokens
 _RUN = 64  # vectors that are added in the weights' own type
@@ -47,31 +65,12 @@ class Logits(NamedTuple):
     """The element type and the vector length, fixed at compile time."""
 
     element: str
-    lanes: int = LANES
+    lanes: int
 
     @property
     def real(self) -> str:
         """What the weights are computed in."""
         return "float32" if ELEMENTS[self.element].register == "float32" else "float64"
-
-
-class Rules(NamedTuple):
-    """The options of a draw."""
-
-    scale: float  # 1 / temperature
-    top_p: float
-    min_p: float
-
-
-@interface
-def draw_token(routine: int, n: int, row: Span, rules: Rules, room: Span, cell: Span) -> None:
-    """Replace the float64 in `cell`, a uniform number below 1, by the int64 index of a token."""
-
-
-@traced
-def padded(n: int) -> Any:
-    """The length of each of the four arrays in `room`."""
-    return n + 2 * LANES & -LANES
 
 
 class Tokens(NamedTuple):
@@ -82,13 +81,80 @@ class Tokens(NamedTuple):
     n: int
 
 
-@traced
-def _vectors(kind: Logits, tokens: Tokens, i: int) -> tuple[Any, Any]:
-    return load(tokens.logits, i, lanes=kind.lanes), load(tokens.weights, i, lanes=kind.lanes)
+class DrawToken(Fn):
+    """Replaces the float64 in `cell`, a uniform number below 1, by the int64 index of a token."""
+
+    def __call__(
+        self, n: int, row: Span, filters: Filters, workspace: Span, cell: Span
+    ) -> None: ...
+
+
+class DrawParameters(NamedTuple):
+    """How the rows are read, and how a token is drawn from each."""
+
+    batch_rows: int
+    source: Staged
+    draw: DrawToken
+    filters: Filters
+
+
+@kernel
+def draw_tokens(
+    team: Team,
+    p: DrawParameters,
+    axes: Span,
+    x: Span,
+    cells: Span,
+    ids: Span,
+    out: Span,
+    status: Span,
+) -> None:
+    """Draw from each row, and write the result only if all have a token.
+
+    After a top-k, `ids` has the token that each logit belongs to. Else it is null.
+    """
+    parallel_batches(team, p, axes, (x, cells), _draw_batch)
+    drawn, count, n = view(cells, "int64"), count_places(axes, 1), line_of(axes, 0)[0]
+    for row in range(count):
+        if drawn[row] == _NO_TOKEN:
+            status[0] = 1 + row
+            return
+    for row in range(count):
+        out[row] = ids[row * n + drawn[row]] if address_of(ids) else drawn[row]
+
+
+@inline
+def _draw_batch(p: DrawParameters, rows: int, n: int, operands: Any, workspace: Span) -> None:
+    x, cells = operands
+    source = stage_in(p.source, rows, n, x, workspace)
+    for row in range(rows):
+        p.draw(n, at(source, row, 0), p.filters, workspace, at(cells, row, 0))
+
+
+@DrawToken.routine()
+def draw_by_bisection(
+    kind: Logits, n: int, row: Span, filters: Filters, workspace: Span, cell: Span
+) -> None:
+    """Read the row once, weigh its tokens, cut the nucleus and draw, all on copies in the cache."""
+    arrays, length = view(workspace, kind.real), _padded(n)
+    tokens = Tokens(arrays, arrays + length, n)
+    spare = Tokens(arrays + 2 * length, arrays + 3 * length, 0)
+    peaks = splat(-math.inf, kind.real, kind.lanes)
+    peak, token = (
+        reduce_max(fold_vectors(n, kind.lanes, _read, peaks, kind, row, tokens)),
+        _NO_TOKEN,
+    )
+    if peak > -math.inf:
+        total, cut = _weigh(kind, tokens, peak, filters.scale), (cast(-math.inf, kind.real), n)
+        if filters.top_p < 1:
+            cut = _nucleus(kind, tokens, spare, peak, total, filters)
+        sums, uniform = view(spare.logits, "float64"), view(cell, "float64")[0]
+        token = _draw(kind, tokens, cut, filters.min_p, sums, uniform)
+    view(cell, "int64")[0] = token
 
 
 @traced
-def _read(kind: Logits, row: Span, tokens: Tokens, i: int, live: Any, peaks: Any) -> Any:
+def _read(i: int, live: Any, peaks: Any, kind: Logits, row: Span, tokens: Tokens) -> Any:
     logits = cast(load(view(row, kind.element), i, live, lanes=kind.lanes), kind.real)
     if live is not ALL:
         logits = select(first(live, kind.lanes), logits, -math.inf)
@@ -111,9 +177,47 @@ def _weigh(kind: Logits, tokens: Tokens, peak: Any, scale: float) -> float:
     return reduce_sum(sums)
 
 
+@inline
+def _nucleus(
+    kind: Logits, tokens: Tokens, spare: Tokens, peak: Any, total: float, filters: Filters
+) -> tuple[Any, int]:
+    """Find the least logit that is kept, and the last index at which it is."""
+    # All the tokens under this weight together are lighter than what is left out.
+    least_weight = (1 - filters.top_p) * total / (2 * tokens.n)
+    low, high = cast(peak + log(least_weight) / filters.scale, kind.real), peak
+    undecided, missing = tokens, maximum(filters.top_p * total, 1.0)
+    while True:
+        lower, upper, above = _band(kind, undecided, low, high, missing)
+        undecided, low, high = _keep(kind, undecided, spare, least_weight, lower, upper)
+        missing -= above
+        if not undecided.n:  # what is missing is a rounding error
+            return upper, -1
+        if low == high:
+            ties = minimum(math.ceil(missing / undecided.weights[0]), undecided.n)
+            return low, position_of(tokens.logits, low, ties)
+
+
+@inline
+def _band(kind: Logits, tokens: Tokens, low: Any, high: Any, missing: float) -> Any:
+    """Find two logits between which the weight from the top reaches `missing`, and that above."""
+    limits, totals, zeros = _limits(kind, low, high)
+    for start in range(0, tokens.n, _RUN * kind.lanes):
+        sums = zeros
+        for i in range(start, minimum(start + _RUN * kind.lanes, tokens.n), kind.lanes):
+            sums = _add_above(kind, tokens, i, limits, sums)
+        totals = _add_lanes(totals, sums)
+    lower, upper, above = cast(-math.inf, kind.real), cast(math.inf, kind.real), 0.0
+    for i in range(_BANDS - 1):
+        if totals[i] >= missing:
+            lower = maximum(lower, limits[i])
+        elif limits[i] < upper:
+            upper, above = limits[i], totals[i]
+    return lower, upper, above
+
+
 @traced
 def _limits(kind: Logits, low: Any, high: Any) -> tuple[tuple[Any, ...], Any, Any]:
-    """Logits at even steps from `low` to below `high`; zeros for sums, and for partial sums."""
+    """Give logits at even steps from `low` to below `high`, and zeros for sums and partial sums."""
     between = (low * (1 - i / _BANDS) + high * (i / _BANDS) for i in range(1, _BANDS))
     limits = tuple(select((low <= each) & (each < high), each, low) for each in between)
     return limits, (0.0,) * len(limits), (splat(0, kind.real, kind.lanes),) * len(limits)
@@ -131,28 +235,10 @@ def _add_lanes(totals: Any, sums: Any) -> tuple[Any, ...]:
 
 
 @inline
-def _band(kind: Logits, tokens: Tokens, low: Any, high: Any, missing: float) -> Any:
-    """Between which two logits the weight from the top reaches `missing`, and the weight above."""
-    limits, totals, zeros = _limits(kind, low, high)
-    for start in range(0, tokens.n, _RUN * kind.lanes):
-        sums = zeros
-        for i in range(start, minimum(start + _RUN * kind.lanes, tokens.n), kind.lanes):
-            sums = _add_above(kind, tokens, i, limits, sums)
-        totals = _add_lanes(totals, sums)
-    lower, upper, above = cast(-math.inf, kind.real), cast(math.inf, kind.real), 0.0
-    for i in range(_BANDS - 1):
-        if totals[i] >= missing:
-            lower = maximum(lower, limits[i])
-        elif limits[i] < upper:
-            upper, above = limits[i], totals[i]
-    return lower, upper, above
-
-
-@inline
 def _keep(
     kind: Logits, tokens: Tokens, into: Tokens, least_weight: float, lower: Any, upper: Any
 ) -> tuple[Tokens, Any, Any]:
-    """The tokens of some weight within a band, and their least and greatest logit."""
+    """Keep the tokens of some weight within a band, and give their least and greatest logit."""
     low, high = splat(math.inf, kind.real, kind.lanes), splat(-math.inf, kind.real, kind.lanes)
     count = 0
     for i in range(0, tokens.n, kind.lanes):
@@ -170,47 +256,11 @@ def _keep(
 
 
 @inline
-def _nucleus(
-    kind: Logits, tokens: Tokens, spare: Tokens, peak: Any, total: float, rules: Rules
-) -> tuple[Any, int]:
-    """The least logit that is kept, and the last index at which it is."""
-    # All the tokens under this weight together are lighter than what is left out.
-    least_weight = (1 - rules.top_p) * total / (2 * tokens.n)
-    low, high = cast(peak + log(least_weight) / rules.scale, kind.real), peak
-    undecided, missing = tokens, maximum(rules.top_p * total, 1.0)
-    while True:
-        lower, upper, above = _band(kind, undecided, low, high, missing)
-        undecided, low, high = _keep(kind, undecided, spare, least_weight, lower, upper)
-        missing -= above
-        if not undecided.n:  # what is missing is a rounding error
-            return upper, -1
-        if low == high:
-            ties = minimum(math.ceil(missing / undecided.weights[0]), undecided.n)
-            return low, position_of(tokens.logits, low, ties)
-
-
-@inline
-def _find(weights: Span, n: int, target: float) -> tuple[int, float]:
-    """The weight whose interval holds `target`, and how far into it that lies.
-
-    If rounding leaves `target` beyond them all, it is the last that is not 0.
-    """
-    found, rest = 0, target
-    for i in range(n):
-        if weights[i] > 0:
-            found, rest = i, target
-            if target < weights[i]:
-                break
-            target -= weights[i]
-    return found, rest
-
-
-@inline
 def _draw(
     kind: Logits, tokens: Tokens, cut: tuple[Any, int], min_p: float, sums: Span, uniform: float
 ) -> int:
     """Zero the weights that are left out, and pick one of the others."""
-    (least, last), blocks, total = cut, (tokens.n + _BLOCK - 1) // _BLOCK, 0.0
+    (least, last), blocks, total = cut, cdiv(tokens.n, _BLOCK), 0.0
     for block in range(blocks):
         lanewise = splat(0, "float64", kind.lanes)
         for i in range(block * _BLOCK, minimum((block + 1) * _BLOCK, tokens.n), kind.lanes):
@@ -226,22 +276,71 @@ def _draw(
     return start + _find(tokens.weights + start, minimum(tokens.n - start, _BLOCK), rest)[0]
 
 
-@draw_token.routine()
-def draw_by_bisection(
-    kind: Logits, n: int, row: Span, rules: Rules, room: Span, cell: Span
-) -> None:
-    """The row is read once. Every later pass runs on copies in the cache."""
-    arrays, length, whole = view(room, kind.real), padded(n), n & -kind.lanes
-    tokens = Tokens(arrays, arrays + length, n)
-    spare = Tokens(arrays + 2 * length, arrays + 3 * length, 0)
-    peaks = _read(kind, row, tokens, whole, n - whole, splat(-math.inf, kind.real, kind.lanes))
-    for i in range(0, whole, kind.lanes):
-        peaks = _read(kind, row, tokens, i, ALL, peaks)
-    peak, token = reduce_max(peaks), NO_TOKEN
-    if peak > -math.inf:
-        total, cut = _weigh(kind, tokens, peak, rules.scale), (cast(-math.inf, kind.real), n)
-        if rules.top_p < 1:
-            cut = _nucleus(kind, tokens, spare, peak, total, rules)
-        sums, uniform = view(spare.logits, "float64"), view(cell, "float64")[0]
-        token = _draw(kind, tokens, cut, rules.min_p, sums, uniform)
-    view(cell, "int64")[0] = token
+@inline
+def _find(weights: Span, n: int, target: float) -> tuple[int, float]:
+    """Find the weight whose interval holds `target`, and how far into it that lies.
+
+    If rounding leaves `target` beyond them all, it is the last that is not 0.
+    """
+    found, rest = 0, target
+    for i in range(n):
+        if weights[i] > 0:
+            found, rest = i, target
+            if target < weights[i]:
+                break
+            target -= weights[i]
+    return found, rest
+
+
+@traced
+def _vectors(kind: Logits, tokens: Tokens, i: int) -> tuple[Any, Any]:
+    return load(tokens.logits, i, lanes=kind.lanes), load(tokens.weights, i, lanes=kind.lanes)
+
+
+@traced
+def _padded(n: int) -> Any:
+    """Give the length of each of the four arrays at the start of the workspace."""
+    return n + 2 * LANES & -LANES
+
+
+def _drawing(p: Rows, filters: Filters, lanes: int) -> Schedule:
+    """Schedule the draws, on the logits, the random numbers, the tokens' ids and the result."""
+    kind, arena = Logits(p.encoding.element, lanes), Arena()
+    arena.take(4 * _padded(p.n) * size_of(kind.real))
+    rows = batch_rows(p, not p.source.has_contiguous_rows)
+    source, workspace = staged_source(p, rows, arena), Workspace(arena.nbytes)
+    parameters = DrawParameters(rows, source, draw_by_bisection.of(kind), filters)
+
+    def refuse(status: int, *_: Any) -> None:
+        row = [int(i) for i in np.unravel_index(status - 1, p.shape[:-1])]
+        which = f"logits{row}" if row else "logits"
+        raise ValueError(f"sample: {which} has a NaN or only -inf, so nothing can be drawn")
+
+    def bind(threads: int) -> Launch:
+        launch = bind_rows(draw_tokens, p, parameters, workspace, threads, *["int64"] * 3)
+        return launch.on(*arguments(4), STATUS).raising(refuse)
+
+    cost = p.count * (300 + p.n * (60 if filters.top_p < 1 else 25) / lanes)
+    return Schedule(cost, bind, workspace, p.count, {"lanes": lanes})
+
+
+def bisection(lanes: int, p: Sampling, settings: Settings) -> Schedule:
+    """Schedule the draws, after a top-k if there is one. A greedy draw is a top-1 alone."""
+    drawing, best = _drawing(p.drawn, p.filters, lanes), p.best
+    logits, uniforms, tokens = arguments(3)
+    if best is None:
+        return replace(drawing, bind=lambda n: drawing.launch(n).on(logits, uniforms, None, tokens))
+    finding, kept = threshold(best, settings), best.count * best.kept
+
+    def bind(threads: int) -> Launch:
+        if p.greedy:
+            return finding.launch(threads).on(logits, tokens)
+        values, ids = temporary(kept * best.dtype.itemsize), temporary(8 * kept)
+        return sequence(
+            with_values(best, finding).launch(threads).on(logits, values, ids),
+            drawing.launch(min(threads, drawing.tasks)).on(values, uniforms, ids, tokens),
+        )
+
+    per_thread = max(finding.workspace.per_thread, drawing.workspace.per_thread)
+    workspace = Workspace(per_thread, finding.workspace.shared + kept * (best.dtype.itemsize + 8))
+    return Schedule(finding.cost + drawing.cost, bind, workspace, finding.tasks, drawing.layout)

@@ -3,7 +3,8 @@
 import math
 
 from cpukernels.loops.matrix import Matrix, at
-from cpukernels.ops.sort.words import Method, Word, copy_words, sort_words
+from cpukernels.ops.sort.driver import Method
+from cpukernels.ops.sort.keys import Encoding, SortWords, Word, copy_words
 from cpukernels.simd import Span, inline, minimum, view
 
 
@@ -26,13 +27,13 @@ def merge_sort(words: Span, n: int, scratch: Span) -> None:
     copy_words(source, words, n)
 
 
-@sort_words.routine()
+@SortWords.routine()
 def merge_rows(word: Word, rows: int, n: int, words: Matrix, _: int, scratch: Span) -> None:
-    """One row after the other."""
+    """Sort one row after the other."""
     for row in range(rows):
         merge_sort(at(words, row, 0, word.element), n, view(scratch, word.element))
 
 
-def naive(word: Word, n: int, key_bits: int) -> Method:
-    """Every second comparison is a mispredicted branch."""
-    return Method(lambda: merge_rows.address(word), 12 * math.log2(n + 1) + 20)
+def naive(encoding: Encoding, n: int) -> Method:
+    """Propose merge sort, in which every second comparison is a mispredicted branch."""
+    return Method(merge_rows.of(encoding.word), 12 * math.log2(n + 1) + 20)

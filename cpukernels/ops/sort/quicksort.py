@@ -13,11 +13,12 @@ and one test serves sorted, constant and few-valued input.
 import math
 from typing import Any, NamedTuple
 
-from cpukernels.jit.compiled import interface
+from cpukernels.jit.compiled import Fn
 from cpukernels.loops.matrix import Matrix, at
+from cpukernels.ops.sort.bitonic import REGISTERS, longest_row, network_cycles, sort_vectors
+from cpukernels.ops.sort.driver import Method
+from cpukernels.ops.sort.keys import Encoding, SortWords, Word, copy_words
 from cpukernels.ops.sort.naive import merge_sort
-from cpukernels.ops.sort.network import REGISTERS, longest_row, network_cycles, sort_vectors
-from cpukernels.ops.sort.words import Method, Word, copy_words, sort_words
 from cpukernels.simd import (
     ALL,
     TARGET,
@@ -38,12 +39,7 @@ from cpukernels.simd import (
     view,
     when,
 )
-from cpukernels.simd.compress import (
-    lowest_bit,
-    mask_bits,
-    store_packed,
-    store_selected,
-)
+from cpukernels.simd.compress import lowest_bit, mask_bits, store_packed, store_selected
 
 MAX_DEPTH = 64  # of partitions: over twice what a billion random words need on average
 _LARGE = 2048  # words that repay a larger sample
@@ -56,77 +52,15 @@ class Limits(NamedTuple):
     depth: int = MAX_DEPTH
 
     @property
-    def block(self) -> int:
+    def leaf(self) -> int:
         return longest_row(self.word)
 
 
-@traced
-def _sort_in_registers(word: Word, source: Span, home: Span, n: int) -> None:
-    """With the smallest network that holds `n` words."""
-    for size in (word.lanes << i for i in range(1, REGISTERS.bit_length())):
-        fewer = size // 2 if size > 2 * word.lanes else 0
-        with when((n > fewer) & (n <= size)):
-            starts = range(0, size, word.lanes)
-            live = {i: iota(word.element) + i < n for i in starts if i >= fewer}
-            vectors = [load(source, i, live.get(i, ALL), word.largest) for i in starts]
-            for i, vector in zip(starts, sort_vectors(vectors, size), strict=True):
-                store(home, i, vector, live.get(i, ALL))
-
-
-@inline
-def first_descent(words: Span, n: int) -> int:
-    """Where the first word is that is below the one before it, or `n`. Needs over a vector."""
-    for start in range(1, n, lanes(words)):
-        i = minimum(start, n - lanes(words))
-        descents = mask_bits(load(words, i) < load(words, i - 1))
-        if descents:
-            return i + lowest_bit(descents)
-    return n
-
-
-@traced
-def _remedian(words: Span, step: int, count: int) -> Any:
-    """The median of three medians of three ..., over `count` words that lie `step` apart."""
-    if count == 1:
-        return words[step >> 1]
-    a, b, c = (_remedian(words + i * count // 3 * step, step, count // 3) for i in range(3))
-    return maximum(minimum(a, b), minimum(maximum(a, b), c))
-
-
-@inline
-def _limit(words: Span, n: int, descent: int, tag_bits: int) -> int:
-    """A limit between two keys, with words on both sides."""
-    pivot = _remedian(words, n // 27, 27) if n > _LARGE else _remedian(words, n // 9, 9)
-    # The descent shows two keys. The pivot's equals go to the side that might otherwise be empty.
-    tags = (1 << tag_bits) - 1
-    return select(words[descent] < pivot & ~tags, (pivot & ~tags) - 1, pivot | tags)
-
-
-@inline
-def partition(source: Span, n: int, limit: int, home: Span, scratch: Span) -> int:
-    """Return how many words are low: those up to `limit`."""
-    low, high, whole = home, scratch, n & -lanes(source)
-    for i in range(0, whole, lanes(source)):
-        words = load(source, i)
-        count = store_packed(low, 0, words, words <= limit)
-        store_packed(high, 0, words, words > limit)
-        low, high = low + count, high + (lanes(source) - count)
-    live = first(n - whole, lanes(source))
-    words = load(source, whole, live)
-    store_selected(high, 0, words, live & (words > limit))
-    return _distance(home, low) + store_selected(low, 0, words, live & (words <= limit))
-
-
-@traced
-def _distance(start: Span, stop: Span) -> Any:
-    return (address_of(stop) - address_of(start)) >> size_of(start.element).bit_length() - 1
-
-
-@sort_words.routine()
+@SortWords.routine()
 def quicksort_rows(
     limits: Limits, rows: int, n: int, words: Matrix, tag_bits: int, spare: Span
 ) -> None:
-    """Pieces are finished from the right. Those that wait lie side by side on the left."""
+    """Sort each row's pieces from the right. Those that wait lie side by side on the left."""
     scratch = view(spare, limits.word.element)
     starts, depths = stack("int64", MAX_DEPTH), stack("int64", MAX_DEPTH)
     for number in range(rows):
@@ -134,8 +68,8 @@ def quicksort_rows(
         source, start, stop, depth, waiting = row, 0, n, 0, 0
         while True:
             home, count = row + start, stop - start
-            descent = first_descent(source, count) if count > limits.block else 0
-            if count <= limits.block:
+            descent = first_descent(source, count) if count > limits.leaf else 0
+            if count <= limits.leaf:
                 _sort_in_registers(limits.word, source, home, count)
             elif descent < count and depth < limits.depth:
                 starts[waiting], depths[waiting] = start, depth + 1
@@ -154,17 +88,80 @@ def quicksort_rows(
             source = row + start
 
 
-@interface
-def split_words(routine: int, n: int, words: Span, scratch: Span, low: Span) -> None:
-    """Partition more than a block of words in place.
+@inline
+def partition(source: Span, n: int, limit: int, home: Span, scratch: Span) -> int:
+    """Pack the words up to `limit` into `home` and the others into `scratch`. Count the former."""
+    low, high, whole = home, scratch, n & -lanes(source)
+    for i in range(0, whole, lanes(source)):
+        words = load(source, i)
+        count = store_packed(low, 0, words, words <= limit)
+        store_packed(high, 0, words, words > limit)
+        low, high = low + count, high + (lanes(source) - count)
+    live = first(n - whole, lanes(source))
+    words = load(source, whole, live)
+    store_selected(high, 0, words, live & (words > limit))
+    return _distance(home, low) + store_selected(low, 0, words, live & (words <= limit))
+
+
+@traced
+def _distance(start: Span, stop: Span) -> Any:
+    return (address_of(stop) - address_of(start)) >> size_of(start.element).bit_length() - 1
+
+
+@inline
+def _limit(words: Span, n: int, descent: int, tag_bits: int) -> int:
+    """Choose a limit between two keys, with words on both sides."""
+    pivot = _remedian(words, n // 27, 27) if n > _LARGE else _remedian(words, n // 9, 9)
+    # The descent shows two keys. The pivot's equals go to the side that might otherwise be empty.
+    tags = (1 << tag_bits) - 1
+    return select(words[descent] < pivot & ~tags, (pivot & ~tags) - 1, pivot | tags)
+
+
+@traced
+def _remedian(words: Span, step: int, count: int) -> Any:
+    """Take the median of three medians of three ..., over `count` words that lie `step` apart."""
+    if count == 1:
+        return words[step >> 1]
+    a, b, c = (_remedian(words + i * count // 3 * step, step, count // 3) for i in range(3))
+    return maximum(minimum(a, b), minimum(maximum(a, b), c))
+
+
+@inline
+def first_descent(words: Span, n: int) -> int:
+    """Find the first word that is below the one before it, or give `n`, which exceeds a vector."""
+    for start in range(1, n, lanes(words)):
+        i = minimum(start, n - lanes(words))
+        descents = mask_bits(load(words, i) < load(words, i - 1))
+        if descents:
+            return i + lowest_bit(descents)
+    return n
+
+
+@traced
+def _sort_in_registers(word: Word, source: Span, home: Span, n: int) -> None:
+    """Sort `n` words with the smallest network that holds them."""
+    for size in (word.lanes << i for i in range(1, REGISTERS.bit_length())):
+        fewer = size // 2 if size > 2 * word.lanes else 0
+        with when((n > fewer) & (n <= size)):
+            starts = range(0, size, word.lanes)
+            live = {i: iota(word.element) + i < n for i in starts if i >= fewer}
+            vectors = [load(source, i, live.get(i, ALL), word.largest) for i in starts]
+            for i, vector in zip(starts, sort_vectors(vectors, size), strict=True):
+                store(home, i, vector, live.get(i, ALL))
+
+
+class SplitWords(Fn):
+    """Partitions in place more words than a network holds.
 
     The int64 at `low` gets the number on the low side, which is `n` if they are already sorted.
     """
 
+    def __call__(self, n: int, words: Span, scratch: Span, low: Span) -> None: ...
 
-@split_words.routine()
+
+@SplitWords.routine()
 def split(word: Word, n: int, data: Span, spare: Span, low: Span) -> None:
-    """One step of quicksort, for selection."""
+    """Take one step of quicksort, for quickselect."""
     words, scratch = view(data, word.element), view(spare, word.element)
     count = first_descent(words, n)
     if count < n:
@@ -174,14 +171,15 @@ def split(word: Word, n: int, data: Span, spare: Span, low: Span) -> None:
 
 
 def partition_cycles(word: Word) -> float:
-    """For each word. Plain SSE2 cannot permute, and packs a word at a time."""
+    """Estimate the cycles for each word. Plain SSE2 cannot permute, and packs a word at a time."""
     return 3 if TARGET.isa == "generic" else 6 / word.lanes
 
 
-def quicksort(word: Word, n: int, key_bits: int) -> Method:
-    """Narrow keys run out of values before the pieces fit a network."""
-    block = min(longest_row(word), max(1 << (n - 1).bit_length(), 2 * word.lanes))
-    levels = math.log2(max(1.4 * n / block, 1))  # a network is about 70% full
-    leaves = 1.4 * network_cycles(word, block) * max(block / max(n, 1), 1) + 100 / block
+def quicksort(encoding: Encoding, n: int) -> Method:
+    """Propose quicksort. Narrow keys run out of values before the pieces fit a network."""
+    word, key_bits = encoding.word, encoding.key_bits
+    leaf = min(longest_row(word), max(1 << (n - 1).bit_length(), 2 * word.lanes))
+    levels = math.log2(max(1.4 * n / leaf, 1))  # a network is about 70% full
+    leaves = 1.4 * network_cycles(word, leaf) * max(leaf / max(n, 1), 1) + 100 / leaf
     cycles = min(levels, key_bits + 1) * partition_cycles(word) + leaves * (levels < key_bits)
-    return Method(lambda: quicksort_rows.address(Limits(word)), cycles)
+    return Method(quicksort_rows.of(Limits(word)), cycles)

@@ -3,208 +3,331 @@
 Elements that beat a threshold join a pool. When it is full, selection leaves the best k, whose
 worst is the new threshold. In a random row few vectors ever pass it. `select` is the limiting case
 of a pool that holds the whole row.
+
+The values of `topk` are picked from the input afterwards, whichever algorithm found the positions.
 """
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
-from cpukernels.jit.compiled import interface
+from cpukernels.jit.compiled import Fn, Static
+from cpukernels.loops.axes import count_places, line_of, locate, matrices
 from cpukernels.loops.matrix import Matrix, at, corner
-from cpukernels.ops.sort import tags
-from cpukernels.ops.sort.batch import Order
-from cpukernels.ops.sort.keys import Coding, keys_of, load_bits
-from cpukernels.ops.sort.quicksort import partition_cycles, quicksort, split
-from cpukernels.ops.sort.rows import (
-    Buffer,
-    Rows,
-    Space,
-    Walk,
-    batches_of,
-    bind_rows,
-    copy_columns,
-    locate,
-    placed,
-    walk,
+from cpukernels.loops.staging import Arena, Staged, stage_in
+from cpukernels.loops.vectors import AHEAD
+from cpukernels.ops.sort.bitonic import longest_row
+from cpukernels.ops.sort.driver import bind_rows, parallel_batches
+from cpukernels.ops.sort.keys import (
+    HIGH,
+    LOW,
+    Batch,
+    Encoding,
+    Order,
+    Pass,
+    Word,
+    as_row,
+    copy_words,
+    keys_of,
+    load_bits,
+    tag,
+    tag_bits,
+    untag,
 )
-from cpukernels.ops.sort.selection import (
-    BLOCK,
-    SLACK,
-    Pool,
-    Selector,
-    keep_best,
-    pool_at,
-    pool_bytes,
-    write_best,
-)
-from cpukernels.ops.sort.words import Word, copy_words
+from cpukernels.ops.sort.plan import Rows, batch_rows, staged_source
+from cpukernels.ops.sort.quicksort import MAX_DEPTH, SplitWords, partition_cycles, quicksort, split
 from cpukernels.runtime.kernel import kernel
-from cpukernels.runtime.launch import Launch
+from cpukernels.runtime.launch import Launch, arguments, sequence
 from cpukernels.runtime.tasks import Team, parallel, shared_workspace
 from cpukernels.runtime.workspace import Workspace
-from cpukernels.simd import Span, Vector, cast, first, inline, iota, prefetch, traced, view
-from cpukernels.simd.compress import any_true, store_packed
+from cpukernels.simd import (
+    Span,
+    Vector,
+    cast,
+    first,
+    inline,
+    iota,
+    lanes,
+    load,
+    maximum,
+    minimum,
+    prefetch,
+    traced,
+    view,
+)
+from cpukernels.simd.compress import any_true, count_true, lowest_bit, mask_bits, store_packed
 
-NEXT, COUNT = range(2)  # a scan's state, in cells
-_AHEAD = 2048  # bytes. A mispredicted branch cancels the loads that had run ahead, but not these
+_NEXT, _COUNT = range(2)  # a scan's state, in cells
+_LEAF = longest_row(Word("int64"))
+_SLACK = 32  # entries past the last candidate that whole vectors may read or write
 _LEAST_PIECE = 1 << 15  # elements that repay another thread
 _MAX_PIECES = 64
+_PICKS_PER_THREAD = 10_000
 
 
-class Scan(NamedTuple):
-    """What a scan looks for, and where it puts it."""
+class Candidates(NamedTuple):
+    """A pool of keys in the order of their positions, and room to work. All spans hold int64."""
 
-    stop: int
-    limit: int  # the worst key that is taken
-    capacity: int
     keys: Span
     positions: Span
-    cells: Span
+    words: Span
+    scratch: Span
+    cells: Span  # a few, for routines to answer in
 
 
-@interface
-def scan_row(routine: int, row: Span, scan: Scan, order: Order) -> None:
-    """Add candidates until the pool is full or the row ends, and move the cells on."""
+class ScanRow(Fn):
+    """Adds keys up to `limit` to a pool until it is full or the row ends, and updates `cells`."""
+
+    def __call__(
+        self, row: Span, stop: int, limit: int, order: Order, pool: Span, capacity: int
+    ) -> None: ...
 
 
-@traced
-def _append(scan: Scan, count: int, i: int, keys: Vector, taken: Vector) -> Any:
-    store_packed(view(scan.positions, "int64"), count, iota("int64", keys.lanes) + i, taken)
-    return count + store_packed(view(scan.keys, "int64"), count, cast(keys, "int64"), taken)
+class SearchParameters(NamedTuple):
+    """How many to keep, how the work is cut, and the routines that it takes."""
 
-
-@scan_row.routine()
-def collect(coding: Coding, row: Span, scan: Scan, order: Order) -> None:
-    """A vector that holds no candidate costs one comparison."""
-    cells = view(scan.cells, "int64")
-    i, count = cells[NEXT], cells[COUNT]
-    while i + coding.lanes <= scan.stop:
-        prefetch(row + (i * coding.size + _AHEAD))
-        keys = keys_of(coding, load_bits(coding, row, i), order)
-        i += coding.lanes
-        if any_true(keys <= scan.limit):
-            count = _append(scan, count, i - coding.lanes, keys, keys <= scan.limit)
-            if count >= scan.capacity:
-                break
-    if i + coding.lanes > scan.stop:
-        live = first(scan.stop - i, coding.lanes)
-        keys = keys_of(coding, load_bits(coding, row, i, live), order)
-        i, count = scan.stop, _append(scan, count, i, keys, live & (keys <= scan.limit))
-    cells[NEXT], cells[COUNT] = i, count
-
-
-class Search(NamedTuple):
-    """All that a kernel is told."""
-
-    walk: Walk
-    selector: Selector
-    collect: int  # the address of a `scan_row` routine
-    largest: int  # of all keys
-    capacity: int
+    k: int
+    capacity: int  # of a pool, which lies at the start of a thread's workspace
+    batch_rows: int
     pieces: int  # that the threads share a row in
+    source: Staged
+    order: Order
+    largest: int  # of all keys
+    scan: ScanRow
+    split: SplitWords
+    tag: Pass
+    untag: Pass
+
+
+@kernel
+def search_batches(team: Team, p: SearchParameters, axes: Span, x: Span, out: Span) -> None:
+    """Find the best k of every row. Each thread takes whole rows."""
+    parallel_batches(team, p, axes, (x, out), _search_batch)
 
 
 @inline
-def _candidates(search: Search, pool: Pool, row: Span, start: int, stop: int, most: int) -> int:
-    """Fill the pool with the best of some columns and others, k to `most` in all. Count them."""
-    keys, positions = view(pool.keys, "uint8"), view(pool.positions, "uint8")
-    limit, count = search.largest, 0
+def _search_batch(p: SearchParameters, rows: int, n: int, operands: Any, workspace: Span) -> None:
+    x, out = operands
+    pool, source = _pool_at(workspace, p.capacity), stage_in(p.source, rows, n, x, workspace)
+    most = maximum(p.k, _LEAF)  # a network sorts as fast as it selects
+    for row in range(rows):
+        count = _fill_pool(p, pool, at(source, row, 0), 0, n, most)
+        _write_best(p, pool, count, corner(out, row, 0))
+
+
+@kernel
+def search_long_rows(team: Team, p: SearchParameters, axes: Span, x: Span, out: Span) -> None:
+    """Each thread finds the best k of a piece of a row, and the caller the best of those."""
+    winners = _pool_at(shared_workspace(team), p.pieces * p.k)
+    for number in range(count_places(axes, 1)):
+        source, target = locate(axes, 1, number, matrices(axes, (x, out)))
+        parallel(team, p.pieces, _search_piece, (p, line_of(axes, 0)[0], source, winners))
+        _write_best(p, winners, p.pieces * p.k, target)
+
+
+@inline
+def _search_piece(
+    piece: int, workspace: Span, p: SearchParameters, n: int, x: Matrix, winners: Candidates
+) -> None:
+    start, stop = n * piece // p.pieces, n * (piece + 1) // p.pieces
+    source = stage_in(p.source, 1, stop - start, corner(x, 0, start), workspace)
+    pool = _pool_at(workspace, p.capacity)
+    _fill_pool(p, pool, at(source, 0, -start), start, stop, p.k)
+    copy_words(pool.keys, winners.keys + piece * p.k, p.k)
+    copy_words(pool.positions, winners.positions + piece * p.k, p.k)
+
+
+@inline
+def _fill_pool(
+    p: SearchParameters, pool: Candidates, row: Span, start: int, stop: int, most: int
+) -> int:
+    """Leave k to `most` candidates, among them the best k of some columns. Return their number."""
+    limit, count = p.largest, 0
     while start < stop:
-        pool.cells[NEXT], pool.cells[COUNT] = start, count
-        scan = Scan(stop, limit, search.capacity, keys, positions, view(pool.cells, "uint8"))
-        scan_row(search.collect, row, scan, search.selector.order)
-        start, count = pool.cells[NEXT], pool.cells[COUNT]
+        pool.cells[_NEXT], pool.cells[_COUNT] = start, count
+        p.scan(row, stop, limit, p.order, view(pool.keys, "uint8"), p.capacity)
+        start, count = pool.cells[_NEXT], pool.cells[_COUNT]
         if start < stop or count > most:
-            worst, count = keep_best(search.selector, pool, count), search.selector.k
-            if worst == ~search.largest:  # nothing can beat it
+            worst, count = _keep_best(p, pool, count), p.k
+            if worst == ~p.largest:  # nothing can beat it
                 break
             limit = worst - 1
     return count
 
 
+@ScanRow.routine()
+def collect(
+    encoding: Encoding, row: Span, stop: int, limit: int, order: Order, data: Span, capacity: int
+) -> None:
+    """Scan a vector at a time. One that holds no candidate costs a single comparison."""
+    pool = _pool_at(data, capacity)
+    i, count = pool.cells[_NEXT], pool.cells[_COUNT]
+    while i + encoding.lanes <= stop:
+        # A mispredicted branch cancels the loads that had run ahead, but no prefetch.
+        prefetch(row + (i * encoding.size + AHEAD))
+        keys = keys_of(encoding, load_bits(encoding, row, i), order)
+        i += encoding.lanes
+        if any_true(keys <= limit):
+            count = _append(pool, count, i - encoding.lanes, keys, keys <= limit)
+            if count >= capacity:
+                break
+    if i + encoding.lanes > stop:
+        live = first(stop - i, encoding.lanes)
+        keys = keys_of(encoding, load_bits(encoding, row, i, live), order)
+        i, count = stop, _append(pool, count, i, keys, live & (keys <= limit))
+    pool.cells[_NEXT], pool.cells[_COUNT] = i, count
+
+
+@traced
+def _append(pool: Candidates, count: int, i: int, keys: Vector, taken: Vector) -> Any:
+    store_packed(pool.positions, count, iota("int64", keys.lanes) + i, taken)
+    return count + store_packed(pool.keys, count, cast(keys, "int64"), taken)
+
+
 @inline
-def _search_batches(task: int, room: Span, search: Search, axes: Span, x: Span, out: Span) -> None:
-    pool, n, selector = pool_at(room, search.capacity), search.walk.n, search.selector
-    most = BLOCK if selector.k < BLOCK else selector.k  # a network sorts as fast as it selects
-    start, stop = batches_of(search.walk, task)
-    for number in range(start, stop):
-        rows, strided, target = locate(search.walk, number, axes, x, out)
-        source = placed(search.walk.source, room, strided)
-        copy_columns(search.walk.gather, rows, 0, n, strided, source)
-        for row in range(rows):
-            count = _candidates(search, pool, at(source, row, 0), 0, n, most)
-            write_best(selector, pool, count, corner(target, row, 0))
+def _keep_best(p: SearchParameters, pool: Candidates, count: int) -> int:
+    """Leave k candidates in the pool, and return the worst one's key. The earlier wins a tie."""
+    copy_words(pool.keys, pool.words, count)
+    _quickselect(p, pool, count)
+    worst, ties, kept = pool.words[p.k - 1], 0, 0
+    for i in range(p.k):
+        ties += pool.words[i] == worst
+    last = position_of(pool.keys, worst, ties)
+    for i in range(0, count, lanes("int64")):
+        keys, place = load(pool.keys, i), iota("int64") + i
+        keep = ((keys < worst) & (place < count)) | ((keys == worst) & (place <= last))
+        store_packed(pool.positions, kept, load(pool.positions, i), keep)
+        kept += store_packed(pool.keys, kept, keys, keep)
+    return worst
+
+
+@inline
+def _quickselect(p: SearchParameters, pool: Candidates, count: int) -> None:
+    """Bring the k least words to the front, the greatest of them last."""
+    start, stop, scratch = 0, count, view(pool.scratch, "uint8")
+    for _ in range(MAX_DEPTH):
+        if stop - start <= _LEAF:
+            break
+        words = view(pool.words + start, "uint8")
+        p.split(stop - start, words, scratch, view(pool.cells, "uint8"))
+        middle = start + pool.cells[0]
+        if middle == stop:
+            return
+        start, stop = (start, middle) if p.k <= middle else (middle, stop)
+    p.order.sort_run(1, stop - start, as_row(pool.words + start), 0, scratch)
+
+
+@inline
+def _write_best(p: SearchParameters, pool: Candidates, count: int, out: Matrix) -> None:
+    """Write the positions of the best k, the best first: an argsort of the keys."""
+    low = high = pool.keys[0]
+    for i in range(count):
+        low, high = minimum(low, pool.keys[i]), maximum(high, pool.keys[i])
+    pool.cells[LOW], pool.cells[HIGH] = low, high
+    order, keys, words = p.order, as_row(pool.keys), as_row(pool.words)
+    scratch, stats = view(pool.scratch, "uint8"), view(pool.cells, "uint8")
+    batch = Batch(1, 0, count, keys, keys, words, words, scratch, stats)
+    p.tag(batch, order)
+    order.sort_run(1, count, words, order.tag_bits, scratch)
+    p.untag(batch, order)
+    for i in range(p.k):
+        at(out, 0, i, "int64")[0] = pool.positions[pool.words[i]]
+
+
+@inline
+def position_of(values: Span, value: Any, occurrence: int) -> int:
+    """Find the first, second, ... `value`. It must be there, and a vector must follow it."""
+    i, equal = 0, load(values) == value
+    while count_true(equal) < occurrence:
+        i, occurrence = i + lanes(values), occurrence - count_true(equal)
+        equal = load(values, i) == value
+    bits = mask_bits(equal)
+    for _ in range(occurrence - 1):
+        bits &= bits - 1
+    return i + lowest_bit(bits)
+
+
+@traced
+def _pool_at(workspace: Span, capacity: int) -> Candidates:
+    return Candidates(*(view(workspace, "int64") + i * (capacity + _SLACK) for i in range(5)))
+
+
+def _pool_bytes(capacity: int) -> int:
+    return 8 * (4 * (capacity + _SLACK) + _SLACK)
+
+
+class PickParameters(NamedTuple):
+    """How many elements each row gives, and the unsigned type that they are copied as."""
+
+    k: int
+    bits: Static[str]
+    batch_rows: int = 16
 
 
 @kernel
-def search_batches(team: Team, search: Search, axes: Span, x: Span, out: Span) -> None:
-    """Each thread takes whole rows."""
-    parallel(team, search.walk.tasks, _search_batches, (search, axes, x, out))
+def pick(team: Team, p: PickParameters, axes: Span, x: Span, indices: Span, values: Span) -> None:
+    """Copy the elements at each row's indices."""
+    parallel_batches(team, p, axes, (x, indices, values), _pick_batch)
 
 
 @inline
-def _search_piece(piece: int, room: Span, search: Search, strided: Matrix, winners: Pool) -> None:
-    pool, k, n = pool_at(room, search.capacity), search.selector.k, search.walk.n
-    start, stop = n * piece // search.pieces, n * (piece + 1) // search.pieces
-    source = placed(search.walk.source, room, strided)
-    copy_columns(search.walk.gather, 1, start, stop, strided, source)
-    _candidates(search, pool, source.data, start, stop, k)
-    copy_words(pool.keys, winners.keys + piece * k, k)
-    copy_words(pool.positions, winners.positions + piece * k, k)
+def _pick_batch(p: PickParameters, rows: int, n: int, operands: Any, _: Span) -> None:
+    x, indices, values = operands
+    for row in range(rows):
+        for i in range(p.k):
+            at(values, row, i, p.bits)[0] = at(x, row, at(indices, row, i, "int64")[0], p.bits)[0]
 
 
-@kernel
-def search_shared(team: Team, search: Search, axes: Span, x: Span, out: Span) -> None:
-    """Each thread finds the best k of a piece of the row, and the caller the best of those."""
-    count = search.pieces * search.selector.k
-    winners = pool_at(shared_workspace(team), count)
-    for number in range(search.walk.batches):
-        _, source, target = locate(search.walk, number, axes, x, out)
-        parallel(team, search.pieces, _search_piece, (search, source, winners))
-        write_best(search.selector, winners, count, target)
+def with_values(p: Rows, positions: Schedule) -> Schedule:
+    """Turn a schedule that finds the positions into one that gives the values too."""
+
+    def bind(threads: int) -> Launch:
+        x, values, indices = arguments(3)
+        pickers = min(threads, p.count * p.kept // _PICKS_PER_THREAD + 1)
+        parameters = PickParameters(p.kept, Static(p.source.element))
+        copy = bind_rows(pick, p, parameters, Workspace(), pickers, "uint8")
+        return sequence(positions.launch(threads).on(x, indices), copy.on(x, indices, values))
+
+    return replace(positions, bind=bind)
 
 
 def _schedule(p: Rows, capacity: int) -> Schedule:
-    coding, word, k = Coding(p.element), Word("int64"), max(p.kept, 1)
-    rows, space, method = p.batch_rows(not p.contiguous), Space(), quicksort(word, k, 64)
-    space.take(pool_bytes(capacity))
-    source = Buffer() if p.contiguous else space.buffer(rows, p.n, coding.size)
+    encoding, word, k = Encoding(p.encoding.element), Word("int64"), max(p.kept, 1)
+    strided, arena = not p.source.has_contiguous_rows, Arena()
+    rows, method = batch_rows(p, strided), quicksort(Encoding(word.element), k)
+    arena.take(_pool_bytes(capacity))
+    source = staged_source(p, rows, arena)
     most_pieces = min(max(p.n // max(_LEAST_PIECE, 16 * capacity), 1), _MAX_PIECES)
-    room = Workspace(space.nbytes, pool_bytes(most_pieces * k) * (most_pieces > 1))
+    workspace = Workspace(arena.nbytes, _pool_bytes(most_pieces * k) * (most_pieces > 1))
 
     def bind(threads: int) -> Launch:
         whole_rows_suffice = p.count >= 2 * threads or p.count == threads
         pieces = 1 if whole_rows_suffice else min(threads, most_pieces)
-        order = coding.order(p.descending, p.nan_first)._replace(
-            tag_bits=tags.tag_bits(min(max(capacity + SLACK, pieces * k), p.n)),
-            sort_run=method.address(),
+        order = encoding.order(p.descending, p.nan_first)._replace(
+            tag_bits=tag_bits(min(max(capacity + _SLACK, pieces * k), p.n)), sort_run=method.sort
         )
-        routines = split.address(word), tags.tag.address(None), tags.untag.address(None)
-        search = Search(
-            walk(p, 1 if pieces > 1 else rows, threads, source),
-            Selector(k, order, *routines),
-            collect.address(coding),
-            coding.key.largest,
-            capacity,
-            pieces,
+        routines = collect.of(encoding), split.of(word), tag.of(), untag.of()
+        parameters = SearchParameters(
+            k, capacity, rows, pieces, source, order, encoding.key.largest, *routines
         )
-        chosen = search_shared if pieces > 1 else search_batches
-        return bind_rows(p, chosen, search, 2, threads, room)
+        loops = search_long_rows if pieces > 1 else search_batches
+        return bind_rows(loops, p, parameters, workspace, threads)
 
     # Each filling of the pool reads on until capacity / k times as much of the row has been seen.
     fillings = 1 + (math.log(p.n / capacity) / math.log(capacity / k) if p.n > capacity else 0)
     pooling = fillings * (100 + capacity * (5 * partition_cycles(word) + 3))
-    scanning = p.n * (8 / coding.lanes + (not p.contiguous))
+    scanning = p.n * (8 / encoding.lanes + strided)
     cost = p.count * (scanning + pooling + k * (method.cycles + 4))
-    return Schedule(cost, bind, room, p.count * most_pieces, {"capacity": capacity})
+    return Schedule(cost, bind, workspace, p.count * most_pieces, {"capacity": capacity})
 
 
 def threshold(p: Rows, _: Settings) -> Schedule:
-    """A larger pool is selected from less often, but its threshold lags and lets more in."""
+    """Use a pool of 2 k. A larger one is selected from less often, but lets more in."""
     return _schedule(p, min(max(2 * p.kept, 48), p.n))
 
 
 def select(p: Rows, _: Settings) -> Schedule:
-    """For a k that is a large share of the row."""
+    """Use a pool of the whole row, for a k that is a large share of it."""
     return _schedule(p, p.n)

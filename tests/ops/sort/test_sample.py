@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -6,7 +8,7 @@ from scipy import stats
 
 import cpukernels as ck
 from tests.ops.sort.inputs import dtypes
-from tests.support.checks import assert_same_bits_on_any_threads
+from tests.support.checks import assert_same_bits_on_any_threads, repeated
 from tests.support.strategies import arrangements, random_values, sizes
 
 EACH_ALGORITHM = pytest.mark.parametrize("algo", ck.algorithms(ck.sample))
@@ -78,7 +80,8 @@ def test_each_token_is_where_its_random_number_falls(dtype, data):
     }
     uniforms = np.random.default_rng(seed).random(shape[:-1])
     for algo in ck.algorithms(ck.sample):
-        tokens = ck.sample(data.draw(arrangements)(logits), rng=seed, algo=algo, **options)
+        arranged = data.draw(arrangements)(logits)
+        tokens = repeated(partial(ck.sample, arranged, rng=seed, algo=algo, **options))
         assert (tokens.shape, tokens.dtype) == (shape[:-1], np.int64)
         for row in np.ndindex(shape[:-1]):
             chances, token = probabilities(logits[row], **options), tokens[row]
@@ -155,6 +158,11 @@ def test_out_may_be_strided_or_narrower(options):
         ({"logits": [[0, 1], [np.nan, 1]]}, ValueError, r"logits\[1\] has a NaN"),
         ({"logits": [[0, 1], [0, np.nan]], "top_k": 1}, ValueError, r"logits\[1\] has a NaN"),
         ({"logits": [[-np.inf] * 2, [0, 1]], "top_p": 0.5}, ValueError, r"logits\[0\].*-inf"),
+        (
+            {"logits": [[[0], [0]], [[np.nan], [np.nan]]], "out": np.zeros((2, 2), "i8")},
+            ValueError,
+            r"logits\[1, 0\] has a NaN",
+        ),
         ({"logits": [np.nan], "out": np.zeros((), "i8")}, ValueError, "logits has a NaN"),
         ({"logits": np.ones((2, 0))}, ValueError, r"logits has shape \(2, 0\)"),
         ({"logits": 1.0}, ValueError, "logits has shape"),

@@ -1,4 +1,5 @@
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 
 import cpukernels as ck
 from cpukernels.ops.sort import quicksort
-from cpukernels.ops.sort.words import Word
+from cpukernels.ops.sort.keys import Word
 from tests.ops.sort.inputs import (
     PATTERNS,
     arrays_and_axes,
@@ -17,7 +18,12 @@ from tests.ops.sort.inputs import (
     patterned,
     stable_order,
 )
-from tests.support.checks import assert_same_bits_on_any_threads, legal_algorithms, poisoned
+from tests.support.checks import (
+    assert_same_bits_on_any_threads,
+    legal_algorithms,
+    poisoned,
+    repeated,
+)
 from tests.support.memory import ARRANGEMENTS, guarded, read_only, sparse_file
 from tests.support.strategies import arrangements, random_values
 
@@ -25,12 +31,16 @@ BOTH = pytest.mark.parametrize("op", [ck.sort, ck.argsort])
 
 
 def check_sorts(x, axis=-1, descending=False, arrange_out=None, algos=None):
+    def run(op, dtype, algo):
+        out = arrange_out and arrange_out(poisoned(x.shape, dtype))
+        result = op(x, axis, descending=descending, out=out, algo=algo)
+        assert out is None or result is out
+        return result
+
     order = stable_order(x, axis, descending)
     for op, expected in (ck.sort, np.take_along_axis(x, order, axis)), (ck.argsort, order):
         for algo in algos or legal_algorithms(op, x, axis):
-            out = arrange_out and arrange_out(poisoned(x.shape, expected.dtype))
-            result = op(x, axis, descending=descending, out=out, algo=algo)
-            assert out is None or result is out
+            result = repeated(partial(run, op, expected.dtype, algo))
             assert_same_bits(result, expected, f"{op.__name__} by {algo}")
 
 

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -12,7 +14,7 @@ from tests.ops.sort.inputs import (
     patterned,
     stable_order,
 )
-from tests.support.checks import assert_same_bits_on_any_threads, legal_algorithms
+from tests.support.checks import assert_same_bits_on_any_threads, legal_algorithms, repeated
 from tests.support.memory import guarded
 from tests.support.strategies import random_values
 
@@ -20,7 +22,7 @@ from tests.support.strategies import random_values
 def check_topk(x, k, axis=-1, largest=True, algos=None):
     expected = stable_order(x, axis, largest, nan_first=largest).take(range(k), axis)
     for algo in algos or legal_algorithms(ck.topk, x, k, axis):
-        values, indices = ck.topk(x, k, axis, largest=largest, algo=algo)
+        values, indices = repeated(partial(ck.topk, x, k, axis, largest=largest, algo=algo))
         assert_same_bits(indices, expected, algo)
         assert_same_bits(values, np.take_along_axis(x, expected, axis), algo)
 
