@@ -16,6 +16,7 @@ import numpy as np
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.compiled import Fn
+from cpukernels.jit.tracing import loop
 from cpukernels.loops.axes import count_places, line_of
 from cpukernels.loops.matrix import at
 from cpukernels.loops.staging import Arena, Staged, stage_in
@@ -140,10 +141,8 @@ def draw_by_bisection(
     tokens = Tokens(arrays, arrays + length, n)
     spare = Tokens(arrays + 2 * length, arrays + 3 * length, 0)
     peaks = splat(-math.inf, kind.real, kind.lanes)
-    peak, token = (
-        reduce_max(fold_vectors(n, kind.lanes, _read, peaks, kind, row, tokens)),
-        _NO_TOKEN,
-    )
+    peak = reduce_max(fold_vectors(n, kind.lanes, _read, peaks, kind, row, tokens))
+    token = _NO_TOKEN
     if peak > -math.inf:
         total, cut = _weigh(kind, tokens, peak, filters.scale), (cast(-math.inf, kind.real), n)
         if filters.top_p < 1:
@@ -199,13 +198,8 @@ def _nucleus(
 
 @inline
 def _band(kind: Logits, tokens: Tokens, low: Any, high: Any, missing: float) -> Any:
-    """Find two logits between which the weight from the top reaches `missing`, and that above."""
-    limits, totals, zeros = _limits(kind, low, high)
-    for start in range(0, tokens.n, _RUN * kind.lanes):
-        sums = zeros
-        for i in range(start, minimum(start + _RUN * kind.lanes, tokens.n), kind.lanes):
-            sums = _add_above(kind, tokens, i, limits, sums)
-        totals = _add_lanes(totals, sums)
+    """Find the band in which the weight from the top reaches `missing`, and the weight above it."""
+    limits, totals = _weigh_bands(kind, tokens, low, high)
     lower, upper, above = cast(-math.inf, kind.real), cast(math.inf, kind.real), 0.0
     for i in range(_BANDS - 1):
         if totals[i] >= missing:
@@ -216,22 +210,21 @@ def _band(kind: Logits, tokens: Tokens, low: Any, high: Any, missing: float) -> 
 
 
 @traced
-def _limits(kind: Logits, low: Any, high: Any) -> tuple[tuple[Any, ...], Any, Any]:
-    """Give logits at even steps from `low` to below `high`, and zeros for sums and partial sums."""
+def _weigh_bands(kind: Logits, tokens: Tokens, low: Any, high: Any) -> tuple[Any, Any]:
+    """Give logits at even steps from `low` to below `high`, and the weight above each."""
     between = (low * (1 - i / _BANDS) + high * (i / _BANDS) for i in range(1, _BANDS))
     limits = tuple(select((low <= each) & (each < high), each, low) for each in between)
-    return limits, (0.0,) * len(limits), (splat(0, kind.real, kind.lanes),) * len(limits)
 
+    def add_vector(i: Any, sums: Any) -> tuple[Any, ...]:
+        (logits, weights), pairs = _vectors(kind, tokens, i), zip(limits, sums, strict=True)
+        return tuple(select(logits > limit, each + weights, each) for limit, each in pairs)
 
-@traced
-def _add_above(kind: Logits, tokens: Tokens, i: int, limits: Any, sums: Any) -> tuple[Any, ...]:
-    (logits, weights), pairs = _vectors(kind, tokens, i), zip(limits, sums, strict=True)
-    return tuple(select(logits > limit, each + weights, each) for limit, each in pairs)
+    def add_run(start: Any, totals: Any) -> tuple[Any, ...]:
+        stop, zero = minimum(start + _RUN * kind.lanes, tokens.n), splat(0, kind.real, kind.lanes)
+        sums = loop(start, stop, kind.lanes, add_vector, (zero,) * len(limits))
+        return tuple(total + reduce_sum(each) for total, each in zip(totals, sums, strict=True))
 
-
-@traced
-def _add_lanes(totals: Any, sums: Any) -> tuple[Any, ...]:
-    return tuple(total + reduce_sum(each) for total, each in zip(totals, sums, strict=True))
+    return limits, loop(0, tokens.n, _RUN * kind.lanes, add_run, (0.0,) * len(limits))
 
 
 @inline

@@ -13,7 +13,6 @@ and one test serves sorted, constant and few-valued input.
 import math
 from typing import Any, NamedTuple
 
-from cpukernels.jit.compiled import Fn
 from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.sort.bitonic import REGISTERS, longest_row, network_cycles, sort_vectors
 from cpukernels.ops.sort.driver import Method
@@ -73,7 +72,7 @@ def quicksort_rows(
                 _sort_in_registers(limits.word, source, home, count)
             elif descent < count and depth < limits.depth:
                 starts[waiting], depths[waiting] = start, depth + 1
-                limit = _limit(source, count, descent, tag_bits)
+                limit = choose_limit(source, count, descent, tag_bits)
                 start += partition(source, count, limit, home, scratch)
                 source, depth, waiting = scratch, depth + 1, waiting + 1
                 continue
@@ -109,7 +108,7 @@ def _distance(start: Span, stop: Span) -> Any:
 
 
 @inline
-def _limit(words: Span, n: int, descent: int, tag_bits: int) -> int:
+def choose_limit(words: Span, n: int, descent: int, tag_bits: int) -> int:
     """Choose a limit between two keys, with words on both sides."""
     pivot = _remedian(words, n // 27, 27) if n > _LARGE else _remedian(words, n // 9, 9)
     # The descent shows two keys. The pivot's equals go to the side that might otherwise be empty.
@@ -148,26 +147,6 @@ def _sort_in_registers(word: Word, source: Span, home: Span, n: int) -> None:
             vectors = [load(source, i, live.get(i, ALL), word.largest) for i in starts]
             for i, vector in zip(starts, sort_vectors(vectors, size), strict=True):
                 store(home, i, vector, live.get(i, ALL))
-
-
-class SplitWords(Fn):
-    """Partitions in place more words than a network holds.
-
-    The int64 at `low` gets the number on the low side, which is `n` if they are already sorted.
-    """
-
-    def __call__(self, n: int, words: Span, scratch: Span, low: Span) -> None: ...
-
-
-@SplitWords.routine()
-def split(word: Word, n: int, data: Span, spare: Span, low: Span) -> None:
-    """Take one step of quicksort, for quickselect."""
-    words, scratch = view(data, word.element), view(spare, word.element)
-    count = first_descent(words, n)
-    if count < n:
-        count = partition(words, n, _limit(words, n, count, 0), words, scratch)
-        copy_words(scratch, words + count, n - count)
-    view(low, "int64")[0] = count
 
 
 def partition_cycles(word: Word) -> float:

@@ -1,6 +1,6 @@
 """`samplesort`: one long row on all threads, which crosses memory only twice.
 
-A sample gives limits that part the keys into buckets of about equal size. Each piece of the row is
+A sample gives limits that divide the keys into buckets of about equal size. Each piece of the row is
 encoded and partitioned by them while it is in the cache. Each bucket is then gathered from all the
 pieces to its final place, and sorted and decoded while it is in the cache.
 
@@ -90,6 +90,7 @@ class Buckets(NamedTuple):
     number: int
     limits: Span
     countable: bool  # whether the sample held no words but the limits
+    table: Span  # see `SamplesortParameters`
 
 
 @kernel
@@ -114,10 +115,10 @@ def sort_long_rows(team: Team, p: SamplesortParameters, axes: Span, x: Span, out
                 _merge_stats(p, row)
             run_pass(p.sort.tag, sample, p.sort.order)
             sort_words(p.sort, sample)
-            buckets = _choose_buckets(sampled, sample.stop, p.sort.order.tag_bits, limits)
-            parallel(team, p.pieces, _distribute, (p, row, source, buckets, table))
+            buckets = _choose_buckets(sampled, sample.stop, p.sort.order.tag_bits, limits, table)
+            parallel(team, p.pieces, _distribute, (p, row, source, buckets))
             for late in range(2):
-                parallel(team, buckets.number, _finish_bucket, (p, row, limits, table, late))
+                parallel(team, buckets.number, _finish_bucket, (p, row, buckets, late))
         _merge_stats(p, row)
         write_result(p.sort, row, target, workspace)
 
@@ -136,7 +137,7 @@ def _encode_sample(p: SamplesortParameters, row: Batch, x: Matrix, buffer: Matri
 
 
 @inline
-def _choose_buckets(sample: Span, n: int, tag_bits: int, limits: Span) -> Buckets:
+def _choose_buckets(sample: Span, n: int, tag_bits: int, limits: Span, table: Span) -> Buckets:
     """Cut a sorted sample. A limit lies between two keys, and with few keys between any two."""
     tags, keys = (1 << tag_bits) - 1, 1
     for i in range(1, n):
@@ -147,21 +148,15 @@ def _choose_buckets(sample: Span, n: int, tag_bits: int, limits: Span) -> Bucket
         if (few or i - last >= _OVERSAMPLING) and sample[i] > sample[i - 1] | tags:
             limits[count], count, last = sample[i - 1] | tags, count + 1, i
     limits[count] = sample[n - 1]
-    return Buckets(count + 1, limits, few and not tag_bits)
+    return Buckets(count + 1, limits, few and not tag_bits, table)
 
 
 @inline
 def _distribute(
-    index: int,
-    scratch: Span,
-    p: SamplesortParameters,
-    row: Batch,
-    x: Matrix,
-    buckets: Buckets,
-    table: Span,
+    index: int, scratch: Span, p: SamplesortParameters, row: Batch, x: Matrix, buckets: Buckets
 ) -> None:
     """Count a piece's words, or else partition it into its place in the row's scratch."""
-    piece, entry = _piece(p, row, index, scratch), table + index * p.entry_cells
+    piece, entry = _piece(p, row, index, scratch), buckets.table + index * p.entry_cells
     _make_words(p, row, piece, x)
     words, n = view(scratch, p.word.element), piece.stop - piece.start
     entry[0] = buckets.countable and _count_words(words, n, buckets, entry + 1)
@@ -221,13 +216,7 @@ def _tally(words: Span, n: int, buckets: Buckets, start: int) -> tuple[Any, ...]
 
 @inline
 def _finish_bucket(
-    index: int,
-    scratch: Span,
-    p: SamplesortParameters,
-    row: Batch,
-    limits: Span,
-    table: Span,
-    late: int,
+    index: int, scratch: Span, p: SamplesortParameters, row: Batch, buckets: Buckets, late: int
 ) -> None:
     """Gather a bucket from all the pieces, and sort and decode it.
 
@@ -237,13 +226,13 @@ def _finish_bucket(
     pieces = view(row.scratch, p.word.element)
     start = 0
     for piece in range(p.pieces):
-        start += table[piece * p.entry_cells + 1 + index]
+        start += buckets.table[piece * p.entry_cells + 1 + index]
     stop = start
     for piece in range(p.pieces):
-        entry = table + piece * p.entry_cells
+        entry = buckets.table + piece * p.entry_cells
         offset, n = entry[1 + index], entry[2 + index] - entry[1 + index]
         if not late and entry[0]:
-            _fill_words(home + stop, n, limits[index])
+            _fill_words(home + stop, n, buckets.limits[index])
         elif not late:
             copy_words(pieces + (piece * p.piece_words + offset), home + stop, n)
         stop += n

@@ -37,7 +37,14 @@ from cpukernels.ops.sort.keys import (
     untag,
 )
 from cpukernels.ops.sort.plan import Rows, batch_rows, staged_source
-from cpukernels.ops.sort.quicksort import MAX_DEPTH, SplitWords, partition_cycles, quicksort, split
+from cpukernels.ops.sort.quicksort import (
+    MAX_DEPTH,
+    choose_limit,
+    first_descent,
+    partition,
+    partition_cycles,
+    quicksort,
+)
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.launch import Launch, arguments, sequence
 from cpukernels.runtime.tasks import Team, parallel, shared_workspace
@@ -96,7 +103,6 @@ class SearchParameters(NamedTuple):
     order: Order
     largest: int  # of all keys
     scan: ScanRow
-    split: SplitWords
     tag: Pass
     untag: Pass
 
@@ -208,14 +214,15 @@ def _quickselect(p: SearchParameters, pool: Candidates, count: int) -> None:
     """Bring the k least words to the front, the greatest of them last."""
     start, stop, scratch = 0, count, view(pool.scratch, "uint8")
     for _ in range(MAX_DEPTH):
-        if stop - start <= _LEAF:
+        words, n = pool.words + start, stop - start
+        if n <= _LEAF:
             break
-        words = view(pool.words + start, "uint8")
-        p.split(stop - start, words, scratch, view(pool.cells, "uint8"))
-        middle = start + pool.cells[0]
-        if middle == stop:
+        descent = first_descent(words, n)
+        if descent == n:
             return
-        start, stop = (start, middle) if p.k <= middle else (middle, stop)
+        low = partition(words, n, choose_limit(words, n, descent, 0), words, pool.scratch)
+        copy_words(pool.scratch, words + low, n - low)
+        start, stop = (start, start + low) if p.k <= start + low else (start + low, stop)
     p.order.sort_run(1, stop - start, as_row(pool.words + start), 0, scratch)
 
 
@@ -308,7 +315,7 @@ def _schedule(p: Rows, capacity: int) -> Schedule:
         order = encoding.order(p.descending, p.nan_first)._replace(
             tag_bits=tag_bits(min(max(capacity + _SLACK, pieces * k), p.n)), sort_run=method.sort
         )
-        routines = collect.of(encoding), split.of(word), tag.of(), untag.of()
+        routines = collect.of(encoding), tag.of(), untag.of()
         parameters = SearchParameters(
             k, capacity, rows, pieces, source, order, encoding.key.largest, *routines
         )
