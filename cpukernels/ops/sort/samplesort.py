@@ -1,6 +1,6 @@
 """`samplesort`: one long row on all threads, which crosses memory only twice.
 
-A sample gives limits that divide the keys into buckets of about equal size. Each piece of the row is
+A sample gives limits that cut the keys into buckets of about equal size. Each piece of the row is
 encoded and partitioned by them while it is in the cache. Each bucket is then gathered from all the
 pieces to its final place, and sorted and decoded while it is in the cache.
 
