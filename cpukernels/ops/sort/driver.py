@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
-from cpukernels.dispatch.cost import MEMORY_BYTES
 from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.tracing import loop
 from cpukernels.loops.axes import axes_table, count_places, line_of, locate, matrices, moved
@@ -18,7 +17,14 @@ from cpukernels.loops.staging import Arena, Buffer, Staged, in_buffer, stage, st
 from cpukernels.loops.tasks import block_count, block_of, parallel_range, tiling_of
 from cpukernels.ops.sort import keys
 from cpukernels.ops.sort.keys import LOSSY, STATS, Batch, Encoding, Order, Pass, SortWords
-from cpukernels.ops.sort.plan import Rows, batch_rows, is_dense, sort_cost, staged_source
+from cpukernels.ops.sort.plan import (
+    PASS_BYTES,
+    Rows,
+    batch_rows,
+    is_dense,
+    sort_cost,
+    staged_source,
+)
 from cpukernels.runtime.kernel import Kernel, kernel
 from cpukernels.runtime.launch import Launch, arguments
 from cpukernels.runtime.machine import machine
@@ -191,7 +197,7 @@ def by_batches(propose: Callable[[Encoding, int], Method]) -> Callable[[Rows, Se
         method = propose(p.encoding, p.n)
         parameters, workspace = sort_parameters(p, method, rows, arena), Workspace(arena.nbytes)
         passes_beyond_l2 = math.log2(max(4 * p.n * word.size / machine().l2, 1))
-        cost = sort_cost(p, method.cycles + passes_beyond_l2 * word.size / MEMORY_BYTES)
+        cost = sort_cost(p, method.cycles + passes_beyond_l2 * word.size / PASS_BYTES)
         bind = partial(bind_rows, sort_batches, p, parameters, workspace)
         return Schedule(cost, bind, workspace, p.count, {"word": word.element, "batch_rows": rows})
 

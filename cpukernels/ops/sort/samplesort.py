@@ -16,7 +16,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
-from cpukernels.dispatch.cost import MEMORY_BYTES
 from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.compiled import Static
 from cpukernels.loops.axes import count_places, line_of, locate, matrices
@@ -34,7 +33,7 @@ from cpukernels.ops.sort.driver import (
     write_result,
 )
 from cpukernels.ops.sort.keys import HIGH, LOSSY, LOW, STATS, Batch, Word, copy_words
-from cpukernels.ops.sort.plan import Rows, sort_cost
+from cpukernels.ops.sort.plan import PASS_BYTES, Rows, sort_cost
 from cpukernels.ops.sort.quicksort import first_descent, partition, partition_cycles, quicksort
 from cpukernels.ops.sort.radix import radix
 from cpukernels.runtime.kernel import kernel
@@ -356,7 +355,7 @@ def samplesort(p: Rows, _: Settings) -> Schedule:
     parameters = SamplesortParameters(sort, Static(word), *cuts, *table)
     workspace = Workspace(private * word.size, arena.nbytes)
 
-    cycles = method.cycles + math.log2(buckets) * partition_cycles(word) + word.size / MEMORY_BYTES
+    cycles = method.cycles + math.log2(buckets) * partition_cycles(word) + word.size / PASS_BYTES
     # Costs know nothing of threads. A few rows cannot occupy them in any other way. Narrow vectors
     # partition slowly, yet beyond L2 one thread is about as fast as with `radix`.
     narrow = TARGET.vector_bytes == 16 and p.n * word.size > machine().l2
