@@ -2,6 +2,7 @@
 
 import re
 import sys
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from tests.support.calls import OPERATORS, arguments, call, parameters
 from tests.support.checks import run_python
 from tests.support.memory import guarded
 from tests.support.mistakes import ANYTHING, misshapen, mistyped
+from tests.support.valid import is_valid
 
 pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered in cast")  # as NumPy warns
 
@@ -55,6 +57,27 @@ def test_planning_with_several_mistakes(name, data):
         choices = mistakes_for(wrong.get(key))
         wrong[key] = choices[data.draw(st.integers(0, len(choices) - 1), label=key)]
     attempt(name, wrong, ck.explain)
+
+
+def wrongly_accepted(name):
+    """What is no valid argument, and yet is planned for a kernel and then runs."""
+    good = arguments(name)
+    for key, value in single_mistakes(name):
+        plan = attempt(name, good | {key: value}, ck.explain)
+        if plan and plan.algo != "numpy" and not is_valid(name, key, value):
+            with suppress(*CLEAR):  # some checks come after the plan
+                call(name, arguments(name) | {key: value})
+                yield key, getattr(value, "shape", value), getattr(value, "dtype", None)
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_no_wrong_argument_is_accepted(name):
+    assert not [*wrongly_accepted(name)]
+
+
+def test_a_check_that_is_missing_would_be_noticed(monkeypatch):
+    monkeypatch.setitem(ck.topk.__globals__, "flag", lambda op, name, value: value is True)
+    assert {key for key, *_ in wrongly_accepted("topk")} == {"largest"}
 
 
 @pytest.mark.thorough

@@ -120,6 +120,10 @@ class Plan:
         return "\n".join(lines)
 
 
+class IllegalError(ValueError):
+    """The algorithm that was asked for, or every one, is illegal for a call."""
+
+
 class Explained(Exception):
     """Carries a plan and its tuning's key out of the operator, in place of running it."""
 
@@ -152,13 +156,13 @@ def choose(
     references = {each.name for each in table if each.reference}
     if algo is None and not legal:
         reasons = "; ".join(f"{name}: {reason}" for name, reason in proposals.items())
-        raise ValueError(f"{op}: no algorithm is legal for these arguments ({reasons})")
+        raise IllegalError(f"{op}: no algorithm is legal for these arguments ({reasons})")
     if algo is None:
         algo = min(legal, key=lambda name: (name in references, legal[name].cost))
     elif not isinstance(algo, str) or algo not in legal:
         known = isinstance(algo, str) and algo in proposals
         reason = f"is illegal here: {proposals[algo]}" if known else "is unknown"
-        raise ValueError(f"{op}: algo={algo!r} {reason}; legal: {', '.join(legal) or 'none'}")
+        raise IllegalError(f"{op}: algo={algo!r} {reason}; legal: {', '.join(legal) or 'none'}")
     schedule = legal[algo]
     workspace = schedule.workspace
     threads = max(min(threads, schedule.tasks, int(schedule.cost // CYCLES_PER_THREAD)), 1)

@@ -10,7 +10,16 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from cpukernels.dispatch.algorithm import Algorithm, Explained, P, Plan, Run, Schedule, choose
+from cpukernels.dispatch.algorithm import (
+    Algorithm,
+    Explained,
+    IllegalError,
+    P,
+    Plan,
+    Run,
+    Schedule,
+    choose,
+)
 from cpukernels.dispatch.deferring import call_numpy, defers
 from cpukernels.dispatch.profiling import record
 from cpukernels.dispatch.settings import Settings, changed_settings, current_settings
@@ -96,7 +105,7 @@ class Family(Generic[P]):
         if tuning := key and store().find(key, algorithms(OPERATORS[op])):
             steered = replace(settings, chosen_layout=tuning.layout)
             wanted = tuning.algo if algo is None else algo
-            with suppress(ValueError):  # what is legal may differ from one release to the next
+            with suppress(IllegalError):  # what is legal may differ from one release to the next
                 plan, schedule = choose(op, self.table, problem, steered, wanted, threads)
                 return replace(plan, tuned=True), schedule
         return choose(op, self.table, problem, settings, algo, threads)
@@ -169,8 +178,9 @@ class Family(Generic[P]):
     ) -> _Bound:
         arrays = self.outline(inputs), out is None or _describe(out)
         key = options, request.algo, settings.key, pool.threads, arrays
-        with suppress(KeyError, TypeError):  # the checks below will name what is unhashable
-            return self._calls[key]
+        with suppress(TypeError):  # the checks below will name what is unhashable
+            if known := self._calls.get(key):
+                return known
         problem = self._analyse(*inputs, out, *options)
         plan, schedule = self.plan(problem, settings, request)
         if settings.explaining:

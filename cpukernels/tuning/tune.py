@@ -192,7 +192,8 @@ def search(
         raise ValueError(f"tune: budget must be a positive number of seconds, got {budget:g}")
     default, key = steered(default_layout(), lambda: plan_and_key("tune", op, args, kwargs))()
     if key is None:
-        raise TypeError("tune: a fused function has no lasting name to store a tuning under")
+        why = "NumPy runs this call" if default.algo == "numpy" else "a fused function has no name"
+        raise TypeError(f"tune: {why}, so there is nothing lasting to store a tuning under")
     if current_settings().reproducible:
         return Outcome(explain(op, *args, **kwargs), default, 1.0, 0, 0.0, None)
 
