@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cpukernels.jit.tracing import loop, once_if
 from cpukernels.loops.matrix import Matrix
 from cpukernels.runtime.arrays import Array
-from cpukernels.simd import Span, advance, inline, traced
+from cpukernels.simd import Span, advance, cast, divide, traced
 
 
 class Axis(NamedTuple):
@@ -78,21 +79,20 @@ def moved(places: Any, steps: int, line: Span) -> Any:
     return places._make(items) if hasattr(places, "_make") else tuple(items)
 
 
-@inline
+@traced
 def count_places(axes: Span, inner: int) -> int:
     """The `volume` of a table's axes, without the `inner` first."""
-    count = 1
-    for axis in range(inner, axes[0]):
-        count *= line_of(axes, axis)[0]
-    return count
+    return loop(inner, axes[0], 1, lambda axis, n: n * line_of(axes, axis)[0], cast(1, "int64"))
 
 
-@inline
+@traced
 def locate(axes: Span, inner: int, index: int, places: Any) -> Any:
     """Move each operand to place number `index`, counting along all axes but the `inner` first."""
-    last = axes[0] - 1
-    for axis in range(inner, last + 1):
-        line = line_of(axes, axis)
-        index, steps = (0, index) if axis == last else divmod(index, line[0])
-        places = moved(places, steps, line)
-    return places
+
+    def along(axis: Any, state: Any) -> Any:
+        index, steps = divide(state[0], line_of(axes, axis)[0])
+        return index, moved(state[1], steps, line_of(axes, axis))
+
+    last = axes[0] - 1  # which needs no division
+    index, places = loop(inner, last, 1, along, (cast(index, "int64"), places))
+    return once_if(last >= inner, lambda x: moved(x, index, line_of(axes, last)), places)

@@ -2,9 +2,10 @@
 
 from typing import Any, NamedTuple
 
+from cpukernels.jit.tracing import once_if
 from cpukernels.loops.axes import count_places, line_of
 from cpukernels.runtime.tasks import Team, parallel
-from cpukernels.simd import Span, cdiv, inline, minimum, round_up, traced
+from cpukernels.simd import Span, cast, cdiv, divide, minimum, round_up, traced
 
 TASKS_PER_THREAD = 8  # so that fast cores make up for slow ones
 
@@ -18,14 +19,6 @@ def even_block(n: int, most: int, multiple: int = 1) -> int:
     """A block size near `most` that cuts `n` into equal parts, so that no last one is a sliver."""
     n, most = max(n, 1), max(most, 1)
     return round_up(cdiv(n, cdiv(n, round_up(most, multiple))), multiple)
-
-
-@inline
-def _cut(count: int, grain: int, threads: int) -> tuple[int, int]:
-    if threads == 1 or count == 0:  # a small call has no time for divisions
-        return count, minimum(count, 1)
-    each = round_up(cdiv(count, TASKS_PER_THREAD * threads), grain)
-    return each, cdiv(count, each)
 
 
 @traced
@@ -43,7 +36,14 @@ def parallel_range(
 
     Each start is a multiple of `grain`. The ranges depend on the threads, so no result may.
     """
-    each, tasks = _cut(count, grain, team.threads)
+    count = cast(count, "int64")
+
+    def cut(_: Any) -> Any:
+        each = round_up(cdiv(count, TASKS_PER_THREAD * team.threads), grain)
+        return each, cdiv(count, each)
+
+    # A small call has one thread, and no time for divisions.
+    each, tasks = once_if((team.threads > 1) & (count > 0), cut, (count, minimum(count, 1)))
     parallel(team, tasks, _run_range, (task, each, count, arguments))
 
 
@@ -79,13 +79,14 @@ def block_count(t: Tiling) -> int:
     return t.items * t.down * t.across
 
 
-@inline
+@traced
 def block_of(t: Tiling, index: int) -> tuple[int, int, int, int, int]:
     """A block's item, its first row and column, and its numbers of rows and columns."""
-    i = j = 0
-    if t.across > 1:
-        index, j = divmod(index, t.across)
-    if t.down > 1:
-        index, i = divmod(index, t.down)
+
+    def split(number: Any, count: Any) -> Any:
+        return once_if(cast(count, "int64") > 1, lambda _: divide(number, count), (number, 0))
+
+    index, j = split(cast(index, "int64"), t.across)
+    index, i = split(index, t.down)
     i, j = i * t.block_rows, j * t.block_columns
     return index, i, j, minimum(t.rows - i, t.block_rows), minimum(t.columns - j, t.block_columns)

@@ -28,6 +28,7 @@ from cpukernels.runtime.objects import (
     call_object,
     data_of,
     items_of,
+    new_bytes,
     release,
     retain,
     words_of,
@@ -35,7 +36,7 @@ from cpukernels.runtime.objects import (
 from cpukernels.runtime.pool import pool
 from cpukernels.runtime.tasks import SPAWNED
 from cpukernels.runtime.workspace import ALIGNMENT, Block, Workspace, borrow, per_thread
-from cpukernels.simd import Span, address_of, inline, round_up, span_at, stack
+from cpukernels.simd import Span, address_of, inline, maximum, minimum, round_up, span_at, stack
 from cpukernels.simd.calls import call_c
 
 MOST_SLOTS = 16  # of one kernel
@@ -58,7 +59,9 @@ class Slot(NamedTuple):
 
 
 STATUS = Slot("status")  # an int64, which is 0 until a step finds a fault
-ADDRESSES = Slot("addresses")  # an int64 for each of the call's arguments, however many there are
+ADDRESSES = Slot(
+    "addresses"
+)  # an int64 for each of the call's arguments; past 124, to the last used
 
 
 def arguments(count: int) -> list[Slot]:
@@ -132,14 +135,16 @@ _ARGUMENTS, _STEPS, _NBYTES, _WORKERS, _SLOT, _HEADER = range(6)
 _ENTRY, _SLOTS, _WORDS, _TEAM, _STEP_HEADER = 0, 1, 2, 3, 8
 _SHARED, _PRIVATE, _TEAM_WORDS = 2, 3, 5  # within a `Team`
 _ZERO, _WORKSPACE, _STATUS, _ADDRESSES, _FIRST_ARGUMENT = range(5)
-_MOST_POINTERS, _STACKED_BASES = 2 + MOST_SLOTS, 128
+_STACKED_ARGUMENTS = 124  # the bases of more lie at the start of the workspace
+_MOST_POINTERS, _STACKED_BASES = 2 + MOST_SLOTS, _FIRST_ARGUMENT + _STACKED_ARGUMENTS
 _PROGRAM, _PREPARE, _FAULT, _PER_THREAD, _BLOCK, _NONE = range(6)  # the builtin's state
 
 
 def _encode(steps: tuple[Step, ...]) -> bytes:
     """The temporaries come first in the workspace. Behind them, each step has it to itself."""
     bases = [slot.base for step in steps for slot in step.slots]
-    offsets, start = {}, 0
+    count, offsets = max((x + 1 for x in bases if type(x) is int), default=0), {}
+    start = round_up(8 * (_FIRST_ARGUMENT + count), ALIGNMENT) * (count > _STACKED_ARGUMENTS)
     for each in dict.fromkeys(x for x in bases if isinstance(x, _Temporary)):
         offsets[each], start = start, start + round_up(each.nbytes, ALIGNMENT)
 
@@ -164,14 +169,14 @@ def _encode(steps: tuple[Step, ...]) -> bytes:
         team = pool.job_slot_address, threads, start, start + shared, private
         step = entry, len(slots), len(parameters) // 8, *team, *(x for s in slots for x in words(s))
         parts += struct.pack(f"{len(step)}q", *step), parameters
-    count = max((x + 1 for x in bases if type(x) is int), default=0)
     workers = max((step.threads - 1 for step in steps), default=0)
     header = struct.pack("5q", count, len(steps), nbytes, workers, pool.job_slot_address)
     return b"".join((header, *parts))
 
 
-def _raise_fault(steps: tuple[Step, ...], number: int, status: int) -> Callable[..., None]:
-    """What to call with the launch's arguments, now that this step has set the status."""
+def _raise_fault(steps: tuple[Step, ...], report: bytes) -> Callable[..., None]:
+    """What to call with the launch's arguments, given a status and the step that set it."""
+    status, number = struct.unpack("2q", report)
     step: Any = steps[number]
     return lambda *given: step.on_fault(
         status, *(given[x.base] if type(x.base) is int else x.base for x in step.slots)
@@ -217,33 +222,24 @@ def _launch(state: int, arrays: int, count: int) -> int:
         if not block:
             return 0
         start = words_of(items_of(block)[1])[0]
-    bases, allocated = stack("int64", _STACKED_BASES), 0
-    if _FIRST_ARGUMENT + count > _STACKED_BASES:
-        allocated = call_c("PyMem_Malloc", 8 * (_FIRST_ARGUMENT + count))
-        if not allocated:
-            release(block)
-            return call_c("PyErr_NoMemory")
-        bases = span_at(allocated, "int64")
+    bases = stack("int64", _STACKED_BASES)
+    if program[_ARGUMENTS] > _STACKED_ARGUMENTS:
+        bases = span_at(start, "int64")
     words[0], bases[_ZERO], bases[_WORKSPACE] = 0, 0, start
     bases[_STATUS], bases[_ADDRESSES] = address_of(words), address_of(bases + _FIRST_ARGUMENT)
-    for i in range(count):
+    for i in range(minimum(count, maximum(program[_ARGUMENTS], _STACKED_ARGUMENTS))):
         bases[_FIRST_ARGUMENT + i] = data_of(span_at(arrays, "int64")[i], own[_NONE])
     thread = call_c("PyEval_SaveThread")
-    number = _run_steps(program, bases)
+    words[1] = _run_steps(program, bases)
     call_c("PyEval_RestoreThread", thread)
     release(block)
-    if allocated:
-        call_c("PyMem_Free", allocated)
     if not words[0]:
         return retain(own[_NONE])
-    words[1], words[2] = (
-        call_c("PyLong_FromSsize_t", number),
-        call_c("PyLong_FromSsize_t", words[0]),
-    )
-    handler = call_object(own[_FAULT], address_of(words + 1), 2) if words[1] and words[2] else 0
+    words[2] = new_bytes(words, 2)
+    handler = call_object(own[_FAULT], address_of(words + 2), 1) if words[2] else 0
     result = call_object(handler, arrays, count) if handler else 0
-    for each in (words[1], words[2], handler):
-        release(each)
+    release(words[2])
+    release(handler)
     return result
 
 
@@ -257,7 +253,7 @@ def _launch_in_python(state: tuple[Any, ...], *arrays: Any) -> None:
     bases[:] = [0 if x is None else x.ctypes.data for x in places]
     number = _RUN_STEPS.entry_point(int, int)(program.ctypes.data, bases.ctypes.data)
     if status[0]:
-        state[_FAULT](number, int(status[0]))(*arrays)
+        state[_FAULT](struct.pack("2q", status[0], number))(*arrays)
 
 
 def _run_steps_at(program: int, bases: int) -> int:

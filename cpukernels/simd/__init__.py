@@ -8,7 +8,7 @@ from cpukernels.jit.core import CORE
 from cpukernels.jit.elements import ELEMENTS, native_lanes, size_of
 from cpukernels.jit.target import TARGET
 from cpukernels.jit.tracing import Span, Value, Vector, traced, when
-from cpukernels.simd.arithmetic import cdiv, fma, maximum, minimum, round_up, select, sqrt
+from cpukernels.simd.arithmetic import cdiv, divide, fma, maximum, minimum, round_up, select, sqrt
 from cpukernels.simd.atomics import atomic_add, atomic_load, atomic_store, compare_and_swap, pause
 from cpukernels.simd.convert import bitcast, cast, iota, lanes, like, splat
 from cpukernels.simd.memory import (

@@ -151,12 +151,19 @@ def sqrt(x: Value) -> Value:
 
 
 @traced
+def divide(n: Any, divisor: Any) -> tuple[Any, Any]:
+    """`divmod` of an index or a count, which is not negative. That spares Python's corrections."""
+    n, divisor = cast(n, "int64"), cast(divisor, "int64")
+    quotient = Value(n.type, emit.builder.udiv(n.llvm, divisor.llvm))
+    return quotient, n - quotient * divisor
+
+
+@traced
 def cdiv(n: Any, divisor: Any) -> Any:
     """`n / divisor`, rounded up. In a kernel, `n` must not be negative."""
     if not (isinstance(n, Value) or isinstance(divisor, Value)):
         return -(-n // divisor)
-    n, divisor = cast(n, "int64"), cast(divisor, "int64")
-    return Value(n.type, emit.builder.udiv((n + divisor - 1).llvm, divisor.llvm))
+    return divide(cast(n, "int64") + divisor - 1, divisor)[0]
 
 
 @traced

@@ -171,7 +171,7 @@ def sort(
     >>> ck.sort([2.0, np.nan, 0.0, -0.0, -1.0])
     array([-1.,  0., -0.,  2., nan])
     """
-    if kind is not None:
+    if kind is not None or stable is not None:
         _check_kind("sort", kind, stable)
     if x is not ABSENT:
         a = either("sort", "a", a, x)
@@ -223,7 +223,7 @@ def argsort(
     >>> ck.argsort([3, 1, 3, 2], descending=True)
     array([0, 2, 3, 1])
     """
-    if kind is not None:
+    if kind is not None or stable is not None:
         _check_kind("argsort", kind, stable)
     if x is not ABSENT:
         a = either("argsort", "a", a, x)
@@ -241,7 +241,10 @@ def _run(family: Family[Rows], arguments: tuple[Any, ...], out: Any, algo: Any) 
 
 
 def _check_kind(op: str, kind: Any, stable: Any) -> None:
-    """Check `kind` as NumPy does, by its first letter in either case."""
+    """Check `stable`, or `kind` as NumPy does, by its first letter in either case."""
+    if kind is None:
+        flag(op, "stable", stable)
+        return
     if stable is not None:
         raise ValueError(f"{op}: kind and stable cannot both be given")
     expected = f"{op}: kind must be one of {', '.join(map(repr, _KINDS))}, got {kind!r}"
