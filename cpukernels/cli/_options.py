@@ -15,7 +15,7 @@ SHAPE_HELP = f"{'; '.join(_FORMS)}; else that of each array argument"
 
 
 def option(parse: Callable[[str], Any]) -> Callable[[str], Any]:
-    """For `type=`: argparse would replace a `ValueError`'s message with its own."""
+    """Wrap a check for argparse's `type=`, which would replace a `ValueError`'s message."""
 
     def checked(text: str) -> Any:
         try:
@@ -27,7 +27,7 @@ def option(parse: Callable[[str], Any]) -> Callable[[str], Any]:
 
 
 def number(kind: type, least: float, most: float) -> Callable[[str], Any]:
-    """For `type=`: an int or a float within these bounds."""
+    """Make an argparse `type=` for an int or a float within these bounds."""
 
     def parse(text: str) -> Any:
         noun = "a whole number" if kind is int else "a number"
@@ -43,7 +43,7 @@ def number(kind: type, least: float, most: float) -> Callable[[str], Any]:
 
 @option
 def new_file(text: str) -> Path:
-    """For `type=`: a file that can be written."""
+    """Check, as an argparse `type=`, that a file can be written."""
     path = Path(text).expanduser()
     if not (os.path.isdir(path.parent) and os.access(path.parent, os.W_OK)):
         raise ValueError(f"{path.parent} is not a folder that can be written")
@@ -74,7 +74,7 @@ def literal(text: str) -> Any:
 
 
 def keyword(text: str) -> tuple[str, Any]:
-    """From NAME=VALUE."""
+    """Parse NAME=VALUE."""
     name, equals, value = text.partition("=")
     if not equals:
         raise ValueError(f"expected NAME=VALUE, such as stride=2, got {text!r}")

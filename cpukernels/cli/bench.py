@@ -79,7 +79,7 @@ def register(commands: Any) -> None:
 
 
 def _own_calls(args: argparse.Namespace) -> dict[str, Call]:
-    """Those that `--shape` describes, by name."""
+    """The calls that `--shape` describes, by name."""
     if (args.shape or args.set or args.packed or args.vary) and not (args.ops and args.shape):
         raise ValueError("name an operator and a shape, as in: bench matmul --shape 64x64x64")
     dtype, keywords, calls = args.dtype or "float32", dict(args.set), {}
@@ -92,7 +92,7 @@ def _own_calls(args: argparse.Namespace) -> dict[str, Call]:
 
 
 def _typical_case(op: str, dtype: str) -> Case:
-    """For an operator that the table lacks, in this dtype at least."""
+    """A case for an operator that the table lacks, in this dtype at least."""
     try:
         call = typical_call(op, dtype)
         shape = "x".join(map(str, np.shape(call.args[0])))
@@ -115,7 +115,7 @@ def _table_cases(args: argparse.Namespace, baseline: Baseline | None) -> list[Ca
 
 
 def _threads(args: argparse.Namespace, baseline: Baseline | None, cases: list[Case]) -> int:
-    """Those of the saved run, which must have a case to compare with."""
+    """The threads of the saved run, which must have a case to compare with."""
     if baseline is None:
         return args.threads or get_num_threads()
     threads: int = args.threads or max((key[2] for key in baseline.cases), default=1)
@@ -158,7 +158,10 @@ def _print(done: Run, document: dict[str, Any], args: argparse.Namespace) -> Non
 
 
 def run(args: argparse.Namespace) -> int:
-    """The status is 1 if a case failed or regressed. After Ctrl-C, what is done is printed."""
+    """Run the benchmarks.
+
+    The status is 1 if a case failed or regressed. After Ctrl-C, what is done is printed.
+    """
     baseline = saved.load(args.compare) if args.compare else None
     calls = _own_calls(args)
     cases = [case_for(call, name) for name, call in calls.items()] or _table_cases(args, baseline)

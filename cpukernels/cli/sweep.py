@@ -31,7 +31,7 @@ _USUAL: dict[str, dict[str, tuple[Any, ...]]] = {  # varied when nothing is aske
 
 
 def _axis(text: str) -> tuple[str, tuple[Any, ...]]:
-    """From KEY=VALUE,VALUE."""
+    """Parse KEY=VALUE,VALUE."""
     key, equals, values = text.partition("=")
     if not equals or not values.strip(", "):
         raise ValueError(f"expected KEY=VALUE,VALUE such as kc=64,128, got {text!r}")
@@ -111,7 +111,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def figures(found: Sweep, point: Point) -> dict[str, Any]:
-    """For `--json`."""
+    """A point's figures, for `--json`."""
     plan = {"values": point.values, "algo": point.algo, "layout": point.layout}
     times = {"seconds": point.timing.seconds, "spread": point.timing.spread}
     block = {"block_bytes": point.block_bytes, "cache": point.cache}

@@ -77,7 +77,10 @@ def _tune(call: Call, budget: float, report: Progress) -> dict[str, Any]:
 
 
 def _tune_trace(args: argparse.Namespace, rows: list[dict[str, Any]], report: Progress) -> None:
-    """Each call gets the share of what is left that it has of the remaining calls' time."""
+    """Tune the calls of a trace.
+
+    Each call gets the share of what is left that it has of the remaining calls' time.
+    """
     groups, left = read_trace(args.trace), args.budget or _TRACE_BUDGET
     weight = sum(each.seconds for each in groups)
     for done, traced in enumerate(groups):

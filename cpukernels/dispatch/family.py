@@ -134,7 +134,10 @@ class Family(Generic[P]):
     def _run_first(
         self, inputs: Inputs, options: tuple[Any, ...], out: Any, algo: Any, arguments: Any
     ) -> Any:
-        """Neither `explain` nor a mistake compiles anything."""
+        """Run a call in Python, and only then compile the shortcuts.
+
+        A mistake so compiles nothing.
+        """
         result = self._run_slowly(inputs, options, out, algo, arguments, None)
         self.run = self._shortcuts.runner(self._run_slowly)
         return result
@@ -193,7 +196,7 @@ class Family(Generic[P]):
         return _remember(self._calls, key, _Bound(call, plan.algo, launch, only))
 
     def _add_shortcut(self, key: Any, bound: _Bound, inputs: Inputs, out: Any, result: Any) -> None:
-        """For a call whose arrays needed no converting."""
+        """Let compiled code repeat a call whose arrays needed no converting."""
         if not all(x is None or element_of(x.dtype) for x in (out, *inputs)):
             return
         launch, make, hazards = bound.launch, None, None
@@ -260,7 +263,7 @@ def _allocating(launch: Callable[..., Any], results: tuple[Result, ...]) -> Call
 
 
 def family_of(op: Any, caller: str) -> Family[Any]:
-    """Of a public operator."""
+    """Find the family of a public operator."""
     family = getattr(op, "_family", None)
     if not isinstance(family, Family):
         raise TypeError(f"{caller}: op must be an operator such as cpukernels.matmul, got {op!r}")
@@ -279,7 +282,7 @@ def algorithms(op: Callable[..., Any]) -> tuple[str, ...]:
 
 
 def forget_plans(op: str) -> None:
-    """After a tuning for this operator has changed."""
+    """Plan an operator's calls anew, as is needed after one of its tunings has changed."""
     for family in list(_families):
         if family.op == op:
             family.forget()

@@ -53,7 +53,7 @@ class Layout:
         return automatic if value == AUTO else value
 
     def changed(self, section: str, **values: Any) -> "Layout":
-        """With other values in one section, checked as those of a file are."""
+        """Make a copy with other values in one section, checked as those of a file are."""
         merged = {**self.sections[section], **_check_section(section, values)}
         return Layout(self.path, {**self.sections, section: merged})
 

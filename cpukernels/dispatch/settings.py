@@ -45,7 +45,7 @@ current_settings = SETTINGS.get
 
 @contextmanager
 def changed_settings(**changes: Any) -> Iterator[None]:
-    """Within the block, these fields of `Settings` have new values."""
+    """Give these fields of `Settings` new values within the block."""
     token = SETTINGS.set(replace(current_settings(), **changes))
     try:
         yield

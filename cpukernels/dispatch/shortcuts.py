@@ -226,7 +226,7 @@ def _run_in_python(state: tuple[Any, ...], *arguments: Any) -> Any:
 
 
 class Shortcuts:
-    """Those of one family."""
+    """The shortcuts of one family."""
 
     def __init__(self) -> None:
         self.table: dict[Any, Shortcut] = {}

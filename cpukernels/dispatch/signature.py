@@ -60,7 +60,7 @@ def signature_of(request: Request, settings: Settings) -> Signature | None:
 
 @functools.cache
 def defaults_of(op: str) -> dict[str, Any]:
-    """By parameter, with `ABSENT` for a required one."""
+    """An operator's defaults by parameter, with `ABSENT` for a required one."""
     parameters = inspect.signature(OPERATORS[op]).parameters
     return {
         name: ABSENT if each.default is each.empty else each.default

@@ -33,7 +33,7 @@ class Tuning(NamedTuple):
 
 
 def key_for(op: str, signature: Signature) -> Key:
-    """All that a timing depends on."""
+    """A tuning's key: all that a timing depends on."""
     return {"op": op, "cpu": machine().cpu, "isa": machine().isa, **signature}
 
 
@@ -109,5 +109,8 @@ def _store_in(chosen: str) -> Store:
 
 
 def store() -> Store:
-    """In `CPUKERNELS_TUNING_DIR`, or else in the user's data folder: a cache may be deleted."""
+    """The tunings in `CPUKERNELS_TUNING_DIR`, or else in the user's data folder.
+
+    A cache may be deleted.
+    """
     return _store_in(os.environ.get("CPUKERNELS_TUNING_DIR", ""))

@@ -44,7 +44,10 @@ def unpack_q5_k(blocks: Blocks, g: int) -> Group:
 
 @traced
 def unpack_q6_k(blocks: Blocks, g: int) -> Group:
-    """Each half of a block has 64 bytes of nibbles and 32 of high bits, filled from bit 0 up."""
+    """Unpack a group of Q6_K.
+
+    Each half of a block has 64 bytes of nibbles and 32 of high bits, filled from bit 0 up.
+    """
     half, within = g >> 3, g & 7
     lows = blocks.words(64 * half + 16 * (within & 3), 4)
     highs = blocks.words(128 + 32 * half + 16 * (within & 1), 4)

@@ -25,7 +25,7 @@ _CODES = [12 + sign * each for sign in (1, -1) for each in _HALVES]
 
 
 def _store_scale(x: Vector, target: Span, top_exponent: int) -> Any:
-    """The scale takes the largest value to the elements' top binade. Return `x` over it."""
+    """Store the scale that takes the largest value to the top binade, and return `x` over it."""
     exponent = maximum((bitcast(largest_size(x), "int32") >> 23) - top_exponent, 0)
     target[0] = exponent
     return x * bitcast((254 - exponent) << 23, "float32")
@@ -33,7 +33,7 @@ def _store_scale(x: Vector, target: Span, top_exponent: int) -> Any:
 
 @traced
 def unpack_mxfp4(blocks: Blocks, _: int) -> Group:
-    """As integers, so that the integer dot products serve it."""
+    """Unpack a group of MXFP4 as integers, so that the integer dot products serve it."""
     codes = (lookup(_CODES, bitcast(word, "uint8")) for word in read_nibbles(blocks, 1))
     scale = widen_float8(blocks.field(0, "uint8"), E8M0) * 0.5
     return Group([bitcast(each, "uint32") for each in codes], scale)

@@ -32,7 +32,7 @@ if hasattr(os, "register_at_fork"):  # a child must not inherit a compiler caugh
 
 @atexit.register
 def _finish_compiling() -> None:
-    """After Ctrl-C the compiler runs on, and LLVM must not be torn down under it."""
+    """Wait for a compilation that runs on after Ctrl-C, lest LLVM be torn down under it."""
     with COMPILER_LOCK:
         pass
 
@@ -87,7 +87,7 @@ class Fn:
     @classmethod
     @functools.cache
     def annotations(cls) -> tuple[Any, ...]:
-        """Those of the routines' run-time parameters."""
+        """The annotations of the routines' run-time parameters."""
         return tuple(typing.get_type_hints(vars(cls)["__call__"]).values())[:-1]
 
     @classmethod
@@ -271,7 +271,7 @@ class Routine(Compiled, Generic[F]):
         return self._kind(self, static)
 
     def specialise(self, static: Any) -> MachineCode:
-        """Its machine code."""
+        """Compile or load the machine code for this compile-time value."""
         return self.load(Static(static), *self._kind.annotations())[0]
 
     def address(self, static: Any) -> int:

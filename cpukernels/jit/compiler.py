@@ -214,14 +214,14 @@ class MachineCode(NamedTuple):
         return int(self.library.get_pointer_to_function(self.symbol))
 
     def entry_point(self) -> Callable[..., Any]:
-        """For Python: a builtin that unboxes its arguments, unchecked, and runs the code."""
+        """Make a builtin that unboxes its arguments, unchecked, and runs the code."""
         environment = Environment(globals())
         self.library.codegen.set_env(self.environment, environment)
         kept = (self.library,)
         return _dynfunc.make_function(types, "kernel", "", self.address(), environment, kept)
 
     def assembly(self) -> str:
-        """With LLVM's comments, which mark each spill and reload."""
+        """List the code, with LLVM's comments, which mark each spill and reload."""
         module = self.library._get_module_for_linking().clone()
         self.library.codegen._tm.set_asm_verbosity(True)
         return str(self.library.codegen._tm.emit_assembly(module))

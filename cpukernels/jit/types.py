@@ -111,7 +111,10 @@ class _StaticModel(models.StructModel):
 @lower_constant(StaticType)
 @lower_constant(FnType)
 def _null_constant(context: Any, builder: Any, kind: Any, value: Any) -> Any:
-    """A static value takes no space. No address may be compiled in, so a constant `Fn` is null."""
+    """Lower a constant as zeros.
+
+    A static value takes no space. No address may be compiled in, so a constant `Fn` is null.
+    """
     return context.get_constant_null(kind)
 
 

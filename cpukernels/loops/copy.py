@@ -49,7 +49,7 @@ class Conversion(NamedTuple):
 
 
 def bits(size: int) -> Conversion:
-    """For items that are only moved, which need code for their size alone."""
+    """The conversion for items that are only moved, which need code for their size alone."""
     return Conversion(f"uint{8 * size}", f"uint{8 * size}")
 
 

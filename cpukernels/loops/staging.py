@@ -66,7 +66,7 @@ class Arena:
 
 
 def unstaged(x: Operand | None) -> Staged:
-    """For an operand that is used in place, or absent."""
+    """Describe an operand that is used in place, or absent."""
     return Staged(*x[1:]) if x else Staged()
 
 

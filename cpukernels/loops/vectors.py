@@ -24,7 +24,7 @@ def for_vectors(count: int, lanes: int, step: Any, *arguments: Any) -> None:
 
 @traced
 def fold_vectors(count: int, lanes: int, step: Any, state: Any, *arguments: Any) -> Any:
-    """As `for_vectors`, with `state = step(j, live, state, *arguments)`. Return the last state."""
+    """Run `for_vectors` with `state = step(j, live, state, *arguments)`. Return the last state."""
     count = cast(count, "int64")
     whole = count & -lanes
     state = loop(0, whole, lanes, lambda j, state: step(j, ALL, state, *arguments), state)

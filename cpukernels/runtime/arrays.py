@@ -110,7 +110,10 @@ def as_target(x: Any, op: str, name: str) -> Array:
 
 
 def _is_view_of(array: Array, x: Any) -> bool:
-    """An object may ignore `copy=False`, but then gives other memory the second time."""
+    """Whether `array` is on the memory of `x`.
+
+    An object may ignore `copy=False`, but then gives other memory the second time.
+    """
     try:
         return same_view(array, np.asarray(x, copy=False))
     except ValueError:

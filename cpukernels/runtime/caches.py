@@ -35,7 +35,7 @@ def _count_cpus(bitmap: Path) -> int:
 
 
 def linux_caches(cpus: Iterable[int], root: Path = Path("/sys/devices/system/cpu")) -> Caches:
-    """From sysfs, for the best of these CPUs."""
+    """Read the caches from sysfs, for the best of these CPUs."""
 
     def caches_of(cpu: Path) -> dict[int, int]:
         sizes, siblings = {}, _count_cpus(cpu / "topology/thread_siblings")
@@ -53,7 +53,10 @@ def linux_caches(cpus: Iterable[int], root: Path = Path("/sys/devices/system/cpu
 
 
 def macos_caches(sysctl: Callable[[str], int]) -> Caches:
-    """From `sysctl`, which gives 0 for a missing name. Level 0 is the fastest kind of core."""
+    """Read the caches from `sysctl`, which gives 0 for a missing name.
+
+    Level 0 is the fastest kind of core.
+    """
     prefix = "hw.perflevel0" if sysctl("hw.perflevel0.l2cachesize") else "hw"
     threads_per_core = max(sysctl("hw.logicalcpu") // max(sysctl("hw.physicalcpu"), 1), 1)
     sharing = max(sysctl("hw.perflevel0.cpusperl2") // threads_per_core, 1)
@@ -67,7 +70,7 @@ _CORE, _CACHE, _INSTRUCTION = 0, 2, 1
 
 
 def windows_caches(records: bytes) -> Caches:
-    """From what `GetLogicalProcessorInformation` writes."""
+    """Read the caches from what `GetLogicalProcessorInformation` writes."""
     rows = list(WINDOWS_RECORD.iter_unpack(records))
     cores = [mask for mask, relationship, *_ in rows if relationship == _CORE]
     return _largest(

@@ -28,7 +28,7 @@ def as_dtype(op: str, dtype: Any) -> np.dtype[Any]:
 
 
 def optional_dtype(op: str, dtype: Any) -> np.dtype[Any] | None:
-    """As `as_dtype`, but None stays None, which NumPy would take for float64."""
+    """Check a `dtype` argument that may be None, which NumPy would take for float64."""
     return None if dtype is None else as_dtype(op, dtype)
 
 

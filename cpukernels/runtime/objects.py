@@ -128,7 +128,10 @@ def release(x: int) -> None:
 
 @traced
 def new_tuple(*references: int) -> int:
-    """It takes the references over. Like each of them, it is 0 if memory ran out."""
+    """Make a tuple, which takes the references over.
+
+    Like each of them, it is 0 if memory ran out.
+    """
     made = call_c("PyTuple_New", len(references))
     complete: Any = functools.reduce(operator.and_, (each != 0 for each in (made, *references)))
     with when(complete):

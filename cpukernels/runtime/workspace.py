@@ -50,7 +50,7 @@ per_thread = _PerThread()
 
 
 def borrow(nbytes: int) -> Block:
-    """At least so many bytes, for this thread's next kernel call."""
+    """Lend at least so many bytes, for this thread's next kernel call."""
     block = per_thread.block
     if nbytes > block.array.nbytes:
         block = _block(nbytes)

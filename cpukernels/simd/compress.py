@@ -75,7 +75,10 @@ def _table(name: str, content: bytes, element: str) -> Span:
 
 
 def _permute_words(x: Vector, bits: Value) -> Vector:
-    """As 8 words of 32 bits. A row is 8 nibbles, and AVX2 ignores the bits above a lane's own."""
+    """Permute a vector as 8 words of 32 bits.
+
+    A row is 8 nibbles, and AVX2 ignores the bits above a lane's own.
+    """
     orders = _orders(x.lanes, 8 // x.lanes)
     rows = (sum(source << 4 * i for i, source in enumerate(order)) for order in orders)
     table = _table(
@@ -87,7 +90,7 @@ def _permute_words(x: Vector, bits: Value) -> Vector:
 
 
 def _permute_bytes(x: Vector, bits: Value, instruction: str) -> Vector:
-    """As at most 16 bytes. A row names the source of each."""
+    """Permute a vector as at most 16 bytes. A row names the source of each."""
     size, source = size_of(x.element), bitcast(x, "uint8")
     content = b"".join(bytes(order).ljust(16, b"\0") for order in _orders(x.lanes, size))
     order = load(_table(f"bytes{x.lanes}x{size}", content, "uint8"), bits * 16, lanes=16)
@@ -158,7 +161,7 @@ def compress(x: Vector, mask: Vector) -> Vector:
 
 @traced
 def store_selected(span: Span, index: int, x: Vector, mask: Vector) -> Value:
-    """Like `store_packed`, but nothing after the selected lanes is touched."""
+    """Store the selected lanes side by side, and touch nothing after them."""
     count = count_true(mask)
     store(span, index, compress(x, mask), count)
     return count

@@ -103,7 +103,7 @@ def word_unit(kind: Minifloat) -> float:
 
 
 def _zip_bytes(low: Value, high: Value) -> list[Value]:
-    """As uint16, the first eight pairs of every sixteen and then the others: a shuffle for each."""
+    """Pair bytes as uint16, by two shuffles: the first eight pairs of every sixteen, the others."""
     count = low.lanes
     picks = [i // 16 * 16 + i % 16 // 2 + i % 2 * count for i in range(count)]
     return [bitcast(shuffle(low, high, [i + start for i in picks]), "uint16") for start in (0, 8)]
@@ -118,7 +118,7 @@ def _look_up(table: bytes, codes: Value) -> Any:
 
 
 def _through_tables(codes: Value) -> list[Any]:
-    """Each E4M3 value is a bfloat16, whose two bytes are looked up."""
+    """Widen by tables. Each E4M3 value is a bfloat16, whose two bytes are looked up."""
     sizes = [math.ldexp(c % 8 + 8 * (c > 7), max(c // 8, 1) - 18) for c in range(127)] + [math.nan]
     floats = struct.pack("<128f", *sizes)
     codes = shuffle(codes, codes, [i // 16 * 16 + i % 8 * 2 + i // 8 % 2 for i in range(64)])
@@ -129,7 +129,10 @@ def _through_tables(codes: Value) -> list[Any]:
 
 
 def _as_float16(top: Value, kind: Minifloat) -> Any:
-    """From uint16 whose high byte is the code. For E5M2, that is its float16 already."""
+    """Make float16 from uint16 whose high byte is the code.
+
+    For E5M2, that is its float16 already.
+    """
     if kind == E5M2:
         return top
     # The shift also puts the sign in the top bit of the exponent, which must be 0 except in NaN.
@@ -139,7 +142,7 @@ def _as_float16(top: Value, kind: Minifloat) -> Any:
 
 
 def _through_float16(word: Value, kind: Minifloat) -> list[Any]:
-    """By way of memory, from where x86 widens half a vector without a shuffle."""
+    """Widen by way of memory, from where x86 widens half a vector without a shuffle."""
     count, pairs = word.lanes, bitcast(word, "uint16")
     pairs = shuffle(pairs, pairs, [*range(0, 2 * count, 2), *range(1, 2 * count, 2)])
     room = stack("uint16", 4 * count)

@@ -40,7 +40,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """These are loaded on first use."""
+    """Load the larger submodules on first use."""
     if name in ("kernels", "tile", "wmma"):
         return importlib.import_module(f"{__name__}.{name}")
     if name == "autotune":

@@ -110,7 +110,7 @@ class Loop:
 
     @property
     def scalar_reloads(self) -> int:
-        """Of addresses, strides and counters."""
+        """The reloads of addresses, strides and counters."""
         return sum("Reload" in each.comment and not each.registers for each in self.body)
 
     def _origin(self, register: int, at: int) -> str:

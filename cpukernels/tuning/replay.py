@@ -126,7 +126,7 @@ def _group(events: list[Any]) -> list[Traced]:
 
 
 def _check(traced: Traced) -> None:
-    """Its name and shapes are shown on a terminal, and `config` judges its settings."""
+    """Check that a terminal can show a call's name and shapes, and that its settings hold."""
     if not isinstance(traced.op, str) or not str(traced).isprintable():
         raise ValueError(f"its name and shapes must be printable text, got {traced.op!r}")
     with traced.config():

@@ -103,7 +103,7 @@ def keys_of(plan: Plan) -> dict[str, str]:
 
 
 def _layouts(plan: Plan, axes: Mapping[str, Sequence[Any]]) -> list[tuple[dict[str, Any], Layout]]:
-    """Every value is checked before anything is timed."""
+    """Make the layout for each combination, so that every value is checked before any is timed."""
     sections, layouts = keys_of(plan), []
     for key in axes.keys() - {"layout", *sections}:
         readable = ", ".join(sections) or "no layout key"

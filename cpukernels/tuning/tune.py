@@ -103,7 +103,7 @@ class _Search:
         return repr((candidate.algo, shown, order))
 
     def _duration(self, contenders: int, rounds: int) -> float:
-        """Of a race: a turn takes some 25 ms, and two calls unless they are long."""
+        """The seconds of a race. A turn takes some 25 ms, and two calls unless they are long."""
         turn = max(0.025, min(2 * self._seconds, 0.2), self._seconds)
         return contenders * (2 * self._seconds + rounds * turn)
 
@@ -170,7 +170,10 @@ def _neighbours(best: Tuning, shown: Mapping[str, Any], key: str) -> Iterator[Tu
 
 
 def _tiles(best: Tuning, shown: Mapping[str, Any]) -> Iterator[Tuning]:
-    """Beside the sums, registers hold a row of B and a broadcast. Each row needs a pointer too."""
+    """Propose other register tiles.
+
+    Beside the sums, registers hold a row of B and a broadcast. Each row needs a pointer too.
+    """
     usual = best.layout.get("matmul", "nr_vectors")
     for vectors in (usual - 1, usual + 1):
         mr = min((TARGET.registers - 1 - vectors) // max(vectors, 1), 8)

@@ -83,7 +83,10 @@ def _jobs(names: Sequence[str]) -> list[list[str]]:
 
 
 def _start(names: Sequence[str], dtype: str) -> subprocess.Popen[bytes]:
-    """Not by `multiprocessing`, which would run the caller's own script again."""
+    """Start a process that warms these operators.
+
+    `multiprocessing` would run the caller's script again.
+    """
     script = f"from {__name__} import _serve; _serve()"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     command = [sys.executable, "-P", "-c", script, dtype, *names]
@@ -139,7 +142,7 @@ def compile_ahead(
 
 
 def float_name(dtype: Any) -> str:
-    """Every operator takes these dtypes."""
+    """The name of a float dtype, which every operator takes. Any other raises TypeError."""
     name = dtype if isinstance(dtype, str) and dtype == "bfloat16" else np.dtype(dtype).name
     if name not in ("float32", "float64", "float16", "bfloat16"):
         raise TypeError(f"warmup: dtype must be float32, float64, float16 or bfloat16, got {name}")

@@ -7,7 +7,7 @@ from cpukernels.bench.measure.case import Case
 
 
 def cases_by_family() -> dict[str, list[Case]]:
-    """For each module here. Listing them makes no arrays and imports no peer."""
+    """The cases of each module here. Listing them makes no arrays and imports no peer."""
     names = (module.name for module in pkgutil.iter_modules(__path__))
     return {name: list(importlib.import_module(f"{__name__}.{name}").cases()) for name in names}
 

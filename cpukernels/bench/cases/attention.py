@@ -44,7 +44,7 @@ def _with_peer(arrays: list[Array], causal: bool = False) -> Contenders:
 
 
 def prefill_case(shape: tuple[int, int, int, int], *, causal: bool) -> Case:
-    """As many queries as keys."""
+    """A case with as many queries as keys."""
     batch, heads, length, depth = shape
     pairs = length * (length + 1) // 2 if causal else length**2
     return Case(
@@ -58,7 +58,7 @@ def prefill_case(shape: tuple[int, int, int, int], *, causal: bool) -> Case:
 
 
 def _peaked_case() -> Case:
-    """Both give the same result, since the values of each head are all alike."""
+    """Peaked scores against flat ones. Each head's values are all alike, so the results agree."""
     shape = 1, 12, 1024, 64
 
     def prepare(_threads: int) -> Contenders:
@@ -105,7 +105,7 @@ def _latent_algebra(xp: Any, softmax: Any, *arrays: Any) -> Any:
 
 
 def mla_case(heads: int = 16, length: int = 4096) -> Case:
-    """The widths are DeepSeek-V2's."""
+    """A case of decoding, with the widths of DeepSeek-V2."""
     d, r, c = 128, 64, 512
 
     def prepare(_threads: int) -> Contenders:
@@ -124,7 +124,7 @@ def mla_case(heads: int = 16, length: int = 4096) -> Case:
 
 
 def _rope_case(length: int) -> Case:
-    """The peer's cosines and sines are ready beforehand."""
+    """A case of `rope`, whose peer has its cosines and sines ready beforehand."""
 
     def prepare(_threads: int) -> Contenders:
         (x,), positions = _random((1, 32, length, 128)), np.arange(1000, 1000 + length)

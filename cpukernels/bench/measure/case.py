@@ -97,7 +97,7 @@ class Measurement:
 
     @property
     def share(self) -> float | None:
-        """Of the case's limit."""
+        """The share of the case's limit that we reach."""
         limit = self.case.limit
         work = self.case.flops if limit == "fma" else self.case.bytes
         return work * self.probes[limit].over(self.timings[OURS]) if limit else None
@@ -151,7 +151,7 @@ def measure(
 
 
 def geometric_mean(measurements: Iterable[Measurement]) -> float | None:
-    """Of the ratios, as far as there were peers."""
+    """The geometric mean of the ratios, as far as there were peers."""
     ratios = [each.ratio for each in measurements if each.ratio]
     return statistics.geometric_mean(ratios) if ratios else None
 

@@ -39,7 +39,7 @@ def _printed(*command: str) -> str:
 
 
 def processor_name() -> str:
-    """As its maker calls it, where the system tells."""
+    """The processor as its maker calls it, where the system tells."""
     if sys.platform == "darwin":
         return _printed("sysctl", "-n", "machdep.cpu.brand_string")
     with suppress(OSError):
@@ -59,7 +59,7 @@ def clock_mhz() -> float | None:
 
 
 def power_mode(root: Path = Path("/")) -> dict[str, str]:
-    """As much as the system tells."""
+    """The power settings, as far as the system tells them."""
     mode = {}
     with suppress(AttributeError, OSError):
         if (battery := psutil.sensors_battery()) and battery.power_plugged is not None:
@@ -76,7 +76,10 @@ def power_mode(root: Path = Path("/")) -> dict[str, str]:
 
 
 def conditions() -> dict[str, Any]:
-    """As plain data. A peer has a version here once it has been imported."""
+    """The machine and the versions, as plain data.
+
+    A peer has a version here once it has been imported.
+    """
     modules = {name: sys.modules[name] for name in _PACKAGES if sys.modules.get(name)}
     return {
         "machine": {

@@ -105,7 +105,7 @@ def _read_loop(team: Team, job: _Job, data: Span, out: Span) -> None:
 
 
 def read_probe(nbytes: int, threads: int, *, once: bool = False) -> Probe:
-    """Nothing but reads of about this many bytes: a few are read many times, unless `once`."""
+    """A probe that only reads about this many bytes. A few are read many times, unless `once`."""
     width = 2 * native_lanes("float32")
     steps = max(nbytes // (4 * _STREAMS * threads * width), 1) * width
     data = aligned_empty(4 * _STREAMS * threads * steps).view(np.float32)
@@ -158,7 +158,10 @@ def evictor(threads: int) -> Callable[[], None]:
 
 
 def measure_limits(threads: int, rounds: int = 5) -> Limits:
-    """Each level of cache is read with half as much as it holds."""
+    """Measure the FMA peak and the bandwidths.
+
+    Each level of cache is read with half as much as it holds.
+    """
     cpu = machine()
     sizes = {"L1": threads * cpu.l1 // 2, "L2": threads * cpu.l2 // 2}
     if cpu.l3:  # other cores use it too: take only enough to overflow L2

@@ -42,7 +42,7 @@ def key_of(study: Study) -> Key:
 
 
 def compare(baseline: Baseline, study: Study) -> Change | None:
-    """None if the saved run lacks this case."""
+    """Compare a case with the saved run. None if that lacks it."""
     old = baseline.cases.get(key_of(study))
     share = study.roofline.share if study.roofline else None
     return judge(old, Figures(study.ours, share)) if old else None

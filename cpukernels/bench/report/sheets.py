@@ -23,7 +23,7 @@ def _times(ratio: float | None) -> str:
 
 
 def rate(study: Study, timing: Timing) -> tuple[float, str]:
-    """In the unit of what bounds the case."""
+    """A speed and its unit, that of what bounds the case."""
     if study.roofline and study.roofline.bound == "memory":
         return study.bytes / timing.seconds / 1e9, "GB/s"
     return study.flops / timing.seconds / 1e9, "GFLOP/s"
@@ -162,7 +162,7 @@ def sheets(
     ladders: bool = True,
     narrow: bool = False,
 ) -> list[Sheet]:
-    """Those that have rows, for each thread count."""
+    """The tables that have rows, for each thread count."""
     found = []
     for threads in dict.fromkeys(each.measurement.threads for each in studies):
         some = [each for each in studies if each.measurement.threads == threads]

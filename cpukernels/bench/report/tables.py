@@ -28,7 +28,7 @@ def counted(n: int, noun: str) -> str:
 
 
 def by_group(measurements: Iterable[Measurement]) -> dict[tuple[str, int], list[Measurement]]:
-    """For each group and thread count."""
+    """Sort measurements by group and thread count."""
     groups = defaultdict(list)
     for each in measurements:
         groups[each.case.group, each.threads].append(each)
@@ -36,7 +36,7 @@ def by_group(measurements: Iterable[Measurement]) -> dict[tuple[str, int], list[
 
 
 def worst_ratio(measurements: Iterable[Measurement]) -> float | None:
-    """None if there were no peers."""
+    """The lowest ratio, or None if there were no peers."""
     return min((each.ratio for each in measurements if each.ratio), default=None)
 
 
@@ -50,7 +50,7 @@ class Sheet(NamedTuple):
 
     @property
     def headings(self) -> list[str]:
-        """Of the columns that hold anything."""
+        """The headings of the columns that hold anything."""
         return [heading for heading in self.rows[0] if any(row[heading] for row in self.rows)]
 
     def is_label(self, heading: str) -> bool:

@@ -73,7 +73,7 @@ def unary(name: str, doc: str, op: str = "") -> Unary:
 
 
 def binary(name: str, doc: str) -> Binary:
-    """As `unary`, with two operands."""
+    """The operator for one of `OPERATIONS` with two operands; see `unary`."""
     family, plain = Elementwise(name), on_arrays(name, 2)
 
     def function(

@@ -60,7 +60,10 @@ def read_operands(program: Program, operands: Span) -> tuple[Matrix, ...]:
 
 
 class MapParameters(NamedTuple):
-    """Each operand has an address, a `Staged` and a table of axes of its own."""
+    """How to cut the operands into blocks.
+
+    Each operand has an address, a `Staged` and a table of axes of its own.
+    """
 
     routine: MapBlock
     inputs: int
@@ -156,7 +159,7 @@ def _bind(
     threads: int,
     workspace: Workspace,
 ) -> Launch:
-    """For the operands from `first` on. The launch takes the constants; see `Elementwise`."""
+    """Make the launch for the operands from `first` on. Its first argument holds the constants."""
     operands = range(first, first + len(staged))
     axes = np.array([axes_table([Axis(n, (s[k],)) for n, s in p.axes]) for k in operands])
     parameters = parameters._replace(table_words=axes.shape[1])
@@ -165,7 +168,7 @@ def _bind(
 
 
 def _exponent_checks(p: Map) -> list[Launch]:
-    """NumPy refuses to raise an integer to a negative power."""
+    """The steps that refuse, as NumPy does, to raise an integer to a negative power."""
 
     def refuse(least: int, *_: Any) -> None:
         raise ValueError(f"{p.op}: {NEGATIVE_POWER}, got {least}")

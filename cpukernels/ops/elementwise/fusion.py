@@ -69,7 +69,7 @@ class Fused:
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> Any:
-        """By name if this has taken the function's place, as a decorator does."""
+        """Pickle by name if this has taken the function's place, as a decorator does."""
         *path, name = getattr(self, "__qualname__", "").split(".")
         scope = getattr(self._function, "__globals__", {})
         for each in path:

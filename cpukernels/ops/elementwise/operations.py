@@ -36,7 +36,7 @@ def _all_alike(*kinds: Any) -> tuple[np.dtype[Any], ...]:
 
 
 def _all_floats(*kinds: Any) -> tuple[np.dtype[Any], ...]:
-    """As in SciPy, integers give float64."""
+    """The typing in which integers give float64, as in SciPy."""
     dtype = _common(*kinds)
     return (np.dtype(float) if dtype.kind in "biu" else dtype,) * (len(kinds) + 1)
 

@@ -100,7 +100,7 @@ def _unfused_bytes(op: str, program: Program, inputs: Sequence[Array]) -> int:
 
 
 def analyse(op: str, _constants: Any, *arguments: Any) -> Map:
-    """Takes the inputs, perhaps an array for each of several results, `out` and the formula."""
+    """Check a call: the inputs, perhaps an array for each result, `out` and the formula."""
     *arrays, out, formula = arguments
     count = formula.count_of("input")
     if count + len(formula.results) > MAX_OPERANDS:

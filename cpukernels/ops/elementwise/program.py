@@ -51,7 +51,7 @@ class Program(NamedTuple):
 
     @property
     def lanes(self) -> int:
-        """As many as fill a register with the widest type."""
+        """The lanes of a vector: as many as fill a register with the widest type."""
         return min(native_lanes(x) for step in self.steps for x in (step.element, *step.converted))
 
     @property

@@ -241,7 +241,7 @@ _CALLS = ("PRECALL", "CALL")
 
 
 class Summary(NamedTuple):
-    """Of a function, and of those defined within it."""
+    """What the bytecode shows of a function, and of those defined within it."""
 
     plain: bool  # whether it can act on the world only through the objects that it names
     globals: frozenset[str]  # without `type`

@@ -77,7 +77,7 @@ class Recording:
         return Symbol(self, len(self.nodes) - 1, operand)
 
     def symbol_of(self, x: Any) -> "Symbol":
-        """For a symbol, a number or an array-like."""
+        """The symbol that stands for a symbol, a number or an array-like."""
         if type(x) is Symbol:
             if x._recording is not self or not self.open:
                 self.refuse("a value from another call", "return it from that call instead")
@@ -186,7 +186,7 @@ class Symbol:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """So that `isinstance` answers as it would for the array."""
+        """The class for which `isinstance` answers as it would for the array."""
         return self._operand.kind
 
     def __repr__(self) -> str:

@@ -72,7 +72,10 @@ def map_vectors(loop: VectorLoop, rows: int, columns: int, cells: Span, record: 
 
 @MapBlock.routine()
 def stream_vectors(loop: VectorLoop, rows: int, columns: int, cells: Span, record: Span) -> None:
-    """As `map_vectors`, but the head reaches to a multiple of the main loop's whole step."""
+    """Run the program with streaming stores.
+
+    A masked head aligns them with the main loop's step.
+    """
     program = loop.program
     operands, constants = read_operands(program, cells), read_constants(program, record)
     for i in range(rows):
@@ -110,7 +113,7 @@ def prefetch_row(row: Row, j: int, lanes: int) -> None:
 
 
 def results_at(program: Program, row: Row, constants: Row, j: Any, lanes: int, live: Any) -> Any:
-    """For traced functions: each result's vector at column j."""
+    """Compute each result's vector at column j, within a traced function."""
 
     def read(x: Value) -> Any:
         return load(x, j, live, lanes=lanes) if isinstance(x, Span) else splat(x, x.element, lanes)

@@ -382,7 +382,7 @@ SCATTER, SCATTER_ALONG_AXIS = (
 
 
 def _converted(op: str, values: Array, dtype: np.dtype[Any], reduce: Any) -> Array:
-    """In the target's type, except that the kernels add floats of any type as they are."""
+    """Convert values to the target's type, except that the kernels add any floats as they are."""
     given, wanted = kind_of(values.dtype), kind_of(dtype)
     if given and wanted == "f" and isinstance(reduce, str) and reduce == "sum":
         return values if given == "f" else values.astype(np.float64)

@@ -159,7 +159,7 @@ class Selection(NamedTuple):
         return (*self.shape[: self.axis], kept, *self.shape[self.axis + 1 :])
 
     def gather(self, kept: int) -> Indexed:
-        """Of so many slices, by a list of their positions."""
+        """The gather of so many slices, by a list of their positions."""
         shape, element = self.result_shape(kept), element_of(self.dtype) or "uint8"
         table = [0 if axis == self.axis else step for axis, step in enumerate(self.strides)]
         positions = [8 * (axis == self.axis) for axis in range(len(shape))]

@@ -218,7 +218,7 @@ def bind_check(bounds: Bounds, threads: int) -> Launch:
 
 @dataclass
 class IndexSchedule(Schedule):
-    """With its routine, for `compress` to run on other axes."""
+    """A schedule with its routine, for `compress` to run on other axes."""
 
     routine: VisitBlock = field(default_factory=VisitBlock)
 

@@ -56,7 +56,7 @@ class Pairing(NamedTuple):
 def by_slices(
     shape: tuple[int, ...], strides: tuple[int, ...], indices: Array, axis: int
 ) -> Pairing:
-    """As in `take`: the axes of `indices` take the place of the table's `axis`."""
+    """Pair cells as `take` does: the axes of `indices` take the place of the table's `axis`."""
     after = axis + 1
     return Pairing(
         (*shape[:axis], *indices.shape, *shape[after:]),
@@ -68,7 +68,7 @@ def by_slices(
 def by_cells(
     op: str, shape: tuple[int, ...], strides: tuple[int, ...], indices: Array, axis: int
 ) -> Pairing:
-    """As in `take_along_axis`: off `axis`, the table and the indices broadcast."""
+    """Pair cells as `take_along_axis` does: off `axis`, the table and the indices broadcast."""
     rank = len(shape)
     if indices.ndim != rank:
         raise ValueError(f"{op}: indices has shape {indices.shape}, expected {rank} axes")

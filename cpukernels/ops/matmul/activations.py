@@ -70,7 +70,7 @@ def check_activation(op: str, activation: Any) -> None:
 
 
 class _Function(NamedTuple):
-    """A routine has no room for constants among its arguments, so they are compiled in."""
+    """An activation with its constants compiled in, since a routine has no argument for them."""
 
     program: Program
     element: str

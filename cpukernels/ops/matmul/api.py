@@ -164,7 +164,7 @@ def matmul(
 
 
 def _rounded(x: ArrayLike, dtype: np.dtype[Any]) -> Array:
-    """NumPy casts the operands first. Packing does that too, except to a 16-bit float."""
+    """Round an operand to a 16-bit `dtype` first, as NumPy does. Packing does all other casts."""
     array = as_array(x, "matmul")
     narrows = element_of(dtype) in _HALVES and array.dtype != dtype
     return array.astype(dtype) if narrows and element_of(array.dtype) else array

@@ -40,7 +40,7 @@ class Loops(NamedTuple):
 
 
 def weight_is_not_packed(p: Product) -> str | None:
-    """Both are legal for any plain arrays."""
+    """`naive` and `blocked` are legal for any plain arrays."""
     return "the weight is packed" if p.panel else None
 
 

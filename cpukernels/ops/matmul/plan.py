@@ -299,7 +299,7 @@ def _cut(s: Strategy, threads: int) -> tuple[int, int, int]:
         return cdiv(items, task_count(threads)), rows, columns
 
     def slowest_thread(grid: tuple[int, int]) -> float:
-        """Its multiplications for each step of k, with some 48 more for each element it packs.
+        """The slowest thread's multiplications a step of k, and 48 for each packed element.
 
         Cores differ in speed, so the others wait for about a sixth of its last task, unless there
         are so few rows that memory sets the pace.

@@ -78,7 +78,7 @@ class Product(NamedTuple):
         )
 
     def folded(self) -> "Product":
-        """With a batch that shares B turned into more rows, if the strides allow it."""
+        """Turn a batch that shares B into more rows, if the strides allow it."""
         if not self.batch or self.batch[-1].strides[B]:
             return self
         axis, m = self.batch[-1], self.m

@@ -193,7 +193,7 @@ def _add_lanes(sums: Accumulators) -> Accumulators:
 
 
 def _sweep_cycles(s: Strategy, _: int) -> float:
-    """Its tiles overlap, so that latency does not bind it."""
+    """The cost of a sweep. Its tiles overlap, so that latency does not bind it."""
     p = s.product
     return ((p.k + 2 * DEPTH) * (cdiv(p.n, s.tile.lanes) + 1) / 2 + p.k) * p.m
 
@@ -262,7 +262,7 @@ def thin_strategies(p: Product, settings: Settings) -> list[Strategy]:
 
 
 def _suits_a_sweep(p: Product, settings: Settings) -> bool:
-    """Its first and last blocks of k are slow, and each block has a fixed cost."""
+    """Whether B is large enough to repay a sweep's slow first and last blocks of k."""
     large = p.k >= 8 * DEPTH and p.n >= 8 * native_lanes(p.element)
     # For over 4 rows a tall tile is leaner, unless the core cannot follow its many rows of B.
     distant = p.k * p.n * p.b.size > machine().l2 and abs(p.b.row_stride) > PAGE // 4

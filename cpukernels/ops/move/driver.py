@@ -40,7 +40,7 @@ class MoveBlock(Fn):
 
 
 class MoveParameters(NamedTuple):
-    """One of the two routines is null."""
+    """How to cut and move the blocks. One of the two routines is null."""
 
     move: MoveBlock
     convert: CopyBlock

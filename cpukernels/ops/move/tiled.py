@@ -143,7 +143,10 @@ def _stream_row(stage: Span, target: Span) -> None:
 
 @traced
 def _prefetch_band(square: Square, source: Matrix) -> None:
-    """A band is more lines than Zen follows. Those of small items would evict one another."""
+    """Prefetch a band on a core that follows few rows.
+
+    Small items' lines would evict one another.
+    """
     if not CORE.follows_many_rows and square.size >= 4:
         for j in range(_BAND // square.size):
             prefetch(at(source, 0, j) + 3 * CACHE_LINE, 2)

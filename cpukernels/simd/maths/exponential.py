@@ -92,7 +92,10 @@ def far_beyond_range(x: Value) -> float:
 
 
 def _above_underflow(x: Value) -> Any:
-    """With AVX-512, `scaled` ignores whatever a lower argument gives."""
+    """Keep an argument from lying far below the range.
+
+    With AVX-512, `scaled` ignores whatever a lower argument gives.
+    """
     return x if fills_avx512_registers(x) else at_least(x, -far_beyond_range(x))
 
 

@@ -121,7 +121,7 @@ def _padding(pattern: Pattern, same_array: list[Pattern]) -> str:
 
 
 def _lanes_in_use(result: Result) -> float:
-    """Of the lanes that the blocks have."""
+    """The active share of the lanes that the blocks have."""
     threads, warp = math.prod(result.block), result.device.warp_size
     lanes = result.counters["instructions"] * threads / -(-threads // warp)
     return result.counters["active_lanes"] / lanes if lanes else 1.0

@@ -39,7 +39,7 @@ class Request:
 
     @cached_property
     def wavefronts(self) -> tuple[int, int]:
-        """Those that shared memory takes, and those of them that are conflicts."""
+        """The wavefronts that shared memory takes, and those of them that are conflicts."""
         count, totals = len(self.lanes), np.zeros(2, np.int64)
         shift, one_warp = max(self.width.bit_length() - 1, 2), np.zeros(count, np.int64)
         places = (np.arange(count), count, one_warp, self.lanes)

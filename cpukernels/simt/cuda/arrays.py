@@ -19,7 +19,10 @@ class DeviceNDArray:
     def __init__(
         self, shape: Any, strides: Any, dtype: Any, stream: Any = 0, gpu_data: Any = None
     ) -> None:
-        """Numba's constructor. `gpu_data` is a buffer, and the byte at which the view starts."""
+        """Make an array, with Numba's arguments.
+
+        `gpu_data` is a buffer, and the byte at which the view starts.
+        """
         if gpu_data is None:
             gpu_data = device_array(shape, dtype, strides).gpu_data
         buffer, start = gpu_data

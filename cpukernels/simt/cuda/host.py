@@ -17,7 +17,7 @@ def is_available() -> bool:
 
 
 def synchronize() -> None:
-    """A launch has ended by the time it returns, so there is nothing to wait for."""
+    """Do nothing, since a launch has ended by the time it returns."""
 
 
 class Stream:
@@ -36,7 +36,7 @@ class Stream:
 
 
 class Event:
-    """Its times are the simulator's, and say nothing about a GPU's."""
+    """A point in time. Its times are the simulator's, and say nothing about a GPU's."""
 
     def __init__(self, timing: bool = True) -> None:
         self._seconds: float | None = None

@@ -176,7 +176,10 @@ def _dim3(name: str, sizes: Any) -> Dim3:
 
 
 class _NotIntegersError(TypeError, ValueError):
-    """Numba raises TypeError here, and any illegal configuration is a ValueError."""
+    """Sizes that are no integers.
+
+    Numba raises TypeError here, and any illegal configuration is a ValueError.
+    """
 
 
 def run(

@@ -83,7 +83,10 @@ class Barriers:
         return released
 
     def force(self) -> bool:
-        """Nothing else can run: report those who wait in vain, and let them go on."""
+        """Report those who wait in vain, and let them go on.
+
+        It is for when nothing else can run.
+        """
         stuck = [party for party in self.waiting if party.step.scope == "warp"] or self.waiting[:]
         for party in stuck:
             others = [x for x in self.waiting if x is not party and self._awaits(party, x).any()]

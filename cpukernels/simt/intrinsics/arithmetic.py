@@ -22,7 +22,7 @@ from cpukernels.simt.ir.registry import RULES, Method, implements
 
 
 def _power(base: Any, exponent: Any) -> Any:
-    """Numba raises to a whole power by repeated squaring."""
+    """Raise to a power; to a whole one by repeated squaring, as Numba does."""
     if exponent.dtype.kind not in "iu":
         return np.power(base, exponent)
     result, square, left = np.ones_like(base), base, np.abs(exponent).astype(np.uint64)

@@ -181,7 +181,7 @@ def _enumerate(b: Builder, sequence: Any, start: Any = None) -> Zip:
 
 @implements(print)
 def _print(b: Builder, *args: Any) -> None:
-    """Each thread prints one line, as the GPU's printf would."""
+    """Print one line for each thread, as the GPU's printf would."""
     numbers = [each for each in args if isinstance(each, Number)]
     for each in args:
         if not isinstance(each, str) and (each not in numbers or each.dtype.kind == "c"):

@@ -49,7 +49,7 @@ def array_like(b: Builder, ndarray: Any) -> Array:
 
 @implements(np.ndarray)
 def _frozen_array(b: Builder, array: Any) -> Array:
-    """A global or a closure's array is copied into constant memory when the kernel is compiled."""
+    """Copy a global or a closure's array into constant memory, as compiling a kernel does."""
     buffer, view = Buffer.holding("constant", array)
     number = b.allocate(buffer.data.tobytes(), Allocation("constant", array.nbytes, content=buffer))
     shape, strides = (tuple(map(constant, each)) for each in (view.shape, view.strides))

@@ -80,7 +80,10 @@ def _peak_words(program: Program, scope: Scope) -> int:
 
 @functools.lru_cache(maxsize=16)
 def estimate_registers(program: Program) -> int:
-    """The weights are fitted to what numba-cuda gives the recorded kernels on an H100."""
+    """Estimate a thread's registers.
+
+    The weights are fitted to what numba-cuda gives the recorded kernels on an H100.
+    """
     accesses = sum(space_of(program, step) == "global" for step in program.instructions())
     unrolled = _peak_words(program, Scope.CONSTANT) + _local_words(program)
     own = _peak_words(program, Scope.THREAD)

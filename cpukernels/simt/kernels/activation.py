@@ -21,7 +21,7 @@ def rectify(x: float) -> float:
 
 @cuda.jit(device=True)
 def logistic(x: float) -> float:
-    """A bare 1 would make this float64."""
+    """The sigmoid in float32. A bare 1 would make it float64."""
     return float32(1) / (float32(1) + math.exp(-x))
 
 

@@ -70,7 +70,7 @@ def convolve_tile(
 
 @cuda.jit
 def shared(x: Array, weight: Array, out: Array, padding: int) -> None:
-    """Each pixel is loaded about once for a block, but warps still run down columns."""
+    """Load each pixel about once for a block. Warps still run down columns."""
     row, col = cuda.grid(2)
     convolve_tile(x, weight, out, padding, row, col, 32, 8)
 

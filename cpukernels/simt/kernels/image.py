@@ -30,7 +30,7 @@ def greyscale_naive(rgb: Array, out: Array) -> None:
 
 @cuda.jit
 def greyscale_tiled(rgb: Array, out: Array) -> None:
-    """Both arrays are read as words. A thread turns three staged words into one of four greys.
+    """Turn three staged words into one of four greys. Both arrays are read as words.
 
     From the low byte up, they hold: r0 g0 b0 r1 | g1 b1 r2 g2 | b2 r3 g3 b3.
     """
@@ -57,7 +57,7 @@ def nearest(image: Array, row: int, col: int) -> float:
 
 @cuda.jit
 def blur_naive(image: Array, out: Array, radius: int) -> None:
-    """Every thread loads its whole window."""
+    """Blur one pixel in each thread, which loads its whole window."""
     col, row = cuda.grid(2)
     side = 2 * radius + 1
     if row < out.shape[0] and col < out.shape[1]:

@@ -28,7 +28,7 @@ def larger(a: float, b: float) -> float:
 def across_warp(combine: Any) -> Any:
     @cuda.jit(device=True)
     def butterfly(value: float) -> float:
-        """Every lane ends with the whole warp's result, and no memory is touched."""
+        """Give every lane the whole warp's result, without touching memory."""
         distance = cuda.warpsize // 2
         while distance > 0:
             value = combine(value, cuda.shfl_xor_sync(ALL_LANES, value, distance))
@@ -105,7 +105,7 @@ def ladder(combine: Any, identity: np.float32) -> dict[str, tuple[Any, int]]:
 
     @cuda.jit
     def vector(x: Array, out: Array) -> None:
-        """A thread takes four numbers in one load, so a quarter of the warps do the same job."""
+        """Take four numbers in each load, so that a quarter of the warps do the same job."""
         i = 4 * cuda.grid(1)
         value = identity
         if i + 4 <= len(x):

@@ -22,7 +22,7 @@ def alone(value: float) -> float:
 def across_block(combine: Any) -> Any:
     @cuda.jit(device=True)
     def tree(value: float) -> float:
-        """Every thread ends with the whole block's result."""
+        """Give every thread the whole block's result."""
         values = cuda.shared.array(BLOCK, float32)
         t = cuda.threadIdx.x
         values[t] = value

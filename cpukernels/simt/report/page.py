@@ -118,7 +118,7 @@ def _section(heading: str, children: Iterable[str], within: str = "div") -> list
 
 
 def fragment(result: Result) -> str:
-    """For a notebook's cell."""
+    """The report as HTML for a notebook's cell."""
     warp_size, advice = result.device.warp_size, []
     for each in advise(result):
         space = "shared" if each.kind == "bank_conflict" else "global"

@@ -133,7 +133,10 @@ def store(
 
 
 def _check_repeats(access: TileAccess) -> None:
-    """On a GPU, different threads hold a tile's elements, so one store can race with itself."""
+    """Report a store that hits one place twice.
+
+    On a GPU, different threads hold a tile's elements, so one store can race with itself.
+    """
     order = np.argsort(access.address, kind="stable")
     place, lane, value = (np.diff(x[order]) for x in (access.address, access.lanes, access.written))
     if len(bad := order[1:][(place == 0) & (lane == 0) & (value != 0)]):

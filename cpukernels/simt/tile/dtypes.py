@@ -129,7 +129,10 @@ def promote(x: dtype, y: dtype, divides: bool = False) -> dtype:
 
 
 def promote_with_literal(kind: dtype, value: Any, divides: bool) -> dtype:
-    """A Python number takes the tensor's type, unless it is of a higher kind (bool, int, float)."""
+    """Promote a tensor's type with a number's.
+
+    A Python number takes the tensor's type, unless it is of a higher kind (bool, int, float).
+    """
     own = literal_type(value)
     yields = not kind.is_ptr() and _RANK[own.kind] <= _RANK[kind.kind]
     return promote(kind, kind if yields else own, divides)

@@ -141,7 +141,7 @@ class TileLowering(Lowering):
         return super()._compare(node)
 
     def _boolop(self, node: ast.BoolOp, start: int = 0) -> Any:
-        """Only a constexpr cuts the evaluation short."""
+        """Lower `and` or `or`. Only a constexpr cuts the evaluation short."""
         is_and, masks = isinstance(node.op, ast.And), []
         for operand in node.values:
             if isinstance(value := self.visit(operand), Tensor):
@@ -172,7 +172,10 @@ class TileLowering(Lowering):
         super().resume([Path(path.block, unset | path.names) for path in paths])
 
     def statements(self, nodes: Sequence[ast.stmt]) -> None:
-        """No later statement of a loop can define a name for an earlier one."""
+        """Lower some statements.
+
+        No later statement of a loop can define a name for an earlier one.
+        """
         for node in nodes:
             if self.reachable:
                 self.visit(node)

@@ -69,7 +69,7 @@ def abs(b: Builder, x: Any) -> Tensor:
 
 @Intrinsic
 def fma(b: Builder, x: Any, y: Any, z: Any) -> Tensor:
-    """The product is exact, except in float64."""
+    """Compute `x * y + z`. The product is exact, except in float64."""
     x, y = promoted(b, tensor(x), tensor(y))
     z, x = promoted(b, tensor(z), x)
     if not x.dtype.is_floating():

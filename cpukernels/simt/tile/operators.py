@@ -82,7 +82,10 @@ def _divide(b: Builder, function: Any, left: Any, right: Any) -> Tensor:
 
 @implements(operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 def _compare(b: Builder, function: Any, left: Any, right: Any) -> Tensor:
-    """Here a Python number keeps its own type: a float16 is compared with 0.1 in float32."""
+    """Compare two values.
+
+    Here a Python number keeps its own type: a float16 is compared with 0.1 in float32.
+    """
     x, y = promoted(b, tensor(left), tensor(right))
     return elementwise(b, function.__name__, function, dtypes.int1, x, y)
 

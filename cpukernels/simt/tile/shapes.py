@@ -95,7 +95,7 @@ METHODS["to"] = cast.rule
 
 
 def _listed(sizes: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Both f(x, 2, 4) and f(x, (2, 4)) are allowed."""
+    """Read sizes that are given as f(x, 2, 4) or as f(x, (2, 4))."""
     return sizes[0] if len(sizes) == 1 and isinstance(sizes[0], tuple) else sizes
 
 
@@ -154,7 +154,7 @@ def permute(b: Builder, input: Tensor, *dims: Any) -> Tensor:
 
 @method
 def trans(b: Builder, input: Tensor, *dims: Any) -> Tensor:
-    """By default the last two axes change places."""
+    """Permute the axes. By default the last two change places."""
     rank = len(input.shape)
     if rank < 2 and not dims:
         raise ValueError(f"trans needs two dimensions or more, not {input}")

@@ -32,7 +32,7 @@ def attention_kernel(
     q, k, v, out, queries, keys, d, dv, group, scale,
     CAUSAL: tl.constexpr, BLOCK: tl.constexpr, D: tl.constexpr, DV: tl.constexpr,
 ):  # fmt: skip
-    """The softmax is kept as a running peak and total, and old sums shrink when the peak rises."""
+    """Attend with an online softmax: old sums shrink when a row's maximum rises."""
     tiles = tl.cdiv(queries, BLOCK)
     head, first = tl.program_id(0) // tiles, tl.program_id(0) % tiles * BLOCK
     k += head // group * keys * d

@@ -15,7 +15,7 @@ from cpukernels.simt.tile.kernels.operands import floats
 
 @triton.jit
 def matmul_kernel(a, b, c, m, n, k, BLOCK: tl.constexpr, DEPTH: tl.constexpr):
-    """Each element of a is loaded n / BLOCK times, and each element of b m / BLOCK times."""
+    """Compute one tile. Each element of a is loaded n / BLOCK times, and each of b m / BLOCK."""
     across = tl.cdiv(n, BLOCK)
     rows = (tl.program_id(0) // across * BLOCK + tl.arange(0, BLOCK))[:, None]
     columns = (tl.program_id(0) % across * BLOCK + tl.arange(0, BLOCK))[None, :]
