@@ -12,30 +12,60 @@ and a stride of 2, there are three ways to hold what the outputs 0, 1 and 2 read
     by tap             a0 a1 a2 | b0 b1 b2 | c0 c1 c2    im2col; smallest for a wide dilation
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from cpukernels.jit.compiled import Fn
+from cpukernels.loops.copy import Conversion, CopyBlock, convert_block
+from cpukernels.loops.matrix import Matrix, at
 from cpukernels.loops.staging import odd_lines
-from cpukernels.ops.conv.problem import Convolution, Index, Slide, index_of
-from cpukernels.ops.conv.views import Copy, View, clip, copy_box, dot
+from cpukernels.loops.window import WindowAxis
+from cpukernels.ops.conv.problem import Convolution, Index, dot, index_of
 from cpukernels.runtime.arrays import Array, c_strides
 from cpukernels.simd import (
     CACHE_LINE,
     Span,
     address_of,
     inline,
+    maximum,
+    minimum,
+    prefetch,
     round_up,
+    select,
     span_at,
     splat,
     store,
     traced,
 )
 
+_BAND = 16  # rows: a whole number of the squares that are transposed in registers
 
-class Reach(NamedTuple):
+
+class View(NamedTuple):
+    """An array on the five axes, as a kernel sees it: a first element and strides, in bytes."""
+
+    data: Span
+    strides: Index
+
+
+class CopyLoops(Fn):
+    """Cuts the copy of a box into calls of `block`."""
+
+    def __call__(self, block: CopyBlock, extents: Index, source: View, target: View) -> None: ...
+
+
+class BoxCopy(NamedTuple):
+    """The routines that `copy_box` calls. They are null if there is nothing to copy."""
+
+    loops: CopyLoops = CopyLoops()  # compiled once for all kernels and types
+    block: CopyBlock = CopyBlock()
+
+
+class PatchAxis(NamedTuple):
     """The patch along one axis. Run r starts at the input of tap r of the box's first output."""
 
     inputs: int
@@ -48,87 +78,83 @@ class Reach(NamedTuple):
     halo: int  # cells beyond the last output's first
 
     def cells(self, outputs: Any) -> Any:
-        """The length of a run."""
+        """Give the length of a run."""
         return (outputs - 1) * self.pitch + 1 + self.halo
-
-
-def reach(slide: Slide, runs: int, step: int) -> Reach:
-    """Tap t lies in run `t % runs`."""
-    halo = (slide.taps - 1) // runs * runs * slide.dilation // step
-    placement = slide.inputs, slide.stride, slide.dilation, slide.before
-    return Reach(*placement, runs, step, slide.stride // step, halo)
-
-
-def smallest_reach(slide: Slide, outputs: int, *, neighbours: bool) -> Reach:
-    """The way that takes the fewest cells. With `neighbours`, only those that have a pitch of 1."""
-    if slide.stride == slide.dilation == 1:
-        return reach(slide, 1, 1)
-    phases = min(slide.stride // math.gcd(slide.stride, slide.dilation), slide.taps)
-    ways = [reach(slide, runs, slide.stride) for runs in (phases, slide.taps)]
-    ways = ways if neighbours else [reach(slide, 1, 1), *ways]
-    return min(ways, key=lambda way: way.runs * way.cells(outputs))
 
 
 class Patch(NamedTuple):
     """A patch's arrangement in the workspace, in bytes."""
 
-    reaches: tuple[Reach, ...]  # n, d, h, w
+    axes: tuple[PatchAxis, ...]  # n, d, h, w
     strides: Index  # between the cells of a run
     run_stride: int
     nbytes: int
 
 
-def lay_out(
-    reaches: Sequence[Reach], box: Sequence[int], channels: int, size: int, last: bool
-) -> Patch:
-    """[run][n][d][h][w][c] if the channels come `last`, and else [c][run][n][d][h][w]."""
-    cells = tuple(each.cells(n) for each, n in zip(reaches, box, strict=True))
-    runs, row = math.prod(each.runs for each in reaches), channels * size
-    if last:
-        cell = row if row < CACHE_LINE else round_up(row, CACHE_LINE)
-        cell = cell if cell % 1024 else odd_lines(cell)
-        run = math.prod(cells) * cell
-        return Patch(tuple(reaches), index_of(c_strides(cells, cell), size), run, runs * run)
-    run = math.prod(cells) * size
-    plane = odd_lines(runs * run)
-    return Patch(tuple(reaches), index_of(c_strides(cells, size), plane), run, channels * plane)
+@inline
+def gather(copy: BoxCopy, patch: Patch, x: View, origin: Index, box: Index, target: Span) -> None:
+    """Fill in the patch of a box of outputs. The cells of the padding are left as they are."""
+    _, d, h, w = patch.axes
+    for i in range(d.runs):
+        for j in range(h.runs):
+            for k in range(w.runs):
+                counts, source, cells = _run(patch, x, origin, box, (0, i, j, k), target)
+                if counts.d * counts.h * counts.w:
+                    copy_box(copy, counts, source, cells)
 
 
-def _sums(terms: Sequence[Any]) -> Array:
-    """Each sum of one item from every array, in C order."""
-    total = np.zeros(1, np.int64)
-    for term in terms:
-        total = np.add.outer(total, term).ravel()
-    return total
-
-
-def pixel_offsets(patch: Patch, box: Sequence[int]) -> Array:
-    """Where each output pixel of the box finds its first tap."""
-    axes = zip(box, patch.reaches, patch.strides, strict=False)
-    return _sums([np.arange(n) * (each.pitch * stride) for n, each, stride in axes])
-
-
-def tap_offsets(patch: Patch, p: Convolution, channels: int) -> Array:
-    """How far from there each channel and tap lies, in the order of the weights."""
-    terms = [np.arange(channels) * patch.strides.c]
-    run_strides = c_strides(tuple(each.runs for each in patch.reaches), patch.run_stride)
-    axes = zip(p.slides, patch.reaches, patch.strides, run_strides, strict=False)
-    for slide, each, stride, run_stride in axes:
-        taps = np.arange(slide.taps)
-        run = taps % each.runs
-        terms.append(run * run_stride + (taps - run) * each.dilation // each.step * stride)
-    return _sums(terms)
+@inline
+def clear_padding(patch: Patch, x: View, origin: Index, box: Index, target: Span) -> None:
+    """Zero at least what `gather` leaves: with the channels last, the gaps between rows."""
+    (_, d, h, w), start = patch.axes, address_of(target)
+    for run in range(d.runs * h.runs * w.runs if patch.strides.c < patch.strides.w else 0):
+        number = 0, run // (h.runs * w.runs), run // w.runs % h.runs, run % w.runs
+        counts, _, cells = _run(patch, x, origin, box, number, target)
+        for i in range(counts.n if counts.w else 0):
+            for j in range(counts.d):
+                for k in range(counts.h):
+                    row = address_of(cells.data) + dot((i, j, k, 0, 0), cells.strides)
+                    clear(span_at(start), row - start)
+                    start = row + counts.w * cells.strides.w
+    clear(span_at(start), address_of(target) + patch.nbytes - start)
 
 
 @traced
-def has_padding(patch: Patch, origin: Index, extents: Index) -> Any:
-    """Whether any cell of this box's patch lies outside the input."""
+def _run(patch: Patch, x: View, origin: Index, box: Index, run: Any, target: Span) -> Any:
+    """Give the cells of a run that lie inside the input: their extents, and a view in each."""
+    counts, inputs, skipped, strides, number = [], [], [], [], 0
+    for axis, first, n, r, stride in zip(patch.axes, origin, box, run, x.strides, strict=False):
+        start = first * axis.stride + r * axis.dilation - axis.before
+        low, high = clip(start, axis.step, axis.cells(n), axis.inputs)
+        counts.append(high - low)
+        inputs.append(start + low * axis.step)
+        skipped.append(low)
+        strides.append(stride * axis.step)
+        number = number * axis.runs + r
+    source = View(x.data + dot((*inputs, origin.c), x.strides), index_of(strides, x.strides.c))
+    cells = target + (number * patch.run_stride + dot((*skipped, 0), patch.strides))
+    return index_of(counts, box.c), source, View(cells, patch.strides)
+
+
+@traced
+def has_padding(patch: Patch, origin: Index, box: Index) -> Any:
+    """Tell whether any cell of this box's patch lies outside the input."""
     outside = False
-    for each, first, n in zip(patch.reaches, origin, extents, strict=False):
-        start = first * each.stride - each.before
-        end = start + (each.runs - 1) * each.dilation + (each.cells(n) - 1) * each.step
-        outside = (start < 0) | (end >= each.inputs) | outside
+    for axis, first, n in zip(patch.axes, origin, box, strict=False):
+        start = first * axis.stride - axis.before
+        end = start + (axis.runs - 1) * axis.dilation + (axis.cells(n) - 1) * axis.step
+        outside = (start < 0) | (end >= axis.inputs) | outside
     return outside
+
+
+@inline
+def clip(start: int, step: int, count: int, extent: int) -> tuple[int, int]:
+    """Give the range of those i below `count` for which `0 <= start + i * step < extent`."""
+    low, high = -start, extent - start
+    if step != 1:  # these may be negative, which `cdiv` does not allow
+        low, high = (low + step - 1) // step, (high + step - 1) // step
+    low = maximum(low, 0)
+    return low, maximum(minimum(high, count), low)
 
 
 @inline
@@ -139,47 +165,137 @@ def clear(target: Span, nbytes: int) -> None:
 
 
 @traced
-def _run(patch: Patch, x: View, origin: Index, extents: Index, run: Any, target: Span) -> Any:
-    """The cells of one run that lie inside the input: their extents, and where they are in both."""
-    counts, inputs, skipped, strides, number = [], [], [], [], 0
-    for each, first, n, r, stride in zip(
-        patch.reaches, origin, extents, run, x.strides, strict=False
-    ):
-        start = first * each.stride + r * each.dilation - each.before
-        low, high = clip(start, each.step, each.cells(n), each.inputs)
-        counts.append(high - low)
-        inputs.append(start + low * each.step)
-        skipped.append(low)
-        strides.append(stride * each.step)
-        number = number * each.runs + r
-    source = View(x.data + dot((*inputs, origin.c), x.strides), index_of(strides, x.strides.c))
-    cells = target + (number * patch.run_stride + dot((*skipped, 0), patch.strides))
-    return index_of(counts, extents.c), source, View(cells, patch.strides)
+def moved(view: View, position: Index) -> View:
+    """Give the part of an array that starts at a position."""
+    return View(view.data + dot(position, view.strides), view.strides)
 
 
-@inline
-def gather(copy: Copy, patch: Patch, x: View, origin: Index, extents: Index, target: Span) -> None:
-    """Fill in the patch of a box of outputs. The cells of the padding are left as they are."""
-    _, d, h, w = patch.reaches
-    for i in range(d.runs):
-        for j in range(h.runs):
-            for k in range(w.runs):
-                counts, source, cells = _run(patch, x, origin, extents, (0, i, j, k), target)
-                if counts.d * counts.h * counts.w:
-                    copy_box(copy, counts, source, cells)
+# Copying a box. Padding gives each box other extents, so its axes are merged at run time.
 
 
-@inline
-def clear_padding(patch: Patch, x: View, origin: Index, extents: Index, target: Span) -> None:
-    """Zero at least what `gather` leaves: with the channels last, the gaps between rows."""
-    (_, d, h, w), start = patch.reaches, address_of(target)
-    for run in range(d.runs * h.runs * w.runs if patch.strides.c < patch.strides.w else 0):
-        number = 0, run // (h.runs * w.runs), run // w.runs % h.runs, run % w.runs
-        counts, _, cells = _run(patch, x, origin, extents, number, target)
-        for i in range(counts.n if counts.w else 0):
-            for j in range(counts.d):
-                for k in range(counts.h):
-                    row = address_of(cells.data) + dot((i, j, k, 0, 0), cells.strides)
-                    clear(span_at(start), row - start)
-                    start = row + counts.w * cells.strides.w
-    clear(span_at(start), address_of(target) + patch.nbytes - start)
+def box_copy(source: str, target: str) -> BoxCopy:
+    """Name the routines that convert one element type to another."""
+    return BoxCopy(copy_blocks.of(), convert_block.of(Conversion(source, target)))
+
+
+@traced
+def copy_box(copy: BoxCopy, extents: Index, source: View, target: View) -> None:
+    """Copy a box that is not empty."""
+    copy.loops(copy.block, extents, source, target)
+
+
+@CopyLoops.routine()
+def copy_blocks(_: None, block: CopyBlock, extents: Index, source: View, target: View) -> None:
+    """Copy a box in the largest blocks that its strides allow."""
+    n, d, h, rows, columns = _loops(extents, source.strides, target.strides)
+    # A transposing copy walks down the target's columns. If its rows lie far apart, it must not
+    # write to more of them at once than the prefetchers can follow.
+    scatters = abs(rows.source) < abs(columns.source) < abs(rows.target)
+    band = _BAND if scatters else rows.extent
+    for i in range(n.extent):
+        for j in range(d.extent):
+            for k in range(h.extent):
+                start = source.data + (i * n.source + j * d.source + k * h.source)
+                end = target.data + (i * n.target + j * d.target + k * h.target)
+                done = 0
+                while done < rows.extent:
+                    part = Matrix(start + done * rows.source, rows.source, columns.source)
+                    copy = Matrix(end + done * rows.target, rows.target, columns.target)
+                    height = minimum(rows.extent - done, band)
+                    for r in range(height if scatters else 0):  # stores miss only one at a time
+                        prefetch(at(copy, r, columns.extent) + columns.extent * columns.target, 2)
+                    block(height, columns.extent, part, copy)
+                    done += band
+
+
+class _Loop(NamedTuple):
+    extent: Any
+    source: Any  # the two strides
+    target: Any
+
+
+@traced
+def _loops(extents: Index, source: Index, target: Index) -> tuple[_Loop, ...]:
+    """Order the five axes so that the last two make the largest block that is quick to copy."""
+    n, d, h, w, c = map(_Loop, extents, source, target)
+    h, w = _merged(h, w)
+    d, w = _merged(d, w)
+    n, w = _merged(n, w)
+    rows, columns = _merged(*_either(abs(w.target) > abs(c.target), w, c))
+    transposes = (rows.extent > 1) & (abs(rows.source) < abs(columns.source))
+    h, rows = _either(transposes | (rows.extent >= h.extent), h, rows)
+    return n, d, h, rows, columns
+
+
+def _either(condition: Any, a: _Loop, b: _Loop) -> tuple[_Loop, _Loop]:
+    """Give (a, b) if the condition holds, and else (b, a)."""
+    pick = functools.partial(select, condition)
+    return _Loop(*map(pick, a, b)), _Loop(*map(pick, b, a))
+
+
+def _merged(outer: _Loop, inner: _Loop) -> tuple[_Loop, _Loop]:
+    """Fold `outer` into `inner`, if it goes on in both arrays where that one ends."""
+    outer, inner = _either(inner.extent > 1, outer, inner)
+    follows = outer.source == inner.extent * inner.source
+    follows &= outer.target == inner.extent * inner.target
+    longer = inner._replace(extent=inner.extent * select(follows, outer.extent, 1))
+    return outer._replace(extent=select(follows, 1, outer.extent)), longer
+
+
+# Planning a patch.
+
+
+def patch_axis(axis: WindowAxis, runs: int, step: int) -> PatchAxis:
+    """Lay out an axis with tap t in run `t % runs`."""
+    halo = (axis.taps - 1) // runs * runs * axis.dilation // step
+    placement = axis.inputs, axis.stride, axis.dilation, axis.before
+    return PatchAxis(*placement, runs, step, axis.stride // step, halo)
+
+
+def smallest_axis(axis: WindowAxis, outputs: int, *, neighbours: bool) -> PatchAxis:
+    """Choose the way that takes the fewest cells; with `neighbours`, among those of pitch 1."""
+    if axis.stride == axis.dilation == 1:
+        return patch_axis(axis, 1, 1)
+    phases = min(axis.stride // math.gcd(axis.stride, axis.dilation), axis.taps)
+    ways = [patch_axis(axis, runs, axis.stride) for runs in (phases, axis.taps)]
+    ways = ways if neighbours else [patch_axis(axis, 1, 1), *ways]
+    return min(ways, key=lambda way: way.runs * way.cells(outputs))
+
+
+def lay_out(
+    axes: Sequence[PatchAxis], box: Sequence[int], channels: int, size: int, last: bool
+) -> Patch:
+    """Arrange a patch as [run][n][d][h][w][c] if the channels come `last`, else with c first."""
+    cells = tuple(axis.cells(n) for axis, n in zip(axes, box, strict=True))
+    runs, row = math.prod(axis.runs for axis in axes), channels * size
+    if last:
+        cell = row if row < CACHE_LINE else round_up(row, CACHE_LINE)
+        cell = cell if cell % 1024 else odd_lines(cell)
+        run = math.prod(cells) * cell
+        return Patch(tuple(axes), index_of(c_strides(cells, cell), size), run, runs * run)
+    run = math.prod(cells) * size
+    plane = odd_lines(runs * run)
+    return Patch(tuple(axes), index_of(c_strides(cells, size), plane), run, channels * plane)
+
+
+def pixel_offsets(patch: Patch, box: Sequence[int]) -> Array:
+    """Tabulate where each output pixel of the box finds its first tap."""
+    axes = zip(box, patch.axes, patch.strides, strict=False)
+    return outer_sums([np.arange(n) * (axis.pitch * stride) for n, axis, stride in axes])
+
+
+def tap_offsets(patch: Patch, p: Convolution, channels: int) -> Array:
+    """Tabulate how far from there each channel and tap lies, in the order of the weights."""
+    terms = [np.arange(channels) * patch.strides.c]
+    run_strides = c_strides(tuple(axis.runs for axis in patch.axes), patch.run_stride)
+    axes = zip(p.axes, patch.axes, patch.strides, run_strides, strict=False)
+    for window, axis, stride, run_stride in axes:
+        taps = np.arange(window.taps)
+        run = taps % axis.runs
+        terms.append(run * run_stride + (taps - run) * axis.dilation // axis.step * stride)
+    return outer_sums(terms)
+
+
+def outer_sums(terms: Sequence[Array]) -> Array:
+    """List each sum of one item from every array, in C order."""
+    return functools.reduce(np.add.outer, terms).ravel().astype(np.int64)

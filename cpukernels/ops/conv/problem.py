@@ -9,8 +9,9 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from cpukernels.loops.window import WindowAxis
 from cpukernels.runtime.arrays import Result
-from cpukernels.simd import size_of
+from cpukernels.simd import size_of, traced
 
 
 class Index(NamedTuple):
@@ -23,34 +24,19 @@ class Index(NamedTuple):
     c: int
 
 
+NO_STRIDES = Index(0, 0, 0, 0, 0)  # of an absent operand, so that all of its parts are null
+
+
+@traced
 def index_of(pixel: Iterable[Any], c: Any) -> Index:
-    """From the numbers for n, d, h and w."""
-    return Index._make([*pixel, c])
+    """Make an `Index` from the first four numbers of `pixel`, and a channel."""
+    return Index._make([*[*pixel][:4], c])
 
 
-class Slide(NamedTuple):
-    """Along one axis, tap t of output i reads input `i * stride + t * dilation - before`."""
-
-    inputs: int
-    outputs: int
-    taps: int = 1
-    stride: int = 1
-    dilation: int = 1
-    before: int = 0
-
-    @property
-    def span(self) -> int:
-        return (self.taps - 1) * self.dilation + 1
-
-    @property
-    def reads_padding(self) -> bool:
-        end = (self.outputs - 1) * self.stride + self.span - self.before
-        return self.before > 0 or end > self.inputs
-
-    def simplified(self) -> "Slide":
-        """Without a stride or a dilation that has no effect."""
-        stride, dilation = self.stride if self.outputs > 1 else 1, self.dilation
-        return self._replace(stride=stride, dilation=dilation if self.taps > 1 else 1)
+@traced
+def dot(position: Any, strides: Any) -> Any:
+    """Give the offset of a position."""
+    return sum(i * stride for i, stride in zip(position, strides, strict=True))
 
 
 class Tensor(NamedTuple):
@@ -64,6 +50,24 @@ class Tensor(NamedTuple):
         return size_of(self.element)
 
 
+def tensor(element: str, shape: Any, strides: Any, rank: int, channels_last: bool) -> Tensor:
+    """Put an array on the five axes. An axis of length 1 gets its stride in a contiguous array."""
+    missing = rank + 2 - len(shape)
+    lengths, steps, dense = [1] * missing + [*shape], [0] * missing + [*strides], size_of(element)
+    for axis in reversed(range(rank + 2)):
+        steps[axis] = dense if lengths[axis] == 1 else steps[axis]
+        dense = steps[axis] * lengths[axis]
+    channel = rank + 1 if channels_last else 1
+    n, *space = (step for axis, step in enumerate(steps) if axis != channel)
+    c = size_of(element) if lengths[channel] == 1 else steps[channel]
+    return Tensor(element, index_of([n, *[0] * (3 - rank), *space], c))
+
+
+def strides_of(operand: Tensor | None) -> Index:
+    """Give the strides of an operand that may be absent."""
+    return operand.strides if operand else NO_STRIDES
+
+
 class Convolution(NamedTuple):
     """`out = activation(convolve(x, weight) + bias + residual)`.
 
@@ -71,7 +75,7 @@ class Convolution(NamedTuple):
     """
 
     results: tuple[Result, ...]
-    slides: tuple[Slide, ...]  # n, d, h, w
+    axes: tuple[WindowAxis, ...]  # n, d, h, w
     groups: int
     channels: int
     filters: int
@@ -82,7 +86,8 @@ class Convolution(NamedTuple):
     bias: Tensor | None
     residual: Tensor | None
     activation: Any
-    packed: bool  # whether the weight comes from `pack_conv`, which keeps its forms
+    packed: bool  # whether the weight comes from `pack_conv`, and so keeps its forms
+    finite: bool  # whether the weight is known to be finite
     channel_axis: int  # of the caller's arrays, counted from the end
     exotic: bool = False
 
@@ -93,7 +98,7 @@ class Convolution(NamedTuple):
     @property
     def space(self) -> tuple[int, ...]:
         """The output's extents along n, d, h and w."""
-        return tuple(each.outputs for each in self.slides)
+        return tuple(axis.outputs for axis in self.axes)
 
     @property
     def pixels(self) -> int:
@@ -101,7 +106,7 @@ class Convolution(NamedTuple):
 
     @property
     def taps(self) -> int:
-        return math.prod(each.taps for each in self.slides)
+        return math.prod(axis.taps for axis in self.axes)
 
     @property
     def k(self) -> int:
@@ -111,6 +116,10 @@ class Convolution(NamedTuple):
     @property
     def weights(self) -> int:
         return self.groups * self.filters * self.k
+
+    @property
+    def reads_padding(self) -> bool:
+        return any(axis.reads_padding for axis in self.axes)
 
     @property
     def channels_last(self) -> bool:
@@ -124,7 +133,7 @@ class Convolution(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        inputs = self.channels * math.prod(each.inputs for each in self.slides) * self.x.size
+        inputs = self.channels * math.prod(axis.inputs for axis in self.axes) * self.x.size
         written = self.out.size + (self.residual.size if self.residual else 0)
         each_filter = self.pixels * written + (self.bias.size if self.bias else 0)
         return self.groups * (inputs + self.filters * each_filter) + self.weights * self.weight.size

@@ -13,23 +13,22 @@ No zeros are put between the inputs, and every algorithm of `conv2d` serves.
 import functools
 import itertools
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cpukernels.dispatch.algorithm import Algorithm, Schedule
+from cpukernels.dispatch.algorithm import Algorithm, Run, Schedule
 from cpukernels.dispatch.family import Family
 from cpukernels.dispatch.settings import Settings
-from cpukernels.ops.conv.arguments import naming_shapes, split_shape, state, tensor
-from cpukernels.ops.conv.convolve import CONVOLUTIONS
-from cpukernels.ops.conv.options import Padding, PerAxis, frozen, pad_pairs, per_axis, whole
-from cpukernels.ops.conv.problem import Convolution, Slide
-from cpukernels.ops.conv.weights import Form, keep_forms, remembered, unpacked
+from cpukernels.loops.window import Padding, PerAxis, WindowAxis, halves, paddings, sizes
+from cpukernels.ops.conv.api import CONVOLUTIONS, frozen, naming_shapes, split_shape, state, unpack
+from cpukernels.ops.conv.problem import Convolution, tensor
+from cpukernels.ops.conv.weights import function_of, keeping_forms, kept
 from cpukernels.ops.matmul.weights import Packed
 from cpukernels.runtime.arrays import Array, Result, c_strides
-from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import cdiv
 
@@ -56,92 +55,87 @@ class Transposed(NamedTuple):
     exotic: bool = False
 
 
-def _phases_along(s: Slide) -> list[tuple[int, range, Slide]]:
-    common, phases = math.gcd(s.stride, s.dilation), []
-    for lowest in range(min(s.taps, s.stride // common)):
-        first = (lowest * s.dilation - s.before) % s.stride
-        taps = range(lowest, s.taps, s.stride // common)[::-1]
-        outputs = cdiv(s.outputs - first, s.stride)
-        before = (taps[0] * s.dilation - s.before - first) // s.stride
-        slide = Slide(s.inputs, outputs, len(taps), 1, s.dilation // common, before)
-        if outputs > 0:
-            phases.append((first, taps, slide.simplified()))
-    return phases
-
-
-def _phase(p: Convolution, *axes: tuple[int, range, Slide]) -> Phase:
-    first, taps, slides = zip(*axes, strict=True)
-    shape = p.groups * p.filters, p.channels, *map(len, taps)
-    weight = tensor(p.weight.element, shape, c_strides(shape, p.weight.size), 2, False)
-    _, _, h, w, _ = strides = p.out.strides
-    out = p.out._replace(
-        strides=strides._replace(h=h * p.slides[2].stride, w=w * p.slides[3].stride)
-    )
-    return Phase(first, taps, p._replace(slides=(*p.slides[:2], *slides), weight=weight, out=out))
-
-
-def _slides(space: Any, kernel: Any, stride: Any, padding: Any, extra: Any, dilation: Any) -> Any:
-    steps = per_axis("stride", stride, 2), per_axis("dilation", dilation, 2)
-    slides = [Slide(n, 0, *rest) for n, *rest in zip(space, kernel, *steps, strict=True)]
-    pads = pad_pairs(padding, [each.span - each.stride for each in slides])
-    extras = per_axis("output_padding", extra, 2, least=0)
-    for axis, (s, (before, after), more) in enumerate(zip(slides, pads, extras, strict=True)):
-        if more >= max(s.stride, s.dilation):
-            raise ValueError(f"output_padding {extra} must be smaller than the stride or dilation")
-        outputs = (s.inputs - 1) * s.stride + s.span - before - after + more
-        if outputs < 1 or not s.inputs:
-            raise ValueError(f"the input is empty, or padding {padding} leaves no output")
-        slides[axis] = s._replace(outputs=outputs, before=before)
-    return slides
-
-
 def _analyse(x: Array, weight: Array, bias: Any, out: Any, *options: Any) -> Transposed:
-    stride, padding, dilation, groups, channels_last, extra, packed = options
+    stride, padding, dilation, groups, channels_last, extra, packed, finite = options
     with naming_shapes(_OP, x, weight):
-        channels, space = split_shape(2, x, weight, groups, channels_last)
+        channels, space = split_shape(_OP, 2, x, weight, groups, channels_last)
         if channels != len(weight):
             raise ValueError(f"x has {channels} channels, expected the weight's {len(weight)}")
-        slides = _slides(space, weight.shape[2:], stride, padding, extra, dilation)
+        steps = sizes(_OP, "stride", stride, 2), sizes(_OP, "dilation", dilation, 2)
+        ends = paddings(_OP, padding, 2), sizes(_OP, "output_padding", extra, 2, least=0)
+        if any(more >= max(step) for more, *step in zip(ends[1], *steps, strict=True)):
+            raise ValueError(f"output_padding {extra} must be smaller than the stride or dilation")
+        axes = list(map(_axis, space, weight.shape[2:], *steps, *ends))
+        if any(axis.outputs < 1 or not axis.inputs for axis in axes):
+            raise ValueError(f"the input is empty, or padding {padding} leaves no output")
     arrays, filters = (x, weight, bias, None, out), groups * weight.shape[1]
-    p = state(_OP, arrays, slides, filters, groups, channels_last, None, packed)
-    phases = tuple(_phase(p, *axes) for axes in itertools.product(*map(_phases_along, slides)))
+    p = state(_OP, arrays, axes, filters, groups, channels_last, None, packed, finite)
+    phases = tuple(_phase(p, *each) for each in itertools.product(*map(_phases_along, axes)))
     has_gaps = sum(each.problem.pixels for each in phases) < p.pixels
     flops = 2 * x.size * weight.size // max(channels, 1)
     return Transposed(p.results, phases, has_gaps, p.channel_axis, flops, p.bytes)
 
 
-def _phase_weight(phase: Phase) -> Form:
-    """The weight of the phase's convolution, which has its output channels first."""
+def _axis(inputs: int, taps: int, stride: int, dilation: int, pads: Any, more: int) -> WindowAxis:
+    """Count the outputs along an axis. Here the window slides over them, not over the inputs."""
+    overlap = (taps - 1) * dilation + 1 - stride  # of one window with the next
+    same = halves(overlap) if overlap > 0 else (0, overlap)
+    before, after = same if pads == "same" else pads
+    outputs = inputs * stride + overlap - before - after + more
+    return WindowAxis(inputs, outputs, taps, stride, dilation, before)
+
+
+def _phases_along(a: WindowAxis) -> Iterator[tuple[int, range, WindowAxis]]:
+    """Give each phase's first output, its taps, and its axis as an ordinary convolution's."""
+    common = math.gcd(a.stride, a.dilation)
+    for lowest in range(min(a.taps, a.stride // common)):
+        first = (lowest * a.dilation - a.before) % a.stride
+        taps = range(lowest, a.taps, a.stride // common)[::-1]
+        outputs = cdiv(a.outputs - first, a.stride)
+        before = (taps[0] * a.dilation - a.before - first) // a.stride
+        axis = WindowAxis(a.inputs, outputs, len(taps), 1, a.dilation // common, before)
+        if outputs > 0:
+            yield first, taps, axis.simplified()
+
+
+def _phase(p: Convolution, *along: tuple[int, range, WindowAxis]) -> Phase:
+    first, taps, axes = zip(*along, strict=True)
+    shape = p.groups * p.filters, p.channels, *map(len, taps)
+    weight = tensor(p.weight.element, shape, c_strides(shape, p.weight.size), 2, False)
+    _, _, h, w, _ = strides = p.out.strides
+    out = p.out._replace(strides=strides._replace(h=h * p.axes[2].stride, w=w * p.axes[3].stride))
+    return Phase(first, taps, p._replace(axes=(*p.axes[:2], *axes), weight=weight, out=out))
+
+
+def _phase_weight(phase: Phase) -> Callable[[Array], Array]:
+    """Make the function that gives a phase's own weight, with its output channels first."""
     p, (rows, columns) = phase.problem, (slice(each[0], None, each.step) for each in phase.taps)
 
     def build(weight: Array) -> Array:
         taps = weight[:, :, rows, columns]
         by_group = taps.reshape(p.groups, p.channels, *taps.shape[1:]).swapaxes(1, 2)
         own = by_group.copy().reshape(p.groups * p.filters, p.channels, *taps.shape[2:])
-        return keep_forms(own) if p.packed else own
+        return keeping_forms(own) if p.packed else own
 
-    return remembered(phase.taps, build, p.packed)
+    return (lambda weight: kept(weight, phase.taps, build)) if p.packed else build
 
 
-def _bind(t: Transposed, schedules: dict[Convolution, Schedule], threads: int) -> Launch:
-    launches = {problem: each.bind(threads) for problem, each in schedules.items()}
+def _bind(t: Transposed, schedules: dict[Convolution, Schedule], threads: int) -> Run:
+    """Run the phases from Python, since `winograd` and packed weights need it anyway."""
+    runs = {p: function_of(each.bind(threads)) for p, each in schedules.items()}
     after = (slice(None),) * (t.channel_axis == -1)
-    steps: list[tuple[Launch, Form, Any]] = [
-        (
-            launches[each.problem],
-            _phase_weight(each),
-            (..., *(slice(i, None) for i in each.first), *after),
-        )
-        for each in t.phases
+    corners: list[Any] = [(..., *(slice(i, None) for i in x.first), *after) for x in t.phases]
+    steps = [
+        (runs[x.problem], _phase_weight(x), at) for x, at in zip(t.phases, corners, strict=True)
     ]
 
-    def launch(x: Array, weight: Array, bias: Any, out: Array) -> None:
+    def run(x: Array, weight: Array, bias: Any, out: Array) -> None:
         if t.has_gaps:
             np.moveaxis(out, t.channel_axis, -1)[...] = 0 if bias is None else bias
-        for run, form, corner in steps:
-            run(x, form(weight), bias, None, out[corner])
+        for convolve, own, corner in steps:
+            convolve(x, own(weight), bias, None, out[corner])
 
-    return launch
+    return run
 
 
 def _by_phase(algorithm: Algorithm[Convolution]) -> Algorithm[Transposed]:
@@ -165,7 +159,7 @@ def _by_phase(algorithm: Algorithm[Convolution]) -> Algorithm[Transposed]:
             parts[problems[0]].layout if problems else {},
         )
 
-    return Algorithm(algorithm.name, schedule, legal, algorithm.reproducible)
+    return Algorithm(algorithm.name, schedule, legal, algorithm.reproducible, algorithm.reference)
 
 
 TRANSPOSED = Family(_OP, _analyse, *map(_by_phase, CONVOLUTIONS), optional=(2,), any_strides=True)
@@ -215,13 +209,7 @@ def conv_transpose2d(
     array([[[1., 1., 2., 2.],
             [1., 1., 2., 2.]]])
     """
-    array, count, packed = unpacked(_OP, weight, groups)
-    options = frozen(_OP, stride, padding, dilation, count, channels_last)
-    extra = whole(_OP, "output_padding", output_padding, 1)
-    return TRANSPOSED.run(
-        (x, array, bias),
-        (*options, extra, packed),
-        out,
-        algo,
-        (x, weight, bias, stride, padding, output_padding, dilation, groups, channels_last),
-    )
+    options = stride, padding, dilation, groups, channels_last
+    array, key = unpack(_OP, weight, options, frozen(_OP, "output_padding", output_padding, 1))
+    given = x, weight, bias, stride, padding, output_padding, dilation, groups, channels_last
+    return TRANSPOSED.run((x, array, bias), key, out, algo, given)

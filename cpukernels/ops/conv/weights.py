@@ -1,164 +1,50 @@
-"""`pack_conv`, and the forms in which the algorithms read a weight.
+"""The forms in which the algorithms read a weight, and the steps that build them.
 
-A form of a plain array is built at every call. A form of a `Packed` is built once, on first use.
+    rows      contiguous, in the arithmetic's type: a row of k for each filter
+    panels    `panels[group, j // nr, i, j % nr]` is item i of the group's filter j
+
+A form of a plain array is a temporary, which the first steps of every launch build. A packed
+weight keeps each of its forms from the first call that needs it.
 """
 
 import functools
-import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from cpukernels.dispatch.family import public
-from cpukernels.loops.copy import Conversion, convert_block, copy_block
+from cpukernels.dispatch.algorithm import Run
+from cpukernels.loops.axes import merge_axes
+from cpukernels.loops.copy import Conversion, CopyBlock, convert_block
 from cpukernels.loops.matrix import Matrix
-from cpukernels.ops.conv.arguments import check_groups
-from cpukernels.ops.conv.options import whole
-from cpukernels.ops.conv.problem import Convolution
-from cpukernels.ops.matmul.weights import Packed
-from cpukernels.runtime.arrays import Array, intake, merge_axes
-from cpukernels.runtime.dtypes import float_element
+from cpukernels.loops.vectors import fold_vectors
+from cpukernels.ops.conv.naive import bind_naive
+from cpukernels.ops.conv.patch import BoxCopy, View, box_copy, clear, copy_box
+from cpukernels.ops.conv.problem import Convolution, Index, Tensor
+from cpukernels.runtime.arrays import Array, c_strides
 from cpukernels.runtime.kernel import kernel
-from cpukernels.runtime.launch import Launch
+from cpukernels.runtime.launch import STATUS, Launch, Slot, arguments, sequence, temporary
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.tasks import Team, parallel
-from cpukernels.runtime.workspace import aligned_empty
-from cpukernels.simd import Span, cdiv, inline, minimum
+from cpukernels.runtime.workspace import ALIGNMENT, aligned_empty
+from cpukernels.simd import Span, cdiv, inline, load, minimum, reduce_sum, round_up, splat, traced
 
-Form = Callable[[Array], Any]
-
-# Dispatch hands a launch only plain arrays, so a packed weight's forms are found by its `id`.
-_FORMS: dict[int, dict[Hashable, Any]] = {}
+# An algorithm's steps take these. `with_form` supplies FORM, and only `winograd` has MARKS.
+X, WEIGHT, BIAS, RESIDUAL, OUT, FORM, MARKS = arguments(7)
 
 
-def keep_forms(weight: Array) -> Array:
-    """Make an array read-only, and keep the forms that are built of it for as long as it lives."""
-    weight.flags.writeable = False
-    _FORMS[id(weight)] = {}
-    weakref.finalize(weight, _FORMS.pop, id(weight), None)
-    return weight
+class Form(NamedTuple):
+    """A rearranged weight."""
+
+    key: Hashable  # all that it depends on, but for the weight
+    nbytes: int
+    build: Launch  # on the weight and so many bytes
 
 
-def remembered(key: Hashable, build: Form, packed: bool) -> Form:
-    """`build`, run only once for each packed weight. `key` holds all else that it depends on."""
+class PanelParameters(NamedTuple):
+    """Sizes for packing contiguous weights."""
 
-    def form(weight: Array) -> Any:
-        forms = _FORMS[id(weight)]
-        if key not in forms:
-            forms[key] = build(weight)
-        return forms[key]
-
-    return form if packed else build
-
-
-def _held_bytes(array: Array) -> int:
-    forms = _FORMS.get(id(array), {}).copy().values()
-    return array.nbytes + sum(_held_bytes(each) for each in forms if isinstance(each, np.ndarray))
-
-
-class PackedConv(Packed):
-    """A copy of a weight, with the forms that calls have needed so far."""
-
-    def __init__(self, weight: Array, groups: int) -> None:
-        self.weight, self.groups = keep_forms(weight), groups
-        self.shape, self.dtype = weight.shape, weight.dtype
-
-    @property
-    def nbytes(self) -> int:  # type: ignore[override]
-        return _held_bytes(self.weight)
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        if copy is False:
-            raise ValueError("Packed: its weights cannot be viewed without a copy")
-        return np.array(self.weight, dtype)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(pack_conv, groups=self.groups), (self.weight,)
-
-    def _outline(self) -> dict[str, Any]:
-        return super()._outline() | {"groups": self.groups}
-
-
-def unpacked(op: str, weight: Any, groups: Any) -> tuple[Any, Any, bool]:
-    """The weight as an array, the number of groups, and whether the weight is packed."""
-    if not isinstance(weight, PackedConv):
-        return weight, groups, False
-    if whole(op, "groups", groups, 0) not in (1, weight.groups):
-        raise ValueError(f"{op}: groups={groups}, but the weight is packed for {weight.groups}")
-    return weight.weight, weight.groups, True
-
-
-@public
-def pack_conv(weight: ArrayLike | Packed, *, groups: int = 1) -> Packed:
-    """Keep a weight, so that a convolution need not rearrange it at every call.
-
-    Each algorithm's form of it is built by the first call that needs it.
-
-    Parameters
-    ----------
-    weight : array_like
-        (out_channels, in_channels / groups, *kernel), of a float type. For `conv_transpose2d`,
-        (in_channels, out_channels / groups, *kernel).
-    groups : int
-        It is remembered: calls need not repeat it.
-
-    Examples
-    --------
-    >>> weight = ck.pack_conv(np.ones((2, 1, 3), np.float32), groups=2)
-    >>> ck.conv1d(np.ones((1, 2, 4), np.float32), weight)
-    array([[[3., 3.],
-            [3., 3.]]], dtype=float32)
-    """
-    if isinstance(weight, PackedConv):
-        unpacked("pack_conv", weight, groups)
-        return weight
-    array, groups = intake(weight, "pack_conv"), whole("pack_conv", "groups", groups, 0)
-    float_element("pack_conv", "weight", array)
-    try:
-        if array.ndim not in (3, 4, 5):
-            raise ValueError("weight must have 3, 4 or 5 axes")
-        check_groups(array, groups)
-    except ValueError as error:
-        raise ValueError(f"pack_conv: {error} (weight has shape {array.shape})") from None
-    return PackedConv(array.copy(), groups)
-
-
-def with_form(p: Convolution, run: Launch, form: Form) -> Launch:
-    """`run`, given this form of the weight, and a bias that the tile can load."""
-    converts = p.bias and (p.bias.element != p.element or p.bias.strides.c != p.size)
-
-    def launch(x: Array, weight: Array, bias: Any, *rest: Any) -> None:
-        run(x, form(weight), np.array(bias, p.element) if converts else bias, *rest)
-
-    return launch
-
-
-def _is_contiguous(p: Convolution) -> bool:
-    _, *kernel_extents = (each.taps for each in p.slides)
-    n, *kernel_strides, c = p.weight.strides
-    axes = zip(
-        (p.groups * p.filters, p.channels, *kernel_extents), (n, c, *kernel_strides), strict=True
-    )
-    return merge_axes(*zip(*axes, strict=True)) in ([], [(p.weights, p.weight.size)])
-
-
-def rows(p: Convolution) -> Form:
-    """Contiguous, in the arithmetic's type: a row of k for each filter."""
-    if p.weight.element == p.element:
-        return np.ascontiguousarray
-    return remembered(("rows", p.element), lambda w: np.array(w, p.element, order="C"), p.packed)
-
-
-def rows_bytes(p: Convolution) -> int:
-    """What `rows` allocates at every call."""
-    ready = p.packed or (p.weight.element == p.element and _is_contiguous(p))
-    return 0 if ready else p.weights * p.size
-
-
-class _Packing(NamedTuple):
-    copy: int
+    copy: CopyBlock
     groups: int
     filters: int
     k: int
@@ -167,54 +53,183 @@ class _Packing(NamedTuple):
     target_size: int
 
 
+@kernel
+def _pack_panels(team: Team, p: PanelParameters, weight: Span, panels: Span) -> None:
+    count = cdiv(p.filters, p.nr)
+    if p.filters % p.nr:
+        clear(panels, p.groups * count * p.k * p.nr * p.target_size)
+    parallel(team, p.groups * count, _pack_panel, (p, count, weight, panels))
+
+
 @inline
-def _pack_panel(index: int, _: Span, job: _Packing, count: int, weight: Span, out: Span) -> None:
-    first, row = index % count * job.nr, job.nr * job.target_size
-    start = weight + (index // count * job.filters + first) * job.k * job.source_size
-    source = Matrix(start, job.source_size, job.k * job.source_size)
-    panel = Matrix(out + index * job.k * row, row, job.target_size)
-    copy_block(job.copy, job.k, minimum(job.filters - first, job.nr), source, panel, 0)
+def _pack_panel(index: int, _: Span, p: PanelParameters, count: int, w: Span, out: Span) -> None:
+    first, row = index % count * p.nr, p.nr * p.target_size
+    start = w + (index // count * p.filters + first) * p.k * p.source_size
+    source = Matrix(start, p.source_size, p.k * p.source_size)
+    panel = Matrix(out + index * p.k * row, row, p.target_size)
+    p.copy(p.k, minimum(p.filters - first, p.nr), source, panel)
+
+
+class CopyParameters(NamedTuple):
+    """A box, and its strides in both arrays."""
+
+    copy: BoxCopy
+    extents: Index
+    source: Index
+    target: Index
 
 
 @kernel
-def _pack_panels(team: Team, job: _Packing, weight: Span, out: Span) -> None:
-    count = (job.filters + job.nr - 1) // job.nr
-    parallel(team, job.groups * count, _pack_panel, (job, count, weight, out))
+def _copy_array(_: Team, p: CopyParameters, source: Span, target: Span) -> None:
+    copy_box(p.copy, p.extents, View(source, p.source), View(target, p.target))
 
 
-def _panels_size(p: Convolution, nr: int) -> int:
-    return p.groups * cdiv(p.filters, nr) * p.k * nr * p.size
+@kernel
+def _check_finite(
+    _: Team, p: tuple[int], status: Span, form: Span, x: Any, w: Any, b: Any, skip: Any, out: Any
+) -> None:
+    """Fault unless `p[0]` weights are finite. The other arrays are for the fault's handler."""
+    status[0] = _has_non_finite(form, p[0])
 
 
-def pack_panels(p: Convolution, nr: int, threads: int) -> Form:
-    """`panels[group, j // nr, i, j % nr]` is item i of the group's filter j."""
-    copy = convert_block.address(Conversion(p.weight.element, p.element))
-    job = _Packing(copy, p.groups, p.filters, p.k, nr, p.weight.size, p.size)
-    launch, nbytes = _pack_panels.bind(job, ("uint8", "uint8"), threads), _panels_size(p, nr)
+@traced
+def _has_non_finite(x: Span, count: int) -> Any:
+    zero = splat(0, x.element)  # times any finite number, it stays zero
+    total = fold_vectors(count, zero.lanes, lambda j, live, s: s * load(x, j, live), zero)
+    return reduce_sum(total) != 0
+
+
+def with_form(
+    p: Convolution, run: Launch, form: Form | None, threads: int, *, checks: bool = True
+) -> Run:
+    """Supply FORM to an algorithm's steps. None stands for the weight as it is.
+
+    A weight that is not finite would turn the padding's zeros to NaN. With `checks`, a step looks
+    for one, and leaves the call to `naive`, which is compiled only then.
+    """
+    if checks and p.reads_padding and not p.finite:
+        detour = functools.cache(lambda: bind_naive(p, threads))
+        count = form.nbytes // p.size if form else p.weights
+        check = _check_finite.bind((count,), ("int64", p.element, *["uint8"] * 5))
+        check = check.on(STATUS, FORM, *arguments(5)).raising(lambda *all: detour()(*all[-5:]))
+        run = sequence(check, run)
+    if not form:
+        return run.on(*arguments(5), WEIGHT, Slot(5))
+    if not p.packed:
+        built = temporary(form.nbytes)
+        return sequence(form.build.on(WEIGHT, built), run.on(*arguments(5), built, Slot(5)))
 
     def build(weight: Array) -> Array:
-        out = aligned_empty(nbytes)
-        if p.filters % nr:
-            out.fill(0)
-        launch(np.ascontiguousarray(weight), out)
-        return out
+        built = aligned_empty(round_up(form.nbytes, ALIGNMENT))
+        form.build(weight, built)
+        return built
 
-    return build
+    # One plan serves all weights of a shape, so only the call can tell whose form is meant.
+    function, key = run.function, form.key
+    return lambda x, w, bias, residual, out, *marks: function(
+        x, w, bias, residual, out, kept(w, key, build), *marks
+    )
+
+
+def function_of(run: Run) -> Callable[..., Any]:
+    """Give the quickest way to call the result of `with_form` from Python."""
+    return run.function if isinstance(run, Launch) else run
+
+
+def with_plain_bias(p: Convolution, run: Launch) -> Launch:
+    """Give the steps a bias that the tile can load: contiguous, in the arithmetic's type."""
+    if not p.bias or (p.bias.element == p.element and p.bias.strides.c == p.size):
+        return run
+    count = p.groups * p.filters
+    plain, convert = temporary(count * p.size), _dense(p, p.bias, Index(1, 1, 1, 1, count))
+    return sequence(convert.on(BIAS, plain), run.on(X, WEIGHT, plain, RESIDUAL, OUT, FORM, MARKS))
+
+
+def _dense(p: Convolution, source: Tensor, box: Index) -> Launch:
+    """Convert a box to a contiguous array of the arithmetic's type, with the axes n, c, d, h, w."""
+    n, c, d, h, w = c_strides((box.n, box.c, box.d, box.h, box.w), p.size)
+    copy = box_copy(source.element, p.element)
+    parameters = CopyParameters(copy, box, source.strides, Index(n, d, h, w, c))
+    return _copy_array.bind(parameters, ("uint8", "uint8"))
+
+
+def _extents(p: Convolution) -> Index:
+    return Index(p.groups * p.filters, p.axes[1].taps, p.axes[2].taps, p.axes[3].taps, p.channels)
+
+
+def _is_contiguous(p: Convolution) -> bool:
+    shape, strides = ((x.n, x.c, x.d, x.h, x.w) for x in (_extents(p), p.weight.strides))
+    return [axis.strides for axis in merge_axes(shape, strides)] in ([], [(p.weight.size,)])
+
+
+def rows(p: Convolution) -> Form | None:
+    """Make the form `rows`, unless the weight has it already."""
+    if p.weight.element == p.element and _is_contiguous(p):
+        return None
+    return Form(("rows", p.element), p.weights * p.size, _dense(p, p.weight, _extents(p)))
+
+
+def rows_bytes(p: Convolution) -> int:
+    """Count the temporaries of `rows`."""
+    ready = p.packed or (p.weight.element == p.element and _is_contiguous(p))
+    return 0 if ready else p.weights * p.size
 
 
 def panels(p: Convolution, nr: int, threads: int) -> Form:
-    """`pack_panels`, remembered."""
-    return remembered(("panels", p.element, p.groups, nr), pack_panels(p, nr, threads), p.packed)
+    """Make the form `panels`. A strided weight goes through `rows`."""
+    source = p.weight if _is_contiguous(p) else p.weight._replace(element=p.element)
+    copy = convert_block.of(Conversion(source.element, p.element))
+    parameters = PanelParameters(copy, p.groups, p.filters, p.k, nr, source.size, p.size)
+    pack = _pack_panels.bind(parameters, ("uint8", "uint8"), threads)
+    key, nbytes = ("panels", p.element, p.groups, nr), _panels_size(p, nr)
+    return derived(None if _is_contiguous(p) else rows(p), Form(key, nbytes, pack))
+
+
+def derived(first: Form | None, second: Form) -> Form:
+    """Build the second form from the first, in place of the weight."""
+    if not first:
+        return second
+    (weight, target), between = arguments(2), temporary(first.nbytes)
+    steps = first.build.on(weight, between), second.build.on(between, target)
+    return second._replace(build=sequence(*steps))
+
+
+def _panels_size(p: Convolution, nr: int) -> int:
+    return p.groups * round_up(p.filters, nr) * p.k * p.size
 
 
 def panels_bytes(p: Convolution, nr: int) -> int:
-    """What `panels` allocates at every call."""
-    if p.packed:
-        return 0
-    return _panels_size(p, nr) + (0 if _is_contiguous(p) else p.weights * p.weight.size)
+    """Count the temporaries of `panels`."""
+    return 0 if p.packed else _panels_size(p, nr) + (not _is_contiguous(p)) * p.weights * p.size
 
 
 def packing_cycles(p: Convolution, nbytes: int) -> float:
-    """The cost of building a form of this size: a transpose, and a trip to memory and back."""
+    """Estimate building a form of this size: a transpose, and a trip to memory and back."""
     each_weight = 1.2 if p.weights * p.weight.size > machine().l2 else 0.5
     return 9000 + p.weights * each_weight + nbytes / 8 if nbytes else 0
+
+
+class _Owner(np.ndarray[Any, Any]):
+    """A packed weight's memory and its forms. It is the `base` of the array that launches get."""
+
+    forms: dict[Hashable, Array]
+
+
+def keeping_forms(weight: Array) -> Array:
+    """Copy a weight to a read-only array that keeps its forms for as long as it lives."""
+    owner = _Owner(weight.shape, weight.dtype)
+    owner[...], owner.forms, owner.flags.writeable = weight, {}, False
+    return owner.view(np.ndarray)
+
+
+def kept(weight: Any, key: Hashable, build: Callable[[Array], Array]) -> Array:
+    """Give `build(weight)`, which runs only once for an array from `keeping_forms`."""
+    forms = weight.base.forms
+    if key not in forms:
+        forms[key] = build(weight)
+    return forms[key]
+
+
+def held_bytes(array: Array) -> int:
+    """Count an array and all forms that it keeps."""
+    return array.nbytes + sum(map(held_bytes, getattr(array.base, "forms", {}).copy().values()))

@@ -1,11 +1,12 @@
 """Convolutions by their definitions, a tap at a time, in a wider type. Channels come first."""
 
 import itertools
+from functools import partial
 
 import numpy as np
 
 import cpukernels as ck
-from tests.support.checks import assert_within, legal_algorithms, poisoned, rounding_error
+from tests.support.checks import assert_within, legal_algorithms, poisoned, repeated, rounding_error
 
 # The docs' multiple of eps * conv(abs(x), abs(weight)) for `winograd`, in place of k + 2.
 WINOGRAD = 4096
@@ -104,11 +105,17 @@ def check_convolution(
     found = result_and_bounds(define, first(x), weight, addends, dtype, **options)
     expected, bound, looser = (np.moveaxis(each, 1, -1) if last else each for each in found)
     expected = np.maximum(expected, 0) if kwargs.get("activation") else expected
+
+    def run(form, out, algo):
+        if out is None:
+            return op(x, form, bias, algo=algo, **kwargs)
+        out[...] = np.nan
+        assert op(x, form, bias, out=out, algo=algo, **kwargs) is out
+        return out.copy()
+
     for form in (weight, ck.pack_conv(weight, groups=groups)):
         for out in [None] + ([arrange_out(poisoned(expected.shape, dtype))] if arrange_out else []):
             for algo in legal_algorithms(op, x, form, bias, out=out, **kwargs):
-                if out is not None:
-                    out[...] = np.nan
-                result = op(x, form, bias, out=out, algo=algo, **kwargs)
-                assert result is out or (out is None and result.dtype == dtype), algo
+                result = repeated(partial(run, form, out, algo))
+                assert out is not None or result.dtype == dtype, algo
                 assert_within(result, expected, looser if algo == "winograd" else bound, algo)

@@ -17,18 +17,18 @@ from cpukernels.simd import ALL, Span, Vector, fma, load, native_lanes, size_of,
 # exactly, and their magnitudes lie near 1, which keeps the transforms' rounding errors small.
 _POINTS = {4: (0, 1, -1), 6: (0, 0.625, -0.625, 1.5, -1.5)}
 
-Rows = list[list[float]]
+Coefficients = list[list[float]]
 
 
 def _with_roots(roots: Sequence[float], length: int) -> list[float]:
-    """The coefficients of the product of all (x - root), lowest first."""
+    """Give the coefficients of the product of all (x - root), lowest first."""
     terms = [1.0] + [0.0] * (length - 1)
     for root in roots:
         terms = [lower - root * own for lower, own in zip([0.0, *terms], terms, strict=False)]
     return terms
 
 
-def _identity(size: int) -> Rows:
+def _identity(size: int) -> Coefficients:
     return [[i == j for j in range(size)] for i in range(size)]
 
 
@@ -59,25 +59,25 @@ class Scheme(NamedTuple):
         return 24 if self.size == 4 else 53
 
     def live(self, count: Any) -> Any:
-        """The lanes to touch when `count` channels are left."""
+        """Give the lanes to touch when `count` channels are left."""
         return count if self.masked else ALL
 
-    def input_matrix(self) -> Rows:
-        """B'."""
+    def input_matrix(self) -> Coefficients:
+        """Give B'."""
         if self.direct:
             return _identity(self.n)
         points = _POINTS[self.n]
         return [_with_roots([b for b in points if b != a], self.n) for a in (*points, None)]
 
-    def weight_matrix(self) -> Rows:
-        """G."""
+    def weight_matrix(self) -> Coefficients:
+        """Give G."""
         points = _POINTS[self.n]
         scales = {a: math.prod(a - b for b in points if b != a) for a in points}
         rows = [[a**k / scales[a] for k in range(self.taps)] for a in points]
         return [*rows, [0.0] * (self.taps - 1) + [1.0]]
 
-    def output_matrix(self) -> Rows:
-        """A'."""
+    def output_matrix(self) -> Coefficients:
+        """Give A'."""
         if self.direct:
             return _identity(self.m)
         return [[*(a**i for a in _POINTS[self.n]), i == self.m - 1] for i in range(self.m)]
@@ -85,12 +85,12 @@ class Scheme(NamedTuple):
 
 @traced
 def load_channels(scheme: Scheme, pixel: Span, c: int, count: int) -> Vector:
-    """The vector from channel `c` on, where `count` channels are left."""
+    """Load the vector from channel `c` on, where `count` channels are left."""
     return load(view(pixel, scheme.element), c, scheme.live(count))
 
 
 def _combine(factors: Sequence[float], vectors: Sequence[Vector]) -> Vector:
-    """A linear combination. It starts from a factor of 1 if it has one, which saves a product."""
+    """Add up multiples. Starting from a factor of 1, if there is one, saves a product."""
     terms = [(float(factor), x) for factor, x in zip(factors, vectors, strict=True) if factor]
     (factor, total), *rest = sorted(terms, key=lambda term: term[0] != 1)
     total = total if factor == 1 else total * factor
@@ -100,15 +100,15 @@ def _combine(factors: Sequence[float], vectors: Sequence[Vector]) -> Vector:
 
 
 def _mirrored(a: Sequence[float], b: Sequence[float]) -> bool:
-    """Whether two rows or columns belong to the points p and -p: every other sign differs."""
+    """Tell whether two rows or columns belong to points p and -p: every other sign differs."""
     return any(
         all(x == y * (-1) ** (i + odd) for i, (x, y) in enumerate(zip(a, b, strict=True)))
         for odd in (0, 1)
     )
 
 
-def times(matrix: Rows, vectors: Sequence[Vector]) -> list[Vector]:
-    """`matrix @ vectors`, for traced functions. Opposite points share their even and odd parts."""
+def times(matrix: Coefficients, vectors: Sequence[Vector]) -> list[Vector]:
+    """Trace `matrix @ vectors`. Opposite points share their even and odd parts."""
     rows, vectors, results = [list(row) for row in matrix], list(vectors), []
     for j in range(1, len(vectors) - 1, 2):
         if _mirrored([row[j] for row in rows], [row[j + 1] for row in rows]):
@@ -128,8 +128,8 @@ def times(matrix: Rows, vectors: Sequence[Vector]) -> list[Vector]:
     return results
 
 
-def sandwich(matrix: Rows, read: Any, write: Any) -> None:
-    """`write(i, j, x)` for each element of `matrix @ square @ matrix'`; `read` gives the square."""
+def sandwich(matrix: Coefficients, read: Any, write: Any) -> None:
+    """Trace `write(i, j, x)` for each element of `matrix @ read @ matrix'`."""
     size = len(matrix[0])
     half = [times(matrix, [read(i, j) for i in range(size)]) for j in range(size)]
     for i, row in enumerate(zip(*half, strict=True)):

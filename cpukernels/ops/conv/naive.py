@@ -1,0 +1,115 @@
+"""`naive`: the definition, an element at a time, to show what the rest buys.
+
+It skips the padding, where the others multiply by zeros. So it also serves a weight that is not
+finite, and a sum of no products.
+"""
+
+from typing import Any, NamedTuple
+
+from cpukernels.dispatch.algorithm import Schedule
+from cpukernels.dispatch.settings import Settings
+from cpukernels.jit.compiled import Static
+from cpukernels.loops.matrix import Matrix
+from cpukernels.loops.window import WindowAxis
+from cpukernels.ops.conv.patch import clip
+from cpukernels.ops.conv.problem import Convolution, Index, dot, strides_of
+from cpukernels.ops.matmul.activations import activation_code
+from cpukernels.ops.matmul.microkernel import Activate
+from cpukernels.runtime.kernel import kernel
+from cpukernels.runtime.launch import Launch
+from cpukernels.runtime.tasks import Team, parallel
+from cpukernels.simd import Span, address_of, advance, cast, fma, inline, stack, traced, view
+
+
+class NaiveParameters(NamedTuple):
+    """A convolution's sizes, and then each operand's strides."""
+
+    element: Static[str]
+    axes: tuple[WindowAxis, ...]
+    groups: int
+    channels: int
+    filters: int
+    x: Index
+    weight: Index
+    bias: Index
+    residual: Index
+    out: Index
+    relu: int
+    activation: Activate
+
+
+@kernel
+def convolve_naive(
+    team: Team, p: NaiveParameters, x: Span, weight: Span, bias: Span, residual: Span, out: Span
+) -> None:
+    """Compute `out = activation(convolve(x, weight) + bias + residual)`, a plane in each task."""
+    planes = p.axes[0].outputs * p.groups * p.filters
+    parallel(team, planes, _plane, (p, x, weight, bias, residual, out))
+
+
+@inline
+def _plane(
+    index: int, _: Span, p: NaiveParameters, x: Span, w: Span, bias: Span, skip: Span, out: Span
+) -> None:
+    n, c = divmod(index, p.groups * p.filters)
+    cell = stack(p.element, 1)
+    for i in range(p.axes[1].outputs):
+        for j in range(p.axes[2].outputs):
+            for k in range(p.axes[3].outputs):
+                o = Index(n, i, j, k, c)
+                total = _sum(p, x, w, o)
+                if address_of(bias):
+                    total += _item(bias, o, p.bias, p.element)
+                if address_of(skip):
+                    total += _item(skip, o, p.residual, p.element)
+                cell[0] = cast(0, p.element) if p.relu and total < 0 else total
+                if p.activation:
+                    p.activation(1, 1, Matrix(view(cell, "uint8"), 0, 0))
+                advance(out, dot(o, p.out))[0] = cell[0]
+
+
+@inline
+def _sum(p: NaiveParameters, x: Span, weight: Span, o: Index) -> Any:
+    _, depth, height, width = p.axes
+    d, d_low, d_high = _taps_inside(depth, o.d)
+    h, h_low, h_high = _taps_inside(height, o.h)
+    w, w_low, w_high = _taps_inside(width, o.w)
+    total, first = cast(0, p.element), o.c // p.filters * p.channels
+    for c in range(p.channels):
+        for i in range(d_low, d_high):
+            for j in range(h_low, h_high):
+                for k in range(w_low, w_high):
+                    z, y = d + i * depth.dilation, h + j * height.dilation
+                    value = _item(x, (o.n, z, y, w + k * width.dilation, first + c), p.x, p.element)
+                    total = fma(value, _item(weight, (o.c, i, j, k, c), p.weight, p.element), total)
+    return total
+
+
+@traced
+def _taps_inside(axis: WindowAxis, output: int) -> tuple[Any, ...]:
+    """Give the input of an output's first tap, and the range of its taps that are not padding."""
+    start = output * axis.stride - axis.before
+    return start, *clip(start, axis.dilation, axis.taps, axis.inputs)
+
+
+@traced
+def _item(span: Span, position: Any, strides: Any, element: str) -> Any:
+    return cast(advance(span, dot(position, strides))[0], element)
+
+
+def bind_naive(p: Convolution, threads: int) -> Launch:
+    """Make the launch, which reads every operand where it lies."""
+    if not p.pixels * p.filters:
+        return Launch()
+    operands = p.x, p.weight, p.bias, p.residual, p.out
+    x, weight, bias, residual, out = map(strides_of, operands)
+    sizes = Static(p.element), p.axes, p.groups, p.channels, p.filters
+    epilogue = activation_code(p.activation, p.element)
+    parameters = NaiveParameters(*sizes, x, weight, bias, residual, out, *epilogue)
+    return convolve_naive.bind(parameters, [(each or p.out).element for each in operands], threads)
+
+
+def naive(p: Convolution, _: Settings) -> Schedule:
+    """Schedule it. It needs no workspace."""
+    planes = p.space[0] * p.groups * p.filters
+    return Schedule(3 * p.flops + 10 * p.bytes, lambda n: bind_naive(p, n), tasks=planes)

@@ -1,0 +1,447 @@
+"""Planning for `driver.py`: the register tile, the cache blocks, their cost, and the tasks."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from cpukernels.dispatch.algorithm import Run, Schedule
+from cpukernels.dispatch.cost import CALL, FMA_LATENCY, FMAS, MEMORY_BYTES
+from cpukernels.dispatch.settings import Settings
+from cpukernels.jit.compiled import Routine
+from cpukernels.loops.axes import merge_axes
+from cpukernels.loops.staging import odd_lines
+from cpukernels.loops.tasks import even_block, task_count
+from cpukernels.ops.conv import weights
+from cpukernels.ops.conv.driver import ConvParameters, StagedBox, convolve_boxes
+from cpukernels.ops.conv.microkernel import MultiplyPatch, Stencil, convolve_blocked, convolve_tiles
+from cpukernels.ops.conv.patch import (
+    Patch,
+    box_copy,
+    lay_out,
+    pixel_offsets,
+    smallest_axis,
+    tap_offsets,
+)
+from cpukernels.ops.conv.problem import Convolution, Index, Tensor, index_of
+from cpukernels.ops.conv.weights import BIAS, FORM, OUT, RESIDUAL, X
+from cpukernels.ops.matmul.activations import activation_code
+from cpukernels.ops.matmul.blocking import REPRODUCIBLE_KC
+from cpukernels.ops.matmul.microkernel import Tile
+from cpukernels.runtime.arrays import c_strides
+from cpukernels.runtime.cached import cached_property
+from cpukernels.runtime.machine import machine
+from cpukernels.runtime.workspace import ALIGNMENT, Workspace
+from cpukernels.simd import CACHE_LINE, TARGET, cdiv, native_lanes, round_up
+
+_MOST_PIXELS = 16384  # in a box: this bounds the table of their offsets
+_STRADDLING = TARGET.vector_bytes / CACHE_LINE  # the share of unaligned vectors in two lines
+
+
+def implicit(p: Convolution, settings: Settings) -> Schedule:
+    """Put filters in the lanes. A panel of weights and the next one share a third of L2."""
+    tile = tile_for(p, settings, p.filters)
+    k_block = min(machine().l2 // 6 // (tile.nr * p.size), 1152)
+    return cheapest(strategies(p, settings, Stencil(tile, "filters"), k_block), settings)
+
+
+def direct(p: Convolution, settings: Settings) -> Schedule:
+    """Put pixels in the lanes. The inputs of a column of tiles stay in half of L1."""
+    stencil = across_pixels(p, settings)
+    row_bytes = (stencil.tile.nr + stencil.tile.lanes) * p.size
+    k_block = machine().l1 // 2 // row_bytes * p.axes[3].taps
+    return cheapest(strategies(p, settings, stencil, min(k_block, 1024)), settings)
+
+
+def blocked(p: Convolution, settings: Settings) -> Schedule:
+    """Use the cache blocks of `direct`, without its register tile."""
+    stencil = Stencil(Tile(p.element, p.element, 1, 1), "pixels")
+    schedule = cheapest(strategies(p, settings, stencil, 256, 0, convolve_blocked), settings)
+    return replace(schedule, cost=schedule.cost + p.flops / 8)  # its sums pass through L1
+
+
+def tile_for(p: Convolution, settings: Settings, columns: int) -> Tile:
+    """Take the layout's tile, or a narrower and taller one if half would hang over the edge."""
+    layout, lanes = settings.layout, native_lanes(p.element)
+    mr, vectors = layout.get("matmul", "mr"), layout.get("matmul", "nr_vectors")
+    while vectors % 2 == 0 and columns <= vectors // 2 * lanes:
+        mr, vectors = layout.get("matmul", "narrow_mr"), vectors // 2
+    return Tile(p.element, p.element, mr, vectors)
+
+
+def across_pixels(p: Convolution, settings: Settings) -> Stencil:
+    """Take the layout's tile, or a lower one that few filters fill."""
+    tile = tile_for(p, settings, 1 << 30)
+    if p.filters == 1:
+        tile = tile._replace(mr=1, vectors=4)
+    elif p.filters in (4, 8, 16) and tile.mr > 4:  # the usual sizes of a small group
+        tile = tile._replace(mr=4)
+    return Stencil(tile, "pixels")
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """One way through the driver: a task's share of the output, and its blocks of the input."""
+
+    p: Convolution
+    routine: Routine[MultiplyPatch]
+    stencil: Stencil
+    box: tuple[int, ...]  # n, d, h, w
+    by_rows: bool  # if not, the box is whole along every axis after its first longer than 1
+    kc: int  # channels of one group
+    nc: int  # filters of one group
+    block_groups: int
+    task_groups: int
+    channels_last: bool  # in the patch
+
+    @property
+    def across_pixels(self) -> bool:
+        return self.stencil.across == "pixels"
+
+    @property
+    def multiples(self) -> tuple[int, int, int]:
+        """What a row's pixels, a block's filters and a block's groups should be multiples of."""
+        mr, nr, across = self.stencil.tile.mr, self.stencil.tile.nr, self.stencil.across
+        return {"filters": (mr, nr, 1), "pixels": (nr, mr, 1), "groups": (mr, 1, nr)}[across]
+
+    @cached_property
+    def patch(self) -> Patch:
+        p, pairs = self.p, zip(self.p.axes, self.box, strict=True)
+        axes = [smallest_axis(*pair, neighbours=self.across_pixels) for pair in pairs]
+        return lay_out(axes, self.box, self.block_groups * self.kc, p.size, self.channels_last)
+
+    @property
+    def patch_bytes(self) -> int:
+        """The patch's bytes, and some more for the last vector to run over."""
+        return round_up(self.patch.nbytes + max(self.quantum * self.p.size, CACHE_LINE), ALIGNMENT)
+
+    @property
+    def line(self) -> tuple[int, ...]:
+        """The pixels that one call of the routine covers."""
+        return (1, 1, 1, self.box[3]) if self.by_rows else self.box
+
+    @cached_property
+    def numbering(self) -> tuple[int, ...]:
+        """The steps along each axis within a line. Vectors of pixels run on through the halo."""
+        if self.by_rows:
+            return 0, 0, 0, 1
+        if self.across_pixels:
+            return tuple(stride // self.p.size for stride in self.patch.strides[:4])
+        return c_strides(self.box, 1)
+
+    @cached_property
+    def length(self) -> int:
+        """The places in a line."""
+        return 1 + sum((n - 1) * step for n, step in zip(self.box, self.numbering, strict=True))
+
+    def in_place(self, tensor: Tensor | None) -> StagedBox | None:
+        """Describe an operand of the output's shape, if the tile can use it where it lies."""
+        if tensor is None or tensor.element != self.p.element:
+            return None
+        axes = merge_axes(self.line, tensor.strides[:4])
+        pixels, (pixel_stride,) = axes[-1] if axes else (1, (tensor.size,))
+        lane_stride = pixel_stride if self.across_pixels else tensor.strides.c
+        usable = pixels == self.length and len(axes) <= 1 and lane_stride == tensor.size
+        return StagedBox(tensor.strides, pixel_stride) if usable else None
+
+    @cached_property
+    def staged(self) -> bool:
+        return self.in_place(self.p.out) is None
+
+    @property
+    def quantum(self) -> int:
+        """What a line is rounded up to. A tile of one row is far quicker whole than as edges."""
+        tile = self.stencil.tile
+        return tile.nr if self.across_pixels and self.staged and tile.mr == 1 else 1
+
+    @cached_property
+    def sums(self) -> tuple[StagedBox, int]:
+        """The arrangement and the bytes of the sums, if the output is staged."""
+        size, filters = self.p.size, self.block_groups * self.nc
+        length = round_up(self.length, self.quantum)
+        steps = (0, 0, length, 1) if self.by_rows else self.numbering
+        pixels = length * (self.box[2] if self.by_rows else 1)
+        pixel, channel = odd_lines(filters * size), size
+        if self.across_pixels:
+            pixel, channel = size, odd_lines(pixels * size)
+        arrangement = StagedBox(index_of([step * pixel for step in steps], channel), pixel)
+        return arrangement, max(pixels * pixel, filters * channel) * self.staged
+
+    @property
+    def panelled(self) -> Convolution:
+        """The problem as the panels of weights see it."""
+        p = self.p
+        return p._replace(groups=1, filters=p.groups) if self.stencil.across == "groups" else p
+
+    @cached_property
+    def workspace(self) -> Workspace:
+        p, nr = self.panelled, self.stencil.tile.nr
+        form = weights.rows_bytes(p) if self.across_pixels else weights.panels_bytes(p, nr)
+        return Workspace(round_up(self.patch_bytes + self.sums[1], ALIGNMENT), form)
+
+    @property
+    def boxes(self) -> Index:
+        return Index(*map(cdiv, (*self.p.space, self.p.filters), (*self.box, self.nc)))
+
+    @property
+    def tasks(self) -> int:
+        return math.prod(self.boxes) * cdiv(self.p.groups, self.task_groups)
+
+
+def strategies(
+    p: Convolution,
+    settings: Settings,
+    stencil: Stencil,
+    k_block: int,
+    budget: int = 0,
+    routine: Routine[MultiplyPatch] = convolve_tiles,
+) -> Iterator[Strategy]:
+    """List the ways to cut a problem into boxes, given the best length for a block of k.
+
+    kc: the channels whose taps fill `k_block`. Small groups share a block.
+    nc: the patch is gathered anew for each block of filters, so those are wide.
+    mc: the patch and the box's sums share `budget` bytes, by default half of L2.
+    """
+    layout, budget = settings.layout, budget or min(machine().l2 // 2, 1 << 20)
+    orders = {"pixels": [False], "groups": [True]}.get(stencil.across, [p.channels_last, True])
+    s = Strategy(p, routine, stencil, p.space, False, 1, 1, 1, p.groups, orders[0])
+    _, filters, groups = s.multiples
+    channels = layout.get("conv", "kc", max(k_block // p.taps, 1))
+    kc = layout.get("conv", "kc", even_block(p.channels, channels))
+    kc = max(REPRODUCIBLE_KC // p.taps, 1) if settings.reproducible else kc
+    outputs = layout.get("conv", "nc", 512)
+    nc = min(even_block(p.filters, outputs, filters), p.filters)
+    sharing = min(channels // p.channels, outputs // p.filters) if kc >= p.channels else 1
+    if p.channels_last and stencil.across != "groups":  # so that a block is whole vectors of x
+        whole = stencil.tile.lanes // math.gcd(stencil.tile.lanes, p.channels)
+        groups = whole if 2 * sharing > whole and sharing > 1 else 1
+    sharing = min(even_block(p.groups, sharing, groups), p.groups)
+    s = replace(s, kc=min(kc, p.channels), nc=nc, block_groups=sharing)
+
+    mc = layout.get("conv", "mc")
+    fitting = min(budget // (sharing * (s.kc + nc) * p.size), _MOST_PIXELS)
+    item = p.pixels // p.space[0]
+    if s.across_pixels and item >= 2 * stencil.tile.nr:  # more items would add only waste
+        fitting = min(fitting, item)
+    limit = settings.workspace_limit
+    limit = 1 << 62 if limit is None else limit - s.workspace.shared
+    for last, by_rows in itertools.product(set(orders), {False, p.space[2] > 1}):
+        sized = _with_pixels(replace(s, by_rows=by_rows, channels_last=last), mc or fitting)
+        yield _shrunk(sized, limit, limit if mc else budget)
+
+
+def _with_pixels(s: Strategy, mc: int) -> Strategy:
+    """Give a strategy a box of about `mc` pixels."""
+    space, multiple, mc = s.p.space, s.multiples[0], max(mc, 1)
+    if not s.by_rows:
+        return replace(s, box=_flat_box(space, mc, multiple))
+    # Pieces of some 8 rows or more, so that the halo is a small part of a wide image's patch.
+    width = _flat_box(space, max(mc // 8, min(mc, 4 * multiple)), multiple)[3]
+    return replace(s, box=(1, 1, even_block(space[2], mc // width), width))
+
+
+def _flat_box(space: tuple[int, ...], mc: int, multiple: int) -> tuple[int, ...]:
+    """Take about `mc` consecutive pixels: part of a row, or whole rows, planes or items."""
+    box: list[int] = []
+    for extent in space[::-1]:
+        box.insert(0, min(even_block(extent, mc, multiple if mc >= multiple else 1), extent))
+        mc, multiple = mc // extent, 1
+    return tuple(box)
+
+
+def _shrunk(s: Strategy, limit: int, budget: int) -> Strategy:
+    """Shrink the box to fit `budget`, and the workspace to `limit` bytes if it can be.
+
+    `kc` stays, so that a limit does not change the order of summation.
+    """
+    (_, filters, groups), mc = s.multiples, math.prod(s.box)
+    while mc > 1 and s.workspace.per_thread > min(limit, budget):
+        wanted = mc * min(limit, budget) // s.workspace.per_thread
+        mc = max(min(wanted, mc * 7 // 8), mc // 4, 1)
+        if mc < 4 * s.stencil.tile.nr and s.workspace.per_thread <= limit:
+            break  # what remains is halo, as with a long kernel
+        s = _with_pixels(s, mc)
+    while s.workspace.per_thread > limit and (s.block_groups > groups or s.nc > filters):
+        fewer = round_up(max(s.block_groups // 2, 1), groups)
+        nc = round_up(max(s.nc // 2, 1), filters) if s.block_groups == 1 else s.nc
+        s = replace(s, nc=nc, block_groups=min(fewer, s.block_groups))
+    return s
+
+
+def exceeds(workspace: Workspace, settings: Settings) -> bool:
+    """Tell whether even one thread would pass `workspace_limit`."""
+    return settings.workspace_limit is not None and workspace.total(1) > settings.workspace_limit
+
+
+def cheapest(candidates: Iterable[Strategy], settings: Settings) -> Schedule:
+    """Schedule the cheapest strategy that meets `workspace_limit`."""
+    costs = [(exceeds(s.workspace, settings), _cycles(s, 1), s) for s in candidates]
+    _, cost, s = min(costs, key=lambda each: each[:2])
+    (tile, across), groups = s.stencil, s.block_groups
+    tiles = cdiv(s.p.pixels * s.p.groups * s.p.filters, tile.mr * tile.nr)
+    blocks = {"mc": math.prod(s.box), "kc": groups * s.kc, "nc": groups * s.nc}
+    layout = {"mr": tile.mr, "nr": tile.nr, **blocks, "lanes": across}
+    return Schedule(cost, lambda n: _bind(_for_threads(s, n), n), s.workspace, tiles, layout)
+
+
+def _for_threads(s: Strategy, threads: int) -> Strategy:
+    """Choose the cut with which the last thread finishes first."""
+    if s.tasks >= task_count(threads):
+        return s
+    extra = {1, 2, 3, *(n * threads - have for n in (1, 2) for have in (1, s.tasks))}
+    cuts = (cut for parts in sorted(extra) if parts > 0 for cut in _cuts(s, parts))
+    fitting = [s, *(cut for cut in cuts if cut.workspace.per_thread <= s.workspace.per_thread)]
+    return min(fitting, key=lambda cut: _cycles(cut, threads))
+
+
+def _cuts(s: Strategy, parts: int) -> Iterator[Strategy]:
+    """Make more tasks along one axis: of the pixels, the filters or the groups."""
+    p, (pixels, filters, groups) = s.p, s.multiples
+    axis = next((i for i, extent in enumerate(s.box) if extent > 1), 3)
+    extent = cdiv(p.space[axis], s.boxes[axis] + parts)
+    extent = min(round_up(extent, pixels if axis == 3 else 1), s.box[axis])
+    yield replace(s, box=(*s.box[:axis], extent, *s.box[axis + 1 :]))
+    if p.groups > s.block_groups:
+        yield replace(s, task_groups=round_up(cdiv(p.groups, 1 + parts), s.block_groups))
+    elif p.groups > 1:
+        groups = min(round_up(cdiv(p.groups, 1 + parts), groups), p.groups)
+        yield replace(s, task_groups=groups, block_groups=groups)
+    else:
+        yield replace(s, nc=min(round_up(cdiv(p.filters, s.boxes.c + parts), filters), s.nc))
+
+
+def _bind(s: Strategy, threads: int) -> Run:
+    p, nr, row = s.p, s.stencil.tile.nr, s.p.k * s.p.size
+    if s.across_pixels:
+        form, strides = weights.rows(p), (p.size, row, p.filters * row)
+    else:
+        group = row if s.stencil.across == "groups" else round_up(p.filters, nr) * row
+        form, strides = weights.panels(s.panelled, nr, threads), (nr * p.size, row, group)
+    residual = s.in_place(p.residual)
+    if p.residual and (s.staged or not residual):
+        residual = StagedBox(p.residual.strides, 0, box_copy(p.residual.element, p.element))
+    pixels = pixel_offsets(s.patch, (1, 1, 1, 1) if s.across_pixels else s.line)
+    relu, activation = activation_code(p.activation, p.element)
+    parameters = ConvParameters(
+        extents=index_of(p.space, p.filters),
+        box=index_of(s.box, s.nc),
+        boxes=s.boxes,
+        groups=p.groups,
+        task_groups=s.task_groups,
+        block_groups=s.block_groups,
+        channels=p.channels,
+        kc=s.kc,
+        taps=p.taps,
+        by_rows=s.by_rows,
+        numbering=index_of(s.numbering, 0),
+        quantum=s.quantum,
+        patch=s.patch,
+        # Wasted lanes read cells that nothing fills, and a subnormal there would slow them down.
+        cleared=s.patch_bytes * (s.across_pixels and s.staged),
+        x=StagedBox(p.x.strides, 0, box_copy(p.x.element, p.element)),
+        out=s.in_place(p.out) or StagedBox(p.out.strides, 0, box_copy(p.element, p.out.element)),
+        residual=residual or StagedBox(),
+        sums=s.sums[0],
+        sums_offset=s.patch_bytes,
+        bias_stride=p.size if p.bias else 0,
+        weights=strides,
+        taps_offset=pixels.nbytes,
+        multiply=s.routine.of(s.stencil),
+        relu=relu,
+        activation=activation,
+    )
+    run = convolve_boxes.bind(parameters, ["uint8"] * 6, threads, Workspace(s.workspace.per_thread))
+    tables = np.concatenate([pixels, tap_offsets(s.patch, p, s.kc)])
+    run = weights.with_plain_bias(p, run.on(tables, X, FORM, BIAS, RESIDUAL, OUT))
+    return weights.with_form(p, run, form, threads)
+
+
+# Costs, in the cycles of `dispatch.cost`.
+
+
+def _cycles(s: Strategy, threads: int) -> float:
+    """Estimate the time until the last thread finishes."""
+    p, pixels, filters = s.p, math.prod(s.box), s.block_groups * s.nc
+    box = _block_cycles(s) * p.channels / s.kc
+    if s.staged:
+        width = s.box[3] if s.across_pixels or s.by_rows else pixels
+        box += copy_cycles(pixels, width, filters, s.sums[0].strides, p.out.strides, p.size)
+    # The last boxes along each axis are smaller, which helps only a thread that is alone.
+    share = p.pixels * p.filters * p.groups / (pixels * filters)
+    busiest = cdiv(s.tasks, threads) * cdiv(s.task_groups, s.block_groups)
+    boxes = share if threads == 1 else busiest
+    reading = boxes * filters * p.k * p.size * (p.weights * p.size > machine().l2 // 2)
+    images = (p.bytes - p.weights * p.weight.size) * (p.bytes > machine().l2)
+    gathering = images / threads / 2 / MEMORY_BYTES  # the copies overlap with no arithmetic
+    # These corrections are fitted to the timings of `tools/check_choices.py`.
+    if s.across_pixels and p.channels_last:  # the transposing copies overlap with the arithmetic
+        box *= 1 - 0.2 * _STRADDLING
+    elif s.across_pixels:
+        box *= 1 + 12 / max(p.k, 36) if p.k < 128 else 1  # a short sum hides no unaligned stores
+        if images:  # there are too many planes for the prefetchers
+            reading += p.pixels * p.filters * p.groups * p.size / threads
+    overhead = weights.packing_cycles(p, s.workspace.shared) + s.tasks * CALL / threads
+    return overlapped(boxes * box, reading) + gathering + overhead
+
+
+def _block_cycles(s: Strategy) -> float:
+    """Estimate one box, in one block of groups and channels."""
+    p, across, patch = s.p, s.stencil.across, s.patch
+    length, k = round_up(s.length, s.quantum), s.kc * p.taps
+    shapes = {"filters": (length, s.nc), "pixels": (s.nc, length)}
+    m, n = shapes.get(across, (length, s.block_groups))
+    line = tile_cycles(s.stencil, m, n, k) * (1 if across == "groups" else s.block_groups)
+    if across == "filters" and not s.channels_last and s.kc >= 16:
+        # Each row of taps then reads other cache lines, too many to stay in L1.
+        line *= 1 + 0.4 * min(p.axes[3].stride / p.axes[3].taps, 1)
+    cells = [axis.cells(n) for axis, n in zip(patch.axes, s.box, strict=True)]
+    source = p.x.strides._replace(w=p.x.strides.w * patch.axes[3].step)
+    channels = s.block_groups * s.kc
+    run = copy_cycles(math.prod(cells), cells[3], channels, source, patch.strides, p.size)
+    runs = math.prod(axis.runs for axis in patch.axes)
+    return (line + CALL) * (s.box[2] if s.by_rows else 1) + runs * (run + 3 * CALL)
+
+
+def tile_cycles(stencil: Stencil, m: int, n: int, k: int) -> float:
+    """Estimate covering m rows by n columns, with the smaller tiles at the edges."""
+    tile, across = stencil
+    wide, narrow = n // tile.nr, cdiv(m, tile.mr) * cdiv(n % tile.nr, tile.lanes)
+    shapes = (
+        (m // tile.mr * wide, tile.mr, tile.vectors),
+        (cdiv(m % tile.mr, tile.m_edge.mr) * wide, tile.m_edge.mr, tile.vectors),
+        (narrow, tile.mr, 1),
+    )
+    masks = 40 * narrow  # the n edge's clamped rows and masked stores
+    return masks + sum(n * (k * _step(across, r, v) + 20 + 1.5 * r * v) for n, r, v in shapes)
+
+
+def _step(across: str, rows: int, vectors: int) -> float:
+    """Estimate a step of k. Unlike the matmul's, it may be bound by its two load ports."""
+    if vectors == 1:  # each FMA has a load of its own
+        return max(rows + 1, FMA_LATENCY)
+    # A vector of pixels is seldom aligned: across two lines, it counts as five loads.
+    loads = {"filters": rows + vectors, "pixels": rows + (1 + 4 * _STRADDLING) * vectors}
+    count = loads.get(across, (rows + 1) * vectors * 2) + 1  # and one for the tap's offset
+    return max(rows * vectors / FMAS, count / 2, FMA_LATENCY)
+
+
+def copy_cycles(
+    pixels: int, width: int, channels: int, source: Index, target: Index, size: int
+) -> float:
+    """Estimate copying a box whose rows hold `width` pixels."""
+    lanes, both = native_lanes(f"float{8 * size}"), (source, target)
+    last = [abs(each.c) < abs(each.w) and channels > 1 for each in both]
+    if any(abs(x.c if inner else x.w) > size for x, inner in zip(both, last, strict=True)):
+        return pixels * channels * 1.5  # one by one
+    if last[0] != last[1]:  # in transposed squares
+        return pixels / width * round_up(width, lanes) * round_up(channels, lanes) * 18 / lanes
+    run = channels if last[0] else width
+    return pixels * channels / run * (3 + 3 * cdiv(run, lanes))
+
+
+def overlapped(computing: float, nbytes: float) -> float:
+    """Estimate computing while bytes come from memory. Prefetching hides most of the shorter."""
+    reading = nbytes / MEMORY_BYTES
+    return max(computing, reading) + min(computing, reading) / 4
