@@ -13,14 +13,19 @@ stream from memory by instructions, of which a core can have only a dozen in fli
 import math
 from typing import Any
 
+from cpukernels.dispatch.algorithm import Schedule
+from cpukernels.dispatch.settings import Settings
 from cpukernels.loops.matrix import Matrix, at, corner
-from cpukernels.ops.attention.step import (
-    MASS,
-    PEAK,
+from cpukernels.loops.tasks import even_block
+from cpukernels.loops.vectors import fold_vectors, prefetch_range
+from cpukernels.ops.attention.plan import Attention, Strategy, schedule
+from cpukernels.ops.attention.softmax import (
+    ROW_MAX,
+    ROW_SUM,
+    Attend,
     Rows,
-    Step,
+    SoftmaxStep,
     any_not_finite,
-    attend,
     capped,
     higher,
     masked,
@@ -39,20 +44,20 @@ from cpukernels.ops.matmul.microkernel import (
     zeros,
 )
 from cpukernels.simd import (
-    ALL,
-    CACHE_LINE,
     CORE,
     TARGET,
     Span,
     Vector,
     advance,
     cast,
+    cdiv,
     first,
     fma,
     inline,
     iota,
     load,
     minimum,
+    native_lanes,
     prefetch,
     reduce_max,
     reduce_sum,
@@ -66,63 +71,58 @@ from cpukernels.simd import (
     view,
 )
 
-_AHEAD = 256  # bytes from a load of a key to its prefetch, which only bridges L2 to L1
+_KEY_PREFETCH = 256  # bytes from a load of a key to its prefetch, which only bridges L2 to L1
 _DEPTH = 66  # additions in a running sum, at most: 128 equal terms can lose 16 eps
+_KEY_BLOCK = 128
+_MOST_QUERIES = 16
 
 
-def vectors_beside(rows: int) -> int:
-    """How many vectors a row of sums can have, with registers left for the operands."""
-    if 16 * rows <= TARGET.registers:
-        return 8
-    return 4 if 4 * rows + 5 <= TARGET.registers else 3
-
-
-@traced
-def _streams(tile: Tile) -> int:
-    return min(vectors_beside(tile.mr), tile.lanes)
-
-
-@traced
-def _no_dots(tile: Tile) -> Accumulators:
-    return zeros(tile._replace(vectors=_streams(tile)))
-
-
-@traced
-def _one_of_each_stream(tile: Tile, j: int, run: int, count: int) -> tuple[Any, ...]:
-    """The block's last key stands in for those that the last streams lack."""
-    return tuple(minimum(j + i * run, count - 1) for i in range(_streams(tile)))
-
-
-@traced
-def _key_starts(tile: Tile, keys: Rows, indices: tuple[int, ...]) -> tuple[Span, ...]:
-    return tuple(row_of(keys, j, tile.b_element) for j in indices)
-
-
-@traced
-def _add_products(
-    tile: Tile, dots: Accumulators, queries: Any, starts: Any, d: int, live: Any
-) -> Accumulators:
-    ys = [cast(load(start, d, live, lanes=tile.lanes), tile.element) for start in starts]
-    for start in starts:
-        prefetch(advance(start + d, _AHEAD))
-    xs = [load(query, d, live) for query in queries]
-    return tuple(
-        tuple(fma(x, y, dot) for y, dot in zip(ys, line, strict=True))
-        for x, line in zip(xs, dots, strict=True)
-    )
+@Attend.routine()
+def attend_decode(tile: Tile, step: SoftmaxStep) -> None:
+    """Take one step of the softmax for `tile.mr` queries. The matrices' rows are contiguous."""
+    run = (step.length - 1) // _streams(tile) + 1  # the keys in a stream
+    _score(tile, step, run)
+    decay, ones = stack(tile.element, tile.mr), stack(tile.element, tile.mr)
+    for i in range(tile.mr):
+        decay[i], ones[i] = _online_softmax(tile, step, i)[0], 1
+    whole = step.values.width - step.values.width % tile.nr
+    for d in range(0, whole, tile.nr):
+        _add_values(tile, step, run, d, decay, ones)
+    for d in range(whole, step.values.width, tile.lanes):
+        _add_values(tile.n_edge, step, run, d, decay, ones)
 
 
 @inline
+def _score(tile: Tile, step: SoftmaxStep, run: int) -> None:
+    for j in range(run):
+        indices = _one_of_each_stream(tile, j, run, step.length)
+        dots = _add_dots(tile, _no_dots(tile), step.queries, step.keys, indices)
+        if step.rotary.width:
+            rest = corner(step.queries, 0, step.keys.width)
+            dots = _add_dots(tile, dots, rest, step.rotary, indices)
+        _store_dots(tile, dots, step.scores, indices)
+
+
+@traced
 def _add_dots(
     tile: Tile, dots: Accumulators, queries: Matrix, keys: Rows, indices: Any
 ) -> Accumulators:
-    rows, starts = row_starts(tile, queries, tile.mr), _key_starts(tile, keys, indices)
-    whole = keys.width & -tile.lanes
-    for d in range(0, whole, tile.lanes):
-        dots = _add_products(tile, dots, rows, starts, d, ALL)
-    if whole < keys.width:  # dead lanes are 0 on both sides, so they cannot meet an infinity
-        dots = _add_products(tile, dots, rows, starts, whole, keys.width - whole)
-    return dots
+    """Add the products of each query with one key of each stream, lane by lane."""
+    rows = row_starts(tile, queries, tile.mr)
+    starts = [row_of(keys, j, tile.b_element) for j in indices]
+
+    def add(d: int, live: Any, dots: Accumulators) -> Accumulators:
+        # Dead lanes are 0 on both sides, so they cannot meet an infinity.
+        ys = [cast(load(start, d, live, lanes=tile.lanes), tile.element) for start in starts]
+        for start in starts:
+            prefetch(advance(start + d, _KEY_PREFETCH))
+        xs = [load(row, d, live) for row in rows]
+        return tuple(
+            tuple(fma(x, y, dot) for y, dot in zip(ys, line, strict=True))
+            for x, line in zip(xs, dots, strict=True)
+        )
+
+    return fold_vectors(keys.width, tile.lanes, add, dots)
 
 
 @traced
@@ -134,96 +134,50 @@ def _store_dots(tile: Tile, dots: Accumulators, scores: Matrix, indices: tuple[i
 
 
 @inline
-def _score(tile: Tile, step: Step, run: int) -> None:
-    for j in range(run):
-        indices = _one_of_each_stream(tile, j, run, step.length)
-        dots = _add_dots(tile, _no_dots(tile), step.queries, step.keys, indices)
-        if step.rotary.width:
-            rest = corner(step.queries, 0, step.keys.width)
-            dots = _add_dots(tile, dots, rest, step.rotary, indices)
-        _store_dots(tile, dots, step.scores, indices)
-
-
-@traced
-def _distance(tile: Tile, step: Step, i: int, j: int) -> Any:
-    return j - view(step.sight.positions, tile.element)[i]
-
-
-@inline
-def _weigh(tile: Tile, step: Step, i: int) -> Vector:
-    """Turn query `i`'s scores into weights, update its peak and mass, and return its decay."""
+def _online_softmax(tile: Tile, step: SoftmaxStep, i: int) -> Vector:
+    """Turn query `i`'s scores into weights, update its row max and sum, and return its decay."""
     scores = at(step.scores, i, 0, tile.element)
     statistics = at(step.state, i, step.values.width, tile.element)
-    peak = old_peak = splat(statistics[PEAK], tile.element)
+    row_max = old_max = splat(statistics[ROW_MAX], tile.element)
     for j in range(0, step.length, tile.lanes):
         x = load(scores, j)
         if step.softcap:
             x = capped(x, step.softcap)
-        if step.sight.partial:
-            entries = load(at(step.sight.mask, i, j, tile.element))
-            x = masked(step.sight, x, iota(tile.element) + _distance(tile, step, i, j), entries)
+        if step.mask.partial:
+            entries = load(at(step.mask.entries, i, j, tile.element))
+            x = masked(step.mask, x, iota(tile.element) + _distance(tile, step, i, j), entries)
         x = select(first(step.length - j, tile.lanes), x, -math.inf)
         store(scores, j, x)
-        peak = higher(peak, x)
-    peak, mass = raised(old_peak, reduce_max(peak)), splat(0, tile.element)
+        row_max = higher(row_max, x)
+    row_max, row_sum = raised(old_max, reduce_max(row_max)), splat(0, tile.element)
     for j in range(0, step.length, tile.lanes):
-        weights = weight(load(scores, j), peak)
+        weights = weight(load(scores, j), row_max)
         store(scores, j, weights)
-        mass += weights
-    decay = weight(old_peak, peak)
-    statistics[PEAK], statistics[MASS] = peak[0], fma(decay[0], statistics[MASS], reduce_sum(mass))
+        row_sum += weights
+    decay = weight(old_max, row_max)
+    statistics[ROW_MAX] = row_max[0]
+    statistics[ROW_SUM] = fma(decay[0], statistics[ROW_SUM], reduce_sum(row_sum))
     return decay
 
 
-@traced
-def _add_value(
-    tile: Tile, sums: Accumulators, step: Step, weights: Any, j: int, d: int
-) -> Accumulators:
-    # These columns' next turn but one in this stream. They may straddle one more line.
-    upcoming = row_of(step.values, minimum(j + 2, step.length - 1), tile.b_element) + d
-    if tile.mr > 1 or CORE.prefetches_for_one_query:
-        for offset in range(0, tile.nr * tile.b_size + 1, CACHE_LINE):
-            prefetch(advance(upcoming, offset))
-    value = load_row(tile, row_of(step.values, j, tile.b_element) + d, step.values.width - d)
-    return rank1_update(sums, weights, j * size_of(tile.element), value)
-
-
-@traced
-def _add_value_if_visible(
-    tile: Tile, sums: Accumulators, step: Step, weights: Any, j: int, d: int
-) -> Accumulators:
-    kept = []
-    for i, line in enumerate(_add_value(tile, sums, step, weights, j, d)):
-        entry = at(step.sight.mask, i, j, tile.element)[0]
-        seen = visible(step.sight, _distance(tile, step, i, j), entry)
-        kept.append(tuple(select(seen, new, old) for new, old in zip(line, sums[i], strict=True)))
-    return tuple(kept)
-
-
-@traced
-def _tainted(sums: Accumulators) -> Any:
-    """A value that is not finite spoils its column of sums for every query, so one query tells."""
-    return any_not_finite([reduce_sum(sum(sums[0][1:], sums[0][0]))])
-
-
-@traced
-def _update_totals(tile: Tile, sums: Accumulators, step: Step, d: int, decay: Span) -> None:
-    totals, columns, updated = corner(step.state, 0, d), step.values.width - d, []
-    for i, line in enumerate(sums):
-        old = load_row(tile, at(totals, i, 0, tile.element), columns)
-        updated.append(tuple(fma(decay[i], x, y) for x, y in zip(old, line, strict=True)))
-    store_tile(tile, tuple(updated), totals, tile.mr, columns)
+@inline
+def _add_values(tile: Tile, step: SoftmaxStep, run: int, d: int, decay: Span, ones: Span) -> None:
+    """Add the block's values, one running sum at a time. The totals decay only with the first."""
+    depth = _DEPTH // _streams(tile)
+    for place in range(0, run, depth):
+        factors = ones if place else decay
+        _add_part(tile, step, run, (place, minimum(place + depth, run)), d, factors)
 
 
 @inline
-def _add_part(tile: Tile, step: Step, run: int, places: Any, d: int, decay: Span) -> None:
-    """Columns `d` to `d + nr` of the totals, for a range of places in each stream."""
+def _add_part(tile: Tile, step: SoftmaxStep, run: int, places: Any, d: int, decay: Span) -> None:
+    """Add a range of places in each stream to columns `d` to `d + nr` of the totals."""
     sums, weights = zeros(tile), row_starts(tile, step.scores, tile.mr)
     for place in range(*places):
         j = place
         while j < step.length:  # a `range` would divide by its step
             sums, j = _add_value(tile, sums, step, weights, j, d), j + run
-    if step.sight.partial and _tainted(sums):  # a weight of 0 does not hide a NaN
+    if step.mask.partial and _tainted(sums):  # a weight of 0 does not hide a NaN
         sums = zeros(tile)
         for place in range(*places):
             for j in range(place, step.length, run):
@@ -231,25 +185,89 @@ def _add_part(tile: Tile, step: Step, run: int, places: Any, d: int, decay: Span
     _update_totals(tile, sums, step, d, decay)
 
 
-@inline
-def _add_values(tile: Tile, step: Step, run: int, d: int, decay: Span, ones: Span) -> None:
-    """The block's parts in turn. The totals decay only with the first."""
-    depth = _DEPTH // _streams(tile)
-    for place in range(0, run, depth):
-        factors = ones if place else decay
-        _add_part(tile, step, run, (place, minimum(place + depth, run)), d, factors)
+@traced
+def _add_value(
+    tile: Tile, sums: Accumulators, step: SoftmaxStep, weights: Any, j: int, d: int
+) -> Accumulators:
+    # These columns' next turn but one in this stream. They may straddle one more line.
+    upcoming = row_of(step.values, minimum(j + 2, step.length - 1), tile.b_element) + d
+    if tile.mr > 1 or CORE.prefetches_for_one_query:
+        prefetch_range(upcoming, tile.nr * tile.b_size + 1)
+    value = load_row(tile, row_of(step.values, j, tile.b_element) + d, step.values.width - d)
+    return rank1_update(sums, weights, j * size_of(tile.element), value)
 
 
-@attend.routine()
-def attend_decode(tile: Tile, step: Step) -> None:
-    """A step for `tile.mr` queries. The matrices' rows are contiguous."""
-    run = (step.length - 1) // _streams(tile) + 1  # the keys in a stream
-    _score(tile, step, run)
-    decay, ones = stack(tile.element, tile.mr), stack(tile.element, tile.mr)
-    for i in range(tile.mr):
-        decay[i], ones[i] = _weigh(tile, step, i)[0], 1
-    whole = step.values.width - step.values.width % tile.nr
-    for d in range(0, whole, tile.nr):
-        _add_values(tile, step, run, d, decay, ones)
-    for d in range(whole, step.values.width, tile.lanes):
-        _add_values(tile.n_edge, step, run, d, decay, ones)
+@traced
+def _add_value_if_visible(
+    tile: Tile, sums: Accumulators, step: SoftmaxStep, weights: Any, j: int, d: int
+) -> Accumulators:
+    kept = []
+    for i, line in enumerate(_add_value(tile, sums, step, weights, j, d)):
+        entry = at(step.mask.entries, i, j, tile.element)[0]
+        seen = visible(step.mask, _distance(tile, step, i, j), entry)
+        kept.append(tuple(select(seen, new, old) for new, old in zip(line, sums[i], strict=True)))
+    return tuple(kept)
+
+
+@traced
+def _tainted(sums: Accumulators) -> Any:
+    """Whether a value was not finite. That spoils its sums for every query, so one query tells."""
+    return any_not_finite([reduce_sum(sum(sums[0][1:], sums[0][0]))])
+
+
+@traced
+def _update_totals(tile: Tile, sums: Accumulators, step: SoftmaxStep, d: int, decay: Span) -> None:
+    totals, columns, updated = corner(step.state, 0, d), step.values.width - d, []
+    for i, line in enumerate(sums):
+        old = load_row(tile, at(totals, i, 0, tile.element), columns)
+        updated.append(tuple(fma(decay[i], x, y) for x, y in zip(old, line, strict=True)))
+    store_tile(tile, tuple(updated), totals, tile.mr, columns)
+
+
+def _most_vectors(rows: int) -> int:
+    """Count the vectors that a row of sums can have, with registers left for the operands."""
+    if 16 * rows <= TARGET.registers:
+        return 8
+    return 4 if 4 * rows + 5 <= TARGET.registers else 3
+
+
+@traced
+def _streams(tile: Tile) -> int:
+    return min(_most_vectors(tile.mr), tile.lanes)
+
+
+@traced
+def _no_dots(tile: Tile) -> Accumulators:
+    return zeros(tile._replace(vectors=_streams(tile)))
+
+
+@traced
+def _one_of_each_stream(tile: Tile, j: int, run: int, count: int) -> tuple[Any, ...]:
+    """Take key `j` of each stream. The block's last key stands in for those that are missing."""
+    return tuple(minimum(j + i * run, count - 1) for i in range(_streams(tile)))
+
+
+@traced
+def _distance(tile: Tile, step: SoftmaxStep, i: int, j: int) -> Any:
+    return j - view(step.mask.positions, tile.element)[i]
+
+
+def few_queries(p: Attention) -> str | None:
+    """`decode` is legal if there are few queries."""
+    return None if p.queries <= _MOST_QUERIES else f"there are more than {_MOST_QUERIES} queries"
+
+
+def decode(p: Attention, settings: Settings) -> Schedule:
+    """Plan `decode`. One task takes all the queries of a key head, and a share of its keys."""
+    most_rows = TARGET.registers // 4
+    queries = even_block(p.queries, most_rows)
+    heads = even_block(p.group, most_rows // queries)
+    rows, lanes = heads * queries, native_lanes(p.element)
+    whole = p.v.shape[-1] // lanes  # vectors in a value; what the tile leaves over is slower
+    fitting = (n for n in (8, 4, 3) if n <= _most_vectors(rows) and whole % n <= whole // 8)
+    cache_element = p.k.element if p.k.element == p.v.element else p.element
+    tiles = (Tile(p.element, cache_element, rows, next(fitting, 2)),) * 2
+    query_block = settings.layout.get("attention", "query_block", 64)
+    key_block = settings.layout.get("attention", "key_block", _KEY_BLOCK)
+    s = Strategy(p, attend_decode, tiles, heads, queries, query_block, key_block, split_keys=256)
+    return schedule(s, cdiv(p.widths, lanes) * (0.7 + 0.6 * rows) + 5 * rows, settings)

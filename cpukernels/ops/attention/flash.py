@@ -13,14 +13,19 @@ depend on where the blocks of keys begin, but not on the tile, the vector width 
 import math
 from typing import Any
 
+from cpukernels.dispatch.algorithm import Schedule
+from cpukernels.dispatch.cost import FMAS
+from cpukernels.dispatch.settings import Settings
 from cpukernels.loops.matrix import Matrix, at, corner, flipped
-from cpukernels.ops.attention.step import (
-    MASS,
-    PEAK,
+from cpukernels.loops.vectors import prefetch_range
+from cpukernels.ops.attention.plan import Attention, Strategy, schedule
+from cpukernels.ops.attention.softmax import (
+    ROW_MAX,
+    ROW_SUM,
+    Attend,
     Rows,
-    Step,
+    SoftmaxStep,
     any_not_finite,
-    attend,
     capped,
     higher,
     masked,
@@ -37,20 +42,21 @@ from cpukernels.ops.matmul.microkernel import (
     store_tile,
     zeros,
 )
+from cpukernels.runtime.machine import machine
 from cpukernels.simd import (
-    CACHE_LINE,
     Span,
     Vector,
     address_of,
-    advance,
     cast,
+    cdiv,
     fma,
     inline,
     load,
     maximum,
     minimum,
-    prefetch,
+    native_lanes,
     select,
+    size_of,
     splat,
     stack,
     store,
@@ -60,6 +66,9 @@ from cpukernels.simd import (
 
 _UNROLL = 4  # also makes the loops short enough for their ends to be predicted
 _DEPTH = 48  # additions in a running sum: 96 equal terms can lose 12 eps
+# A panel's scores take half of L1 on AVX-512. mode="reproducible" promises this very number.
+_KEY_BLOCK = 96
+_SOFTMAX_COST = 18  # vector instructions for each vector of scores
 
 
 class PanelTile(Tile):
@@ -67,7 +76,7 @@ class PanelTile(Tile):
 
     @property
     def edge(self) -> Tile:
-        """For the totals' last columns. The usual head sizes are multiples of 4, but not of 6."""
+        """The tile for the totals' last columns. Head sizes are multiples of 4, but not of 6."""
         return self._replace(mr=min(self.mr, 4), clamped=True)
 
     @property
@@ -75,28 +84,47 @@ class PanelTile(Tile):
         return math.lcm(self.mr, self.edge.mr)
 
 
-@traced
-def _with_fixed_strides(tile: Tile, step: Step) -> Step:
-    """Constant strides spare the inner loops their additions."""
-    given, strides = (step.queries, step.state, step.scores), (tile.b_size, tile.nr * tile.b_size)
-    queries, state, scores = (Matrix(matrix.data, *strides) for matrix in given)
-    return step._replace(queries=queries, state=state, scores=scores)
+@Attend.routine()
+def attend_flash(tile: PanelTile, given: SoftmaxStep) -> None:
+    """Take one step of the softmax for `tile.nr` queries. The matrices' columns are contiguous."""
+    step = _with_fixed_strides(tile, given)
+    _score(tile, step)
+    if step.softcap or step.mask.partial:
+        _cap_and_mask(tile, step)
+    decay = stack(tile.element, tile.nr)
+    store(decay, 0, _online_softmax(tile, step))
+    whole = step.values.width - step.values.width % tile.period
+    for first in range(-step.skipped, step.length, _DEPTH):
+        start, end = _part(step, first)
+        for d in range(0, whole, tile.mr):
+            _add_values(tile, step, start, end, d, decay)
+        for d in range(whole, step.values.width, tile.edge.mr):
+            _add_values(tile.edge, step, start, end, d, decay)
+        store(decay, 0, splat(1, tile.element, tile.nr))  # the totals decay only once
 
 
-@traced
-def _column(tile: Tile, matrix: Matrix, j: int) -> Vector:
-    """Column `j` for the whole panel, as one long vector that LLVM splits into registers."""
-    return load(at(matrix, 0, j, tile.element), lanes=tile.nr)
+@inline
+def _score(tile: Tile, step: SoftmaxStep) -> None:
+    for j in range(0, step.length, tile.mr):
+        sums = _add_scores(tile, zeros(tile), step.queries, step.keys, step, j)
+        if step.rotary.width:
+            rest = corner(step.queries, 0, step.keys.width)
+            sums = _add_scores(tile, sums, rest, step.rotary, step, j)
+        store_tile(tile, sums, corner(flipped(step.scores), j, 0), tile.mr, tile.nr)
 
 
-@traced
-def _set_column(tile: Tile, matrix: Matrix, j: int, x: Vector) -> None:
-    store(at(matrix, 0, j, tile.element), 0, x)
-
-
-@traced
-def _key_starts(tile: Tile, keys: Rows, j: int, count: int) -> tuple[Span, ...]:
-    return tuple(row_of(keys, minimum(j + i, count - 1), tile.element) for i in range(tile.mr))
+@inline
+def _add_scores(
+    tile: Tile, sums: Accumulators, queries: Matrix, keys: Rows, step: SoftmaxStep, j: int
+) -> Accumulators:
+    starts, whole = _key_starts(tile, keys, j, step.length), keys.width & -_UNROLL
+    values = row_of(step.values, j, tile.element)
+    for d in range(0, whole, _UNROLL):
+        _prefetch(tile, starts, keys.width, values, d)
+        sums = _add_features(tile, sums, queries, starts, d, _UNROLL)
+    for d in range(whole, keys.width):
+        sums = _add_features(tile, sums, queries, starts, d, 1)
+    return sums
 
 
 @traced
@@ -111,119 +139,92 @@ def _add_features(
 
 @traced
 def _prefetch(tile: Tile, starts: Any, width: int, values: Span, d: int) -> None:
-    """The next tile's keys into L1 and this one's values into L2, if the rows follow each other."""
+    """Fetch the next tile's keys into L1 and this one's values into L2, if rows are adjacent."""
     next_keys = starts[-1] + width
     adjacent = address_of(starts[0] + tile.mr * width) == address_of(next_keys)
     ahead = d * (cast(adjacent, "int64") * tile.mr)
-    for offset in range(0, _UNROLL * tile.mr * tile.b_size, CACHE_LINE):
-        prefetch(advance(next_keys + ahead, offset))
-        prefetch(advance(values + ahead, offset), 2)
+    prefetch_range(next_keys + ahead, _UNROLL * tile.mr * tile.b_size)
+    prefetch_range(values + ahead, _UNROLL * tile.mr * tile.b_size, level=2)
 
 
 @inline
-def _add_scores(
-    tile: Tile, sums: Accumulators, queries: Matrix, keys: Rows, step: Step, j: int
-) -> Accumulators:
-    starts, whole = _key_starts(tile, keys, j, step.length), keys.width & -_UNROLL
-    values = row_of(step.values, j, tile.element)
-    for d in range(0, whole, _UNROLL):
-        _prefetch(tile, starts, keys.width, values, d)
-        sums = _add_features(tile, sums, queries, starts, d, _UNROLL)
-    for d in range(whole, keys.width):
-        sums = _add_features(tile, sums, queries, starts, d, 1)
-    return sums
-
-
-@inline
-def _score(tile: Tile, step: Step) -> None:
-    for j in range(0, step.length, tile.mr):
-        sums = _add_scores(tile, zeros(tile), step.queries, step.keys, step, j)
-        if step.rotary.width:
-            rest = corner(step.queries, 0, step.keys.width)
-            sums = _add_scores(tile, sums, rest, step.rotary, step, j)
-        store_tile(tile, sums, corner(flipped(step.scores), j, 0), tile.mr, tile.nr)
-
-
-@traced
-def _view_of_key(tile: Tile, step: Step, j: int, query: int) -> tuple[Vector, Vector]:
-    """For a vector of queries: key `j`'s distance from each, and their entries of the mask."""
-    positions = load(view(step.sight.positions, tile.element), query)
-    entries = at(step.sight.mask, query, j, tile.element)
-    shared = splat(step.sight.mask.row_stride == 0, "bool", tile.lanes)
-    return j - positions, select(shared, splat(entries[0], tile.element), load(entries))
-
-
-@inline
-def _adjust(tile: Tile, step: Step) -> None:
+def _cap_and_mask(tile: Tile, step: SoftmaxStep) -> None:
     for query in range(0, tile.nr, tile.lanes):
         for j in range(step.length):
             scores = at(step.scores, query, j, tile.element)
             x = capped(load(scores), step.softcap) if step.softcap else load(scores)
             distance, entry = _view_of_key(tile, step, j, query)
-            store(scores, 0, masked(step.sight, x, distance, entry))
-
-
-@traced
-def _part(step: Step, first: int) -> tuple[int, int]:
-    """The keys of one running sum. They are counted from the block's start, whatever is skipped."""
-    return maximum(first, 0), maximum(minimum(first + _DEPTH, step.length), 0)
+            store(scores, 0, masked(step.mask, x, distance, entry))
 
 
 @inline
-def _weigh(tile: Tile, step: Step) -> Vector:
-    """Turn the scores into weights, update the peak and the mass, and return the decay."""
+def _online_softmax(tile: Tile, step: SoftmaxStep) -> Vector:
+    """Turn the scores into weights, update the row max and sum, and return the decay."""
     statistics = corner(step.state, 0, step.values.width)
-    peak = old_peak = _column(tile, statistics, PEAK)
+    row_max = old_max = _column(tile, statistics, ROW_MAX)
     for j in range(step.length):
-        peak = higher(peak, _column(tile, step.scores, j))
-    peak = raised(old_peak, peak)
-    mass = splat(0, tile.element, tile.nr)
+        row_max = higher(row_max, _column(tile, step.scores, j))
+    row_max = raised(old_max, row_max)
+    row_sum = splat(0, tile.element, tile.nr)
     for first in range(-step.skipped, step.length, _DEPTH):
         part, (start, end) = splat(0, tile.element, tile.nr), _part(step, first)
         for j in range(start, end):
-            weights = weight(_column(tile, step.scores, j), peak)
+            weights = weight(_column(tile, step.scores, j), row_max)
             _set_column(tile, step.scores, j, weights)
             part += weights
-        mass += part
-    decay = weight(old_peak, peak)
-    _set_column(tile, statistics, PEAK, peak)
-    _set_column(tile, statistics, MASS, fma(decay, _column(tile, statistics, MASS), mass))
+        row_sum += part
+    decay = weight(old_max, row_max)
+    _set_column(tile, statistics, ROW_MAX, row_max)
+    _set_column(tile, statistics, ROW_SUM, fma(decay, _column(tile, statistics, ROW_SUM), row_sum))
     return decay
 
 
-@traced
-def _add_value(tile: Tile, sums: Accumulators, step: Step, j: int, d: int) -> Accumulators:
-    value, last = row_of(step.values, j, tile.element) + d, step.values.width - 1 - d
-    starts = tuple(value + (minimum(i, last) if tile.clamped else i) for i in range(tile.mr))
-    weights = load_row(tile, at(step.scores, 0, j, tile.element), tile.nr)
-    return rank1_update(sums, starts, 0, weights)
+@inline
+def _add_values(tile: Tile, step: SoftmaxStep, start: int, end: int, d: int, decay: Span) -> None:
+    """Add some keys' values to columns `d` to `d + mr` of the totals."""
+    sums, whole = zeros(tile), start + ((end - start) & -_UNROLL)
+    for j in range(start, whole, _UNROLL):
+        sums = _add_keys(tile, sums, step, j, _UNROLL, d)
+    for j in range(whole, end):
+        sums = _add_keys(tile, sums, step, j, 1, d)
+    if step.mask.partial and _tainted(sums):  # a weight of 0 does not hide a NaN
+        sums = zeros(tile)
+        for j in range(start, end):
+            sums = _add_key_if_visible(tile, sums, step, j, d)
+    _update_totals(tile, sums, step, d, decay)
 
 
 @traced
-def _add_several_values(tile: Tile, sums: Accumulators, step: Step, j: int, d: int) -> Accumulators:
-    for i in range(_UNROLL):
-        sums = _add_value(tile, sums, step, j + i, d)
+def _add_keys(
+    tile: Tile, sums: Accumulators, step: SoftmaxStep, first: int, n: int, d: int
+) -> Accumulators:
+    """Add the weighted values of `n` keys, with one rank-1 update for each."""
+    for j in (first + i for i in range(n)):
+        value, last = row_of(step.values, j, tile.element) + d, step.values.width - 1 - d
+        starts = tuple(value + (minimum(i, last) if tile.clamped else i) for i in range(tile.mr))
+        weights = load_row(tile, at(step.scores, 0, j, tile.element), tile.nr)
+        sums = rank1_update(sums, starts, 0, weights)
     return sums
 
 
 @traced
-def _add_value_if_visible(
-    tile: Tile, sums: Accumulators, step: Step, j: int, d: int
+def _add_key_if_visible(
+    tile: Tile, sums: Accumulators, step: SoftmaxStep, j: int, d: int
 ) -> Accumulators:
     views = (_view_of_key(tile, step, j, i) for i in range(0, tile.nr, tile.lanes))
-    seen = [visible(step.sight, *each) for each in views]
-    added = _add_value(tile, sums, step, j, d)
+    seen = [visible(step.mask, *each) for each in views]
+    added = _add_keys(tile, sums, step, j, 1, d)
     return tuple(tuple(map(select, seen, new, old)) for new, old in zip(added, sums, strict=True))
 
 
 @traced
 def _tainted(sums: Accumulators) -> Any:
-    """A value that is not finite spoils its row of sums for every query, so one query tells."""
+    """Whether a value was not finite. That spoils its sums for every query, so one query tells."""
     return any_not_finite([line[0] for line in sums])[0]
 
 
 @traced
-def _update_totals(tile: Tile, sums: Accumulators, step: Step, d: int, decay: Span) -> None:
+def _update_totals(tile: Tile, sums: Accumulators, step: SoftmaxStep, d: int, decay: Span) -> None:
     factors, last, updated = load_row(tile, decay, tile.nr), step.values.width - 1, []
     for i, line in enumerate(sums):
         old = at(step.state, 0, minimum(d + i, last) if tile.clamped else d + i, tile.element)
@@ -231,35 +232,69 @@ def _update_totals(tile: Tile, sums: Accumulators, step: Step, d: int, decay: Sp
     store_tile(tile, tuple(updated), corner(flipped(step.state), d, 0), last + 1 - d, tile.nr)
 
 
-@inline
-def _add_values(tile: Tile, step: Step, start: int, end: int, d: int, decay: Span) -> None:
-    """Add some keys' values to columns `d` to `d + mr` of the totals."""
-    sums, whole = zeros(tile), start + ((end - start) & -_UNROLL)
-    for j in range(start, whole, _UNROLL):
-        sums = _add_several_values(tile, sums, step, j, d)
-    for j in range(whole, end):
-        sums = _add_value(tile, sums, step, j, d)
-    if step.sight.partial and _tainted(sums):  # a weight of 0 does not hide a NaN
-        sums = zeros(tile)
-        for j in range(start, end):
-            sums = _add_value_if_visible(tile, sums, step, j, d)
-    _update_totals(tile, sums, step, d, decay)
+@traced
+def _with_fixed_strides(tile: Tile, step: SoftmaxStep) -> SoftmaxStep:
+    """Make the strides constants, which spares the inner loops their additions."""
+    given, strides = (step.queries, step.state, step.scores), (tile.b_size, tile.nr * tile.b_size)
+    queries, state, scores = (Matrix(matrix.data, *strides) for matrix in given)
+    return step._replace(queries=queries, state=state, scores=scores)
 
 
-@attend.routine()
-def attend_flash(tile: PanelTile, given: Step) -> None:
-    """A step for `tile.nr` queries. The matrices' columns are contiguous."""
-    step = _with_fixed_strides(tile, given)
-    _score(tile, step)
-    if step.softcap or step.sight.partial:
-        _adjust(tile, step)
-    decay = stack(tile.element, tile.nr)
-    store(decay, 0, _weigh(tile, step))
-    whole = step.values.width - step.values.width % tile.period
-    for first in range(-step.skipped, step.length, _DEPTH):
-        start, end = _part(step, first)
-        for d in range(0, whole, tile.mr):
-            _add_values(tile, step, start, end, d, decay)
-        for d in range(whole, step.values.width, tile.edge.mr):
-            _add_values(tile.edge, step, start, end, d, decay)
-        store(decay, 0, splat(1, tile.element, tile.nr))
+@traced
+def _column(tile: Tile, matrix: Matrix, j: int) -> Vector:
+    """Load column `j` for the whole panel, as one long vector that LLVM splits into registers."""
+    return load(at(matrix, 0, j, tile.element), lanes=tile.nr)
+
+
+@traced
+def _set_column(tile: Tile, matrix: Matrix, j: int, x: Vector) -> None:
+    store(at(matrix, 0, j, tile.element), 0, x)
+
+
+@traced
+def _key_starts(tile: Tile, keys: Rows, j: int, count: int) -> tuple[Span, ...]:
+    return tuple(row_of(keys, minimum(j + i, count - 1), tile.element) for i in range(tile.mr))
+
+
+@traced
+def _view_of_key(tile: Tile, step: SoftmaxStep, j: int, query: int) -> tuple[Vector, Vector]:
+    """Find key `j`'s distance from each of a vector of queries, and their entries of the mask."""
+    positions = load(view(step.mask.positions, tile.element), query)
+    entries = at(step.mask.entries, query, j, tile.element)
+    shared = splat(step.mask.entries.row_stride == 0, "bool", tile.lanes)
+    return j - positions, select(shared, splat(entries[0], tile.element), load(entries))
+
+
+@traced
+def _part(step: SoftmaxStep, first: int) -> tuple[int, int]:
+    """Bound one running sum's keys, which count from the block's start whatever is skipped."""
+    return maximum(first, 0), maximum(minimum(first + _DEPTH, step.length), 0)
+
+
+def flash(p: Attention, settings: Settings, *, one_tile: bool = False) -> Schedule:
+    """Plan `flash`. A task's queries and totals take half of L2, and share each block of keys.
+
+    With `one_tile`, a short last panel is padded, so that no narrower routine is compiled for it.
+    """
+    widest = _panel_tile(p, settings, p.queries * p.group).nr
+    queries = max(min(p.queries, widest), 1)
+    heads = max(min(widest // queries, p.group), 1)
+    tile = _panel_tile(p, settings, heads * queries)
+    rest = 0 if one_tile else p.queries % queries
+    tiles = tile, _panel_tile(p, settings, rest) if rest else tile
+    fitting = min(machine().l2 // 2 // (max(p.widths, 1) * size_of(p.element)), 1024)
+    query_block = settings.layout.get("attention", "query_block", fitting)
+    s = Strategy(p, attend_flash, tiles, heads, queries, query_block, _KEY_BLOCK, transposed=True)
+    if not settings.reproducible:
+        key_block = settings.layout.get("attention", "key_block", _KEY_BLOCK)
+        s = s._replace(key_block=key_block, split_keys=512)
+    # With one vector of queries every FMA needs a load, and the loads set the pace.
+    return schedule(s, max(1.2 * tile.vectors, 2.2) * (p.widths + _SOFTMAX_COST) / FMAS, settings)
+
+
+def _panel_tile(p: Attention, settings: Settings, rows: int) -> Tile:
+    """Take the layout's tile, or a narrower and taller one if that holds all the rows."""
+    layout, vectors = settings.layout, max(cdiv(rows, native_lanes(p.element)), 1)
+    widest = layout.get("matmul", "nr_vectors")
+    mr = layout.get("matmul", "narrow_mr" if vectors < widest else "mr")
+    return PanelTile(p.element, p.element, mr, min(vectors, widest))

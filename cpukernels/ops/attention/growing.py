@@ -1,34 +1,95 @@
-"""Dispatch for a cache that grows with every token: one plan serves a whole range of lengths."""
+"""Dispatch for a cache that grows with every token: one plan serves a whole range of lengths.
 
-from collections.abc import Callable, Container, Mapping
+Such a plan cannot know the cache's length or strides. It leaves them `Late` in its geometry, a
+list of integers that is completed for each call and handed to the launch before the arrays.
+"""
+
+import math
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
-from cpukernels.dispatch.algorithm import Algorithm, P
+import numpy as np
+
+from cpukernels.dispatch.algorithm import Algorithm, P, Run
 from cpukernels.dispatch.family import Family, Inputs
 from cpukernels.dispatch.signature import Signature
-from cpukernels.runtime.arrays import Array
-from cpukernels.runtime.launch import Launch
+from cpukernels.runtime.arrays import Array, Result, element_of
+from cpukernels.runtime.launch import Launch, Slot
+from cpukernels.simd import size_of
 
+GEOMETRY = Slot(0)
 _SHORTEST = 16
 
 
 def bucket(length: int) -> int:
-    """The longest length that shares this one's plan: a power of two."""
+    """Round a length up to the longest that shares its plan, a power of two."""
     return 1 << (length - 1).bit_length() if length > _SHORTEST else _SHORTEST
+
+
+class Late(NamedTuple):
+    """Stands for `getattr(arrays[position], field)[axis]`, among the arrays of each call."""
+
+    position: int
+    field: str  # "shape" or "strides"
+    axis: int
+
+
+class Strided(NamedTuple):
+    """An array as a plan knows it: where the launch finds it, and strides that may be `Late`."""
+
+    slot: Slot
+    element: str
+    shape: tuple[int, ...]
+    strides: tuple[Any, ...]
+    has_contiguous_rows: bool = True
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * size_of(self.element)
+
+    def permuted(self, *axes: int | None) -> "Strided":
+        """Take the axes in this order. None stands for a new one of length 1."""
+        pairs = (
+            (1, 0) if axis is None else (self.shape[axis], self.strides[axis]) for axis in axes
+        )
+        shape, strides = zip(*pairs, strict=True)
+        return self._replace(shape=shape, strides=strides)
+
+
+def argument(position: int, x: Array | Result, *, grows: bool = False) -> Strided:
+    """Describe one of the operator's arrays, whose dtype has been checked."""
+    late = tuple(Late(position, "strides", axis) for axis in range(len(x.shape)))
+    element, contiguous = element_of(x.dtype) or "", x.strides[-1:] == (x.dtype.itemsize,)
+    return Strided(Slot(1 + position), element, x.shape, late if grows else x.strides, contiguous)
 
 
 @dataclass(frozen=True)
 class Narrowing:
-    """A launch in two steps, so that a repeated call can skip the first.
+    """Runs a call in two steps, so that a repeated call can skip the first.
 
-    `narrowed` reads the arrays' shapes and strides, and gives a launch for all that are like them.
+    `narrowed` reads the arrays' shapes and strides, and gives what runs all that are like them.
     """
 
-    narrowed: Callable[..., Launch]
+    narrowed: Callable[..., Callable[..., None]]
 
     def __call__(self, *arrays: Array | None) -> None:
         self.narrowed(*arrays)(*arrays)
+
+
+def with_geometry(launch: Launch, geometry: Sequence[int | Late]) -> Narrowing:
+    """Make a launch that takes a geometry first serve the operator's arrays alone."""
+    known = np.array([0 if isinstance(word, Late) else word for word in geometry], np.int64)
+    late = [(place, *word) for place, word in enumerate(geometry) if isinstance(word, Late)]
+
+    def narrowed(*arrays: Array | None) -> Callable[..., None]:
+        words = known.copy()
+        for place, position, field, axis in late:
+            words[place] = getattr(arrays[position], field)[axis]
+        return partial(launch.function, words)  # `launch.on` would encode a program for each length
+
+    return Narrowing(narrowed)
 
 
 class GrowingFamily(Family[P]):
@@ -36,7 +97,6 @@ class GrowingFamily(Family[P]):
 
     `axes` maps each input's name to the axis that has this length (from the end), or None.
     Schedules must depend on the bucket alone, so that no result depends on which call came first.
-    Launches read the true length, and the strides, from the arrays that they are given.
     """
 
     def __init__(
@@ -51,7 +111,7 @@ class GrowingFamily(Family[P]):
         self._axes = axes
 
     def shared_signature(self, signature: Signature) -> Signature:
-        """With the bucket for the length, and of a growing array's strides only the last."""
+        """Put the bucket for the length, and keep only the last of a growing array's strides."""
         arguments = dict(signature["arguments"])
         for name, axis in self._axes.items():
             x = arguments.get(name)
@@ -61,11 +121,11 @@ class GrowingFamily(Family[P]):
                 arguments[name] = {**x, "shape": shape, "strides": x["strides"][-1:]}
         return {**signature, "arguments": arguments}
 
-    def narrowed(self, launch: Launch, *arrays: Array | None) -> Launch:
+    def narrowed(self, launch: Run, *arrays: Array | None) -> Run:
         return launch.narrowed(*arrays) if isinstance(launch, Narrowing) else launch
 
     def outline(self, inputs: Inputs) -> tuple[Any, ...]:
-        """All that decides whether the arrays are valid, without the length itself."""
+        """List all that decides whether the arrays are valid, without the length itself."""
         key: list[Any] = []
         length = None
         for x, axis in zip(inputs, self._axes.values(), strict=True):

@@ -1,95 +1,160 @@
-"""Page tables: their checks, which come before any page is read or written.
+"""Page tables: their check, before any page is read or written, and the kernel that appends.
 
-Kernels read a checked copy, which no later write can reach. It has a line of int64 for each
-sequence: a mark, which is a length or a start, and then the entries. Unused ones are left unset.
+Kernels read a checked copy of the table, which no later write can reach. It has a line of int64 for
+each sequence: a mark, which is its length or start, and then the entries. Unused ones are unset.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cpukernels.jit.compiled import Native
-from cpukernels.runtime.arrays import Array
-from cpukernels.simd import Span, advance, cast, maximum, traced
+from cpukernels.dispatch.algorithm import Schedule
+from cpukernels.dispatch.cost import MEMORY_BYTES
+from cpukernels.dispatch.settings import Settings
+from cpukernels.loops.copy import Conversion, CopyBlock, bits, convert_block
+from cpukernels.loops.matrix import Matrix, corner
+from cpukernels.ops.attention.growing import Strided
+from cpukernels.runtime.arrays import Array, Result
+from cpukernels.runtime.kernel import kernel
+from cpukernels.runtime.launch import STATUS, Launch, arguments, sequence, temporary
+from cpukernels.runtime.tasks import Team, parallel
+from cpukernels.simd import Span, advance, cast, cdiv, inline, maximum, minimum, size_of, traced
 
-_INDEX = np.dtype(np.int64)
-_NO_FAULT = -1
 
-
-class Use(NamedTuple):
-    """Each sequence uses the tokens from `before` its mark to `after` it."""
+class Paging(NamedTuple):
+    """A paged cache. Each sequence uses the tokens from `before` its mark to `after` it."""
 
     sequences: int
     pages: int
     page_size: int
+    width: int  # entries in a line of the copy: at least as many as in the table
     before: int
     after: int
 
+    @property
+    def nbytes(self) -> int:
+        """The size of the checked copy."""
+        return 8 * self.sequences * (1 + self.width)
+
+
+@kernel
+def copy_table(
+    _: Team, p: Paging, sizes: Span, page_table: Span, marks: Span, copy: Span, status: Span
+) -> None:
+    """Copy the marks and the needed entries. At a wrong one, report its place in the copy + 1."""
+    width, row_stride, column_stride, mark_stride = sizes[0], sizes[1], sizes[2], sizes[3]
+    for item in range(p.sequences):
+        line = item * (1 + p.width)
+        copy[line] = mark = cast(advance(marks, item * mark_stride)[0], "int64")
+        if not 0 <= mark <= width * p.page_size - p.after:
+            status[0] = line + 1
+            return
+        start, end = maximum(mark - p.before, 0), mark + p.after
+        for entry in range(start // p.page_size, cdiv(end, p.page_size) if start < end else 0):
+            given = advance(page_table, item * row_stride + entry * column_stride)
+            copy[line + 1 + entry] = page = cast(given[0], "int64")
+            if not 0 <= page < p.pages:
+                status[0] = line + 1 + entry + 1
+                return
+
 
 @traced
-def line_of(table: Span, width: int, sequence: int) -> tuple[Any, Span]:
-    """A sequence's mark and its `width` entries, in a checked copy."""
-    line = table + sequence * (1 + width)
+def mark_and_pages(copy: Span, width: int, item: int) -> tuple[Any, Span]:
+    """Find a sequence's mark and its entries in a checked copy."""
+    line = copy + item * (1 + width)
     return line[0], line + 1
 
 
-def copy_table(
-    use: Use,
-    width: int,
-    strides: tuple[int, int],
-    mark_stride: int,
-    page_table: Span,
-    marks: Span,
-    copy: Span,
-) -> int:
-    """Stop at the first number that is wrong, and return its place in the copy."""
-    for sequence in range(use.sequences):
-        line = sequence * (1 + width)
-        copy[line] = mark = cast(advance(marks, sequence * mark_stride)[0], "int64")
-        if not 0 <= mark <= width * use.page_size - use.after:
-            return line
-        start, end = maximum(mark - use.before, 0), mark + use.after
-        for entry in range(start // use.page_size, -(-end // use.page_size) if start < end else 0):
-            given = advance(page_table, sequence * strides[0] + entry * strides[1])
-            copy[line + 1 + entry] = page = cast(given[0], "int64")
-            if not 0 <= page < use.pages:
-                return line + 1 + entry
-    return _NO_FAULT
+def check_table(op: str, name: str, p: Paging, entries: Strided, marks: Strided) -> Launch:
+    """Make the launch of `copy_table`, which raises at a fault. The marks are called `name`."""
+
+    def fault(status: int, _sizes: Any, page_table: Array, given: Array, *_: Any) -> None:
+        (item, place), width = divmod(status - 1, 1 + p.width), page_table.shape[1]
+        if place:
+            got = f"page_table[{item}, {place - 1}] is {page_table[item, place - 1]}"
+            raise IndexError(f"{op}: {got}, expected the index of one of {p.pages} pages")
+        room = f"page_table has room for {width} pages of {p.page_size} tokens"
+        new = f", and {p.after} are new" if p.after else ""
+        expected = f"expected 0 to {width * p.page_size - p.after}: {room}{new}"
+        raise ValueError(f"{op}: {name}[{item}] is {given[item]}, {expected}")
+
+    launch = copy_table.bind(p, ("int64", entries.element, marks.element, "int64", "int64"))
+    return launch.on(*arguments(4), STATUS).raising(fault)
 
 
-_COPY_TABLE = Native(copy_table, holds_gil=True)
+class Transfer(NamedTuple):
+    """The way of the keys or the values into their pages. Strides are in bytes."""
+
+    copy: CopyBlock
+    width: int
+    source: tuple[int, ...]
+    target: tuple[int, ...]
 
 
-@functools.cache
-def _copier(entries: np.dtype[Any], marks: np.dtype[Any]) -> Callable[..., int]:
-    return _COPY_TABLE.entry_point(
-        Use, int, (tuple, int, int), int, entries.name, marks.name, "int64"
-    )
+class AppendParameters(NamedTuple):
+    """Each sequence gets `paging.after` new tokens."""
+
+    paging: Paging
+    heads: int
+    transfers: tuple[Transfer, ...]
 
 
-def check_paging(op: str, page_size: int, **indices: Array) -> None:
-    """The checks that need no data."""
-    if not page_size:
-        raise ValueError(f"{op}: the pages hold 0 tokens, expected at least 1")
-    for name, x in indices.items():
-        if x.dtype.kind not in "iu":
-            raise TypeError(f"{op}: {name} has dtype {x.dtype}, expected an integer")
+@kernel
+def append_rows(
+    team: Team, p: AppendParameters, table: Span, k: Span, v: Span, k_pages: Span, v_pages: Span
+) -> None:
+    """Copy `k` and `v` into their pages, a page's run of tokens at a time."""
+    parallel(team, 2 * p.heads, _append_head, (p, table, (k, v), (k_pages, v_pages)))
 
 
-def checked_table(op: str, name: str, use: Use, page_table: Array, marks: Array) -> Array:
-    """The checked copy of a page table, and of the marks that are called `name`."""
-    width, run = page_table.shape[1], _copier(page_table.dtype, marks.dtype)
-    copy = np.empty(use.sequences * (1 + width), _INDEX)
-    fault = run(use, width, page_table.strides, *marks.strides, page_table, marks, copy)
-    if fault == _NO_FAULT:
-        return copy
-    sequence, place = divmod(fault, 1 + width)
-    if place:
-        got = f"page_table[{sequence}, {place - 1}] is {page_table[sequence, place - 1]}"
-        raise IndexError(f"{op}: {got}, expected the index of one of {use.pages} pages")
-    room = f"page_table has room for {width} pages of {use.page_size} tokens"
-    new = f", and {use.after} are new" if use.after else ""
-    expected = f"expected 0 to {width * use.page_size - use.after}: {room}{new}"
-    raise ValueError(f"{op}: {name}[{sequence}] is {marks[sequence]}, {expected}")
+@inline
+def _append_head(task: int, _: Span, p: AppendParameters, table: Span, new: Any, old: Any) -> None:
+    """Append one head of the keys or the values. Of sequences that name one slot, the last wins."""
+    which, head = divmod(task, p.heads)
+    paging, (copy, width, source, target) = p.paging, p.transfers[which]
+    for item in range(paging.sequences):
+        rows, done = _matrix(new[which], source, item, head), 0
+        start, pages = mark_and_pages(table, paging.width, item)
+        while done < paging.after:
+            entry, slot = divmod(start + done, paging.page_size)
+            count = minimum(paging.after - done, paging.page_size - slot)
+            page = _matrix(old[which], target, pages[entry], head)
+            copy(count, width, corner(rows, done, 0), corner(page, slot, 0))
+            done += count
+
+
+@traced
+def _matrix(data: Span, strides: tuple[int, ...], first: int, head: int) -> Matrix:
+    return Matrix(data + (first * strides[0] + head * strides[1]), *strides[2:])
+
+
+class Append(NamedTuple):
+    """The problem of `paged_append`, with its arrays in the order of its arguments."""
+
+    paging: Paging
+    arrays: tuple[Strided, ...]
+    bytes: int
+    flops: int = 0
+    results: tuple[Result, ...] = ()
+    exotic: bool = False
+
+
+def append(p: Append, _: Settings) -> Schedule:
+    """Plan the check and the copy."""
+    k_pages, v_pages, entries, starts, k, v = p.arrays
+    heads = k.shape[1]
+
+    def transfer(new: Strided, pages: Strided) -> Transfer:
+        same = new.element == pages.element  # then move the bits, whatever they mean
+        kinds = bits(size_of(new.element)) if same else Conversion(new.element, pages.element)
+        return Transfer(convert_block.of(kinds), new.shape[-1], new.strides, pages.strides)
+
+    def bind(threads: int) -> Launch:
+        parameters = AppendParameters(p.paging, heads, (transfer(k, k_pages), transfer(v, v_pages)))
+        run = append_rows.bind(parameters, ("int64", *["uint8"] * 4), threads)
+        check = check_table("paged_append", "starts", p.paging, entries, starts)
+        sizes = np.array([p.paging.width, *entries.strides, *starts.strides], np.int64)
+        slots, table = arguments(6), temporary(p.paging.nbytes)
+        return sequence(check.on(sizes, *slots[2:4], table), run.on(table, *slots[4:], *slots[:2]))
+
+    return Schedule(p.bytes / MEMORY_BYTES, bind, tasks=2 * heads)

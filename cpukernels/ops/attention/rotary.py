@@ -1,6 +1,9 @@
-"""`rope`: rotary position embeddings."""
+"""`rope`: rotary position embeddings, from the kernel to the public function.
 
-import functools
+A task first tabulates the cosines and sines of a few positions, in float64, and then turns the
+rows of many heads by them. The angles, which cost far more than a turn, are thus shared.
+"""
+
 import math
 from typing import Any, NamedTuple
 
@@ -9,51 +12,180 @@ from numpy.typing import ArrayLike
 
 from cpukernels.dispatch.algorithm import Algorithm, Schedule
 from cpukernels.dispatch.family import Family
-from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.compiled import Static
-from cpukernels.ops.attention.rotate import Pairing, Rotation, rotate
-from cpukernels.runtime.arrays import Array, Result, element_of, merge_axes, result_for
+from cpukernels.loops.axes import Axes, Axis, axes_table, locate, matrices, merge_axes, volume
+from cpukernels.loops.matrix import Matrix, Operand, at, corner
+from cpukernels.loops.staging import Arena, Staged, in_place, stage_in, unstaged
+from cpukernels.loops.tasks import Tiling, block_count, block_of, tiling
+from cpukernels.loops.vectors import for_vectors
+from cpukernels.runtime.arrays import Array, Result, element_of, result_for
 from cpukernels.runtime.dtypes import common_float
-from cpukernels.runtime.launch import Launch
+from cpukernels.runtime.kernel import kernel
+from cpukernels.runtime.launch import Launch, arguments
 from cpukernels.runtime.options import flag, real_number, whole_between
+from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.runtime.workspace import Workspace
-from cpukernels.simd import ELEMENTS, cdiv, native_lanes, round_up, size_of
+from cpukernels.simd import (
+    ALL,
+    ELEMENTS,
+    Span,
+    cast,
+    fma,
+    inline,
+    lanes,
+    load,
+    native_lanes,
+    round_up,
+    shuffle,
+    size_of,
+    store,
+    traced,
+    view,
+)
+from cpukernels.simd.maths import cos, sin
 
 _TASK_POSITIONS = 16  # their tables stay in L1
 _TASK_HEADS = 128  # enough to repay the tables
 _ANGLE_CYCLES = 40  # for a vector of them
 
 
+class Pairing(NamedTuple):
+    """What is fixed at compile time."""
+
+    element: str
+    register: str
+    lanes: int  # pairs that are turned at once; only 1 takes any stride between columns
+    interleaved: bool
+
+
+class RopeParameters(NamedTuple):
+    """Sizes, and the way to the positions and frequencies."""
+
+    pairing: Static[Pairing]
+    tasks: Tiling  # for each sequence, of positions by heads
+    width: int
+    pairs: int
+    table: int  # a position's cosines take this many elements, and so do its sines after them
+    positions: Staged
+    whole: int  # whether the positions are read as int64, and not float64
+    frequencies: Staged
+
+
+@kernel
+def rotate(
+    team: Team, p: RopeParameters, axes: Span, x: Span, positions: Span, inv_freq: Span, out: Span
+) -> None:
+    """Turn every row of `x` by the angles of its position."""
+    given = in_place(p.positions, positions), in_place(p.frequencies, inv_freq)
+    parallel(team, block_count(p.tasks), _task, (p, axes, matrices(axes, (x, out)), given))
+
+
+@inline
+def _task(
+    index: int, workspace: Span, p: RopeParameters, axes: Span, both: Any, given: Any
+) -> None:
+    sequence, first, first_head, count, heads = block_of(p.tasks, index)
+    positions = stage_in(p.positions, 1, count, corner(given[0], sequence, first), workspace)
+    frequencies = at(stage_in(p.frequencies, 1, p.pairs, given[1], workspace), 0, 0, "float64")
+    tables = view(workspace, p.pairing.register)
+    for t in range(count):
+        place, table = at(positions, 0, t, "float64"), tables + 2 * t * p.table
+        position = cast(view(place, "int64")[0], "float64") if p.whole else place[0]
+        for i in range(0, p.pairs, lanes(frequencies)):
+            angles = load(frequencies, i, p.pairs - i) * position
+            store(table, i, cos(angles))
+            store(table, p.table + i, sin(angles))
+
+    for head in range(first_head, first_head + heads):
+        x, out = locate(axes, 2, sequence * p.tasks.columns + head, both)
+        for t in range(count):
+            rows = corner(x, first + t, 0), corner(out, first + t, 0)
+            _turn_row(p, rows, tables + 2 * t * p.table)
+
+
+@traced
+def _turn_row(p: RopeParameters, rows: tuple[Matrix, Matrix], table: Span) -> None:
+    """Turn a row's pairs, and copy the other columns. A pair is read before it is written."""
+    element, n, interleaved = p.pairing.element, p.pairing.lanes, p.pairing.interleaved
+
+    def column(j: Any) -> list[Span]:
+        return [at(row, 0, j, element) for row in rows]
+
+    def turn(i: int, live: Any) -> None:
+        c, s = load(table, i, lanes=n), load(table, p.table + i, lanes=n)
+        if interleaved and n > 1:
+            (x, out), live = column(2 * i), live if live is ALL else 2 * live
+            both = load(x, 0, live, lanes=2 * n)
+            a, b = (shuffle(both, both, range(half, 2 * n, 2)) for half in (0, 1))
+            woven = [lane + half for lane in range(n) for half in (0, n)]
+            store(out, 0, shuffle(fma(a, c, -(b * s)), fma(b, c, a * s), woven), live)
+        else:
+            places = [column(j) for j in ((2 * i, 2 * i + 1) if interleaved else (i, i + p.pairs))]
+            a, b = (load(x, 0, live, lanes=n) for x, _ in places)
+            store(places[0][1], 0, fma(a, c, -(b * s)), live)
+            store(places[1][1], 0, fma(b, c, a * s), live)
+
+    def copy(j: int, live: Any) -> None:
+        x, out = column(2 * p.pairs + j)
+        store(out, 0, load(x, 0, live, lanes=n), live)
+
+    for_vectors(p.pairs, n, turn)
+    for_vectors(p.width - 2 * p.pairs, n, copy)
+
+
 class Rope(NamedTuple):
-    """The problem. Axes are (extent, stride of x, stride of the result), with strides in bytes."""
+    """The problem. The axes have the strides of `x` and of the result."""
 
     results: tuple[Result, ...]
     element: str
-    sequences: tuple[int, ...]  # each has positions of its own
-    heads: list[tuple[int, ...]]  # all the axes that share positions
-    positions: tuple[int, ...]
-    columns: tuple[int, ...]
+    axes: Axes
+    tasks: Tiling
+    positions: Operand
+    frequencies: Operand | None
     pairs: int
     base: float
     interleaved: bool
-    ready: bool  # whether the positions are contiguous int64, and any frequencies float64
     exotic: bool = False
 
     @property
-    def head_count(self) -> int:
-        return math.prod(axis[0] for axis in self.heads)
-
-    @property
-    def rows(self) -> int:
-        return self.sequences[0] * self.head_count * self.positions[0]
-
-    @property
     def flops(self) -> int:
-        return 6 * self.rows * self.pairs
+        return 6 * volume(self.axes[:-1]) * self.pairs
 
     @property
     def bytes(self) -> int:
-        return 2 * self.rows * self.columns[0] * size_of(self.element)
+        return 2 * volume(self.axes) * size_of(self.element)
+
+
+def _rows_are_contiguous(p: Rope) -> str | None:
+    contiguous = p.axes[-1].strides == (size_of(p.element),) * 2
+    return None if contiguous else "the last axis of x or out is not contiguous"
+
+
+def _schedule(p: Rope, lanes: int) -> Schedule:
+    register, width, arena = ELEMENTS[p.element].register, p.axes[-1].extent, Arena()
+    table, whole = round_up(p.pairs, native_lanes(register)), p.positions.element == "int64"
+    arena.take(2 * table * _TASK_POSITIONS * size_of(register))
+    positions, frequencies = unstaged(p.positions), Staged()
+    if not (whole or p.positions.element == "float64"):
+        positions = arena.input(p.positions, "float64", 1, _TASK_POSITIONS)
+    if p.frequencies and not p.frequencies.is_ready("float64"):
+        frequencies = arena.input(p.frequencies, "float64", 1, p.pairs)
+    workspace = Workspace(arena.nbytes)
+
+    def bind(threads: int) -> Launch:
+        if not p.bytes:
+            return Launch()
+        pairing = Static(Pairing(p.element, register, lanes, p.interleaved))
+        sizes = p.tasks, width, p.pairs, table
+        parameters = RopeParameters(pairing, *sizes, positions, whole, frequencies)
+        launch = rotate.bind(parameters, ("int64", *["uint8"] * 4), threads, workspace)
+        x, given, inv_freq, out = arguments(4)
+        usual = p.base ** -(np.arange(p.pairs) / p.pairs)
+        return launch.on(axes_table(p.axes), x, given, inv_freq if p.frequencies else usual, out)
+
+    angles = p.tasks.items * p.tasks.rows * p.tasks.across * p.pairs / native_lanes("float64")
+    cost = angles * _ANGLE_CYCLES + p.bytes / 12 + volume(p.axes[:-1]) * (8 + 2 * width / lanes)
+    return Schedule(cost, bind, workspace, block_count(p.tasks), {"lanes": lanes})
 
 
 def _check_real(name: str, x: Array) -> None:
@@ -61,8 +193,8 @@ def _check_real(name: str, x: Array) -> None:
         raise TypeError(f"rope: {name} has dtype {x.dtype}, expected an integer or a real float")
 
 
-def _is_dense(x: Array, dtype: type) -> bool:
-    return x.dtype == dtype and x.flags.c_contiguous
+def _operand(x: Array) -> Operand:
+    return Operand(element_of(x.dtype) or "", *(0, *x.strides)[-2:])
 
 
 def _analyse(
@@ -87,65 +219,22 @@ def _analyse(
             expected = f"expected {(turned // 2,)}: half of rotary_dim"
             raise ValueError(f"rope: inv_freq has shape {inv_freq.shape}, {expected}")
     result = result_for("rope", x.shape, dtype, out)
-    *axes, rows, columns = zip(x.shape, x.strides, result.strides, strict=True)
-    sequences = axes.pop(0) if positions.ndim == 2 and len(positions) != 1 else (1, 0, 0)
-    heads = merge_axes(*(tuple(axis[i] for axis in axes) for i in range(3)))
-    element = element_of(dtype) or ""
-    ready = _is_dense(positions, np.int64) and (inv_freq is None or _is_dense(inv_freq, np.float64))
-    axes_of_x = sequences, heads, rows, columns
-    return Rope((result,), element, *axes_of_x, turned // 2, base, interleaved, ready)
-
-
-def _rows_are_contiguous(p: Rope) -> str | None:
-    contiguous = p.columns[1] == p.columns[2] == size_of(p.element)
-    return None if contiguous else "the last axis of x or out is not contiguous"
-
-
-def _schedule(p: Rope, lanes: int) -> Schedule:
-    register = ELEMENTS[p.element].register
-    table = round_up(p.pairs, native_lanes(register))
-    position_tasks = cdiv(p.positions[0], _TASK_POSITIONS)
-    head_tasks = cdiv(p.head_count, _TASK_HEADS)
-    workspace = Workspace(2 * table * _TASK_POSITIONS * size_of(register))
-
-    def bind(threads: int) -> Launch:
-        if not p.bytes:
-            return lambda *arrays: None
-        rotation = Rotation(
-            Static(Pairing(p.element, lanes, p.interleaved)),
-            *(p.sequences, p.positions, p.columns, p.head_count, len(p.heads), p.pairs, table),
-            *(_TASK_POSITIONS, _TASK_HEADS, position_tasks, head_tasks, p.ready),
-        )
-        elements = "int64", "float64", "uint8", "float64", "float64", "uint8"
-        launch = rotate.bind(rotation, elements, threads, workspace)
-        usual = p.base ** -(np.arange(p.pairs) / max(p.pairs, 1))
-        run = functools.partial(launch, np.array(p.heads[::-1], np.int64), usual)
-
-        def with_wide_angles(x: Array, positions: Array, inv_freq: Any, out: Array) -> None:
-            given = None if inv_freq is None else np.ascontiguousarray(inv_freq, np.float64)
-            run(x, np.ascontiguousarray(positions, np.float64), given, out)
-
-        return run if p.ready else with_wide_angles
-
-    angles = p.sequences[0] * p.positions[0] * head_tasks * p.pairs / native_lanes("float64")
-    cost = angles * _ANGLE_CYCLES + p.bytes / 12 + p.rows * (8 + 2 * p.columns[0] / lanes)
-    tasks = p.sequences[0] * position_tasks * head_tasks
-    return Schedule(cost, bind, workspace, tasks, {"lanes": lanes})
-
-
-def _vector(p: Rope, _: Settings) -> Schedule:
-    return _schedule(p, native_lanes(p.element))
-
-
-def _naive(p: Rope, _: Settings) -> Schedule:
-    return _schedule(p, 1)
+    *outer, rows, columns = map(Axis, x.shape, zip(x.strides, result.strides, strict=True))
+    axes = (*merge_axes(x.shape[:-2], x.strides[:-2], result.strides[:-2]), rows, columns)
+    own = positions.ndim == 2 and len(positions) != 1  # whether each sequence has its own
+    sequences, heads = volume(outer[:own]), volume(outer[own:])
+    tasks = tiling(sequences, length, heads, _TASK_POSITIONS, _TASK_HEADS)
+    given = _operand(positions), None if inv_freq is None else _operand(inv_freq)
+    return Rope(
+        (result,), element_of(dtype) or "", axes, tasks, *given, turned // 2, base, interleaved
+    )
 
 
 ROPE = Family(
     "rope",
     _analyse,
-    Algorithm("vector", _vector, legal=_rows_are_contiguous),
-    Algorithm("naive", _naive),
+    Algorithm("vector", lambda p, _: _schedule(p, native_lanes(p.element)), _rows_are_contiguous),
+    Algorithm("naive", lambda p, _: _schedule(p, 1), reference=True),
     optional=(2,),
     in_place=(0,),
     any_strides=True,
@@ -213,10 +302,5 @@ def rope(
     plain = type(base) is float and type(interleaved) is bool and rotary_dim is None
     if not (plain and 0 < base < math.inf):  # a decoding step has no time for calls
         options = _checked(*options)
-    return ROPE.run(
-        (x, positions, inv_freq),
-        options,
-        out,
-        algo,
-        (x, positions, base, interleaved, rotary_dim, inv_freq),
-    )
+    given = x, positions, base, interleaved, rotary_dim, inv_freq
+    return ROPE.run((x, positions, inv_freq), options, out, algo, given)

@@ -67,6 +67,13 @@ def test_other_dtypes(dtype, queries):
     check_mla(arrays, "float64" if dtype == "float64" else "float32")
 
 
+@pytest.mark.parametrize("grow", [np.asarray, np.copy], ids=["sliced", "concatenated"])
+def test_a_growing_cache_with_more_sequences_than_queries(grow):
+    q, q_rope, latent, k_rope, *weights = inputs(3, 2, 2, 64)
+    for n in (64, 33, 50):
+        check_mla([q, q_rope, grow(latent[:, :n]), grow(k_rope[:, :n]), *weights])
+
+
 def test_decoding_stays_in_the_latent_space_and_prefill_expands():
     decoding = ck.explain(ck.mla_attention, *inputs(1, 16, 1, 4096, 128, 64, 512, 128))
     assert decoding.algo == "latent"

@@ -68,6 +68,16 @@ def test_sequences_may_share_pages_and_drop_those_before_the_window():
         ck.paged_attention(q, k_pages, v_pages, table, [64, 40], window=33)
 
 
+def test_tables_of_different_widths_share_a_plan_and_keep_their_own_limits():
+    k_pages, v_pages, table, caches = scattered([30, 9], 16, 1, (8, 8))
+    q = random_values((2, 1, 1, 8), "f4")
+    for width in (5, 2, 16):
+        wide = np.pad(table[:, :2], ((0, 0), (0, width - 2)))
+        check_paged(q, k_pages, v_pages, wide, np.array([30, 9]), caches)
+        with pytest.raises(ValueError, match=rf"lengths\[1\] .* room for {width} pages"):
+            ck.paged_attention(q, k_pages, v_pages, wide, np.array([30, 16 * width + 1]))
+
+
 def test_threads_change_no_bit():
     *paged, _ = scattered([3000, 5, 700], 16, 2, (32, 32))
     q = random_values((3, 8, 1, 32), "f4")

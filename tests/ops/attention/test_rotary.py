@@ -57,6 +57,14 @@ def test_every_algorithm_agrees_with_a_complex_product(dtype, data):
     check(ck.rope, x, positions, dtype=dtype, **options)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_frequencies_and_positions_of_other_types(dtype):
+    x, positions = random_values((2, 3, 40, 36), "f4"), np.arange(80).reshape(2, 40).astype(dtype)
+    inv_freq = (7 * random_values((36,), "f4")).astype(dtype)[::2]
+    expected, bound = rope_and_bound(x, positions.astype("f8"), inv_freq=inv_freq)
+    check(ck.rope, x, positions, inv_freq=inv_freq, dtype="float32", expected=expected, bound=bound)
+
+
 def test_position_one_million():
     turned = ck.rope(np.float32([[0, 1, 0, 0]]), [1_000_000], base=1e5)
     angle = 1e6 / 1e5**0.5
