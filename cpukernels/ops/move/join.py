@@ -16,9 +16,9 @@ from cpukernels.dispatch.algorithm import Algorithm, Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.compiled import load_record
 from cpukernels.loops.axes import Axis, merge_axes
-from cpukernels.loops.copy import Conversion, convert_block, copy_bytes
+from cpukernels.loops.copy import Conversion, copy_bytes
 from cpukernels.loops.tasks import parallel_range
-from cpukernels.ops.move.driver import schedule
+from cpukernels.ops.move.contiguous import conversion
 from cpukernels.ops.move.plan import CYCLES_PER_BYTE, Copy, copy_of, ordered_axes
 from cpukernels.runtime.arrays import Result, c_strides
 from cpukernels.runtime.kernel import kernel
@@ -36,7 +36,6 @@ from cpukernels.simd.pages import PAGE
 _CYCLES_PER_RUN = 10
 _CYCLES_PER_STEP = 2000
 _GAPS = 1.25  # what it costs that each piece passes over the result, leaving gaps
-_CONVERTED_BLOCK = 16, 4096
 
 
 class _Runs(NamedTuple):
@@ -154,8 +153,8 @@ def _copy(copies: Sequence[Algorithm[Copy]], p: Join, x: Piece, settings: Settin
     result = p.results[0]
     strides = c_strides(x.shape, result.strides[0]) if p.axis is None else result.strides
     if x.dtype != result.dtype:
-        routine = convert_block.of(Conversion(x.dtype.name, result.dtype.name))
-        return schedule(routine, ordered_axes(x.shape, x.strides, strides), _CONVERTED_BLOCK, 1)
+        kinds = Conversion(x.dtype.name, result.dtype.name)
+        return conversion(kinds, ordered_axes(x.shape, x.strides, strides))
     copy = copy_of(x.shape, x.strides, strides, x.dtype.itemsize)
     offers = (each.schedule(copy, settings) for each in copies if not each.legal(copy))
     return min((each for each in offers if not any(each.workspace)), key=lambda each: each.cost)
