@@ -8,9 +8,8 @@ import numpy as np
 
 from cpukernels.bench.measure.case import OURS, Case, Composite, Contenders, peer
 from cpukernels.ops.matmul.weights import pack_linear
-from cpukernels.ops.moe import stages
-from cpukernels.ops.moe.moe import moe, moe_family, run_moe, schedule_moe
-from cpukernels.ops.moe.moe_route import moe_route
+from cpukernels.ops.moe.api import moe, moe_route, run_moe
+from cpukernels.ops.moe.experts import COMBINE, CONTRACT, EXPAND, GATHER, SWIGLU
 from cpukernels.runtime.arrays import Array
 from cpukernels.tuning.calls import random_array
 from cpukernels.tuning.timing import race
@@ -68,16 +67,15 @@ def stage_shares(x: Array, logits: Array, weights: list[Any], rounds: int = 7) -
     given = x, *moe_route(logits, TOP), *weights
     masks = {
         "bucket": 0,
-        "gather": stages.GATHER,
-        "swiglu": stages.SWIGLU,  # repeated alone it leaves subnormals, which the next overwrites
-        PRODUCTS[0]: stages.EXPAND,
-        PRODUCTS[1]: stages.CONTRACT,
-        "combine": stages.COMBINE,
+        "gather": GATHER,
+        "swiglu": SWIGLU,  # repeated alone it leaves subnormals, which the next overwrites
+        PRODUCTS[0]: EXPAND,
+        PRODUCTS[1]: CONTRACT,
+        "combine": COMBINE,
     }
     runners: dict[str, Callable[[], Any]] = {"route": partial(moe_route, logits, TOP)}
     for name, mask in masks.items():
-        family = moe_family(partial(schedule_moe, stages=mask))
-        runners[name] = partial(run_moe, family, given, None, None)
+        runners[name] = partial(run_moe, given, None, None, mask)
         runners[name]()
     seconds = {name: each.seconds for name, each in race(runners, rounds=rounds).items()}
     for name in filter(masks.get, masks):

@@ -14,7 +14,7 @@ from cpukernels.ops.matmul.activations import Activation, activation_key, check_
 from cpukernels.ops.matmul.product import Product, arithmetic_for, batch_axes
 from cpukernels.ops.matmul.quantized.plan import QuantizedProduct
 from cpukernels.ops.matmul.quantized.weights import TABLE, WIDTH, table_of
-from cpukernels.ops.matmul.sparse.matmul import ONLY_FOR_SPARSE, sparse_matmul
+from cpukernels.ops.matmul.sparse.api import ONLY_FOR_SPARSE, sparse_matmul
 from cpukernels.ops.matmul.table import PRODUCTS, QUANTIZED_PRODUCTS
 from cpukernels.ops.matmul.weights import Packed, PackedLinear, PackedQuantized
 from cpukernels.runtime.arrays import (

@@ -1,7 +1,5 @@
-"""Mixture of experts. To learn how it works, read `groups.py` and then `stages.py`."""
+"""Mixture of experts. To learn how it works, read `grouped.py` and then `experts.py`."""
 
-from cpukernels.ops.moe.grouped_linear import grouped_linear
-from cpukernels.ops.moe.moe import moe
-from cpukernels.ops.moe.moe_route import moe_route
+from cpukernels.ops.moe.api import grouped_linear, moe, moe_route
 
 __all__ = ["grouped_linear", "moe", "moe_route"]

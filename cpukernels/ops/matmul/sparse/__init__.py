@@ -1,1 +1,1 @@
-"""A SciPy sparse array times a dense one, reached through `matmul`. Read `tiles.py` first."""
+"""A SciPy sparse array times a dense one, reached through `matmul`. Read `rows.py` first."""

@@ -1,93 +1,227 @@
 """The loops around a sparse routine: checking, packing, and sharing out rows of uneven length.
 
+CSR is BSR with blocks of 1 by 1. Block row i holds the entries `indptr[i]` to `indptr[i + 1]`, and
+entry e is the block `data[e]` at block column `indices[e]`. Entries may come in any order and may
+repeat: nothing here relies on either.
+
 B is cut into panels of columns, so that the rows which the indices pick come from L2. A task is
 one panel for a run of rows, and all runs have about the same number of entries.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from cpukernels.loops.matrix import Matrix, corner
+from cpukernels.jit.compiled import Fn
+from cpukernels.loops.axes import Axes, axes_table, count_places, locate, volume
+from cpukernels.loops.copy import Conversion
+from cpukernels.loops.matrix import Matrix, Operand, corner
+from cpukernels.loops.tasks import parallel_range, task_count
+from cpukernels.loops.vectors import for_vectors
+from cpukernels.ops.index.driver import is_outside
 from cpukernels.ops.index.segments import first_group
-from cpukernels.ops.matmul.pack import PackPanels
-from cpukernels.ops.matmul.sparse.product import Compressed, SparseProduct, multiply_rows
-from cpukernels.runtime.arrays import Array
+from cpukernels.ops.matmul.pack import PackPanels, copy_panels
+from cpukernels.ops.move.contiguous import Contiguous, copied_bytes, through_copies
+from cpukernels.runtime.arrays import Array, Result
 from cpukernels.runtime.kernel import kernel
-from cpukernels.runtime.launch import Launch
+from cpukernels.runtime.launch import STATUS, Launch, arguments
 from cpukernels.runtime.tasks import Team, parallel, shared_workspace
 from cpukernels.runtime.workspace import Workspace
-from cpukernels.simd import Span, cdiv, inline, minimum, size_of, view
+from cpukernels.simd import (
+    Span,
+    cdiv,
+    inline,
+    lanes,
+    load,
+    maximum,
+    minimum,
+    round_up,
+    size_of,
+    traced,
+    view,
+    when,
+)
+from cpukernels.simd.compress import any_true
 
-_TASKS_PER_THREAD = 16
-_CHECKED = 1 << 16  # rows of `indptr` in a task
+_CHECKED = 1 << 16  # the fewest rows or indices that a task checks
 
 
-class Panels(NamedTuple):
-    """How B is read."""
+class Compressed(NamedTuple):
+    """The sparse operand. `indptr` has been checked; `indices` is checked as it is read."""
 
-    width: int  # columns
-    whole: int  # the address of a `multiply_rows` routine
-    last: int  # the one for the last panel, which may be narrower
-    copy: PackPanels = PackPanels()  # or null, to read B where it is
+    data: Span
+    indices: Span
+    indptr: Span
+    block_columns: int
+    status: Span  # a routine that meets an index out of range sets it, and stops
 
 
-class _Job(NamedTuple):
-    panels: Panels
+class MultiplyRows(Fn):
+    """Writes the block rows from `first` to `end` of a panel of `c`, whose rows are contiguous."""
+
+    def __call__(
+        self, first: int, end: int, columns: int, a: Compressed, b: Matrix, c: Matrix
+    ) -> None: ...
+
+
+class SparseParameters(NamedTuple):
+    """The sizes of a product, and how B is read."""
+
+    multiply: MultiplyRows
+    multiply_last: MultiplyRows  # for the last panel, which may be narrower
+    pack: PackPanels  # or null, to read B where it lies
+    nr: int  # columns in a panel
+    m: int
+    n: int
+    k: int
     block_rows: int
     block_columns: int
     entries: int
-    n: int
-    k: int
     size: int  # of the arithmetic's element
-    b: tuple[int, int]
+    b_strides: tuple[int, int]
     runs: int
-
-
-@inline
-def _check_task(task: int, _: Span, job: _Job, indptr: Span, failed: Span) -> None:
-    falls = False
-    for i in range(task * _CHECKED, minimum((task + 1) * _CHECKED, job.block_rows)):
-        falls |= indptr[i] > indptr[i + 1]
-    if falls:
-        failed[0] = 1
-
-
-@inline
-def _pack_task(task: int, _: Span, job: _Job, b: Matrix, packed: Matrix) -> None:
-    first, end = job.k * task // job.runs, job.k * (task + 1) // job.runs
-    source, target = corner(b, first, 0), corner(packed, first, 0)
-    job.panels.copy(end - first, job.n, source, target, job.panels.width)
-
-
-@inline
-def _task(task: int, _: Span, job: _Job, indptr: Span, a: Compressed, b: Matrix, c: Matrix) -> None:
-    j, run = task // job.runs * job.panels.width, task % job.runs
-    first = first_group(indptr, job.block_rows, run, job.runs)
-    end = first_group(indptr, job.block_rows, run + 1, job.runs)
-    routine = job.panels.whole if j + job.panels.width < job.n else job.panels.last
-    columns = minimum(job.n - j, job.panels.width)
-    multiply_rows(routine, first, end, columns, a, corner(b, 0, j), corner(c, 0, j))
+    checks_first: int  # whether all indices are checked before anything is written
 
 
 @kernel
 def multiply_sparse(
-    team: Team, job: _Job, data: Span, indices: Span, indptr: Span, y: Span, out: Span, failed: Span
+    team: Team,
+    p: SparseParameters,
+    data: Span,
+    indices: Span,
+    indptr: Span,
+    dense: Span,
+    out: Span,
+    axes: Span,
+    status: Span,
 ) -> None:
-    """`out` is C-contiguous."""
-    failed[0] = indptr[0] != 0 or indptr[job.block_rows] > job.entries
-    parallel(team, (job.block_rows + _CHECKED - 1) // _CHECKED, _check_task, (job, indptr, failed))
-    if failed[0]:
+    """Multiply by each matrix along the axes of `dense`. `out` is C-contiguous."""
+    if indptr[0] != 0 or indptr[p.block_rows] > p.entries:
+        status[0] = 1
         return
-    a = Compressed(data, indices, view(indptr, "uint8"), job.block_columns, failed)
-    b, c = Matrix(y, job.b[0], job.b[1]), Matrix(out, job.n * job.size, job.size)
-    if job.panels.copy:
-        packed = Matrix(shared_workspace(team), job.panels.width * job.size, job.k * job.size)
-        parallel(team, job.runs, _pack_task, (job, b, packed))
-        b = packed
-    count = (job.n + job.panels.width - 1) // job.panels.width
-    parallel(team, count * job.runs, _task, (job, indptr, a, b, c))
+    rows, entries = p.block_rows, indptr[p.block_rows] * p.checks_first
+    checked = rows, entries, p.block_columns, indices, indptr, status
+    parallel_range(team, maximum(rows, entries), _check, checked, _CHECKED)
+    a = Compressed(data, view(indices, "uint8"), view(indptr, "uint8"), p.block_columns, status)
+    for item in range(0 if status[0] else count_places(axes, 0)):
+        (b,) = locate(axes, 0, item, (Matrix(dense, *p.b_strides),))
+        c = Matrix(out + item * p.m * p.n * p.size, p.n * p.size, p.size)
+        if p.pack:
+            panels = Matrix(shared_workspace(team), p.nr * p.size, p.k * p.size)
+            parallel_range(team, p.k, _pack, (p, b, panels))
+            b = panels
+        parallel(team, cdiv(p.n, p.nr) * p.runs, _task, (p, indptr, a, b, c))
+
+
+@inline
+def _task(
+    task: int, _: Span, p: SparseParameters, indptr: Span, a: Compressed, b: Matrix, c: Matrix
+) -> None:
+    j, run = task // p.runs * p.nr, task % p.runs
+    first = first_group(indptr, p.block_rows, run, p.runs)
+    end = first_group(indptr, p.block_rows, run + 1, p.runs)
+    multiply = p.multiply if j + p.nr < p.n else p.multiply_last
+    multiply(first, end, minimum(p.n - j, p.nr), a, corner(b, 0, j), corner(c, 0, j))
+
+
+@traced
+def _pack(start: int, stop: int, _: Span, p: SparseParameters, b: Matrix, panels: Matrix) -> None:
+    p.pack(stop - start, p.n, corner(b, start, 0), corner(panels, start, 0), p.nr)
+
+
+@inline
+def _check(
+    start: int,
+    stop: int,
+    _: Span,
+    rows: int,
+    entries: int,
+    columns: int,
+    indices: Span,
+    indptr: Span,
+    status: Span,
+) -> None:
+    """Check a range of both arrays, as far as each reaches."""
+    falls = False
+    for i in range(start, minimum(stop, rows)):
+        falls |= indptr[i] > indptr[i + 1]
+    if falls:
+        status[0] = 1
+    count = maximum(minimum(stop, entries) - start, 0)
+    for_vectors(count, lanes(indices), _check_vector, indices + start, columns, status)
+
+
+@traced
+def _check_vector(j: int, live: Any, indices: Span, columns: int, status: Span) -> None:
+    with when(any_true(is_outside(load(indices, j, live), columns))):
+        status[0] = 1
+
+
+class SparseProduct(NamedTuple):
+    """`c = a @ b` with `a` m by k and `b` k by n, for each matrix of a batch of `b`."""
+
+    results: tuple[Result, ...]
+    m: int
+    n: int
+    k: int
+    block: tuple[int, int]
+    entries: int
+    element: str  # of the arithmetic
+    a_element: str
+    index_element: str
+    b: Operand
+    batch: Axes  # of `b`
+    sums: Contiguous | None  # if the result is not of the arithmetic's type
+    exotic: bool
+
+    @property
+    def stored(self) -> int:
+        return self.entries * math.prod(self.block)
+
+    @property
+    def items(self) -> int:
+        return volume(self.batch)
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.items * self.stored * self.n
+
+    @property
+    def bytes(self) -> int:
+        indices = (self.entries + self.m // self.block[0]) * size_of(self.index_element)
+        dense = self.k * self.b.size + self.m * self.results[0].dtype.itemsize
+        return self.stored * size_of(self.a_element) + indices + self.items * self.n * dense
+
+
+def workspace_for(p: SparseProduct, nr: int, packs: bool) -> Workspace:
+    """Count the bytes of B's panels, and of the sums for a result of another type."""
+    panels = packs * p.k * round_up(p.n, nr) * size_of(p.element)
+    return Workspace(shared=panels + copied_bytes([p.sums]))
+
+
+def bind_sparse(
+    p: SparseProduct,
+    routines: tuple[MultiplyRows, MultiplyRows],
+    nr: int,
+    packs: bool,
+    threads: int,
+) -> Launch:
+    """Make the launch, which takes (data, indices, indptr, b, c). Only `b` may be strided."""
+
+    def refuse(_status: int, _data: Array, indices: Array, indptr: Array, *_: Any) -> None:
+        check_structure(indices, indptr, blocks[1])
+
+    blocks = p.m // p.block[0], p.k // p.block[1]
+    pack = copy_panels.of(Conversion(p.b.element, p.element)) if packs else PackPanels()
+    runs = cdiv(task_count(threads), cdiv(max(p.n, 1), nr))
+    # A new result is not yet seen, so the routines' own check is enough if they run at all.
+    checks_first = p.results[0].in_out or not p.items * p.n
+    sizes = nr, p.m, p.n, p.k, *blocks, p.entries, size_of(p.element)
+    parameters = SparseParameters(*routines, pack, *sizes, p.b[1:], runs, checks_first)
+    elements = "uint8", p.index_element, p.index_element, "uint8", "uint8", "int64", "uint8"
+    panels = workspace_for(p._replace(sums=None), nr, packs)
+    launch = multiply_sparse.bind(parameters, elements, threads, panels).raising(refuse)
+    launch = launch.on(*arguments(5), axes_table(p.batch), STATUS)
+    return through_copies(launch, (None, None, None, None, p.sums), threads)
 
 
 def check_structure(indices: Array, indptr: Array, columns: int) -> None:
@@ -99,51 +233,7 @@ def check_structure(indices: Array, indptr: Array, columns: int) -> None:
 
 
 def check_range(name: str, indices: Array, length: int) -> None:
-    """In a sparse array, a negative index is corrupt too."""
+    """Raise if an index is out of range. In a sparse array, a negative one is corrupt too."""
     for index in (indices.min(), indices.max()) if indices.size else ():
         if not 0 <= index < length:
             raise ValueError(f"matmul: a.{name} holds {index}, expected 0 to {length - 1}")
-
-
-def _is_staged(p: SparseProduct) -> bool:
-    return p.results[0].dtype.name != p.element
-
-
-def workspace_for(p: SparseProduct, width: int, packs: bool) -> Workspace:
-    """B's panels, and the sums of a result of another type."""
-    cells = packs * p.k * width * cdiv(p.n, width) + _is_staged(p) * p.m * p.n
-    return Workspace(shared=cells * size_of(p.element))
-
-
-def bind_sparse(p: SparseProduct, panels: Panels, threads: int) -> Launch:
-    """A function of (data, indices, indptr, b, c), of which only `b` may be strided."""
-    count, (height, width) = cdiv(max(p.n, 1), panels.width), p.block
-    runs = cdiv(_TASKS_PER_THREAD * threads, count) if threads > 1 else 1
-    sizes = p.m // height, p.k // width, p.entries, p.n, p.k, size_of(p.element)
-    packed = bool(panels.copy) * p.k * panels.width * count * size_of(p.element)
-    elements = "uint8", "uint8", p.index_element, "uint8", "uint8", "uint8"
-    job = _Job(panels, *sizes, p.b[1:], runs)
-    run = multiply_sparse.bind(job, elements, threads, Workspace(shared=packed))
-    staged, checks_first = _is_staged(p), p.results[0].in_out or not p.items * p.n
-
-    def multiply(data: Array, indices: Array, indptr: Array, b: Array, c: Array) -> None:
-        sums, failed = np.empty(c.shape, p.element) if staged else c, np.zeros(1, np.uint8)
-        run(data, indices, indptr, b, sums, failed)
-        if failed[0]:
-            check_structure(indices, indptr, job.block_columns)
-        if staged:
-            np.copyto(c, sums, "unsafe")
-
-    return over_batch(p, multiply, checks_first)
-
-
-def over_batch(p: SparseProduct, multiply: Callable[..., None], checks_first: bool) -> Launch:
-    """Run `multiply` on each matrix of `b`."""
-
-    def launch(data: Array, indices: Array, indptr: Array, b: Array, c: Array) -> None:
-        if checks_first:
-            check_structure(indices, indptr, p.k // p.block[1])
-        for item in np.ndindex(p.batch) if c.size else ():
-            multiply(data, indices, indptr, b[*item, ...], c[*item, ...])
-
-    return launch if p.batch or checks_first else multiply

@@ -6,18 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.dispatch.algorithm import Algorithm, numpy_fallback, refusing
+from cpukernels.dispatch.algorithm import Algorithm, Run, numpy_fallback, refusing
 from cpukernels.dispatch.family import Family
+from cpukernels.loops.axes import merge_axes
 from cpukernels.loops.matrix import operand
 from cpukernels.ops.matmul.product import arithmetic_for
-from cpukernels.ops.matmul.sparse.driver import check_range, check_structure, over_batch
-from cpukernels.ops.matmul.sparse.naive import naive
-from cpukernels.ops.matmul.sparse.product import SparseProduct
-from cpukernels.ops.matmul.sparse.tiles import tiles
+from cpukernels.ops.matmul.sparse.driver import SparseProduct, check_range, check_structure
+from cpukernels.ops.matmul.sparse.rows import naive, tiles
 from cpukernels.ops.matmul.table import PRODUCTS
+from cpukernels.ops.move.contiguous import contiguous
 from cpukernels.runtime.arrays import Array, as_array, element_of, is_sparse, result_for
 from cpukernels.runtime.dtypes import optional_dtype
-from cpukernels.runtime.launch import Launch
 
 _INDEX_TYPES = (np.dtype(np.int32), np.dtype(np.int64))
 
@@ -33,7 +32,7 @@ def _block(data: Array, indices: Array, indptr: Array, m: int, k: int) -> tuple[
 
 
 def _loop_dtype(data: Array, b: Array, dtype: Any) -> np.dtype[Any]:
-    """NumPy's promotion, under which bfloat16 counts as float32."""
+    """Apply NumPy's promotion, under which bfloat16 counts as float32."""
     given = [np.dtype("f4") if element_of(x) == "bfloat16" else x for x in (data.dtype, b.dtype)]
     resolve: Any = np.matmul.resolve_dtypes
     if dtype is None:
@@ -58,21 +57,22 @@ def _analyse(
     elements = [element_of(each) for each in (loop, data.dtype, b.dtype)]
     element, a_element, b_element = (each or "uint8" for each in elements)
     types = arithmetic_for(element, data.size), a_element, indices.dtype.name
-    dense = operand(b_element, k, n, *y.strides[-2:])
-    return SparseProduct(
-        (result,), m, n, k, block, len(data), *types, dense, batch, None in elements
-    )
+    dense = operand(b_element, k, n, *y.strides[-2:]), merge_axes(batch, y.strides[:-2])
+    sums, exotic = contiguous(result, types[0]), None in elements
+    return SparseProduct((result,), m, n, k, block, len(data), *types, *dense, sums, exotic)
 
 
-def _through_scipy(p: SparseProduct) -> Launch:
-    """NumPy has no sparse product, so for its exotic dtypes SciPy's stands in."""
+def _through_scipy(p: SparseProduct) -> Run:
+    """Use SciPy's product for exotic dtypes, since NumPy has no sparse one."""
 
     def multiply(data: Array, indices: Array, indptr: Array, b: Array, c: Array) -> None:
+        check_structure(indices, indptr, p.k // p.block[1])
         blocks = data.astype(c.dtype).reshape(-1, *p.block)
-        a = sys.modules["scipy.sparse"].bsr_array((blocks, indices, indptr), shape=(p.m, p.k))
-        c[...] = (a @ b.astype(c.dtype)).reshape(c.shape)
+        for item in np.ndindex(b.shape[:-2]) if c.size else ():
+            a = sys.modules["scipy.sparse"].bsr_array((blocks, indices, indptr), shape=(p.m, p.k))
+            c[item] = (a @ b[item].astype(c.dtype)).reshape(c[item].shape)
 
-    return over_batch(p, multiply, checks_first=True)
+    return multiply
 
 
 def _refusing(table: Sequence[Algorithm[Any]], reason: str) -> Sequence[Algorithm[Any]]:
@@ -99,7 +99,7 @@ SPARSE = Family(
 
 
 def _index_arrays(a: Any) -> tuple[Array, Array]:
-    """Contiguous, and both int32 or both int64."""
+    """Give `indices` and `indptr` contiguous, and both int32 or both int64."""
     indices, indptr = np.ascontiguousarray(a.indices), np.ascontiguousarray(a.indptr)
     if indices.dtype == indptr.dtype and indices.dtype in _INDEX_TYPES:
         return indices, indptr
@@ -110,7 +110,7 @@ def _index_arrays(a: Any) -> tuple[Array, Array]:
 
 
 def _by_rows(a: Any) -> Any:
-    """As CSR. SciPy's conversions trust their indices, so those are checked first."""
+    """Convert to CSR. SciPy's conversions trust their indices, so those are checked first."""
     if a.format == "csc":
         indices, indptr = _index_arrays(a)
         _block(a.data, indices, indptr, *a.shape[::-1])
@@ -122,7 +122,7 @@ def _by_rows(a: Any) -> Any:
 
 
 def sparse_matmul(a: Any, b: Any, dtype: Any, out: Any, algo: Any) -> Any:
-    """See `matmul`."""
+    """Run `matmul` for a sparse `a`."""
     arguments = a, b, dtype
     if a.format not in ("csr", "bsr"):
         if a.ndim > 2:
