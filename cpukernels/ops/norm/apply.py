@@ -7,12 +7,20 @@ Likewise a weight is a scalar if it does not vary in the vectors' direction, and
 import functools
 from typing import Any, NamedTuple
 
+from cpukernels.loops.axes import Axis
 from cpukernels.loops.matrix import Matrix, at
+from cpukernels.loops.vectors import AHEAD
 from cpukernels.ops.norm.formulas import Formula
-from cpukernels.ops.reduce.across import for_each_strip
-from cpukernels.ops.reduce.blocks import Block, Progress, State, Vectors, plane, visit
-from cpukernels.ops.reduce.rows import Axis, Elements, Method, Rows, Writer
-from cpukernels.ops.reduce.traffic import elements_to_line, prefetch_vector, write_vector
+from cpukernels.ops.reduce.driver import Operands, Progress, State, VisitBlock
+from cpukernels.ops.reduce.fold import (
+    elements_to_line,
+    for_each_strip,
+    plane,
+    prefetch_vector,
+    write_vector,
+)
+from cpukernels.ops.reduce.problem import BIAS, WEIGHT, Elements, Method, Rows, Writer
+from cpukernels.ops.reduce.reducers import Vectors
 from cpukernels.simd import (
     ALL,
     CACHE_LINE,
@@ -28,7 +36,7 @@ from cpukernels.simd import (
     traced,
 )
 
-OUT_AHEAD = 1024  # bytes
+OUT_AHEAD = AHEAD // 2  # bytes from a store to its prefetch
 
 
 class Application(NamedTuple):
@@ -56,65 +64,23 @@ class Application(NamedTuple):
     @property
     def wide(self) -> int:
         """Lanes in the main loops: whole cache lines."""
-        return (
-            1 if self.method == "naive" else max(2 * self.lanes, CACHE_LINE // size_of(self.work))
-        )
+        line = CACHE_LINE // size_of(self.work)
+        return 1 if self.method == "naive" else max(2 * self.lanes, line)
 
 
-def _load(how: Application, span: Span, live: Any) -> Vector:
-    return cast(load(span, 0, live, lanes=how.wide if live is ALL else how.lanes), how.work)
-
-
-@traced
-def _coefficients(how: Application, state: State, row: int, live: Any) -> Vectors:
-    planes = (plane(state, number, how.work) + row for number in range(how.formula.coefficients))
-    return tuple(each[0] if how.method == "along" else _load(how, each, live) for each in planes)
-
-
-@traced
-def _parameters(
-    how: Application, block: Block, row: int, column: int, live: Any, known: Any
-) -> Any:
-    """The weight and the bias. One that does not vary with the column is read once, as `known`."""
-
-    def read(matrix: Matrix, element: str, varies: tuple[bool, bool], before: Any) -> Any:
-        if not element or (known is not None) != varies[1]:
-            return before
-        span = at(matrix, row, column, element)
-        return _load(how, span, live) if varies[how.method == "along"] else cast(span[0], how.work)
-
-    matrices, patterns = (block.weight, block.bias), (how.weight, how.bias)
-    return tuple(map(read, matrices, how.elements[2:], patterns, known or (None, None)))
-
-
-@traced
-def _write(
-    how: Application, block: Block, row: int, column: int, live: Any, fixed: Any, ahead: Any
+@VisitBlock.routine()
+def apply_along(
+    how: Application, rows: int, columns: int, block: Operands, state: State, progress: Progress
 ) -> None:
-    """`fixed` holds the coefficients and known parameters, and `ahead` two prefetch distances."""
-    (coefficients, known), (x_ahead, out_ahead) = fixed, ahead or (None, None)
-    source = at(block.x, row, column, how.elements.x)
-    x = _load(how, source, live)
-    prefetch_vector(source, x.lanes, x_ahead)
-    y = how.formula.function(x, *coefficients)
-    weight, bias = _parameters(how, block, row, column, live, known)
-    if weight is not None:
-        y = y * weight if bias is None else fma(y, weight, bias)
-    elif bias is not None:
-        y += bias
-    write_vector(at(block.out, row, column, how.target), y, live, how.streams, out_ahead)
-
-
-@traced
-def _contiguous(how: Application, block: Block) -> Block:
-    """The same, with column strides that the compiler knows."""
-    pairs = zip(block, how.elements.sizes, strict=True)
-    return Block(*(each._replace(column_stride=size) for each, size in pairs))
+    """Write a block whose rows are contiguous."""
+    ahead = progress.ahead, OUT_AHEAD
+    for row in range(rows):
+        write_row(how, block, row, columns, _coefficients(how, state, row, ALL), ahead)
 
 
 @inline
 def write_row(
-    how: Application, block: Block, row: int, count: int, coefficients: Any, ahead: Any
+    how: Application, block: Operands, row: int, count: int, coefficients: Any, ahead: Any
 ) -> None:
     """Write a contiguous row, most of it by aligned stores."""
     block = _contiguous(how, block)
@@ -129,41 +95,83 @@ def write_row(
         _write(how, block, row, i, count - i, fixed, None)
 
 
-@visit.routine()
-def apply_along(
-    how: Application, rows: int, columns: int, block: Block, state: State, progress: Progress
+@VisitBlock.routine()
+def apply_across(
+    how: Application, rows: int, columns: int, block: Operands, state: State, progress: Progress
 ) -> None:
-    """Each row of the block is contiguous."""
-    ahead = progress.ahead, OUT_AHEAD
-    for row in range(rows):
-        write_row(how, block, row, columns, _coefficients(how, state, row, ALL), ahead)
+    """Write a block whose columns are contiguous, or with a single lane any block."""
+    out = at(block.out, 0, 0, how.target)
+    arguments = how, block, columns, state, progress.ahead
+    for_each_strip(rows, how.wide, how.lanes, out, _write_strip, arguments)
 
 
 @inline
 def _write_strip(
-    how: Application, row: int, live: Any, block: Block, columns: int, state: State, ahead: int
+    row: int, live: Any, how: Application, block: Operands, columns: int, state: State, ahead: int
 ) -> None:
     fixed = _coefficients(how, state, row, live), _parameters(how, block, row, 0, live, None)
     for column in range(columns):
         _write(how, block, row, column, live, fixed, (ahead, ahead))
 
 
-@visit.routine()
-def apply_across(
-    how: Application, rows: int, columns: int, block: Block, state: State, progress: Progress
+@traced
+def _write(
+    how: Application, block: Operands, row: int, column: int, live: Any, fixed: Any, ahead: Any
 ) -> None:
-    """Each column of the block is contiguous, unless there is a single lane."""
-    out = at(block.out, 0, 0, how.target)
-    for_each_strip(_write_strip, how, rows, out, (block, columns, state, progress.ahead))
+    """Write a vector. `fixed` is the coefficients and known parameters; `ahead`, two distances."""
+    (coefficients, known), (x_ahead, out_ahead) = fixed, ahead or (None, None)
+    source = at(block.x, row, column, how.elements.x)
+    x = _load(how, source, live)
+    prefetch_vector(source, x.lanes, x_ahead)
+    y = how.formula.function(x, *coefficients)
+    weight, bias = _parameters(how, block, row, column, live, known)
+    if weight is not None:
+        y = y * weight if bias is None else fma(y, weight, bias)
+    elif bias is not None:
+        y += bias
+    write_vector(at(block.out, row, column, how.target), y, live, how.streams, out_ahead)
 
 
-def _address(formula: Formula, p: Rows, method: Method, tile: Axis, run: Axis) -> int:
-    weight, bias = (tile.weight != 0, run.weight != 0), (tile.bias != 0, run.bias != 0)
-    streams = method != "naive" and p.streams_along(run if method == "along" else tile)
+def _load(how: Application, span: Span, live: Any) -> Vector:
+    return cast(load(span, 0, live, lanes=how.wide if live is ALL else how.lanes), how.work)
+
+
+@traced
+def _coefficients(how: Application, state: State, row: int, live: Any) -> Vectors:
+    planes = (plane(state, number, how.work) + row for number in range(how.formula.coefficients))
+    return tuple(each[0] if how.method == "along" else _load(how, each, live) for each in planes)
+
+
+@traced
+def _parameters(
+    how: Application, block: Operands, row: int, column: int, live: Any, known: Any
+) -> Any:
+    """Read the weight and bias. One that is the same in each column is read once, as `known`."""
+
+    def read(matrix: Matrix, element: str, varies: tuple[bool, bool], before: Any) -> Any:
+        if not element or (known is not None) != varies[1]:
+            return before
+        span = at(matrix, row, column, element)
+        return _load(how, span, live) if varies[how.method == "along"] else cast(span[0], how.work)
+
+    matrices, patterns = (block.weight, block.bias), (how.weight, how.bias)
+    return tuple(map(read, matrices, how.elements[2:], patterns, known or (None, None)))
+
+
+@traced
+def _contiguous(how: Application, block: Operands) -> Operands:
+    """Give the block column strides that the compiler knows."""
+    pairs = zip(block, how.elements, strict=True)
+    return Operands(*(x._replace(column_stride=size_of(kind) if kind else 0) for x, kind in pairs))
+
+
+def _routine(formula: Formula, p: Rows, method: Method, band: Axis, run: Axis) -> VisitBlock:
+    weight, bias = ((band.strides[i] != 0, run.strides[i] != 0) for i in (WEIGHT, BIAS))
+    streams = method != "naive" and p.streams_along(run if method == "along" else band)
     how = Application(formula, p.elements, method, streams, weight, bias)
-    return (apply_along if method == "along" else apply_across).address(how)
+    return (apply_along if method == "along" else apply_across).of(how)
 
 
 def writer(formula: Formula, element: str) -> Writer:
-    """The pass that applies a formula, for a result of this element type."""
-    return Writer(functools.partial(_address, formula), native_lanes(element), formula.cycles)
+    """Describe the pass that applies a formula, for a result of this element type."""
+    return Writer(functools.partial(_routine, formula), native_lanes(element), formula.cycles)

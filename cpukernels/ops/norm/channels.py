@@ -1,196 +1,164 @@
-"""`group_norm` and `batch_norm`."""
+"""The two algorithms that take each channel for a row: `batch_norm`'s, and `pooled`.
 
-import functools
-from typing import Any
+`batch_norm` is given its statistics, and so has only the pass that writes.
 
-from numpy.typing import ArrayLike
+`pooled` is `group_norm` with the channels innermost. A group is then a few neighbouring channels,
+too short for a vector. So each channel is reduced on its own, `across` all of them, and the states
+of each group are merged at the end.
+"""
 
-from cpukernels.dispatch.algorithm import Algorithm
-from cpukernels.dispatch.family import Family
-from cpukernels.ops.norm.apply import writer
-from cpukernels.ops.norm.formulas import STANDARDISED, standardising
-from cpukernels.ops.norm.given import Channels, given
-from cpukernels.ops.norm.pooled import groups_are_small, pooled
-from cpukernels.ops.norm.problem import (
-    check_eps,
-    float_dtype,
-    normalisation,
-    parameter_strides,
-    real_element,
-)
-from cpukernels.ops.reduce.moments import Moments
-from cpukernels.ops.reduce.rows import Axis, Elements, Rows, axes_of, result_like_input
-from cpukernels.ops.reduce.table import ACROSS, ALONG, NAIVE
-from cpukernels.runtime.arrays import Array, element_of
-from cpukernels.runtime.options import flag, real_number, whole_number
+import math
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
+import numpy as np
 
-def _channel_axis(op: str, x: Array, channels_last: bool) -> int:
-    if x.ndim < 2:
-        expected = "(N, *space, C)" if channels_last else "(N, C, *space)"
-        raise ValueError(f"{op}: x has shape {x.shape}, expected {expected}")
-    return x.ndim - 1 if channels_last else 1
-
-
-def _analyse_groups(
-    x: Array, weight: Any, bias: Any, out: Any, groups: int, eps: float, channels_last: bool
-) -> Rows:
-    op = "group_norm"
-    check_eps(op, eps)
-    dtype, channel = float_dtype(op, x), _channel_axis(op, x, channels_last)
-    if not 1 <= groups <= max(x.shape[channel], 1) or x.shape[channel] % groups:
-        raise ValueError(f"{op}: groups={groups} must divide the {x.shape[channel]} channels of x")
-    weight_strides = parameter_strides(op, "weight", weight, x, [channel])
-    bias_strides = parameter_strides(op, "bias", bias, x, [channel])
-    result = result_like_input(op, x, dtype, out)
-    order = 0, channel, *(i for i in range(1, x.ndim) if i != channel)
-    strides = x.strides, result.strides, weight_strides, bias_strides
-    samples, channels, *space = axes_of(x.shape, order, *strides)
-    members = channels._replace(extent=channels.extent // groups)
-    kept = samples, Axis(groups, *(members.extent * stride for stride in members[1:]))
-    recipe = Moments, standardising, STANDARDISED
-    return normalisation(result, kept, (members, *space), (x, weight, bias), recipe, eps=eps)
-
-
-def _analyse_batch(
-    x: Array, mean: Array, var: Array, weight: Any, bias: Any, out: Any, eps: float, last: bool
-) -> Channels:
-    op, statistics = "batch_norm", {"mean": mean, "var": var, "weight": weight, "bias": bias}
-    check_eps(op, eps)
-    dtype, channel = float_dtype(op, x), _channel_axis(op, x, last)
-    steps = [parameter_strides(op, *each, x, [channel])[channel] for each in statistics.items()]
-    result, target = result_like_input(op, x, dtype, out), element_of(dtype) or ""
-    others = (i for i in range(x.ndim) if i != channel)
-    return Channels(
-        (result,),
-        axes_of(x.shape, [channel], x.strides, result.strides),
-        axes_of(x.shape, others, x.strides, result.strides),
-        Elements(real_element(op, "x", x), target),
-        writer=writer(STANDARDISED, target),
-        eps=eps,
-        given_elements=tuple(real_element(op, *each) for each in statistics.items()),
-        given_strides=tuple(steps),
-    )
-
-
-GROUP_NORM = Family(
-    "group_norm",
-    _analyse_groups,
-    *(ALONG, ACROSS, Algorithm("pooled", pooled, groups_are_small, reproducible=False), NAIVE),
-    optional=(1, 2),
-    in_place=(0,),
-)
-BATCH_NORM = Family(
-    "batch_norm",
-    _analyse_batch,
-    *(Algorithm(name, functools.partial(given, name)) for name in ("along", "across", "naive")),
-    optional=(3, 4),
-    in_place=(0,),
+from cpukernels.dispatch.algorithm import Schedule
+from cpukernels.dispatch.settings import Settings
+from cpukernels.jit.compiled import Static
+from cpukernels.jit.tracing import loop
+from cpukernels.loops.axes import Axis, axes_table
+from cpukernels.ops.reduce import driver
+from cpukernels.ops.reduce.driver import Memory, PoolStates, ReduceParameters, Spans, State
+from cpukernels.ops.reduce.fold import load_planes, plane, store_planes
+from cpukernels.ops.reduce.plan import best_strategy, schedule
+from cpukernels.ops.reduce.problem import Method, Rows
+from cpukernels.ops.reduce.reducers import Reducer, Vectors
+from cpukernels.runtime.kernel import kernel
+from cpukernels.runtime.launch import Launch, arguments
+from cpukernels.runtime.tasks import Team, parallel, shared_workspace
+from cpukernels.simd import (
+    ALL,
+    ELEMENTS,
+    Span,
+    advance,
+    bitcast,
+    cast,
+    maximum,
+    minimum,
+    select,
+    span_at,
+    sqrt,
+    traced,
+    when,
 )
 
+_LARGEST_GROUP = 1024  # a band holds whole groups
 
-@GROUP_NORM.operator
-def group_norm(
-    x: ArrayLike,
-    groups: int,
-    weight: ArrayLike | None = None,
-    bias: ArrayLike | None = None,
-    *,
-    eps: float = 1e-5,
-    channels_last: bool = False,
-    out: Array | None = None,
-    algo: str | None = None,
-) -> Array:
-    """`layer_norm` over each sample's groups of channels, with a weight and bias for each channel.
 
-    Parameters
-    ----------
-    x : array_like
-        (N, C, *space), or (N, *space, C) with `channels_last`.
-    groups : int
-        It divides C. With C groups, this is instance normalisation.
-    weight, bias : array_like, optional
-        (C,).
-    eps, out, algo
-        As for `layer_norm`.
-    channels_last : bool
+class BatchNormParameters(NamedTuple):
+    """The driver's parameters, and how the mean, variance, weight and bias lie."""
 
-    Returns
-    -------
-    ndarray
-        The shape and dtype of `x`; float64 for integers.
+    rows: ReduceParameters
+    work: Static[str]
+    elements: Static[tuple[str, ...]]
+    strides: tuple[int, ...]
+    channels: int
 
-    Notes
-    -----
-    The numerics are those of `layer_norm`.
 
-    Examples
-    --------
-    >>> ck.group_norm([[1.0, 3.0, 10.0, 30.0]], 2, eps=0)
-    array([[-1.,  1., -1.,  1.]])
-    """
-    groups = whole_number("group_norm", "groups", groups)
-    options = (
-        groups,
-        real_number("group_norm", "eps", eps),
-        flag("group_norm", "channels_last", channels_last),
+@kernel
+def normalise_channels(
+    team: Team,
+    p: BatchNormParameters,
+    kept: Span,
+    axes: Span,
+    x: Span,
+    mean: Span,
+    var: Span,
+    weight: Span,
+    bias: Span,
+    out: Span,
+) -> None:
+    """Work out each channel's coefficients once, and then write all segments in parallel."""
+    arrays, width = Spans(x, out, span_at(0), span_at(0)), p.rows.width
+    m = Memory(kept, axes, axes, arrays, shared_workspace(team))
+    for band in range(p.rows.bands):
+        state = driver.shared_state(p.rows, m, band, 0, m.shared)
+        for row in range(minimum(width, p.channels - band * width)):
+            _set_coefficients(p, (mean, var, weight, bias), band * width + row, state, row)
+    parallel(team, p.rows.bands * p.rows.segments, driver.visit_segment, (p.rows, m, 1))
+
+
+@traced
+def _set_coefficients(p: Any, arrays: Any, channel: int, state: State, row: int) -> None:
+    """Work out those of `STANDARDISED` in float64. What the centre lacks goes into the shift."""
+    mean, variance, weight, bias = (
+        cast(advance(span, channel * stride)[0] if element else default, "float64")
+        for span, element, stride, default in zip(
+            arrays, p.elements, p.strides, (0, 0, 1, 0), strict=True
+        )
     )
-    return GROUP_NORM.run(
-        (x, weight, bias), options, out, algo, (x, groups, weight, bias, eps, channels_last)
-    )
+    gain = weight / sqrt(variance + p.rows.terms.eps)
+    smallest, largest = float(np.finfo(p.work).smallest_normal), float(np.finfo(p.work).max)
+
+    def keep(*coefficients: Any) -> None:
+        for number, coefficient in enumerate(coefficients):
+            plane(state, number, p.work)[row] = coefficient
+
+    centre = cast(cast(mean, p.work), "float64")
+    keep(1.0, centre, gain, bias - (mean - centre) * gain)
+    # If the gain or `x - centre` may be out of range, the gain's exponent is applied first.
+    with when((abs(gain) < smallest) | (abs(gain) + abs(mean) > 2.0**100)):
+        centre = cast(cast(minimum(maximum(mean, -largest), largest), p.work), "float64")
+        shift = select(abs(gain) < math.inf, bias - (mean - centre) * gain, bias)
+        wanted = select(gain == 0, 0.5, maximum(abs(gain), smallest))
+        most = largest / 2 / maximum(abs(centre), 1.0)
+        scale = bitcast(bitcast(minimum(wanted, most), "int64") & (0x7FF << 52), "float64")
+        keep(scale, centre * scale, gain / scale, shift)
 
 
-@BATCH_NORM.operator
-def batch_norm(
-    x: ArrayLike,
-    mean: ArrayLike,
-    var: ArrayLike,
-    weight: ArrayLike | None = None,
-    bias: ArrayLike | None = None,
-    *,
-    eps: float = 1e-5,
-    channels_last: bool = False,
-    out: Array | None = None,
-    algo: str | None = None,
-) -> Array:
-    """`(x - mean) / sqrt(var + eps) * weight + bias`, with given statistics for each channel.
+@PoolStates.routine()
+def pool_states(reducer: Reducer, rows: int, state: State, group: int, count: int) -> None:
+    """Give each channel the merged state of its group."""
+    for start in range(0, rows, group):
+        total = _group_state(reducer, state, start, group, count)
+        for i in range(group):
+            store_planes(state, start + i, total)
 
-    Parameters
-    ----------
-    x : array_like
-        (N, C, *space), or (N, *space, C) with `channels_last`.
-    mean, var : array_like
-        (C,).
-    weight, bias : array_like, optional
-        (C,).
-    eps, out, algo
-        As for `layer_norm`.
-    channels_last : bool
 
-    Returns
-    -------
-    ndarray
-        The shape and dtype of `x`; float64 for integers.
+@traced
+def _group_state(reducer: Reducer, state: State, start: int, group: int, count: int) -> Vectors:
+    def cell(i: Any) -> Vectors:
+        return load_planes(state, reducer.planes, start + i, 1, ALL)
 
-    Notes
-    -----
-    The mean is subtracted first, so data far from 0 lose no accuracy. Statistics that are wider
-    than `x` keep their precision and their range.
+    return loop(1, group, 1, lambda i, x: reducer.merge(x, i * count, cell(i), count), cell(0))
 
-    Examples
-    --------
-    >>> ck.batch_norm([[1.0, 10.0], [3.0, 30.0]], [2.0, 20.0], [1.0, 100.0], eps=0)
-    array([[-1., -1.],
-           [ 1.,  1.]])
-    """
-    options = (
-        real_number("batch_norm", "eps", eps),
-        flag("batch_norm", "channels_last", channels_last),
-    )
-    return BATCH_NORM.run(
-        (x, mean, var, weight, bias),
-        options,
-        out,
-        algo,
-        (x, mean, var, weight, bias, eps, channels_last),
-    )
+
+@dataclass(frozen=True)
+class Channels(Rows):
+    """A problem that comes with a mean, a variance, a weight and a bias for each row."""
+
+    given_elements: tuple[str, ...] = ()  # empty for one that is absent
+    given_strides: tuple[int, ...] = ()
+
+
+def given(method: Method, p: Channels, settings: Settings) -> Schedule:
+    """Plan `batch_norm` with vectors that run this way."""
+    s = best_strategy(p, method, settings)
+
+    def bind(threads: int) -> Launch:
+        rows = s.parameters(s.width, split=True, pool=PoolStates())
+        work, elements = Static(ELEMENTS[p.elements.out].register), p.given_elements
+        parameters = BatchNormParameters(rows, work, Static(elements), p.given_strides, p.rows)
+        spans = "int64", "uint8", "uint8", *(each or "uint8" for each in elements), "uint8"
+        launch = normalise_channels.bind(parameters, spans, threads, s.workspace)
+        return launch.on(axes_table(s.kept), axes_table(s.passes[0].axes), *arguments(6))
+
+    return Schedule(s.cost, bind, s.workspace, s.bands(s.width) * s.segments, s.layout)
+
+
+def groups_are_small(p: Rows) -> str | None:
+    """`pooled` is legal if a band can hold a whole group."""
+    if not 1 <= p.reduced[0].extent <= _LARGEST_GROUP:
+        return f"a group must have 1 to {_LARGEST_GROUP} channels"
+    return None
+
+
+def pooled(p: Rows, settings: Settings) -> Schedule:
+    """Plan `pooled`. The last kept axis counts the groups, and the first reduced their channels."""
+    (*samples, groups), (members, *space) = p.kept, p.reduced
+    channels = Axis(groups.extent * members.extent, members.strides)
+    each = replace(p, kept=(*samples, channels), reduced=tuple(space), group=members.extent)
+    planned = schedule(best_strategy(each, "across", settings), pool_states)
+    planned.cost += 20 * each.rows
+    return planned

@@ -8,18 +8,16 @@ from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.loops.axes import Axis
 from cpukernels.loops.compensated import compensated_add
 from cpukernels.loops.matrix import at
 from cpukernels.ops.norm.apply import OUT_AHEAD, Application, write_row
 from cpukernels.ops.norm.formulas import MULTIPLE
-from cpukernels.ops.reduce.along import fold_row
-from cpukernels.ops.reduce.blocks import Block, Progress, State, Vectors, visit
-from cpukernels.ops.reduce.passes import LONGEST_STAGED
-from cpukernels.ops.reduce.rows import Axis, Elements, Method, Rows, Writer, simplified
-from cpukernels.ops.reduce.summaries import Largest
-from cpukernels.ops.reduce.summary import Context
-from cpukernels.ops.reduce.table import along
-from cpukernels.ops.reduce.traffic import prefetch_vector
+from cpukernels.ops.reduce.driver import Operands, Progress, State, VisitBlock
+from cpukernels.ops.reduce.fold import fold_row, loader, prefetch_vector
+from cpukernels.ops.reduce.plan import LONGEST_STAGED, along
+from cpukernels.ops.reduce.problem import OUT, Elements, Method, Rows, Writer, X, merged
+from cpukernels.ops.reduce.reducers import Context, Maximum
 from cpukernels.runtime.machine import machine
 from cpukernels.simd import (
     TARGET,
@@ -40,14 +38,7 @@ from cpukernels.simd import (
 from cpukernels.simd.maths import exp_of_nonpositive
 
 _L1_ROW = 16 << 10  # bytes; the next row is prefetched only if L1 has room for it
-_DEPTH = 32  # additions in a running sum, each of which can lose eps / 2 beside the peak's 1
-
-
-class Peak(Largest):
-    """One instruction on x86. It may miss a NaN, which then reaches the sum of exponentials."""
-
-    def combine(self, a: Vectors, b: Vectors) -> Vectors:
-        return (select(a[0] > b[0], a[0], b[0]),)
+_DEPTH = 32  # additions in an accumulator, each of which can lose eps / 2 beside the peak's 1
 
 
 class Softmax(NamedTuple):
@@ -68,9 +59,45 @@ class Softmax(NamedTuple):
         return Application(MULTIPLE, Elements(self.element, self.element))
 
 
+@VisitBlock.routine()
+def softmax_rows(
+    kind: Softmax, rows: int, columns: int, block: Operands, _state: State, progress: Progress
+) -> None:
+    """Find the maximum, store the exponentials while fetching the next row, and scale them."""
+    whole, stretch = columns & -kind.wide, 2 * _DEPTH * kind.wide
+    ahead = block.x.row_stride if columns * block.x.column_stride <= _L1_ROW else progress.ahead
+    exponentials = Operands(block.out, block.out, block.weight, block.bias)
+    for row in range(rows):
+        x, out = at(block.x, row, 0, kind.element), at(block.out, row, 0, kind.element)
+        peak, total, residual = _peak(x, columns), 0.0, 0.0
+        for start in range(0, whole, stretch):
+            sums = others = splat(0, kind.element, kind.wide)
+            for i in range(start, minimum(start + stretch, whole), kind.wide):
+                prefetch_vector(x + i, kind.wide, ahead)
+                prefetch_vector(out + i, kind.wide, OUT_AHEAD)
+                weights = exp_of_nonpositive(load(x, i, lanes=kind.wide) - peak)
+                store(out, i, weights)
+                sums, others = others, sums + weights  # two accumulators take turns
+            total, residual = _accumulate(total, reduce_sum(sums + others), residual)
+        for i in range(whole, columns, kind.lanes):
+            total += reduce_sum(_tail(x, i, columns - i, peak))
+        inverse = cast(1 / total, kind.element)
+        write_row(kind.scaling, exponentials, row, whole, (inverse,), None)
+        for i in range(whole, columns, kind.lanes):  # quicker than reading back a masked store
+            store(out, i, _tail(x, i, columns - i, peak) * inverse, columns - i)
+
+
+class Peak(Maximum):
+    """A maximum in one instruction on x86. It may miss a NaN, which then reaches the sum."""
+
+    def operation(self, a: Vector, b: Vector) -> Vector:
+        return select(a > b, a, b)
+
+
 @traced
 def _peak(x: Span, count: int) -> Any:
-    (peak,) = fold_row(Peak(x.element, x.element, TARGET.vector_bytes), x, count, Context(), None)
+    reducer = Peak(x.element, TARGET.vector_bytes)
+    (peak,) = fold_row(reducer, loader(reducer, lambda j: x + j, None, tails=False), Context(count))
     return peak[0]
 
 
@@ -87,53 +114,25 @@ def _accumulate(total: float, addend: Any, residual: float) -> tuple[Any, Any]:
     return total + addend, residual
 
 
-@visit.routine()
-def softmax_rows(
-    kind: Softmax, rows: int, columns: int, block: Block, _state: State, progress: Progress
-) -> None:
-    """The maximum, the exponentials, and their scaling. The second pass fetches the next row."""
-    whole, stretch = columns & -kind.wide, 2 * _DEPTH * kind.wide
-    ahead = block.x.row_stride if columns * block.x.column_stride <= _L1_ROW else progress.ahead
-    exponentials = Block(block.out, block.out, block.weight, block.bias)
-    for row in range(rows):
-        x, out = at(block.x, row, 0, kind.element), at(block.out, row, 0, kind.element)
-        peak, total, residual = _peak(x, columns), 0.0, 0.0
-        for start in range(0, whole, stretch):
-            sums = others = splat(0, kind.element, kind.wide)
-            for i in range(start, minimum(start + stretch, whole), kind.wide):
-                prefetch_vector(x + i, kind.wide, ahead)
-                prefetch_vector(out + i, kind.wide, OUT_AHEAD)
-                weights = exp_of_nonpositive(load(x, i, lanes=kind.wide) - peak)
-                store(out, i, weights)
-                sums, others = others, sums + weights  # two running sums take turns
-            total, residual = _accumulate(total, reduce_sum(sums + others), residual)
-        for i in range(whole, columns, kind.lanes):
-            total += reduce_sum(_tail(x, i, columns - i, peak))
-        inverse = cast(1 / total, kind.element)
-        write_row(kind.scaling, exponentials, row, whole, (inverse,), None)
-        for i in range(whole, columns, kind.lanes):  # quicker than reading back a masked store
-            store(out, i, _tail(x, i, columns - i, peak) * inverse, columns - i)
-
-
 def a_row_is_one_block(p: Rows) -> str | None:
-    """The legality of `three_pass`."""
+    """`three_pass` is legal if a row can be one block, whose result can hold its exponentials."""
     if p.elements.x != p.elements.out or p.elements.x not in ("float32", "float64"):
         return "it keeps the exponentials in the result, so it needs float32 or float64"
-    axes, size = simplified(p.reduced, reorder=True), p.elements.sizes[0]
-    if [axis.out for axis in axes] != [size] or not p.length:
+    axes, size = merged(p.reduced, reorder=True), p.sizes[X]
+    if [axis.strides[OUT] for axis in axes] != [size] or not p.length:
         return "each row of the result must be contiguous"
-    if axes[0].x != size and p.length > LONGEST_STAGED:
+    if axes[0].strides[X] != size and p.length > LONGEST_STAGED:
         return f"a row of x must be contiguous, or have at most {LONGEST_STAGED:,} elements"
     return None
 
 
-def _address(p: Rows, _method: Method, _tile: Axis, _run: Axis) -> int:
-    return softmax_rows.address(Softmax(p.elements.x))
+def _routine(p: Rows, _method: Method, _band: Axis, _run: Axis) -> VisitBlock:
+    return softmax_rows.of(Softmax(p.elements.x))
 
 
 def three_pass(p: Rows, settings: Settings) -> Schedule:
-    """A row is one block, and one thread's. Beyond L2, its passes cost more than they save."""
-    in_cache = 2 * p.length * p.elements.sizes[0] <= machine().l2
+    """Plan a row as one block of one thread. Beyond L2, the passes cost more than they save."""
+    in_cache = 2 * p.length * p.sizes[X] <= machine().l2
     lanes, cycles = native_lanes(p.elements.x), 10 if in_cache else 20
-    writer = Writer(_address, lanes, cycles, 50, cdiv(p.length, lanes), whole_rows=True)
-    return along(replace(p, reader=None, writer=writer), settings)
+    writer = Writer(_routine, lanes, cycles, 50, cdiv(p.length, lanes), whole_rows=True)
+    return along(replace(p, reducer=None, writer=writer), settings)

@@ -1,106 +1,163 @@
-"""NumPy's rules for the shape and type of a reduction, and the making of its family."""
+"""A reduction, norm or scan as a problem: which axes are kept, and what is done to each row."""
 
-import functools
-import warnings
-from collections.abc import Callable
-from typing import Any
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from numpy.exceptions import AxisError
 
-from cpukernels.dispatch.algorithm import numpy_fallback
-from cpukernels.dispatch.family import Family
-from cpukernels.ops.reduce.results import write_results
-from cpukernels.ops.reduce.rows import AxisLike, Elements, Reader, Rows, axes_of, split_axes
-from cpukernels.ops.reduce.summary import Summary
-from cpukernels.ops.reduce.table import ACROSS, ALONG, NAIVE
-from cpukernels.runtime.arrays import Array, element_of, result_for
-from cpukernels.runtime.dtypes import kind_of
-from cpukernels.runtime.launch import Launch
-from cpukernels.simd import ELEMENTS
+from cpukernels.loops.axes import Axes, Axis, merge_axes, volume
+from cpukernels.loops.vectors import outgrows_caches
+from cpukernels.ops.reduce.driver import VisitBlock
+from cpukernels.ops.reduce.reducers import Reducer, first_plane
+from cpukernels.runtime.arrays import Array, Result, element_of, result_for, result_like
+from cpukernels.runtime.cached import cached_property
+from cpukernels.runtime.options import whole_number
+from cpukernels.runtime.results import RECYCLED
+from cpukernels.simd import size_of
 
+Method = Literal["along", "across", "naive"]
+AxisLike = int | tuple[int, ...] | None
 DType = np.dtype[Any]
+X, OUT, WEIGHT, BIAS = range(4)  # the operands, among an axis's strides
+
+_LONG_LINE = 256  # elements; the ends of a line are stored in the ordinary way
+_NO_AXIS_IN_A_SCALAR = ("mean", "var", "std")  # NumPy's others take a scalar for a row of one
 
 
-def sum_dtype(x: Array, dtype: DType | None, out: Array | None) -> DType:
-    """Small integers are summed in 64 bits, and an `out` that is wider still decides."""
-    if dtype is not None:
-        return dtype.newbyteorder("=")
-    own = np.dtype({"b": np.int_, "i": np.int_, "u": np.uint}.get(kind_of(x.dtype), x.dtype))
-    return out.dtype.newbyteorder("=") if out is not None and _widens(own, out.dtype) else own
+class Elements(NamedTuple):
+    """Each operand's element type; empty if it is absent."""
+
+    x: str
+    out: str
+    weight: str = ""
+    bias: str = ""
 
 
-def mean_dtype(x: Array, dtype: DType | None, out: Array | None) -> DType:
-    """As `sum_dtype`, but integers give float64."""
-    whole = dtype is None and kind_of(x.dtype) in ("b", "i", "u")
-    return np.dtype(np.float64) if whole else sum_dtype(x, dtype, out)
+class Writer(NamedTuple):
+    """The pass that writes a result of the input's size."""
+
+    routine: Callable[["Rows", Method, Axis, Axis], VisitBlock]  # given the band's and run's axes
+    lanes: int
+    cycles: float  # for each vector
+    row_cycles: float = 10
+    depth: int = 0  # vectors in a block along a row, if that is part of the numerics
+    whole_rows: bool = False  # whether a row is written by one task, from start to end
 
 
-def _widens(own: DType, other: DType) -> bool:
-    return bool(kind_of(own) and kind_of(other)) and np.can_cast(own, other)
+@dataclass(frozen=True)
+class Rows:
+    """The checked arguments. A reduction has a reducer, a scan has a writer, and a norm both."""
 
+    results: tuple[Result, ...]
+    kept: Axes
+    reduced: Axes
+    elements: Elements
+    reducer: type[Reducer] | None = None
+    epilogue: Any = first_plane
+    writer: Writer | None = None
+    inputs: int = 1  # how many of x, weight and bias the operator takes
+    ordered: bool = False  # whether a row has to be read in its logical order
+    ddof: float = 0
+    eps: float = 0.0  # beside which a tiny variance does not matter
+    group: int = 1  # neighbours along the last kept axis that share their statistics
+    fallback: Callable[[Array], Any] | None = None  # NumPy's function, for an exotic dtype
 
-def reader(summary: type[Summary], dtype: DType, rule: Any) -> Reader | None:
-    """A reduction that is computed in `dtype`; None if that is exotic."""
-    element = element_of(dtype)
-    return Reader(summary, ELEMENTS[element].register, rule, write_results) if element else None
+    @cached_property
+    def rows(self) -> int:
+        return volume(self.kept)
 
+    @cached_property
+    def length(self) -> int:
+        return volume(self.reduced)
 
-def exotic_dtype(op: str, function: Callable[..., Any], x: Array) -> DType:
-    """What NumPy's function makes of this dtype."""
-    with warnings.catch_warnings(), np.errstate(all="ignore"):
-        warnings.simplefilter("ignore")
-        try:
-            return function(np.zeros((1, 1), x.dtype), axis=0).dtype
-        except TypeError as error:
-            raise TypeError(f"{op}: cannot reduce an array of {x.dtype}: {error}") from None
+    @cached_property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(size_of(each) if each else 0 for each in self.elements)
+
+    @property
+    def exotic(self) -> bool:
+        return self.fallback is not None
+
+    @property
+    def flops(self) -> int:
+        return self.rows * self.length * ((self.reducer is not None) + (self.writer is not None))
+
+    @cached_property
+    def bytes(self) -> int:
+        shape, dtype, *_ = self.results[0]
+        return self.rows * self.length * self.sizes[X] + math.prod(shape) * dtype.itemsize
+
+    def streams_along(self, vectors: Axis) -> bool:
+        """Tell whether to bypass the caches: for long lines of a large result in mapped pages."""
+        size, is_float = self.sizes[OUT], self.elements.out in ("float32", "float64")
+        in_lines = vectors.strides[OUT] == size and vectors.extent >= _LONG_LINE
+        mapped = self.results[0].in_out or self.rows * self.length * size in RECYCLED
+        return is_float and in_lines and mapped and outgrows_caches(self.bytes)
 
 
 def reduction(
-    op: str,
-    x: Array,
-    out: Array | None,
-    axis: AxisLike,
-    keepdims: bool,
-    dtype: DType,
-    how: Reader | None,
-    numpy_function: Callable[..., Any] | None = None,
-    **details: Any,
+    op: str, x: Array, out: Any, axis: AxisLike, keepdims: bool, dtype: DType, **details: Any
 ) -> Rows:
-    """The problem. Without a reader, or if `x` is exotic, it goes to `numpy_function`."""
+    """State a reduction whose result has this dtype. `details` are further fields of `Rows`."""
     kept, reduced = split_axes(op, axis, x.ndim)
     places = range(x.ndim) if keepdims else kept
-    shape = tuple(x.shape[i] if i in kept else 1 for i in places)
-    source = element_of(x.dtype)
-    if not (how and source):
-        assert numpy_function
-        dtype = exotic_dtype(op, numpy_function, x)
-        details["fallback"] = functools.partial(numpy_function, axis=axis, keepdims=keepdims)
-    result = result_for(op, shape, dtype, out)
+    result = result_for(op, tuple(x.shape[i] if i in kept else 1 for i in places), dtype, out)
     steps = dict(zip(places, result.strides, strict=True))
-    return Rows(
-        (result,),
-        axes_of(x.shape, kept, x.strides, [steps.get(i, 0) for i in range(x.ndim)]),
-        axes_of(x.shape, reduced, x.strides),
-        Elements(source or "uint8", element_of(dtype) or "uint8"),
-        how,
-        **details,
-    )
+    strides = x.strides, [steps.get(i, 0) for i in range(x.ndim)]
+    axes = axes_of(x.shape, kept, *strides), axes_of(x.shape, reduced, x.strides)
+    return Rows((result,), *axes, elements_of(x.dtype, dtype), **details)
 
 
-def _numpy(p: Rows) -> Launch:
-    def launch(x: Array, _weight: None, _bias: None, result: Array) -> None:
-        assert p.fallback
-        result[()] = p.fallback(x)
-
-    return launch
+def elements_of(*dtypes: DType | None) -> Elements:
+    """Name the operands' element types. An exotic one counts as bytes."""
+    return Elements(*("" if each is None else element_of(each) or "uint8" for each in dtypes))
 
 
-def family(op: str, analyse: Callable[..., Rows], *, scans: bool = False) -> Family[Rows]:
-    """The inputs are `(x, None, None)`: norms run on the same kernel, with a weight and a bias."""
-    return Family(
-        op,
-        lambda x, _weight, _bias, *rest: analyse(op, x, *rest),
-        *(ALONG, ACROSS, NAIVE, numpy_fallback(_numpy)),
-        optional=(1, 2),
-        in_place=(0,) if scans else (),
-    )
+def result_like_input(op: str, x: Array, dtype: DType, out: Array | None) -> Result:
+    """Describe a result of the shape of `x`. A new one has its order, and so needs no staging."""
+    result = result_for(op, x.shape, dtype, out)
+    return result if result.in_out else result_like(x.shape, dtype, [x.strides])
+
+
+def axes_of(shape: Sequence[int], numbers: Iterable[int], *strides: Sequence[int]) -> Axes:
+    """Pick some axes of operands that have one shape. Operands that are left out stand still."""
+    absent = (0,) * (4 - len(strides))
+    return tuple(Axis(shape[i], (*(each[i] for each in strides), *absent)) for i in numbers)
+
+
+def merged(axes: Iterable[Axis], *, reorder: bool) -> Axes:
+    """Give the fewest axes that reach the same elements; with `reorder`, in the order of x."""
+    axes = [axis for axis in axes if axis.extent != 1]
+    if len(axes) < 2:
+        return tuple(axes)
+    if reorder:
+        axes = sorted(axes, key=lambda axis: -abs(axis.strides[X]) or -math.inf)
+    extents, strides = zip(*axes, strict=True)
+    return merge_axes(extents, *zip(*strides, strict=True))
+
+
+def plain_axis(op: str, axis: Any, *, several: bool = True) -> AxisLike:
+    """Turn `axis` into Python's integers. As a key, 1.0 or True would pass for a remembered 1."""
+    if axis is None or type(axis) is int:
+        return axis
+    expected = "None, an integer or a tuple of integers" if several else "None or an integer"
+    if several and isinstance(axis, tuple):
+        return tuple(whole_number(op, "axis", each, expected) for each in axis)
+    return whole_number(op, "axis", axis, expected)
+
+
+def split_axes(op: str, axis: AxisLike, ndim: int) -> tuple[list[int], list[int]]:
+    """Give the numbers of the kept axes and of the reduced ones."""
+    if axis is None or (not ndim and axis in (0, -1) and op not in _NO_AXIS_IN_A_SCALAR):
+        return [], list(range(ndim))
+    given = axis if isinstance(axis, tuple) else (axis,)
+    for each in given:
+        if not -ndim <= each < ndim:
+            raise AxisError(each, ndim, op)
+    reduced = {each % ndim for each in given}
+    if len(reduced) < len(given):
+        raise ValueError(f"{op}: duplicate value in axis={axis}")
+    return [i for i in range(ndim) if i not in reduced], sorted(reduced)

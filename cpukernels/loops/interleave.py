@@ -1,0 +1,58 @@
+"""The copy between a few interleaved channels and a contiguous line for each, by shuffles."""
+
+from typing import NamedTuple
+
+from cpukernels.loops.copy import CopyBlock
+from cpukernels.loops.matrix import Matrix, at, corner, flipped
+from cpukernels.loops.vectors import AHEAD, prefetch_range
+from cpukernels.simd import load, minimum, native_lanes, size_of, store, traced
+from cpukernels.simd.interleave import deinterleave, interleave
+
+
+class Interleave(NamedTuple):
+    """Which shuffle, fixed at compile time."""
+
+    word: str
+    channels: int
+    splits: bool  # whether the source is the interleaved one
+    flips: bool = False  # whether the channels are the block's columns, and not its rows
+
+    @property
+    def lanes(self) -> int:
+        """The code grows with the lanes and with the square of the channels."""
+        return min(native_lanes(self.word), 64 if self.channels <= 4 else 32)
+
+
+@CopyBlock.routine()
+def interleave_block(
+    how: Interleave, rows: int, columns: int, source: Matrix, target: Matrix
+) -> None:
+    """Shuffle a block, or copy it one by one if it lacks some channels or fills no vector."""
+    if how.flips:
+        rows, columns, source, target = columns, rows, flipped(source), flipped(target)
+    if rows == how.channels and columns >= how.lanes:
+        for column in range(0, columns, how.lanes):
+            j = minimum(column, columns - how.lanes)  # the last overlaps the one before
+            shuffle_pixels(how, corner(source, 0, j), corner(target, 0, j), 2 * AHEAD)
+        return
+    j = 0
+    while j < columns:
+        for i in range(rows):
+            at(target, i, j, how.word)[0] = at(source, i, j, how.word)[0]
+        j += 1
+
+
+@traced
+def shuffle_pixels(
+    how: Interleave, source: Matrix, target: Matrix, ahead: int | None = None
+) -> None:
+    """Move a vector of each channel, and prefetch the interleaved side so many bytes `ahead`."""
+    packed, planar = (source, target) if how.splits else (target, source)
+    pieces = [at(packed, 0, 0, how.word) + c * how.lanes for c in range(how.channels)]
+    lines = [at(planar, c, 0, how.word) for c in range(how.channels)]
+    if ahead is not None:
+        prefetch_range(pieces[0], how.channels * how.lanes * size_of(how.word), ahead)
+    sources, targets = (pieces, lines) if how.splits else (lines, pieces)
+    shuffle = deinterleave if how.splits else interleave
+    for span, x in zip(targets, shuffle([load(s, lanes=how.lanes) for s in sources]), strict=True):
+        store(span, 0, x)

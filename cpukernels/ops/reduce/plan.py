@@ -1,0 +1,350 @@
+"""Cutting a problem into bands, segments and blocks, by its shape and strides alone.
+
+A `Strategy` chooses the kept axis that bands lie along, and each of its passes chooses the reduced
+axis that blocks run along. An operand that the vectors cannot reach is staged, a block at a time.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from cpukernels.dispatch.algorithm import Algorithm, Schedule
+from cpukernels.dispatch.cost import CALL, L2_BYTES
+from cpukernels.dispatch.settings import Settings
+from cpukernels.jit.compiled import Routine
+from cpukernels.loops.axes import Axes, Axis, axes_table
+from cpukernels.loops.copy import CopyBlock, bits, convert_block
+from cpukernels.loops.interleave import Interleave, interleave_block
+from cpukernels.loops.staging import Arena, Buffer, Staged
+from cpukernels.loops.tasks import task_count
+from cpukernels.loops.vectors import AHEAD
+from cpukernels.ops.reduce import driver, fold
+from cpukernels.ops.reduce.driver import PassParameters, PoolStates, ReduceParameters, VisitBlock
+from cpukernels.ops.reduce.problem import OUT, WEIGHT, Method, Rows, X, merged
+from cpukernels.ops.reduce.reducers import Reducer
+from cpukernels.runtime.cached import cached_property
+from cpukernels.runtime.launch import Launch, arguments
+from cpukernels.runtime.machine import machine
+from cpukernels.runtime.workspace import Workspace
+from cpukernels.simd import CACHE_LINE, ELEMENTS, TARGET, cdiv, round_up
+
+_REPRODUCIBLE_BYTES = 64  # the vector that `mode="reproducible"` imitates on every machine
+_BAND_BYTES = 256 << 10  # so that a band that is read twice stays in L2, if it cannot in L1
+_WIDEST = 4096  # rows of `across`: long lines suit the prefetcher, and their state fits L2
+_WIDEST_STAGED, _WIDEST_ALONG = 512, 256  # enough to hide the calls for each band
+_SEGMENT = {"along": 1 << 15, "across": 512, "naive": 1 << 12}  # columns, at least
+_MOST_SEGMENTS = 64
+_SPLIT_BYTES = 4 << 20  # of state for all segments; with more, there are bands for every thread
+
+LONGEST_STAGED = 4096  # columns in a staged block, however many a routine asks for
+_STAGED_COLUMNS = 1024  # so that a staged block stays in L1 or L2
+_INTERLEAVED_COLUMNS = 768  # so that L1 holds a block, its copy and the next block
+_MOST_CHANNELS = 12  # of an interleaved axis; the shuffles grow with the square of this
+_LINES = 16  # of memory that `across` reads at once: more outrun the hardware's prefetcher
+_DENSE_BYTES = 2048  # columns that lie closer than this are one line to the prefetcher
+_READ_BYTES, _WRITTEN_BYTES = 16 << 10, 4 << 10  # of a block, so that L1 holds the next too
+
+
+class LoopCost(NamedTuple):
+    """How fast a pass's routine is, and which blocks it wants."""
+
+    lanes: int
+    cycles: float  # for each vector
+    block: int  # columns; 0 for any number
+    end_cycles: float  # to end a block of one vector of state
+    dense_block: int = 0  # where the columns are dense, a block may have this many ...
+    dense_bytes: int = 0  # ... and span this much
+
+
+class Pass(NamedTuple):
+    """How one pass goes over a band."""
+
+    cycles: float  # for each row
+    axes: Axes  # blocks run along the last
+    block: int
+    copies: tuple[CopyBlock, ...]  # for each operand; null if it stays in place
+    joined: bool
+
+
+@dataclass
+class Strategy:
+    """One way to run a problem."""
+
+    p: Rows
+    method: Method
+    kept: Axes  # bands lie along the last
+    reducer: Reducer | None
+    reading: Pass | None
+    writing: Pass | None
+
+    @property
+    def passes(self) -> list[Pass]:
+        return [each for each in (self.reading, self.writing) if each]
+
+    @property
+    def staged(self) -> bool:
+        return any(any(each.copies) for each in self.passes)
+
+    @property
+    def cost(self) -> float:
+        if self.method == "naive":
+            return _naive_cost(self.p)
+        traffic = self.p.bytes / (L2_BYTES / 2)  # most loads straddle two cache lines
+        return self.p.rows * sum(each.cycles for each in self.passes) + traffic
+
+    @cached_property
+    def width(self) -> int:
+        """The most rows in a band."""
+        p, first = self.p, self.passes[0]
+        fitting, width = _BAND_BYTES // (max(p.length, 1) * p.sizes[X]), 1
+        if self.method == "along":
+            run_bytes = max(first.axes[-1].extent, first.block) * p.sizes[X]
+            width = min(machine().l1 * 2 // 3 // run_bytes, _WIDEST_ALONG)
+            width = min(width, fitting) if p.writer else width
+            width = max(width, 16 if self.staged else 1)  # the side of a transposed square
+        elif self.method == "across":
+            fitting = fitting // 256 * 256 if len(self.passes) > 1 else _WIDEST
+            width = _WIDEST_STAGED if self.staged else min(max(fitting, 256), _WIDEST)
+        return max(min(round_up(width, p.group), self.kept[-1].extent), 1)
+
+    @cached_property
+    def segment(self) -> int:
+        """The columns in a segment, which is whole blocks."""
+        if self.p.writer and self.p.writer.whole_rows:
+            return max(self.p.length, 1)
+        least = max(_SEGMENT[self.method], cdiv(self.p.length, _MOST_SEGMENTS))
+        return round_up(least, self.reading.block) if self.reading else least
+
+    @property
+    def segments(self) -> int:
+        return cdiv(self.p.length, self.segment) or 1
+
+    def bands(self, width: int) -> int:
+        if 0 in self.p.results[0].shape:
+            return 0
+        return self.p.rows // self.kept[-1].extent * cdiv(self.kept[-1].extent, width)
+
+    @property
+    def pitch(self) -> int:
+        return round_up(self.width, driver.MOST_LANES) * driver.CELL_BYTES
+
+    @cached_property
+    def workspace(self) -> Workspace:
+        """A task's states and one pass's buffers; and, for a split call, every segment's state."""
+        shared = self.bands(self.width) * self.segments * driver.PLANES * self.pitch
+        return Workspace(max(self._staging(each)[1] for each in self.passes), shared)
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        return {"rows": self.width, "block": self.passes[0].block, "staged": self.staged}
+
+    def _staging(self, each: Pass) -> tuple[list[Staged], int]:
+        """Give a buffer to each operand that is copied, and count a task's bytes."""
+        arena, operands = Arena(), []
+        arena.take(driver.TASK_PLANES * self.pitch)
+        for i, copy in enumerate(each.copies):
+            buffer = Buffer()
+            if copy and self.method == "along":
+                buffer = arena.buffer(self.width, each.block, self.p.sizes[i])
+            elif copy:
+                offset, line, size = arena.buffer(each.block, self.width, self.p.sizes[i])
+                buffer = Buffer(offset, size, line)
+            operands.append(
+                Staged(self.kept[-1].strides[i], each.axes[-1].strides[i], copy, buffer)
+            )
+        return operands, arena.nbytes
+
+    def _ahead(self, each: Pass, width: int) -> int:
+        """Choose how many bytes ahead a pass prefetches x; 0 stands for none that are useful."""
+        reads, stride, copy = each is self.reading, each.axes[-1].strides[X], each.copies[X]
+        if copy:  # an interleaved block is one stretch, and the next one follows it
+            stretch = self.width * each.block * self.p.sizes[X]
+            return stretch + AHEAD if isinstance(copy.static, Interleave) else 0
+        if self.method != "along":
+            next_block = stride * each.block if abs(stride) <= _DENSE_BYTES else 0
+            return next_block or (0 if reads else 4 * CACHE_LINE)
+        if self.reading and self.writing and self.p.streams_along(self.writing.axes[-1]):
+            return AHEAD if reads else width * self.kept[-1].strides[X]  # the next band
+        return 4 * AHEAD if reads else AHEAD  # the longer is a block of float32
+
+    def parameters(self, width: int, *, split: bool, pool: PoolStates) -> ReduceParameters:
+        """Choose the routines, for bands of `width` rows."""
+
+        def parameters_of(each: Pass, visit: VisitBlock) -> PassParameters:
+            ahead, (operands, _) = self._ahead(each, width), self._staging(each)
+            return PassParameters(visit, each.block, each.joined, ahead, *operands)
+
+        p, reducer, band = self.p, self.reducer, self.kept[-1]
+        reading = writing = PassParameters()
+        merge, finish, count = driver.MergeStates(), driver.FinishRows(), float(p.length * p.group)
+        if self.reading and reducer:
+            routine = fold.fold_along if self.method == "along" else fold.fold_across
+            reading = parameters_of(self.reading, routine.of(fold.Fold(reducer, p.elements.x)))
+            merge = fold.merge_states.of(reducer) if self.segments > 1 else merge
+            ending = fold.Ending(reducer, p.epilogue, p.elements.out)
+            finish = (fold.keep_results if p.writer else fold.write_results).of(ending)
+        if self.writing and p.writer:
+            visit = p.writer.routine(p, self.method, band, self.writing.axes[-1])
+            writing = parameters_of(self.writing, visit)
+        return ReduceParameters(
+            *(width, cdiv(band.extent, width), self.bands(width)),
+            *(p.length, self.segment, self.segments, split, self.pitch),
+            not split and self.workspace.per_thread <= driver.STACK_BYTES,
+            *(reading, writing, driver.Terms(count, max(count - p.ddof, 0.0), p.eps), p.group),
+            *(driver.run_pass.of(), merge, pool, finish),
+        )
+
+
+def schedule(s: Strategy, pool: Routine[PoolStates] | None = None) -> Schedule:
+    """Share out bands or, if those are few, segments. `pool` is the routine for groups."""
+    p, bands, (private, shared) = s.p, s.bands(s.width), s.workspace
+    whole = Workspace(private if private > driver.STACK_BYTES else 0)
+    may_split = bool(s.reading) and s.method != "naive" and s.segments > 1
+    may_split = may_split and shared <= _SPLIT_BYTES
+    # Threads may cut a band at multiples of this: never within a strip, a group or a shuffle.
+    unit = math.lcm(64, p.group) if s.method == "across" else s.width if s.staged else 1
+
+    def bind(threads: int) -> Launch:
+        few = 0 < 2 * bands < task_count(threads)
+        width, split, extent = s.width, few and may_split, s.kept[-1].extent
+        if few and not split:  # make the number of bands a multiple of the threads
+            parts = round_up(cdiv(extent, width), threads)
+            width = min(round_up(cdiv(extent, parts), unit), width)
+        routine = pool.of(s.reducer) if pool else PoolStates()
+        parameters = s.parameters(width, split=split, pool=routine)
+        spans, workspace = ("int64", *["uint8"] * 6), s.workspace if split else whole
+        tables = [axes_table(each.axes) if each else None for each in (s.reading, s.writing)]
+        *inputs, out = arguments(p.inputs + 1)
+        launch = driver.reduce_rows.bind(parameters, spans, threads, workspace)
+        return launch.on(axes_table(s.kept), *tables, *inputs, *[None] * (3 - p.inputs), out)
+
+    tasks = max(p.rows // unit, bands * (s.segments if may_split else 1))
+    return Schedule(s.cost, bind, s.workspace if may_split else whole, tasks, s.layout)
+
+
+def best_strategy(p: Rows, method: Method, settings: Settings) -> Strategy:
+    """Find the cheapest choice of axes for a method."""
+    fixed, free = settings.reproducible, p.group == 1
+    vector_bytes = 0 if method == "naive" else _REPRODUCIBLE_BYTES if fixed else TARGET.vector_bytes
+    element = p.elements.x if p.ordered else p.elements.out  # a search gives indices
+    reducer = p.reducer(ELEMENTS[element].register, vector_bytes) if p.reducer else None
+
+    def strategy(kept: Axes) -> Strategy:
+        reading = _reading(p, reducer, method, kept[-1], fixed) if reducer else None
+        writing = _writing(p, method, kept[-1], fixed) if p.writer else None
+        return Strategy(p, method, kept, reducer, reading, writing)
+
+    return min(map(strategy, _orders(p, p.kept, p.rows, free)), key=lambda each: each.cost)
+
+
+def _orders(p: Rows, given: Axes, count: int, free: bool) -> Iterator[Axes]:
+    """Give the merged axes as they are and, if their order is free, with the longest one last."""
+    axes = merged(given, reorder=free) if count > 1 else (Axis(count, (*p.sizes[:2], 0, 0)),)
+    yield axes
+    longest = max(range(len(axes)), key=lambda i: axes[i].extent)
+    if free and axes[longest].extent > axes[-1].extent:
+        yield *axes[:longest], *axes[longest + 1 :], axes[longest]
+
+
+def _reading(p: Rows, reducer: Reducer, method: Method, band: Axis, reproducible: bool) -> Pass:
+    lanes, cycles, depth = reducer.lanes, reducer.cycles, reducer.depth
+    if method == "along":
+        loop = LoopCost(lanes, cycles, depth * reducer.wide, 8 + 5 * cycles)
+    else:  # with a prepass there is more to do for each block
+        block = _LINES * (2 if reducer.prepass else 1)
+        loop = LoopCost(lanes, cycles, block, 4 * cycles, depth, _READ_BYTES)
+    own = tuple(Axis(extent, (strides[X], 0, 0, 0)) for extent, strides in p.reduced)
+    orders = _orders(p, own, p.length, not (p.ordered or reproducible))
+    passes = (_pass(p.sizes[:1], method, loop, band, axes, reproducible) for axes in orders)
+    return min(passes, key=lambda each: each.cycles)
+
+
+def _writing(p: Rows, method: Method, band: Axis, reproducible: bool) -> Pass:
+    assert p.writer
+    lanes, join = 1 if method == "naive" else p.writer.lanes, reproducible and p.ordered
+    if method == "along":
+        loop = LoopCost(lanes, p.writer.cycles, p.writer.depth * lanes, p.writer.row_cycles)
+    else:  # half of the lines are read and half written, and streaming stores want few
+        block = 2 if p.streams_along(band) else _LINES // 2
+        loop = LoopCost(lanes, p.writer.cycles, block, 10, 64, _WRITTEN_BYTES)
+    orders = _orders(p, p.reduced, p.length, not p.ordered)
+    passes = (_pass(p.sizes, method, loop, band, axes, join) for axes in orders)
+    return min(passes, key=lambda each: each.cycles)
+
+
+def _pass(
+    sizes: tuple[int, ...], method: Method, loop: LoopCost, band: Axis, axes: Axes, join: bool
+) -> Pass:
+    """Plan a pass over operands of these sizes. With `join`, strides may not move its blocks."""
+    run, length = axes[-1], math.prod(axis.extent for axis in axes)
+    joined, stride = join and len(axes) > 1, abs(run.strides[X])
+    each = (_copy(i, size, method, band, run, joined) for i, size in enumerate(sizes))
+    copies, copy_cycles = zip(*each, strict=True)
+    block = loop.block or (_STAGED_COLUMNS if any(copies) else run.extent)
+    if any(copies) or join:
+        block = min(block, LONGEST_STAGED)
+    if len(sizes) == 1 and isinstance(copies[X].static, Interleave) and not join:
+        block = min(block, _INTERLEAVED_COLUMNS)
+    if stride <= _DENSE_BYTES:
+        block = max(block, min(loop.dense_bytes // (stride or 1), loop.dense_block))
+    block = max(min(block, length if joined else run.extent), 1)
+    blocks, rows = cdiv(length, block), max(min(band.extent, 256), 1)
+    if method == "along":
+        cycles = blocks * (cdiv(block, loop.lanes) * loop.cycles + loop.end_cycles)
+    else:
+        share = cdiv(rows, loop.lanes) / rows  # of a vector that each row takes
+        cycles = share * (length * (loop.cycles + 0.5) + blocks * loop.end_cycles)
+    cycles += length * sum(copy_cycles) + blocks * CALL / rows
+    return Pass(cycles, axes, block, copies, joined)
+
+
+def _copy(
+    operand: int, size: int, method: Method, band: Axis, run: Axis, joined: bool
+) -> tuple[CopyBlock, float]:
+    """Choose a copy for an operand that the vectors cannot reach, and give its cycles a cell.
+
+    The case that matters is a short innermost axis, as in a million points of three coordinates.
+    """
+    vectors, other = (run, band) if method == "along" else (band, run)
+    stride, beside = vectors.strides[operand], other.strides[operand]
+    in_reach = stride == size or vectors.extent <= 1 or (stride == 0 and operand >= WEIGHT)
+    if not size or method == "naive" or (in_reach and not joined):
+        return CopyBlock(), 0
+    if beside == size and stride == other.extent * size and 1 < other.extent <= _MOST_CHANNELS:
+        how = Interleave(bits(size).source, other.extent, operand != OUT, method == "across")
+        return interleave_block.of(how), other.extent * size / 80 if vectors.extent >= 16 else 2
+    copy = convert_block.of(bits(size))
+    if stride == 2 * size and operand != OUT and vectors.extent >= 16:
+        return copy, 0.3
+    if beside == size and min(vectors.extent, other.extent) >= 16:
+        return copy, 0.7
+    return copy, 1.5 + 6 * min(abs(stride), CACHE_LINE) / CACHE_LINE
+
+
+def along(p: Rows, settings: Settings) -> Schedule:
+    """Plan vectors along each row."""
+    return schedule(best_strategy(p, "along", settings))
+
+
+def across(p: Rows, settings: Settings) -> Schedule:
+    """Plan one row in each lane."""
+    return schedule(best_strategy(p, "across", settings))
+
+
+def naive(p: Rows, settings: Settings) -> Schedule:
+    """Plan one element at a time. It needs no workspace, so the details wait until it is chosen."""
+
+    def bind(threads: int) -> Launch:
+        return schedule(best_strategy(p, "naive", settings)).launch(threads)
+
+    return Schedule(_naive_cost(p), bind, tasks=p.rows)
+
+
+def _naive_cost(p: Rows) -> float:
+    return 20 * p.flops + 200 * p.rows
+
+
+ALONG = Algorithm("along", along)
+ACROSS = Algorithm("across", across, reproducible=False)
+NAIVE = Algorithm("naive", naive, reproducible=False, reference=True)

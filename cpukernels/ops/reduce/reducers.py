@@ -1,0 +1,404 @@
+"""What each reduction computes, apart from where its elements come from and in which order.
+
+A `Reducer` is fixed at compile time, and its methods are traced into the loops of `fold.py`. They
+work lane by lane, so the same lines serve whether the lanes hold parts of one row or one row each.
+The simplest reducer is an identity and an operation, and the simplest sum is a step:
+
+    class Minimum(Reducer):                  class SumOfMagnitudes(Sum):
+        identity = math.inf                      def step(self, sums, x, context):
+        def operation(self, a, b):                   return (sums[0] + abs(x),)
+            return minimum(a, b)
+
+All else has a default, which a reducer with several accumulators or a wider state overrides:
+
+    start, step     the accumulators, in registers, over a block that is in L1
+    combine         the accumulators of two lanes of one row
+    to_state        a block's accumulators as state, which is float64 where errors would pile up
+    merge           the state of two stretches of a row
+
+An *epilogue*, at the end of this file, turns the state of whole rows into their results.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import astuple, dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from cpukernels.loops.compensated import compensated_add
+from cpukernels.ops.reduce.driver import Terms
+from cpukernels.simd import (
+    ELEMENTS,
+    Vector,
+    bitcast,
+    cast,
+    fma,
+    halves,
+    like,
+    maximum,
+    minimum,
+    reduce_min,
+    select,
+    size_of,
+    splat,
+    sqrt,
+    traced,
+)
+from cpukernels.simd.compress import lowest_bit, mask_bits
+
+Vectors = tuple[Vector, ...]
+Load = Callable[[Any, Any, int], Vector]  # of a column within the block, `live` and the lanes
+
+
+class Context(NamedTuple):
+    """What a reducer knows about the block that it folds."""
+
+    count: Any  # its columns
+    position: Any = None  # of its first column in the row
+    scale: Any = None  # by which `Squares` multiplies the elements
+    prepassed: Any = None  # what the prepass found ...
+    pivot: Any = None  # ... and what the steps subtract because of it
+    column: Any = None  # where the present step starts
+
+
+@dataclass(frozen=True, repr=False)
+class Reducer:
+    """One kind of reduction, for one element type and vector width."""
+
+    element: str
+    vector_bytes: int  # 0 for one element at a time
+
+    identity: ClassVar[float]  # for integers, an infinity stands for the end of their range
+    accumulators: ClassVar[int] = 1
+    prepass: ClassVar["type[Reducer] | None"] = None  # folds each block first, to find the pivot
+    cycles: ClassVar[float] = 1  # for each vector
+    depth: ClassVar[int] = 32  # steps in a block, and so roundings in an accumulator
+    registers: ClassVar[int] = 4  # that an accumulator takes along a row
+
+    def __repr__(self) -> str:
+        return f"{type(self).__module__}.{type(self).__name__}{astuple(self)}"
+
+    @property
+    def work(self) -> str:
+        """The type of the accumulators."""
+        return "uint8" if self.element == "bool" else self.element
+
+    @property
+    def planes(self) -> tuple[str, ...]:
+        """The types of the state."""
+        return (self.work,)
+
+    @property
+    def lanes(self) -> int:
+        """Lanes in a tail, and in a vector of state."""
+        return self.vector_bytes // max(size_of(self.work), 4) or 1
+
+    @property
+    def wide(self) -> int:
+        """Lanes in the main loops: four registers, which hide an addition's latency."""
+        return 4 * self.lanes if self.vector_bytes else 1
+
+    def operation(self, a: Vector, b: Vector) -> Vector:
+        raise NotImplementedError
+
+    def pivot(self, context: Context) -> Any:
+        return context.prepassed
+
+    def start(self, lanes: int) -> Vectors:
+        (kind, size, _), identity = ELEMENTS[self.work], self.identity
+        if kind != "f":
+            low = -(1 << 8 * size - 1) if kind == "i" else 0
+            identity = min(max(identity, low), low + (1 << 8 * size) - 1)
+        return (splat(identity, self.work, lanes),) * self.accumulators
+
+    def step(self, sums: Vectors, x: Vector, context: Context) -> Vectors:
+        return self.combine(sums, (x,))
+
+    def combine(self, a: Vectors, b: Vectors) -> Vectors:
+        return tuple(map(self.operation, a, b))
+
+    def narrowed(self, sums: Vectors, lanes: int) -> Vectors:
+        """Combine halves until so many lanes are left."""
+        while sums[0].lanes > lanes:
+            sums = self.combine(*zip(*map(halves, sums), strict=True))
+        return sums
+
+    def collapse(self, sums: Vectors, load: Load, context: Context) -> Vectors:
+        """Combine the lanes that ran along one row."""
+        return self.narrowed(sums, 1)
+
+    def to_state(self, sums: Vectors, context: Context) -> Vectors:
+        return tuple(map(cast, sums, self.planes))
+
+    def merge(self, a: Vectors, seen: Any, b: Vectors, count: Any) -> Vectors:
+        return self.combine(a, b)
+
+
+class Maximum(Reducer):
+    """The largest element, or NaN if there is one."""
+
+    identity = -math.inf
+    cycles, depth = 1.5, 512  # nothing is rounded, so blocks may be long
+
+    def operation(self, a: Vector, b: Vector) -> Vector:
+        return maximum(b, a)
+
+
+class Minimum(Maximum):
+    """The smallest element, or NaN if there is one."""
+
+    identity = math.inf
+
+    def operation(self, a: Vector, b: Vector) -> Vector:
+        return minimum(b, a)
+
+
+class IntegerProduct(Reducer):
+    """A product that wraps around."""
+
+    identity, cycles = 1, 3
+
+    def operation(self, a: Vector, b: Vector) -> Vector:
+        return a * b
+
+
+class Sum(Reducer):
+    """A sum. Integers wrap around, and blocks of floats are added up in float64.
+
+    If the accumulators are float64 already, a last plane holds what those additions lost.
+    """
+
+    identity = 0
+
+    @property
+    def work(self) -> str:
+        return "int64" if self.element == "bool" else self.element
+
+    @property
+    def residual(self) -> tuple[str, ...]:
+        return ("float64",) * (self.work == "float64")
+
+    @property
+    def planes(self) -> tuple[str, ...]:
+        return "float64" if ELEMENTS[self.work].kind == "f" else self.work, *self.residual
+
+    def operation(self, a: Vector, b: Vector) -> Vector:
+        return a + b
+
+    def accumulate(self, total: Vector, addend: Vector, state: Vectors) -> Vectors:
+        """Give `total + addend`, and then the next residual if `state` ends in one."""
+        return compensated_add(total, addend + state[-1]) if self.residual else (total + addend,)
+
+    def merge(self, a: Vectors, seen: Any, b: Vectors, count: Any) -> Vectors:
+        return self.accumulate(a[0], b[0], a)
+
+
+class Product(Reducer):
+    """A fraction and an exponent: of 2, 1/2, 2, 1/2, ..., a plain product per lane overflows."""
+
+    cycles, work, planes = 5, "float64", ("float64", "int64")
+
+    def start(self, lanes: int) -> Vectors:
+        return splat(1, "float64", lanes), splat(0, "int64", lanes)
+
+    def step(self, sums: Vectors, x: Vector, context: Context) -> Vectors:
+        fraction, exponent = sums
+        if self.element == "float64":  # a subnormal product would lose bits
+            small = abs(x) < 2.0**-1000
+            x, exponent = select(small, x * 2.0**100, x), select(small, exponent - 100, exponent)
+        return self._normalised(fraction * x, exponent)
+
+    def combine(self, a: Vectors, b: Vectors) -> Vectors:
+        return self._normalised(a[0] * b[0], a[1] + b[1])
+
+    def _normalised(self, fraction: Vector, exponent: Vector) -> Vectors:
+        bits = bitcast(fraction, "int64")
+        field = (bits >> 52) & 0x7FF
+        excess = select((field == 0) | (field == 0x7FF), 0, field - 1022)  # 0, inf and NaN stay
+        return bitcast(bits - (excess << 52), "float64"), exponent + excess
+
+
+class ArgMax(Maximum):
+    """The best value and its first column. NaN beats all else.
+
+    Along a row it notes only the step that holds the best, and searches that step at the end.
+    """
+
+    cycles, registers = 2, 1
+
+    @property
+    def planes(self) -> tuple[str, ...]:
+        return self.work, "int64"
+
+    def _beats(self, x: Vector, best: Vector) -> Any:
+        return ~(x <= best if self.identity < 0 else x >= best) & (best == best)
+
+    def _better(self, a: Vector, b: Vector) -> Any:
+        """This is one instruction on x86. If either is NaN, it gives `b`."""
+        return select(a > b if self.identity < 0 else a < b, a, b)
+
+    def start(self, lanes: int) -> Vectors:
+        return *super().start(lanes), splat(0, f"int{max(8 * size_of(self.work), 32)}", lanes)
+
+    def step(self, sums: Vectors, x: Vector, context: Context) -> Vectors:
+        column = like(context.column, sums[1])
+        if x.lanes == sums[0].lanes:
+            return self.merge(sums, None, (x, column), None)
+        # One test for NaN serves two quarters, and the next step need not wait for `_beats`.
+        (a, b), (c, d) = map(halves, halves(x))
+        best = self._better(self._better(self._better(a, b), self._better(c, d)), sums[0])
+        if x.kind == "f":
+            best = select(((a != a) | (b != b)) | ((c != c) | (d != d)), math.nan, best)
+        return best, select(self._beats(best, sums[0]), column, sums[1])
+
+    def collapse(self, sums: Vectors, load: Load, context: Context) -> Vectors:
+        (best,) = self.narrowed(sums[:1], 1)
+
+        def is_best(each: Vector) -> Any:
+            return (each == best[0]) | (each != each)
+
+        start = cast(reduce_min(select(is_best(sums[0]), sums[1], context.count)), "int64")
+        step = load(start, context.count - start, self.wide)
+        return best, splat(start + lowest_bit(mask_bits(is_best(step))), "int64", 1)
+
+    def to_state(self, sums: Vectors, context: Context) -> Vectors:
+        return sums[0], cast(sums[1], "int64") + context.position
+
+    def merge(self, a: Vectors, seen: Any, b: Vectors, count: Any) -> Vectors:
+        wins = self._beats(b[0], a[0])
+        return select(wins, b[0], a[0]), select(wins, b[1], a[1])
+
+
+class ArgMin(ArgMax, Minimum):
+    """The same search, with the identity and the operation of `Minimum`."""
+
+
+class Limits(NamedTuple):
+    """When a row is rescaled, and by what. Its squares then sum to a normal float."""
+
+    huge: float  # a mean square above this, or below its inverse, is out of range
+    down: float
+    up: float
+    small: float  # neighbouring floats above this differ by enough to square
+
+
+LIMITS = {
+    "float32": Limits(2.0**100, 2.0**-72, 2.0**90, 2.0**-20),
+    "float64": Limits(2.0**900, 2.0**-540, 2.0**600, 2.0**-380),
+}
+
+
+class Squares(Sum):
+    """The sum of `x**2`.
+
+    Squares leave the range of floats long before the values do. Rather than pay for that on every
+    row, a band is first summed as it is. If a row's sum is then out of range, the band is summed
+    again with that row multiplied by a power of two. That is exact, and other rows keep their bits.
+    """
+
+    cycles, depth = 1.5, 64
+
+    def step(self, sums: Vectors, x: Vector, context: Context) -> Vectors:
+        scaled = x * context.scale
+        return (fma(scaled, scaled, sums[0]),)
+
+    def out_of_range(self, state: Vectors, terms: Terms) -> tuple[Any, Any]:
+        """Give masks of the rows that have to be scaled down, and up."""
+        mean_square, huge = state[0] * (1 / terms.length), LIMITS[self.work].huge
+        return ~(mean_square < huge), mean_square + terms.eps < 1 / huge
+
+
+class _ScaledSum(Sum):
+    def step(self, sums: Vectors, x: Vector, context: Context) -> Vectors:
+        return (fma(x, context.scale, sums[0]),)
+
+
+class Moments(Squares):
+    """The sum of squares about the mean, and the mean as `centre + offset`.
+
+    Each block is centred on its own rough mean. The sum of the deviations corrects that, and
+    blocks are merged by the update of Chan, Golub and LeVeque. A constant row gives exactly 0.
+    """
+
+    cycles, accumulators, prepass = 3, 2, _ScaledSum
+
+    @property
+    def planes(self) -> tuple[str, ...]:
+        return "float64", self.work, "float64", *self.residual
+
+    def pivot(self, context: Context) -> Any:
+        return context.prepassed * (1 / cast(context.count, self.work))
+
+    def step(self, sums: Vectors, x: Vector, context: Context) -> Vectors:
+        deviation = fma(x, context.scale, -context.pivot)
+        return fma(deviation, deviation, sums[0]), sums[1] + deviation
+
+    def to_state(self, sums: Vectors, context: Context) -> Vectors:
+        (squares, deviations), inverse = sums, 1 / cast(context.count, self.work)
+        centre = fma(deviations, inverse, context.pivot)
+        shift = centre - context.pivot
+        rest = fma(-shift, like(context.count, shift), deviations)
+        offset = rest * inverse
+        squares = fma(-offset, rest, fma(-shift, deviations + rest, squares))
+        return cast(select(squares < 0, 0, squares), "float64"), centre, cast(offset, "float64")
+
+    def merge(self, a: Vectors, seen: Any, b: Vectors, count: Any) -> Vectors:
+        share = cast(count, "float64") * (1 / cast(seen + count, "float64"))
+        gap = (cast(b[1], "float64") - cast(a[1], "float64")) + (b[2] - a[2])
+        squares, *residual = self.accumulate(a[0], fma(gap * gap, share * seen, b[0]), a)
+        mean = a[1], fma(gap, share, a[2])
+        return squares, *(compensated_add(*mean) if residual else mean), *residual
+
+    def out_of_range(self, state: Vectors, terms: Terms) -> tuple[Any, Any]:
+        huge, tiny = super().out_of_range(state, terms)
+        return huge, tiny & (abs(state[1]) < LIMITS[self.work].small)
+
+
+def divided(reducer: Reducer, x: Any, divisor: Any) -> Any:
+    """Divide in float64. For a float32 result the quicker product is as good."""
+    return x / divisor if reducer.work == "float64" else x * (1 / divisor)
+
+
+@traced
+def first_plane(reducer: Reducer, state: Vectors, scale: Any, terms: Terms) -> Any:
+    """Give a sum, an extreme or a product of integers as it is."""
+    return state[0]
+
+
+@traced
+def second_plane(reducer: Reducer, state: Vectors, scale: Any, terms: Terms) -> Any:
+    """Give an extreme's column."""
+    return state[1]
+
+
+@traced
+def product(reducer: Reducer, state: Vectors, scale: Any, terms: Terms) -> Any:
+    """Compute `fraction * 2**exponent`, by factors that are normal floats."""
+    result, exponent = state
+    for _ in range(3):
+        part = minimum(maximum(exponent, -1000), 1000)
+        result, exponent = result * bitcast((part + 1023) << 52, "float64"), exponent - part
+    return result
+
+
+@traced
+def average(reducer: Reducer, state: Vectors, scale: Any, terms: Terms) -> Any:
+    """Divide a sum by the length, which gives NaN for an empty row."""
+    return divided(reducer, state[0], terms.length)
+
+
+@traced
+def variance(reducer: Reducer, state: Vectors, scale: Any, terms: Terms) -> Any:
+    """Undo the scale in two steps, so that only a true value out of range is infinite."""
+    scaled = cast(divided(reducer, state[0], terms.divisor), reducer.work)
+    return _unscaled(_unscaled(scaled, scale), scale)
+
+
+@traced
+def deviation(reducer: Reducer, state: Vectors, scale: Any, terms: Terms) -> Any:
+    """Take the root while the variance is still in range, and then undo the scale."""
+    return _unscaled(sqrt(cast(divided(reducer, state[0], terms.divisor), reducer.work)), scale)
+
+
+def _unscaled(x: Any, scale: Any) -> Any:
+    limits = LIMITS[x.element]
+    return x * select(scale < 1, 1 / limits.down, select(scale > 1, 1 / limits.up, scale))
