@@ -1,30 +1,16 @@
 """`shuffled`: between interleaved and planar channels, where one side is too short for a square."""
 
-from typing import NamedTuple
-
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.loops.axes import Axes
-from cpukernels.loops.matrix import Matrix, at, corner
+from cpukernels.loops.interleave import Interleave, shuffle_pixels
+from cpukernels.loops.matrix import Matrix, corner
 from cpukernels.ops.move.driver import MoveBlock, schedule
 from cpukernels.ops.move.plan import CYCLES_PER_BYTE, FROM, TO, Copy, crossing, swaps_words
-from cpukernels.simd import TARGET, Span, load, minimum, native_lanes, store, traced
-from cpukernels.simd.interleave import deinterleave, interleave
+from cpukernels.simd import TARGET, Span, minimum
 
 _MOST = 4  # channels; the shuffles grow with the square of their number
 _BLOCK = 1 << 14  # bytes of each channel
-
-
-class Interleave(NamedTuple):
-    """Which shuffle, fixed at compile time."""
-
-    word: str
-    channels: int
-    splits: bool  # whether the source is the interleaved one
-
-    @property
-    def lanes(self) -> int:
-        return native_lanes(self.word)
 
 
 @MoveBlock.routine()
@@ -34,20 +20,7 @@ def shuffle_block(
     """Shuffle a block whose rows are channels. The last vector overlaps the one before."""
     for column in range(0, columns, how.lanes):
         j = minimum(column, columns - how.lanes)
-        _shuffle_pixels(how, corner(source, 0, j), corner(target, 0, j))
-
-
-@traced
-def _shuffle_pixels(how: Interleave, source: Matrix, target: Matrix) -> None:
-    def starts(matrix: Matrix, interleaved: bool) -> list[Span]:
-        if interleaved:
-            return [at(matrix, 0, 0, how.word) + c * how.lanes for c in range(how.channels)]
-        return [at(matrix, c, 0, how.word) for c in range(how.channels)]
-
-    vectors = [load(start) for start in starts(source, how.splits)]
-    shuffle = deinterleave if how.splits else interleave
-    for start, x in zip(starts(target, not how.splits), shuffle(vectors), strict=True):
-        store(start, 0, x)
+        shuffle_pixels(how, corner(source, 0, j), corner(target, 0, j))
 
 
 def _channels_last_but_one(p: Copy) -> tuple[Axes, bool]:

@@ -92,8 +92,8 @@ def _norm(
     axes = axes_of(x.shape, kept, *strides), axes_of(x.shape, reduced, *strides)
     elements = elements_of(x.dtype, dtype, *(None if y is None else y.dtype for y in given))
     reducer, epilogue, formula = _NORMS[op]
-    passes = reducer, epilogue, writer(formula, elements.out)
-    return Rows((result,), *axes, elements, *passes, inputs=1 + len(given), eps=eps)
+    writing, inputs = writer(formula, elements.out), 1 + len(given)
+    return Rows((result,), *axes, elements, reducer, epilogue, writing, inputs, eps=eps)
 
 
 def _analyse_layer(x: Array, weight: Any, bias: Any, out: Any, eps: float, axis: AxisLike) -> Rows:

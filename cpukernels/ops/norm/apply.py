@@ -5,6 +5,7 @@ Likewise a weight is a scalar if it does not vary in the vectors' direction, and
 """
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 from cpukernels.loops.axes import Axis
@@ -32,6 +33,7 @@ from cpukernels.simd import (
     inline,
     load,
     native_lanes,
+    select,
     size_of,
     traced,
 )
@@ -129,6 +131,8 @@ def _write(
         y = y * weight if bias is None else fma(y, weight, bias)
     elif bias is not None:
         y += bias
+    if how.target != how.work:  # or a NaN's sign depends on the loop it is in, and so on addresses
+        y = select(y != y, math.nan, y)
     write_vector(at(block.out, row, column, how.target), y, live, how.streams, out_ahead)
 
 

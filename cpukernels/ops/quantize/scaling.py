@@ -7,8 +7,8 @@ import numpy as np
 from cpukernels.formats.affine import CODES, Grid
 from cpukernels.jit.compiled import Fn
 from cpukernels.loops.vectors import fold_vectors
+from cpukernels.ops import reduce as reductions
 from cpukernels.ops.quantize.codecs import check_finite, largest_bits
-from cpukernels.ops.reduce import extremes
 from cpukernels.runtime.arrays import Array, element_of
 from cpukernels.simd import Span, Vector, cdiv, like, load, minimum, splat, store, traced, view
 
@@ -136,7 +136,7 @@ def value_range(op: str, name: str, x: Array, grid: Grid) -> tuple[Array, Array]
         return np.zeros(grid.scale_shape), np.zeros(grid.scale_shape)
     low, high = (
         _extreme(reduce, x, grid).astype(np.float64).reshape(grid.scale_shape)
-        for reduce in (extremes.min, extremes.max)
+        for reduce in (reductions.min, reductions.max)
     )
     if not (low.min() >= _FLOAT32.min and high.max() <= _FLOAT32.max):
         raise not_finite(op, name)

@@ -80,8 +80,10 @@ def _analyse_sum(
 def _analyse_extreme(op: str, x: Array, out: Any, axis: AxisLike, keep: bool) -> Rows:
     (reducer, epilogue), finds = _REDUCTIONS[op], op.startswith("arg")
     if element_of(x.dtype):
-        dtype, details = np.dtype(np.intp) if finds else x.dtype, {"epilogue": epilogue}
-        p = reduction(op, x, out, axis, keep, dtype, reducer=reducer, ordered=finds, **details)
+        dtype = np.dtype(np.intp) if finds else x.dtype
+        p = reduction(
+            op, x, out, axis, keep, dtype, reducer=reducer, epilogue=epilogue, ordered=finds
+        )
     else:
         p = _for_numpy(op, x, out, axis, keep)
     if not p.length:

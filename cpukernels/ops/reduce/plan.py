@@ -188,11 +188,23 @@ class Strategy:
             visit = p.writer.routine(p, self.method, band, self.writing.axes[-1])
             writing = parameters_of(self.writing, visit)
         return ReduceParameters(
-            *(width, cdiv(band.extent, width), self.bands(width)),
-            *(p.length, self.segment, self.segments, split, self.pitch),
-            not split and self.workspace.per_thread <= driver.STACK_BYTES,
-            *(reading, writing, driver.Terms(count, max(count - p.ddof, 0.0), p.eps), p.group),
-            *(driver.run_pass.of(), merge, pool, finish),
+            width,
+            line_bands=cdiv(band.extent, width),
+            bands=self.bands(width),
+            length=p.length,
+            segment=self.segment,
+            segments=self.segments,
+            split=split,
+            pitch=self.pitch,
+            on_stack=not split and self.workspace.per_thread <= driver.STACK_BYTES,
+            reading=reading,
+            writing=writing,
+            terms=driver.Terms(count, max(count - p.ddof, 0.0), p.eps),
+            group=p.group,
+            run_pass=driver.run_pass.of(),
+            merge=merge,
+            pool=pool,
+            finish=finish,
         )
 
 

@@ -242,3 +242,11 @@ def test_a_result_that_bypasses_the_caches_is_the_same(op, axis):
 @pytest.mark.parametrize("op", [ck.layer_norm, ck.softmax, ck.cumsum])
 def test_a_new_result_has_the_order_of_the_input(op):
     assert op(np.ones((5, 7), "f4", order="F"), axis=0).flags.f_contiguous
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_nans_of_a_row_have_the_same_bits_at_any_address(dtype):
+    x, memory = random_values(300, dtype), np.empty(400, dtype)
+    x[[5, 200]] = np.inf, np.nan
+    results = {ck.layer_norm(x, out=memory[i : i + 300]).tobytes() for i in range(0, 32, 4)}
+    assert len(results) == 1

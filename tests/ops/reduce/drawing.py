@@ -1,11 +1,13 @@
 """Arrays and axes that reach every path of the reduction engine."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from hypothesis import strategies as st
 
 import cpukernels as ck
-from tests.support.checks import legal_algorithms
+from tests.support.checks import legal_algorithms, repeated
 from tests.support.strategies import sizes
 
 shapes = st.one_of(
@@ -48,7 +50,7 @@ def every_way(op, rows, *args, **kwargs):
     """The results for a 2-D array's rows, by each algorithm and with either axis contiguous."""
     for x in (np.ascontiguousarray(rows), np.asfortranarray(rows)):
         for algo in legal_algorithms(op, x, *args, axis=1, **kwargs):
-            yield op(x, *args, axis=1, algo=algo, **kwargs)
+            yield repeated(partial(op, x, *args, axis=1, algo=algo, **kwargs))
 
 
 def assert_reproducible_rows(op, x):
