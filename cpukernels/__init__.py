@@ -40,7 +40,7 @@ from cpukernels.ops.elementwise import (
     tanh,
     where,
 )
-from cpukernels.ops.image import avg_pool2d, box_blur, gaussian_blur, greyscale, max_pool2d
+from cpukernels.ops.image import box_blur, gaussian_blur, greyscale
 from cpukernels.ops.index import (
     compress,
     scatter,
@@ -62,6 +62,7 @@ from cpukernels.ops.norm import (
     rms_norm,
     softmax,
 )
+from cpukernels.ops.pool import avg_pool2d, max_pool2d
 from cpukernels.ops.quantize import (
     Quantized,
     Weights,

@@ -7,6 +7,8 @@ All therefore give the same bits. Padding is never read: windows are clipped to 
 import math
 from typing import Any, NamedTuple
 
+from cpukernels.jit.compiled import Static
+from cpukernels.loops.window import WindowAxis
 from cpukernels.runtime.arrays import Result
 from cpukernels.simd import (
     ALL,
@@ -14,6 +16,7 @@ from cpukernels.simd import (
     Vector,
     advance,
     cast,
+    cdiv,
     inline,
     lanes,
     load,
@@ -26,27 +29,6 @@ from cpukernels.simd import (
     store,
     traced,
 )
-
-
-class Axis(NamedTuple):
-    """The windows along the height or the width."""
-
-    size: int
-    windows: int
-    kernel: int
-    stride: int
-    dilation: int
-    before: int  # cells of padding
-    counted: tuple[int, int]  # a mean divides by the window's cells in this range
-
-    @property
-    def reach(self) -> int:
-        return (self.kernel - 1) * self.dilation + 1
-
-    @property
-    def taps(self) -> int:
-        """The most cells of the image in one window."""
-        return min(self.kernel, self.size)
 
 
 class Strides(NamedTuple):
@@ -63,8 +45,9 @@ class Geometry(NamedTuple):
 
     items: int
     channels: int
-    down: Axis
-    across: Axis
+    down: WindowAxis
+    across: WindowAxis
+    counts_padding: int  # whether padding counts towards a mean's divisor
     x: Strides
     out: Strides
 
@@ -84,9 +67,12 @@ class Fold(NamedTuple):
     def size(self) -> int:
         return size_of(self.element)
 
-    @property
-    def identity(self) -> float:
-        return -math.inf if self.largest else 0.0
+
+class PoolParameters(NamedTuple):
+    """What every kernel needs."""
+
+    fold: Static[Fold]
+    geometry: Geometry
 
 
 class Pool(NamedTuple):
@@ -99,39 +85,45 @@ class Pool(NamedTuple):
 
     @property
     def flops(self) -> int:
-        down, across = self.geometry.down, self.geometry.across
-        return math.prod(self.results[0].shape) * down.taps * across.taps
+        window = most_cells(self.geometry.down) * most_cells(self.geometry.across)
+        return math.prod(self.results[0].shape) * window
 
     @property
     def bytes(self) -> int:
         items, channels, down, across, *_ = self.geometry
-        cells = down.size * across.size + down.windows * across.windows
+        cells = down.inputs * across.inputs + down.outputs * across.outputs
         return items * channels * cells * self.fold.size
 
 
+def most_cells(axis: WindowAxis) -> int:
+    """The most cells of the image that a window has along an axis."""
+    return min(axis.taps, axis.inputs)
+
+
 @inline
-def clip(axis: Axis, window: int) -> tuple[int, int]:
-    """A window's first cell within the image, and the number of its cells that are."""
-    start, step, taps = window * axis.stride - axis.before, axis.dilation, axis.kernel
-    if start + (taps - 1) * step >= axis.size:
-        taps = (axis.size - start + step - 1) // step
+def clip(axis: WindowAxis, window: int) -> tuple[int, int]:
+    """Find a window's first cell within the image, and the number of its cells that are."""
+    start, step, taps = window * axis.stride - axis.before, axis.dilation, axis.taps
+    if start + (taps - 1) * step >= axis.inputs:
+        taps = cdiv(axis.inputs - start, step)
     if start < 0:
-        skipped = (step - 1 - start) // step
+        skipped = cdiv(-start, step)
         return start + skipped * step, taps - skipped
     return start, taps
 
 
 @traced
-def counted(fold: Fold, axis: Axis, window: int) -> Any:
-    """One axis's factor of a mean's divisor."""
-    start, (low, high) = window * axis.stride - axis.before, axis.counted
-    return cast(minimum(start + axis.kernel, high) - maximum(start, low), fold.arithmetic)
+def counted(fold: Fold, g: Geometry, axis: WindowAxis, window: int) -> Any:
+    """Count the cells that a mean divides by, along one axis."""
+    start = window * axis.stride - axis.before
+    low, high = -axis.before * g.counts_padding, axis.inputs + axis.after * g.counts_padding
+    return cast(minimum(start + axis.taps, high) - maximum(start, low), fold.arithmetic)
 
 
 @traced
-def nothing(fold: Fold, lanes: int | None = None) -> Vector:
-    """What no cells combine to."""
-    return splat(fold.identity, fold.arithmetic, lanes)
+def nothing(fold: Fold, width: int | None = None) -> Vector:
+    """The total of no cells."""
+    return splat(-math.inf if fold.largest else 0.0, fold.arithmetic, width)
 
 
 @traced
@@ -149,7 +141,7 @@ def combine_at(fold: Fold, total: Vector, cells: Span, live: Any = ALL) -> Vecto
 
 @traced
 def finish(fold: Fold, total: Any, divisor: Any) -> Any:
-    """The window's result."""
+    """Turn a window's total into its result."""
     return total if fold.largest else total / divisor
 
 

@@ -1,6 +1,5 @@
-"""`max_pool2d` and `avg_pool2d`, and the algorithms that they share."""
+"""`max_pool2d` and `avg_pool2d`: their checks and their table of algorithms."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -8,71 +7,48 @@ from numpy.typing import ArrayLike
 
 from cpukernels.dispatch.algorithm import Algorithm
 from cpukernels.dispatch.family import Family
-from cpukernels.ops.image.arguments import is_sequence, per_axis
-from cpukernels.ops.image.pixels import arithmetic_of
-from cpukernels.ops.image.pool.channels import channels, channels_are_contiguous
-from cpukernels.ops.image.pool.naive import naive
-from cpukernels.ops.image.pool.rows import rows, rows_are_contiguous
-from cpukernels.ops.image.pool.windows import Axis, Fold, Geometry, Pool, Strides
+from cpukernels.loops.window import (
+    Padding,
+    PerAxis,
+    WindowAxis,
+    is_sequence,
+    paddings,
+    sizes,
+    window_axis,
+)
+from cpukernels.ops.pool.channels import channels, channels_are_contiguous
+from cpukernels.ops.pool.naive import naive
+from cpukernels.ops.pool.plan import Fold, Geometry, Pool, Strides, most_cells
+from cpukernels.ops.pool.rows import rows, rows_are_contiguous
 from cpukernels.runtime.arrays import Array, result_for
 from cpukernels.runtime.dtypes import FLOATS, element_among
-from cpukernels.runtime.options import flag, remembered, whole_between
-from cpukernels.simd import cdiv
+from cpukernels.runtime.options import flag, remembered
 
-Size = int | Sequence[int]
-Padding = int | str | Sequence[int | Sequence[int]]
-
-_MOST = 2**31 - 1  # for each option, so that the product of two fits 64 bits
 _LONGEST_FLOAT32_SUM = 128  # along one side of a window; a longer one is added in float64
-
-
-def _sides(op: str, name: str, padding: Any) -> tuple[int, int]:
-    if is_sequence(padding) and len(padding) != 2:
-        raise ValueError(f"{op}: {name} has {padding!r} for an axis, expected (before, after)")
-    return per_axis(op, name, padding, whole_between, 0, _MOST)
+_FLAGS = "ceil_mode", "count_include_pad", "channels_last"
 
 
 @remembered
 def _options(
     op: str, kernel: Any, stride: Any, dilation: Any, padding: Any, *flags: Any
 ) -> tuple[Any, ...]:
-    """(kernel, stride, dilation, padding) for each axis, and then the flags."""
-    kernel = per_axis(op, "kernel_size", kernel, whole_between, 1, _MOST)
+    """Give (kernel, stride, dilation, padding) for each axis, and then the flags."""
+    kernel = sizes(op, "kernel_size", kernel, 2)
     absent = stride is None or (is_sequence(stride) and len(stride) == 0)
-    stride = kernel if absent else per_axis(op, "stride", stride, whole_between, 1, _MOST)
-    dilation = per_axis(op, "dilation", dilation, whole_between, 1, _MOST)
-    if not isinstance(padding, str):
-        padding = per_axis(op, "padding", padding, _sides)
-    elif padding in ("valid", "same"):
-        padding = padding, padding
-    else:
-        raise ValueError(f"{op}: padding must be 'valid', 'same' or integers, got {padding!r}")
+    stride = kernel if absent else sizes(op, "stride", stride, 2)
+    dilation, padding = sizes(op, "dilation", dilation, 2), paddings(op, padding, 2)
     windows = tuple(zip(kernel, stride, dilation, padding, strict=True))
-    return windows, *map(
-        partial(flag, op), ("ceil_mode", "count_include_pad", "channels_last"), flags
-    )
+    return windows, *map(partial(flag, op), _FLAGS, flags)
 
 
-def _axis(op: str, x: Array, size: int, window: Any, ceil_mode: bool, count_pad: bool) -> Axis:
-    kernel, stride, dilation, padding = window
-    reach = (kernel - 1) * dilation + 1
-    if padding == "same":
-        total = max((cdiv(size, stride) - 1) * stride + reach - size, 0)
-        padding = total // 2, total - total // 2
-    before, after = (0, 0) if padding == "valid" else padding
-    if max(before, after) > reach // 2:
-        raise ValueError(f"{op}: padding is {padding}, expected at most half the window of {reach}")
-    room = before + size + after - reach
-    windows = 1 + (cdiv(room, stride) if ceil_mode else room // stride)
-    if (windows - 1) * stride >= before + size:  # the last would start past the image
-        windows -= 1
-    if windows < 1:
-        raise ValueError(
-            f"{op}: x has shape {x.shape}; a window of {reach} does not fit an axis of {size} "
-            f"with padding {(before, after)}"
-        )
-    counted = (-before, size + after) if count_pad else (0, size)
-    return Axis(size, windows, kernel, stride, dilation, before, counted)
+def _checked(op: str, x: Array, axis: WindowAxis) -> WindowAxis:
+    padding, span = (axis.before, axis.after), axis.span
+    if max(padding) > span // 2:
+        raise ValueError(f"{op}: padding is {padding}, expected at most half the window of {span}")
+    if axis.outputs < 1:
+        misfit = f"a window of {span} does not fit an axis of {axis.inputs} with padding {padding}"
+        raise ValueError(f"{op}: x has shape {x.shape}; {misfit}")
+    return axis
 
 
 def _channels_first(values: tuple[int, ...], item: int, channels_last: bool) -> tuple[int, ...]:
@@ -82,7 +58,13 @@ def _channels_first(values: tuple[int, ...], item: int, channels_last: bool) -> 
 
 
 def _analyse(
-    op: str, x: Array, out: Any, windows: Any, ceil_mode: bool, count_pad: bool, last: bool
+    op: str,
+    x: Array,
+    out: Any,
+    windows: tuple[Any, Any],
+    ceil_mode: bool,
+    count_pad: bool,
+    last: bool,
 ) -> Pool:
     element = element_among(op, "x", x, FLOATS)
     if x.ndim not in (3, 4) or 0 in x.shape[-3:]:
@@ -91,16 +73,16 @@ def _analyse(
             f"{op}: x has shape {x.shape}, expected (N, {axes}) or ({axes}); only N may be 0"
         )
     items, depth, height, width = _channels_first(x.shape, 1, last)
-    down = _axis(op, x, height, windows[0], ceil_mode, count_pad)
-    across = _axis(op, x, width, windows[1], ceil_mode, count_pad)
-    space = down.windows, across.windows
+    down = _checked(op, x, window_axis(height, *windows[0], ceil_mode))
+    across = _checked(op, x, window_axis(width, *windows[1], ceil_mode))
+    space = down.outputs, across.outputs
     shape = x.shape[:-3] + ((*space, depth) if last else (depth, *space))
     result = result_for(op, shape, x.dtype, out)
     strides = (Strides(*_channels_first(each.strides, 0, last)) for each in (x, result))
     largest = op == "max_pool2d"
-    long_sums = not largest and max(down.taps, across.taps) > _LONGEST_FLOAT32_SUM
-    fold = Fold(largest, element, "float64" if long_sums else arithmetic_of(element))
-    return Pool((result,), fold, Geometry(items, depth, down, across, *strides))
+    long_sums = not largest and max(most_cells(down), most_cells(across)) > _LONGEST_FLOAT32_SUM
+    fold = Fold(largest, element, "float64" if long_sums or element == "float64" else "float32")
+    return Pool((result,), fold, Geometry(items, depth, down, across, count_pad, *strides))
 
 
 POOLS = (
@@ -117,11 +99,11 @@ MAX_POOL, AVG_POOL = (
 @MAX_POOL.operator
 def max_pool2d(
     x: ArrayLike,
-    kernel_size: Size,
+    kernel_size: PerAxis,
     *,
-    stride: Size | None = None,
+    stride: PerAxis | None = None,
     padding: Padding = 0,
-    dilation: Size = 1,
+    dilation: PerAxis = 1,
     ceil_mode: bool = False,
     channels_last: bool = False,
     out: Array | None = None,
@@ -157,21 +139,16 @@ def max_pool2d(
     """
     window = kernel_size, stride, dilation, padding
     options = _options("max_pool2d", *window, ceil_mode, False, channels_last)
-    return MAX_POOL.run(
-        (x,),
-        options,
-        out,
-        algo,
-        (x, kernel_size, stride, padding, dilation, ceil_mode, channels_last),
-    )
+    given = x, kernel_size, stride, padding, dilation, ceil_mode, channels_last
+    return MAX_POOL.run((x,), options, out, algo, given)
 
 
 @AVG_POOL.operator
 def avg_pool2d(
     x: ArrayLike,
-    kernel_size: Size,
+    kernel_size: PerAxis,
     *,
-    stride: Size | None = None,
+    stride: PerAxis | None = None,
     padding: Padding = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
@@ -207,10 +184,5 @@ def avg_pool2d(
     """
     window = kernel_size, stride, 1, padding
     options = _options("avg_pool2d", *window, ceil_mode, count_include_pad, channels_last)
-    return AVG_POOL.run(
-        (x,),
-        options,
-        out,
-        algo,
-        (x, kernel_size, stride, padding, ceil_mode, count_include_pad, channels_last),
-    )
+    given = x, kernel_size, stride, padding, ceil_mode, count_include_pad, channels_last
+    return AVG_POOL.run((x,), options, out, algo, given)

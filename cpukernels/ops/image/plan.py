@@ -1,20 +1,22 @@
-"""A blur as its algorithms see it: a filter for each axis, and what lies beyond the edges."""
+"""A blur as its algorithms see it: a filter for each axis, the borders, and the arithmetic."""
 
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from cpukernels.loops.vectors import prefetch_range
+from cpukernels.loops.window import WindowAxis
 from cpukernels.runtime.arrays import Array, Result
 from cpukernels.simd import (
-    CACHE_LINE,
     Span,
+    bitcast,
+    cast,
     fma,
     inline,
     maximum,
     minimum,
     native_lanes,
-    prefetch,
     select,
     size_of,
     traced,
@@ -33,12 +35,9 @@ MODES = {
 }
 
 
-class Axis(NamedTuple):
-    """Pixel i of the result is a weighted sum of `taps` pixels, from `i - before` on."""
+class Border(NamedTuple):
+    """What lies beyond the two ends of an axis."""
 
-    size: int
-    taps: int
-    before: int
     mode: int
     period: int  # of the extended axis, in the modes that have one
 
@@ -54,9 +53,11 @@ class Strides(NamedTuple):
 class Geometry(NamedTuple):
     """All sizes of a blur."""
 
-    down: Axis
-    across: Axis
+    down: WindowAxis
+    across: WindowAxis
     channels: int
+    down_border: Border
+    across_border: Border
     image: Strides
     out: Strides
 
@@ -82,7 +83,7 @@ class Kind(NamedTuple):
 
     @property
     def group(self) -> int:
-        """The items that are summed at a time, in independent vectors."""
+        """The items that are summed at a time: one long vector, which LLVM splits into four."""
         return self.lanes * 4
 
 
@@ -109,7 +110,7 @@ class Blur(NamedTuple):
         return 2 * self.items * self.kind.size
 
 
-def fold_filter(weights: Array, size: int, mode: int) -> tuple[Axis, Array]:
+def fold_filter(weights: Array, size: int, mode: int) -> tuple[WindowAxis, Border, Array]:
     """Add up the taps that always meet the same pixel, so that at most `2 * size + 1` are left."""
     period = max({REFLECT: 2 * size, MIRROR: 2 * size - 2}.get(mode, size), 1)
     before, offsets = len(weights) // 2, np.arange(len(weights)) - len(weights) // 2
@@ -117,27 +118,27 @@ def fold_filter(weights: Array, size: int, mode: int) -> tuple[Axis, Array]:
         before, weights = size, np.bincount(offsets.clip(-size, size) + size, weights)
     elif mode not in (NEAREST, CONSTANT) and len(weights) > period:
         before, weights = period // 2, np.bincount((offsets + period // 2) % period, weights)
-    return Axis(size, len(weights), before, mode, period), weights
+    window = WindowAxis(size, size, len(weights), before=before, after=len(weights) - 1 - before)
+    return window, Border(mode, period), weights
 
 
 @inline
-def source_of(axis: Axis, i: int) -> int:
-    """The pixel that stands at position i of the extended axis, or -1 for a zero."""
-    if 0 <= i < axis.size:
+def source_of(axis: WindowAxis, border: Border, i: int) -> int:
+    """Find the pixel that stands at position i of the extended axis, or -1 for a zero."""
+    if 0 <= i < axis.inputs:
         return i
-    if axis.mode == CONSTANT:
+    if border.mode == CONSTANT:
         return -1
-    if axis.mode == NEAREST:
-        return minimum(maximum(i, 0), axis.size - 1)
-    i %= axis.period
-    return i if i < axis.size else axis.period - i - (axis.mode == REFLECT)
+    if border.mode == NEAREST:
+        return minimum(maximum(i, 0), axis.inputs - 1)
+    i %= border.period
+    return i if i < axis.inputs else border.period - i - (border.mode == REFLECT)
 
 
 @traced
 def prefetch_group(kind: Kind, row: Span, j: int) -> None:
     """Bring into L2 the group from item j on, of a row of bytes."""
-    for offset in range(0, kind.group * kind.size, CACHE_LINE):
-        prefetch(row + (j * kind.size + offset), 2)
+    prefetch_range(row + j * kind.size, kind.group * kind.size, level=2)
 
 
 @traced
@@ -148,14 +149,32 @@ def base_of(centre: Any) -> Any:
 
 @traced
 def add_tap(kind: Kind, total: Any, weight: Any, x: Any, base: Any) -> Any:
-    """Rounded weights do not sum to 1, so a plain sum would change a constant image.
+    """Add `weight * x` to a filter's sum.
 
-    A centred sum adds differences from the base instead, halved so that none overflows.
+    Rounded weights do not sum to 1, so a plain sum would change a constant image. A centred sum
+    adds differences from the base instead, halved so that none overflows.
     """
     return fma(fma(x, 0.5, base * -0.5) if kind.centred else x, weight, total)
 
 
 @traced
 def finish_sum(kind: Kind, total: Any, base: Any) -> Any:
-    """The filtered value."""
+    """Turn a sum into the filtered value."""
     return base + total + total if kind.centred else total
+
+
+def arithmetic_of(element: str) -> str:
+    """The type in which an element is computed on."""
+    return "float64" if element == "float64" else "float32"
+
+
+@traced
+def to_pixel(x: Any, element: str, scale: float = 1.0) -> Any:
+    """What to store for `x * scale`: for uint8, the nearest integer, which must be in range.
+
+    Floats from 2**23 on lie 1 apart, so adding that rounds and leaves the integer in the low bits.
+    """
+    if element != "uint8":
+        return x * scale
+    shifted = fma(x, scale, 2.0**23 if x.element == "float32" else 2.0**52)
+    return cast(bitcast(shifted, f"int{8 * size_of(x.element)}"), "uint8")

@@ -1,4 +1,4 @@
-"""`gaussian_blur` and `box_blur`, and their algorithms."""
+"""`gaussian_blur`, `box_blur` and `greyscale`: their checks and their tables of algorithms."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,16 +8,26 @@ from numpy.typing import ArrayLike
 
 from cpukernels.dispatch.algorithm import Algorithm
 from cpukernels.dispatch.family import Family
-from cpukernels.ops.image.arguments import PIXELS, per_axis
-from cpukernels.ops.image.blur.box import box, is_a_box
-from cpukernels.ops.image.blur.filters import MODES, Blur, Geometry, Kind, Strides, fold_filter
-from cpukernels.ops.image.blur.naive import naive
-from cpukernels.ops.image.blur.separable import separable
-from cpukernels.ops.image.pixels import arithmetic_of
+from cpukernels.loops.window import per_axis
+from cpukernels.ops.image.box import box, is_a_box
+from cpukernels.ops.image.luma import Greyscale, one_by_one, pixels_are_contiguous, vectors
+from cpukernels.ops.image.naive import naive
+from cpukernels.ops.image.plan import (
+    MODES,
+    Blur,
+    Geometry,
+    Kind,
+    Strides,
+    arithmetic_of,
+    fold_filter,
+)
+from cpukernels.ops.image.separable import separable
+from cpukernels.ops.move.plan import ordered_axes
 from cpukernels.runtime.arrays import Array, result_for
-from cpukernels.runtime.dtypes import element_among
+from cpukernels.runtime.dtypes import FLOATS, element_among
 from cpukernels.runtime.options import real_number, remembered, whole_between
 
+_PIXELS = "uint8", *FLOATS
 _MOST = 1_000_000  # for a radius or a size
 _TRUNCATE = 4.0  # SciPy's radius, in standard deviations
 _NO_BLUR = 1e-15  # SciPy skips an axis with a sigma up to this
@@ -44,16 +54,17 @@ def _radius(op: str, name: str, radius: Any) -> int | None:
 def _gaussian_options(sigma: Any, radius: Any, mode: Any) -> tuple[Any, ...]:
     op = "gaussian_blur"
     return (
-        per_axis(op, "sigma", sigma, _sigma),
-        per_axis(op, "radius", radius, _radius),
-        per_axis(op, "mode", mode, _mode),
+        per_axis(op, "sigma", sigma, 2, _sigma),
+        per_axis(op, "radius", radius, 2, _radius),
+        per_axis(op, "mode", mode, 2, _mode),
     )
 
 
 @remembered
 def _box_options(size: Any, mode: Any) -> tuple[Any, ...]:
     op = "box_blur"
-    return per_axis(op, "size", size, whole_between, 1, _MOST), per_axis(op, "mode", mode, _mode)
+    size = per_axis(op, "size", size, 2, whole_between, 1, _MOST)
+    return size, per_axis(op, "mode", mode, 2, _mode)
 
 
 def _gaussian(sigma: float, radius: int | None) -> Array:
@@ -68,17 +79,18 @@ def _gaussian(sigma: float, radius: int | None) -> Array:
 
 
 def _blur(op: str, image: Array, out: Any, filters: list[Array], modes: Any, box: bool) -> Blur:
-    element = element_among(op, "image", image, PIXELS)
+    element = element_among(op, "image", image, _PIXELS)
     if image.ndim not in (2, 3):
         raise ValueError(f"{op}: image has shape {image.shape}, expected (H, W) or (H, W, C)")
     result = result_for(op, image.shape, image.dtype, out)
-    (down, first), (across, second) = map(fold_filter, filters, image.shape, modes)
+    folds = map(fold_filter, filters, image.shape, modes)
+    (down, across), borders, folded = zip(*folds, strict=True)
     strides = (Strides(*(*each.strides, 0)[:3]) for each in (image, result))
-    geometry = Geometry(down, across, (*image.shape, 1)[2], *strides)
+    geometry = Geometry(down, across, (*image.shape, 1)[2], *borders, *strides)
     long = max(down.taps, across.taps) > _MOST_FLOAT32_TAPS
     kind = Kind(element, "float64" if long else arithmetic_of(element))
     # A weight that underflowed to zero would turn an infinity into NaN.
-    weights = np.concatenate([first, second]).clip(np.finfo(kind.arithmetic).tiny)
+    weights = np.concatenate(folded).clip(np.finfo(kind.arithmetic).tiny)
     whole = len(weights) == sum(map(len, filters))
     return Blur((result,), kind, geometry, weights.astype(kind.arithmetic), box and whole)
 
@@ -91,7 +103,7 @@ def _analyse_box(image: Array, out: Any, sizes: Any, modes: Any) -> Blur:
     return _blur("box_blur", image, out, [np.full(n, 1 / n) for n in sizes], modes, True)
 
 
-BLURS = Algorithm("separable", separable), Algorithm("naive", naive)
+BLURS = Algorithm("separable", separable), Algorithm("naive", naive, reference=True)
 GAUSSIAN_BLUR = Family("gaussian_blur", _analyse_gaussian, *BLURS, any_strides=True)
 BOX_BLUR = Family(
     "box_blur",
@@ -144,9 +156,8 @@ def gaussian_blur(
     >>> ck.gaussian_blur(np.array([[0, 0, 200, 0, 0]], np.uint8), 1.0, radius=1)
     array([[ 0, 55, 90, 55,  0]], dtype=uint8)
     """
-    return GAUSSIAN_BLUR.run(
-        (image,), _gaussian_options(sigma, radius, mode), out, algo, (image, sigma, radius, mode)
-    )
+    options = _gaussian_options(sigma, radius, mode)
+    return GAUSSIAN_BLUR.run((image,), options, out, algo, (image, sigma, radius, mode))
 
 
 @BOX_BLUR.operator
@@ -178,3 +189,48 @@ def box_blur(
     array([[1., 3., 6., 8.]])
     """
     return BOX_BLUR.run((image,), _box_options(size, mode), out, algo, (image, size, mode))
+
+
+def _analyse_greyscale(image: Array, out: Any) -> Greyscale:
+    element = element_among("greyscale", "image", image, _PIXELS)
+    if image.shape[-1:] not in ((3,), (4,)):
+        raise ValueError(f"greyscale: image has shape {image.shape}, expected (..., 3 or 4)")
+    result = result_for("greyscale", image.shape[:-1], image.dtype, out)
+    axes = ordered_axes(result.shape, image.strides[:-1], result.strides)
+    return Greyscale((result,), element, axes, image.strides[-1])
+
+
+GREYSCALE = Family(
+    "greyscale",
+    _analyse_greyscale,
+    Algorithm("vectors", vectors, legal=pixels_are_contiguous),
+    Algorithm("naive", one_by_one, reference=True),
+    any_strides=True,
+)
+
+
+@GREYSCALE.operator
+def greyscale(image: ArrayLike, *, out: Array | None = None, algo: str | None = None) -> Array:
+    """`0.299 * red + 0.587 * green + 0.114 * blue`, the luma of ITU-R BT.601.
+
+    Parameters
+    ----------
+    image : array_like
+        uint8 or float, (..., 3) for RGB or (..., 4) for RGBA. Alpha is ignored. For BGR, pass
+        `image[..., ::-1]`, which is just as fast.
+    out : ndarray, optional
+        Where to put the result.
+    algo : str, optional
+        One of `algorithms(greyscale)`, in place of the cheapest.
+
+    Returns
+    -------
+    ndarray
+        (...), of the dtype of `image`. uint8 is rounded exactly, with halves going up.
+
+    Examples
+    --------
+    >>> ck.greyscale(np.array([[255, 0, 0], [0, 255, 0], [9, 9, 9]], np.uint8))
+    array([ 76, 150,   9], dtype=uint8)
+    """
+    return GREYSCALE.run((image,), (), out, algo, (image,))

@@ -1,1 +1,0 @@
-"""Blurs: one filter along the rows, and one down the columns."""

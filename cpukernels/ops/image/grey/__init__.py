@@ -1,1 +1,0 @@
-"""From colour to grey."""

@@ -1,1 +1,0 @@
-"""Pooling: the maximum or the mean of each window."""
