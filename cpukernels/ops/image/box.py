@@ -43,9 +43,9 @@ def blur_box(team: Team, strips: Strips, terms: Span, image: Span, out: Span) ->
 
 
 @inline
-def _task(index: int, spare: Span, strips: Strips, terms: Span, image: Span, out: Span) -> None:
+def _task(index: int, workspace: Span, strips: Strips, terms: Span, image: Span, out: Span) -> None:
     kind, g, pitch = strips.kind, strips.geometry, strips.pitch
-    ring, height = view(spare, kind.arithmetic), g.down.taps
+    ring, height = view(workspace, kind.arithmetic), g.down.taps
     prefix, patch = ring + height * pitch, begin_task(strips, index, ring)
     means, items, slot = prefix + strips.extended, patch.columns * g.channels, 0
     line = _for_runs(kind, means + strips.extended)

@@ -8,10 +8,7 @@ from cpukernels.dispatch.settings import Settings
 from cpukernels.loops.axes import Axes
 from cpukernels.loops.matrix import Matrix, at
 from cpukernels.loops.vectors import AHEAD, prefetch_range
-from cpukernels.ops.image.plan import (
-    arithmetic_of,
-    to_pixel,
-)
+from cpukernels.ops.image.plan import arithmetic_of, to_pixel
 from cpukernels.ops.move.driver import MoveBlock, schedule
 from cpukernels.runtime.arrays import Result
 from cpukernels.simd import (

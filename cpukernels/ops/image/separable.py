@@ -28,15 +28,12 @@ from cpukernels.runtime.launch import Launch, arguments
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import (
-    CACHE_LINE,
     TARGET,
     Span,
-    Vector,
     inline,
     load,
     pin_to_register,
     select,
-    shuffle,
     splat,
     store,
     traced,
@@ -45,7 +42,6 @@ from cpukernels.simd import (
 
 # Up to these, a filter gets code of its own. Its weights must fit the registers.
 _UNROLLED_TAPS = 13 if TARGET.registers >= 32 else 9
-_SHUFFLED_CHANNELS = 4
 
 
 class Taps(NamedTuple):
@@ -121,7 +117,6 @@ class ShortFilter(NamedTuple):
     kind: Kind
     length: int
     centre: int
-    shift: int  # `Taps.step`, if the taps are to be shuffled out of aligned vectors; else 0
 
 
 @FilterLine.routine()
@@ -136,15 +131,12 @@ def filter_unrolled(
 def _unrolled(
     short: ShortFilter, taps: Taps, items: int, source: Span, to: Span, ahead: Span
 ) -> None:
-    kind, length, centre, shift = short
+    kind, length, centre = short
     weights = [view(taps.weights, kind.arithmetic)[k] for k in range(length)]
-    starts = [pin_to_register(_tap(kind, taps, source, k)) for k in range(1 if shift else length)]
+    starts = [pin_to_register(_tap(kind, taps, source, k)) for k in range(length)]
 
     def filter_group(j: int, _: None) -> None:
-        if shift:
-            groups = [_load_shuffled(starts[0] + j, k * shift, kind.group) for k in range(length)]
-        else:
-            groups = [load(start, j, lanes=kind.group) for start in starts]
+        groups = [load(start, j, lanes=kind.group) for start in starts]
         total, base = splat(0, kind.arithmetic, kind.group), base_of(groups[centre])
         for weight, x in zip(weights, groups, strict=True):
             total = add_tap(kind, total, weight, x, base)
@@ -152,12 +144,6 @@ def _unrolled(
         store(view(to, kind.arithmetic), j, finish_sum(kind, total, base))
 
     loop(0, items, kind.group, filter_group, None)
-
-
-def _load_shuffled(line: Span, j: int, lanes: int) -> Vector:
-    """Load by a shuffle of aligned vectors, which costs less than straddling two cache lines."""
-    low, high = (load(line, j - j % lanes + each, lanes=lanes) for each in (0, lanes))
-    return shuffle(low, high, range(j % lanes, j % lanes + lanes))
 
 
 @traced
@@ -171,12 +157,10 @@ def _wrapped(slot: int, length: int) -> int:
     return select(slot < length, slot, slot - length)
 
 
-def _routine(kind: Kind, axis: WindowAxis, channels: int = 0) -> FilterLine:
+def _routine(kind: Kind, axis: WindowAxis) -> FilterLine:
     if axis.taps > _UNROLLED_TAPS:
         return filter_looped.of(kind)
-    always_straddles = TARGET.vector_bytes == CACHE_LINE
-    shift = channels if always_straddles and channels <= _SHUFFLED_CHANNELS else 0
-    return filter_unrolled.of(ShortFilter(kind, axis.taps, axis.before, shift))
+    return filter_unrolled.of(ShortFilter(kind, axis.taps, axis.before))
 
 
 def separable(p: Blur, _: Settings) -> Schedule:
@@ -184,11 +168,9 @@ def separable(p: Blur, _: Settings) -> Schedule:
     kind, g = p.kind, p.geometry
 
     def bind(strips: Strips, threads: int, workspace: Workspace) -> Launch:
-        filters = _routine(kind, g.down), _routine(kind, g.across, g.channels)
+        parameters = SeparableParameters(strips, _routine(kind, g.down), _routine(kind, g.across))
         elements = kind.arithmetic, kind.element, kind.element
-        launch = blur_separably.bind(
-            SeparableParameters(strips, *filters), elements, threads, workspace
-        )
+        launch = blur_separably.bind(parameters, elements, threads, workspace)
         return launch.on(p.weights, *arguments(2))
 
     return schedule(p, kind, 4 + len(p.weights) * (1 + kind.centred / 2), bind, lines=2)

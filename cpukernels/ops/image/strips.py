@@ -14,14 +14,7 @@ from cpukernels.jit.compiled import Static
 from cpukernels.jit.tracing import loop
 from cpukernels.loops.tasks import Tiling, block_of, task_count, tiling
 from cpukernels.loops.vectors import for_vectors
-from cpukernels.ops.image.plan import (
-    Blur,
-    Geometry,
-    Kind,
-    Strides,
-    source_of,
-    to_pixel,
-)
+from cpukernels.ops.image.plan import Blur, Geometry, Kind, Strides, source_of, to_pixel
 from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.workspace import Workspace
@@ -70,7 +63,7 @@ class Patch(NamedTuple):
 
 @inline
 def begin_task(strips: Strips, index: int, lines: Span) -> Patch:
-    """Clear the workspace: whole vectors read past a line's end, and subnormals there are slow."""
+    """Find a task's pixels. Clear its lines, since subnormals past their ends would be slow."""
     ring = strips.geometry.down.taps * strips.pitch
     _clear(strips.kind, lines, ring + strips.lines * strips.extended)
     _, top, left, rows, columns = block_of(strips.tasks, index)

@@ -71,7 +71,7 @@ class RowsParameters(NamedTuple):
     fold: Static[Fold]
     taps: Static[Taps]
     geometry: Geometry
-    tasks: Tiling  # its rows count through all planes, so small planes cost no more than large
+    tasks: Tiling  # rows are counted through all planes, so that small planes cost no more
     pitch: int  # cells from a line to the next
 
 

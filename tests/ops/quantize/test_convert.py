@@ -1,3 +1,5 @@
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -5,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cpukernels as ck
-from tests.support.checks import assert_same_bits_on_any_threads, poisoned
+from tests.support.checks import assert_same_bits_on_any_threads, poisoned, repeated
 from tests.support.strategies import arrangements, arrays, random_values, sizes
 
 COMMON = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
@@ -36,7 +38,7 @@ def around_every_boundary(name):
 def assert_as_astype(x, name, algos=("stream", "naive")):
     expected = x.astype(name)
     for algo in algos:
-        result = ck.convert(x, name, algo=algo)
+        result = repeated(partial(ck.convert, x, name, algo=algo))
         # Whether NumPy makes a float16 NaN quiet depends on the CPU.
         quiet = 1 << ml_dtypes.finfo(name).nmant - 1 if np.float16 in (x.dtype, name) else 0
         free = np.where(np.isnan(expected), quiet, 0).astype(bits(result).dtype)
@@ -83,9 +85,16 @@ def test_any_shape_in_any_arrangement(data):
     source, target = data.draw(st.permutations(["float32", "float16", "bfloat16"]))[:2]
     x = data.draw(arrays(shape, source))
     out, expected = data.draw(arrangements)(poisoned(shape, target)), x.astype(target)
-    assert ck.convert(x, target).tobytes() == expected.tobytes()
+    assert repeated(partial(ck.convert, x, target)).tobytes() == expected.tobytes()
     assert ck.convert(x, target, out=out) is out
     assert out.astype(target).tobytes() == expected.tobytes()
+
+
+def test_the_same_dtype_keeps_every_bit_of_a_strided_array():
+    x = every_pattern("float16").reshape(256, 256).T[::-1]
+    result = repeated(partial(ck.convert, x, "float16"))
+    assert result.flags.c_contiguous
+    assert result.tobytes() == x.tobytes()
 
 
 def test_out_may_overlap_and_threads_change_nothing():
