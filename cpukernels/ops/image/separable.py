@@ -6,7 +6,7 @@ Every pixel is converted once and filtered along its row once, and only the ring
 in between. They are never rounded to the image's dtype.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
@@ -135,7 +135,7 @@ def _unrolled(
     weights = [view(taps.weights, kind.arithmetic)[k] for k in range(length)]
     starts = [pin_to_register(_tap(kind, taps, source, k)) for k in range(length)]
 
-    def filter_group(j: int, _: None) -> None:
+    def filter_group(j: Any, _: None) -> None:
         groups = [load(start, j, lanes=kind.group) for start in starts]
         total, base = splat(0, kind.arithmetic, kind.group), base_of(groups[centre])
         for weight, x in zip(weights, groups, strict=True):

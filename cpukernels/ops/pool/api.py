@@ -41,12 +41,14 @@ def _options(
     return windows, *map(partial(flag, op), _FLAGS, flags)
 
 
-def _checked(op: str, x: Array, axis: WindowAxis) -> WindowAxis:
+def _axis(op: str, x: Array, size: int, window: Any, ceil_mode: bool) -> WindowAxis:
+    taps, stride, dilation, padding = window
+    axis = window_axis(size, taps, stride, dilation, padding, ceil_mode)
     padding, span = (axis.before, axis.after), axis.span
     if max(padding) > span // 2:
         raise ValueError(f"{op}: padding is {padding}, expected at most half the window of {span}")
     if axis.outputs < 1:
-        misfit = f"a window of {span} does not fit an axis of {axis.inputs} with padding {padding}"
+        misfit = f"a window of {span} does not fit an axis of {size} with padding {padding}"
         raise ValueError(f"{op}: x has shape {x.shape}; {misfit}")
     return axis
 
@@ -58,13 +60,7 @@ def _channels_first(values: tuple[int, ...], item: int, channels_last: bool) -> 
 
 
 def _analyse(
-    op: str,
-    x: Array,
-    out: Any,
-    windows: tuple[Any, Any],
-    ceil_mode: bool,
-    count_pad: bool,
-    last: bool,
+    op: str, x: Array, out: Any, windows: Any, ceil_mode: bool, count_pad: bool, last: bool
 ) -> Pool:
     element = element_among(op, "x", x, FLOATS)
     if x.ndim not in (3, 4) or 0 in x.shape[-3:]:
@@ -73,8 +69,8 @@ def _analyse(
             f"{op}: x has shape {x.shape}, expected (N, {axes}) or ({axes}); only N may be 0"
         )
     items, depth, height, width = _channels_first(x.shape, 1, last)
-    down = _checked(op, x, window_axis(height, *windows[0], ceil_mode))
-    across = _checked(op, x, window_axis(width, *windows[1], ceil_mode))
+    down = _axis(op, x, height, windows[0], ceil_mode)
+    across = _axis(op, x, width, windows[1], ceil_mode)
     space = down.outputs, across.outputs
     shape = x.shape[:-3] + ((*space, depth) if last else (depth, *space))
     result = result_for(op, shape, x.dtype, out)

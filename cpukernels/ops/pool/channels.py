@@ -60,8 +60,8 @@ def _pool_window(
     g, (rows, columns, divisor), blank = p.geometry, window, (nothing(fold),) * vectors
     down, across, step = g.down.dilation * g.x.row, g.across.dilation * g.x.column, g.out.channel
 
-    def take_column(j: int, totals: Any) -> Any:
-        def take_cell(i: int, column: Any) -> Any:
+    def take_column(j: Any, totals: Any) -> Any:
+        def take_cell(i: Any, column: Any) -> Any:
             cell = advance(corner, i * down + j * across)
             return tuple(
                 combine_at(fold, x, cell + k * x.lanes, live) for k, x in enumerate(column)

@@ -120,7 +120,7 @@ def _task(index: int, workspace: Span, p: RowsParameters, x: Span, out: Span) ->
 def _combine_down(
     j: int, live: Any, fold: Fold, g: Geometry, x: Span, rows: int, line: Span
 ) -> None:
-    def take_row(i: int, total: Vector) -> Vector:
+    def take_row(i: Any, total: Vector) -> Vector:
         return combine_at(fold, total, advance(x + j, i * (g.down.dilation * g.x.row)), live)
 
     store(line, j, loop(0, rows, 1, take_row, nothing(fold)), live)
