@@ -15,9 +15,8 @@ These loops see only bytes and strides. What depends on the element types, the p
 micro-kernel, is called by address, so this file is compiled once for all products.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from cpukernels.jit.compiled import store_record
 from cpukernels.loops.axes import locate
 from cpukernels.loops.matrix import Matrix, absent, at, corner
 from cpukernels.loops.staging import Staged, in_place, stage, stage_in, stage_out
@@ -32,24 +31,19 @@ from cpukernels.ops.matmul.microkernel import (
     partial_epilogue,
 )
 from cpukernels.ops.matmul.pack import Panels, pack_a, pack_b
-from cpukernels.ops.matmul.prefetch import Lookahead, Prefetcher
+from cpukernels.ops.matmul.prefetch import Lookahead, aim_lookahead, lookahead_slot, tile_prefetcher
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.simd import (
     Span,
     address_of,
-    cast,
     inline,
     maximum,
     minimum,
     select,
-    stack,
     traced,
-    view,
     when,
 )
-
-_LOOKAHEAD_WORDS = len(Lookahead._fields)
 
 
 class Gemm(NamedTuple):
@@ -73,27 +67,30 @@ class Gemm(NamedTuple):
 def gemm(
     g: Gemm, m: int, n: int, k: int, whole: Operands, ahead: Lookahead, workspace: Span
 ) -> None:
-    """Compute `c = epilogue(a @ b)` on one thread, for an m by k `a` and a k by n `b`."""
-    next_b = stack("int64", _LOOKAHEAD_WORDS)
+    """Compute `c = epilogue(a @ b)` on one thread, for an m by k `a` and a k by n `b`.
+
+    `ahead` and `next_b` only steer prefetches: a first reading can skip them.
+    """
+    next_b = lookahead_slot()
     for ic in range(0, m, g.mc):
         mc = minimum(m - ic, g.mc)
         a, b, result, epilogue = operands_at(whole, ic, 0)
-        c = stage(g.c, result, workspace)
+        c = stage(g.c, result, workspace)  # `result` itself, or a buffer that stands in for it
         epilogue = _staged_epilogue(g, mc, n, epilogue, c, workspace)
         for pc in range(0, maximum(k, 1), g.kc):  # k = 0 still has to write C
             kc = minimum(k - pc, g.kc)
             a_block = pack_a(g.a, mc, kc, corner(a, 0, pc), workspace)
-            ending = partial_epilogue(epilogue, pc + kc == k)
+            ending = partial_epilogue(epilogue, pc + kc == k)  # only the last block activates
             for jc in range(0, n, g.nc):
                 nc = minimum(n - jc, g.nc)
                 b_block = pack_b(g.b, kc, nc, corner(b, pc, jc), workspace)
                 block = Operands(a_block, b_block, corner(c, 0, jc), epilogue_at(ending, 0, jc))
-                _look_ahead(next_b, ahead, b, (k, n), (pc, jc), (kc, nc))
+                aim_lookahead(next_b, ahead, b, (k, n), (pc, jc), (kc, nc))
                 for ir in range(0, mc, g.mr):
                     for jr in range(0, nc, g.nr):
                         rows, columns = minimum(mc - ir, g.mr), minimum(nc - jr, g.nr)
                         tile = operands_at(block, ir, jr)
-                        g.micro_kernel(rows, columns, kc, tile, _prefetcher(next_b, jr))
+                        g.micro_kernel(rows, columns, kc, tile, tile_prefetcher(next_b, jr))
             epilogue = Epilogue(absent(), c, epilogue.relu, epilogue.activation)  # C += from now on
         stage_out(g.c, mc, n, result, workspace)
 
@@ -112,21 +109,6 @@ def _staged_epilogue(
         *(select(g.residual.copy.present, *each) for each in zip(c, addend, strict=True))
     )
     return Epilogue(bias, addend, *activation)
-
-
-@traced
-def _look_ahead(
-    next_b: Span, ahead: Lookahead, b: Matrix, shape: Any, start: Any, block: Any
-) -> None:
-    """Aim the prefetches at the block of B that follows; after the last, at `ahead.row`."""
-    (k, n), (pc, jc), (kc, nc) = shape, start, block
-    below = select(pc + kc < k, at(b, pc + kc, 0), ahead.row)
-    store_record(next_b, 0, ahead._replace(row=select(jc + nc < n, at(b, pc, jc + nc), below)))
-
-
-@traced
-def _prefetcher(next_b: Span, jr: int) -> Prefetcher:
-    return Prefetcher(view(next_b, "uint8"), cast(jr == 0, "int64"))
 
 
 class BatchParameters(NamedTuple):

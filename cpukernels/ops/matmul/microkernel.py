@@ -143,9 +143,10 @@ def micro_kernel(
             width = minimum(columns - j, tile.lanes)
             multiply_tile(tile.n_edge, rows, width, k, operands_at(operands, 0, j), prefetcher)
     elif rows < tile.mr:
+        last = Prefetcher(prefetcher.next_b, 0)  # no sliver of A follows
         for i in range(0, rows, tile.m_edge.mr):
             height = minimum(rows - i, tile.m_edge.mr)
-            multiply_tile(tile.m_edge, height, tile.nr, k, operands_at(operands, i, 0), prefetcher)
+            multiply_tile(tile.m_edge, height, tile.nr, k, operands_at(operands, i, 0), last)
     else:
         multiply_tile(tile, tile.mr, tile.nr, k, operands, prefetcher)
 

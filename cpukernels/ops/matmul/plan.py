@@ -18,6 +18,7 @@ from cpukernels.loops.axes import (
 )
 from cpukernels.loops.copy import (
     Conversion,
+    CopyBlock,
     convert_block,
 )
 from cpukernels.loops.matrix import Operand
@@ -39,7 +40,7 @@ from cpukernels.ops.matmul.microkernel import (
     Tile,
     micro_kernel,
 )
-from cpukernels.ops.matmul.pack import Panels, copy_panels
+from cpukernels.ops.matmul.pack import PackPanels, Panels, copy_panels
 from cpukernels.ops.matmul.prefetch import ENDLESS
 from cpukernels.ops.matmul.product import Product
 from cpukernels.runtime.launch import Launch, arguments
@@ -64,11 +65,11 @@ class Variant(NamedTuple):
 
     name: str  # as `explain` shows it
     routine: Routine[MicroKernel]
-    cycles: Any = None  # of (a `Strategy`, its blocks of k), for multiplying; see `cycles`
+    cycles: Any = None  # gives the cost of multiplying, as `tile_cycles` does
     all_rows: bool = False  # whether one call takes all rows of a block, and not only `mr`
     all_columns: bool = False
-    pack_a: Any = convert_block  # a `Routine[CopyBlock]`
-    pack_b: Any = copy_panels  # a `Routine[PackPanels]`
+    pack_a: Routine[CopyBlock] = convert_block
+    pack_b: Routine[PackPanels] = copy_panels
 
 
 class Strategy(NamedTuple):

@@ -9,7 +9,19 @@ from typing import Any, NamedTuple
 from cpukernels.jit.compiled import load_record, store_record
 from cpukernels.loops.matrix import Matrix, at
 from cpukernels.loops.vectors import prefetch_range
-from cpukernels.simd import CACHE_LINE, Span, inline, prefetch, size_of, traced, when
+from cpukernels.simd import (
+    CACHE_LINE,
+    Span,
+    cast,
+    inline,
+    prefetch,
+    select,
+    size_of,
+    stack,
+    traced,
+    view,
+    when,
+)
 
 # The inner loop has no prefetch: L2 keeps up with it, and where two threads share a core, each
 # instruction beside the FMAs costs a few percent.
@@ -32,6 +44,28 @@ class Prefetcher(NamedTuple):
 
     next_b: Span  # holds a `Lookahead`, which each tile takes a little further
     is_first: int  # whether this is the first tile of its sliver of A, and so fetches the next
+
+
+@traced
+def lookahead_slot() -> Span:
+    """Make room on the stack for a `Lookahead`."""
+    return stack("int64", len(Lookahead._fields))
+
+
+@traced
+def aim_lookahead(
+    next_b: Span, ahead: Lookahead, b: Matrix, shape: Any, start: Any, block: Any
+) -> None:
+    """Aim the prefetches at the block of B that follows; after the last, at `ahead.row`."""
+    (k, n), (pc, jc), (kc, nc) = shape, start, block
+    below = select(pc + kc < k, at(b, pc + kc, 0), ahead.row)
+    store_record(next_b, 0, ahead._replace(row=select(jc + nc < n, at(b, pc, jc + nc), below)))
+
+
+@traced
+def tile_prefetcher(next_b: Span, jr: int) -> Prefetcher:
+    """Say what the tile at column `jr` of a block is to prefetch."""
+    return Prefetcher(view(next_b, "uint8"), cast(jr == 0, "int64"))
 
 
 @traced

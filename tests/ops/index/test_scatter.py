@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -12,7 +14,7 @@ from tests.ops.index.indices import (
     table_shapes,
     with_thorough,
 )
-from tests.support.checks import assert_within, legal_algorithms
+from tests.support.checks import assert_within, legal_algorithms, repeated
 from tests.support.memory import read_only, sparse_file
 from tests.support.strategies import arrangements, arrays, broadcasting_to, random_values
 
@@ -45,12 +47,15 @@ def by_cells(target, indices, axis):
 
 
 def check_scatter(op, target, indices, values, reduce, axis, arrange=np.copy):
+    def scattered(algo):
+        result = arrange(target)
+        assert op(result, indices, values, reduce=reduce, axis=axis, algo=algo) is None
+        return result
+
     where = (by_slices if op is ck.scatter else by_cells)(target, indices, axis)
     expected = updated(target, where, np.asarray(values), reduce)
     for algo in legal_algorithms(op, arrange(target), indices, values, reduce=reduce, axis=axis):
-        result = arrange(target)
-        assert op(result, indices, values, reduce=reduce, axis=axis, algo=algo) is None
-        assert_within(result, expected, 0, algo)
+        assert_within(repeated(partial(scattered, algo)), expected, 0, algo)
 
 
 TYPES = with_thorough(
