@@ -26,14 +26,7 @@ from cpukernels.dispatch.settings import Settings, changed_settings, current_set
 from cpukernels.dispatch.shortcuts import Shortcut, Shortcuts, hazards_of
 from cpukernels.dispatch.signature import OPERATORS, Request, Signature, signature_of
 from cpukernels.dispatch.tunings import Key, key_for, store
-from cpukernels.runtime.arrays import (
-    Array,
-    Result,
-    as_out,
-    element_of,
-    intake,
-    same_view,
-)
+from cpukernels.runtime.arrays import Array, Result, as_out, element_of, intake, same_view
 from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.pool import pool
 from cpukernels.runtime.results import maker

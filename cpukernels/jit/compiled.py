@@ -19,7 +19,7 @@ from cpukernels.jit.compiler import COMPILER_LOCK, Caller, MachineCode
 from cpukernels.jit.disk_cache import Entry, note_sources
 from cpukernels.jit.float_mode import DEFAULT_MODE, swap_float_mode
 from cpukernels.jit.interrupts import uninterrupted
-from cpukernels.jit.tracing import FnValue, Span, Value, emit, from_numba, to_numba, traced
+from cpukernels.jit.tracing import Span, emit, from_numba, to_numba, traced
 from cpukernels.jit.types import FnType, SpanType, StaticType
 
 if hasattr(os, "register_at_fork"):  # a child must not inherit a compiler caught in mid-work
@@ -277,19 +277,3 @@ class Routine(Compiled, Generic[F]):
     def address(self, static: Any) -> int:
         """Where that code is."""
         return self._use(static, Static(static), *self._kind.annotations())
-
-
-def interface(prototype: Callable[..., None]) -> Any:  # TRANSITIONAL: declare an `Fn` instead
-    hints = dict(list(typing.get_type_hints(prototype).items())[1:])
-    prototype.__annotations__ = hints
-    names = {"__call__": prototype, "__module__": prototype.__module__}
-    return by_address(type(prototype.__name__, (Fn,), names))
-
-
-def by_address(kind: Any) -> Any:  # TRANSITIONAL: call the `Fn` itself
-    def call(address: Value, *rest: Any) -> None:
-        FnValue(_numba_type(kind), to_numba(address).llvm)(*rest[: len(kind.annotations())])
-
-    result: Any = traced(call)
-    result.routine = kind.routine
-    return result

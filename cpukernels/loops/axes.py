@@ -17,7 +17,7 @@ import numpy as np
 from cpukernels.jit.tracing import loop, once_if
 from cpukernels.loops.matrix import Matrix
 from cpukernels.runtime.arrays import Array
-from cpukernels.simd import Span, advance, cast, divide, traced
+from cpukernels.simd import Span, Value, advance, cast, divide, traced
 
 
 class Axis(NamedTuple):
@@ -96,3 +96,9 @@ def locate(axes: Span, inner: int, index: int, places: Any) -> Any:
     last = axes[0] - 1  # which needs no division
     index, places = loop(inner, last, 1, along, (cast(index, "int64"), places))
     return once_if(last >= inner, lambda x: moved(x, index, line_of(axes, last)), places)
+
+
+@traced
+def is_outside(position: Value, length: int) -> Any:
+    """Whether a position is out of range. As unsigned, a negative one is huge."""
+    return cast(position, "uint64") >= cast(length, "uint64")

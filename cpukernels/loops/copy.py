@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from cpukernels.jit.compiled import Fn, by_address
+from cpukernels.jit.compiled import Fn
 from cpukernels.loops.matrix import Matrix, at, corner, flipped
 from cpukernels.loops.vectors import AHEAD, for_vectors, prefetch_range
 from cpukernels.simd import (
@@ -57,9 +57,6 @@ class CopyBlock(Fn):
     """Copies a block."""
 
     def __call__(self, rows: int, columns: int, source: Matrix, target: Matrix) -> None: ...
-
-
-copy_block = by_address(CopyBlock)  # TRANSITIONAL
 
 
 @CopyBlock.routine()

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from cpukernels.jit.tracing import once_if
 from cpukernels.loops.axes import count_places, line_of
 from cpukernels.runtime.tasks import Team, parallel
-from cpukernels.simd import Span, cast, cdiv, divide, minimum, round_up, traced
+from cpukernels.simd import Span, cast, cdiv, divide, inline, minimum, round_up, traced
 
 TASKS_PER_THREAD = 8  # so that fast cores make up for slow ones
 
@@ -90,3 +90,14 @@ def block_of(t: Tiling, index: int) -> tuple[int, int, int, int, int]:
     index, i = split(index, t.down)
     i, j = i * t.block_rows, j * t.block_columns
     return index, i, j, minimum(t.rows - i, t.block_rows), minimum(t.columns - j, t.block_columns)
+
+
+@inline
+def first_group(starts: Span, groups: int, task: int, tasks: int) -> int:
+    """Where a task begins, if all are to have equal work: one unit a group, and one an item."""
+    wanted = (starts[groups] + groups) * task // tasks
+    low, high = 0, groups
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if starts[middle] + middle < wanted else (low, middle)
+    return low

@@ -206,18 +206,6 @@ def by_stride(axes: Iterable[int], strides: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(sorted(axes, key=lambda axis: -abs(strides[axis])))
 
 
-def merge_axes(shape: tuple[int, ...], *strides: tuple[int, ...]) -> list[tuple[int, ...]]:
-    """(extent, each array's stride) for the fewest axes that visit the same elements in order."""
-    axes: list[tuple[int, ...]] = []
-    for extent, *steps in zip(shape, *strides, strict=True):
-        if extent == 1:
-            continue
-        if axes and axes[-1][1:] == tuple(step * extent for step in steps):
-            extent *= axes.pop()[0]
-        axes.append((extent, *steps))
-    return axes
-
-
 def broadcast_strides(
     shape: tuple[int, ...], strides: tuple[int, ...], rank: int
 ) -> tuple[int, ...]:

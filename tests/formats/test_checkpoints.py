@@ -14,11 +14,7 @@ import safetensors.numpy
 import cpukernels as ck
 from cpukernels.formats.safetensors_file import DTYPES
 from tests.formats.writing import METADATA, assert_same_weights, write_gguf, write_shards
-from tests.ops.quantize.reference import (
-    AFFINE,
-    BLOCK,
-    random_quantized,
-)
+from tests.ops.quantize.reference import AFFINE, BLOCK, random_quantized
 from tests.support.strategies import random_values
 
 

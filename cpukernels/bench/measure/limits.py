@@ -11,17 +11,7 @@ from cpukernels.runtime.machine import machine
 from cpukernels.runtime.results import new_array
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.runtime.workspace import aligned_empty
-from cpukernels.simd import (
-    Span,
-    Vector,
-    fma,
-    inline,
-    lanes,
-    load,
-    native_lanes,
-    store,
-    traced,
-)
+from cpukernels.simd import Span, Vector, fma, inline, lanes, load, native_lanes, store, traced
 from cpukernels.tuning.timing import race
 
 _CHAINS = 12  # more than latency times FMA units on x86, and few enough for 16 registers

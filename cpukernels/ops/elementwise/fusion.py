@@ -21,8 +21,8 @@ from cpukernels.ops.elementwise.purity import VALUES, Reach
 from cpukernels.ops.elementwise.symbols import (
     ARRAY,
     Operand,
-    Recording,
     Symbol,
+    Tape,
     has_own_arithmetic,
     operand_of,
 )
@@ -133,28 +133,28 @@ class Fused:
             latest = None
         is_known = latest and VALUES.issuperset(map(type, arguments))
         reach = latest.reach if latest and is_known else Reach(self._function, arguments, keywords)
-        recording = Recording(self.__name__, reach.operands if reach.pure else ())
+        tape = Tape(self.__name__, reach.operands if reach.pure else ())
         if reach.asks_type:
-            recording.refuse("type() of what may be an array", "write isinstance(x, np.ndarray)")
-        returned = self._record(recording, arguments, keywords, () if reach.pure else arrays, reach)
-        results = tuple(self._result_nodes(recording, returned))
-        recording.open = False
-        formula, constants = formula_of(tuple(recording.nodes), results), tuple(recording.constants)
-        recorded = formula, constants, tuple(recording.captured), _is_several(returned)
+            tape.refuse("type() of what may be an array", "write isinstance(x, np.ndarray)")
+        returned = self._record(tape, arguments, keywords, () if reach.pure else arrays, reach)
+        results = tuple(self._result_nodes(tape, returned))
+        tape.open = False
+        formula, constants = formula_of(tuple(tape.nodes), results), tuple(tape.constants)
+        recorded = formula, constants, tuple(tape.captured), _is_several(returned)
         trace = Trace(arguments, keywords, reach, *recorded, {})
         self._latest = trace if reach.pure and reach.repeatable else None
         return trace
 
     def _record(
         self,
-        recording: Recording,
+        tape: Tape,
         arguments: list[Any],
         keywords: tuple[str, ...],
         arrays: Sequence[Array],
         reach: Reach,
     ) -> Any:
         """What the function returns. `arrays` are the arguments, if it may know them otherwise."""
-        values = [recording.add(Node("input"), x) if type(x) is Operand else x for x in arguments]
+        values = [tape.add(Node("input"), x) if type(x) is Operand else x for x in arguments]
         places = [i for i, x in enumerate(arguments) if type(x) is Operand]
         first: dict[int, Any] = {}
         for place, array in zip(places, arrays, strict=False):  # for `x is y`
@@ -166,20 +166,20 @@ class Fused:
         with changed_settings(explaining=False) if explaining else nullcontext():
             named = dict(zip(keywords, values[split:], strict=True))
             returned = self._function(*values[:split], **named)
-        if recording.refusal:
-            raise recording.refusal
+        if tape.refusal:
+            raise tape.refusal
         if before != [x.tobytes() for x in shared]:
-            recording.refuse("changing an argument under another name", "call it with out=")
+            tape.refuse("changing an argument under another name", "call it with out=")
         return returned
 
-    def _result_nodes(self, recording: Recording, returned: Any) -> Iterator[int]:
+    def _result_nodes(self, tape: Tape, returned: Any) -> Iterator[int]:
         for x in returned if _is_several(returned) and returned else [returned]:
             if not (isinstance(x, Symbol | np.ndarray) or constant_kind(x)):
                 expected = "expected an array or a tuple of arrays"
                 raise TypeError(f"{self.__name__}: the function returned {x!r}, {expected}")
-            index = recording.symbol_of(x)._index
-            is_leaf = not recording.nodes[index].arguments
-            yield recording.add(Node("copy", (index,)), ARRAY)._index if is_leaf else index
+            index = tape.symbol_of(x)._index
+            is_leaf = not tape.nodes[index].arguments
+            yield tape.add(Node("copy", (index,)), ARRAY)._index if is_leaf else index
 
     def _into_several(self, formula: Formula, record: Any, inputs: Any, out: Any, algo: Any) -> Any:
         """Write straight into all of `out` if that is safe, and else through new arrays."""

@@ -162,7 +162,7 @@ class Reach:
             self.pure = False
             return self._visit(vars(f).get("__wrapped__"))
         code = self._read(getattr, f, "__code__")
-        summary = summary_of(code)
+        summary = facts_of(code)
         self.pure &= summary.plain
         self._escaping |= summary.escaping
         self._typed += [(f, name) for name in summary.typed]
@@ -240,7 +240,7 @@ _LOADS_OUTSIDE = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
 _CALLS = ("PRECALL", "CALL")
 
 
-class Summary(NamedTuple):
+class CodeFacts(NamedTuple):
     """What the bytecode shows of a function, and of those defined within it."""
 
     plain: bool  # whether it can act on the world only through the objects that it names
@@ -276,7 +276,7 @@ def _is_operand(rest: list[dis.Instruction]) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def summary_of(code: types.CodeType) -> Summary:
+def facts_of(code: types.CodeType) -> CodeFacts:
     """Read the instructions."""
     steps = [*_instructions(code)]
     stored = {n for x in steps if re.match("STORE_(FAST|DEREF)", x.opname) for n in _names(x)}
@@ -296,7 +296,7 @@ def summary_of(code: types.CodeType) -> Summary:
     def names(*opnames: str) -> frozenset[str]:
         return frozenset(x.argval for x in steps if x.opname in opnames)
 
-    return Summary(
+    return CodeFacts(
         plain,
         names("LOAD_GLOBAL", "LOAD_NAME") - {"type"},
         names("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"),

@@ -49,7 +49,7 @@ def _same_bits(x: Array, y: Array) -> bool:
     return (x.shape, x.dtype) == (y.shape, y.dtype) and x.tobytes() == y.tobytes()
 
 
-class Recording:
+class Tape:
     """A formula in the making, with the values that go with it.
 
     The loop runs after the function has returned, so an array that is no argument is copied as it
@@ -79,7 +79,7 @@ class Recording:
     def symbol_of(self, x: Any) -> "Symbol":
         """The symbol that stands for a symbol, a number or an array-like."""
         if type(x) is Symbol:
-            if x._recording is not self or not self.open:
+            if x._tape is not self or not self.open:
                 self.refuse("a value from another call", "return it from that call instead")
             return x
         if not (kind := constant_kind(x)):
@@ -117,12 +117,12 @@ def record(op: str, *operands: Any, **keywords: Any) -> "Symbol":
             )
             symbol._refuse(f"{op} with {name}=", instead)
     op, given = refined(op, operands)
-    symbols = [*map(symbol._recording.symbol_of, given)]
+    symbols = [*map(symbol._tape.symbol_of, given)]
     # As in NumPy, a result without axes is a scalar, except that these keep an array one.
     stays_array = op == "where" or (op == "astype" and symbol._operand != _SCALAR)
     operand = ARRAY if any(x._operand.has_axes for x in symbols) else _SCALAR
     operand = _NO_AXES if stays_array and operand is _SCALAR else operand
-    return symbol._recording.add(Node(op, tuple(x._index for x in symbols)), operand)
+    return symbol._tape.add(Node(op, tuple(x._index for x in symbols)), operand)
 
 
 def clip_step(x: Any, low: Any, high: Any) -> tuple[str, tuple[Any, ...]]:
@@ -164,7 +164,7 @@ def _methods(op: str) -> tuple[Callable[..., Any], ...]:
     def in_place(self: "Symbol", other: Any) -> "Symbol":
         if self._operand == _SCALAR:
             return record(op, self, other)
-        if self._recording.nodes[self._index].op == "input":
+        if self._tape.nodes[self._index].op == "input":
             self._refuse("changing an argument in place", "write x = x + y, and call it with out=x")
         self._index = record("assign", record(op, self, other), self)._index
         return self
@@ -179,10 +179,10 @@ def _refusal(what: str, instead: str) -> Any:
 class Symbol:
     """One element of an array whose values, shape and dtype are not known yet."""
 
-    __slots__ = ("_index", "_operand", "_recording")
+    __slots__ = ("_index", "_operand", "_tape")
 
-    def __init__(self, recording: Recording, index: int, operand: Operand) -> None:
-        self._recording, self._index, self._operand = recording, index, operand
+    def __init__(self, tape: Tape, index: int, operand: Operand) -> None:
+        self._tape, self._index, self._operand = tape, index, operand
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -190,10 +190,10 @@ class Symbol:
         return self._operand.kind
 
     def __repr__(self) -> str:
-        return f"<an array within the fused function {self._recording.op}>"
+        return f"<an array within the fused function {self._tape.op}>"
 
     def _refuse(self, what: str, instead: str, error: type[Exception] = TypeError) -> NoReturn:
-        self._recording.refuse(what, instead, error)
+        self._tape.refuse(what, instead, error)
 
     def astype(self, dtype: Any, *rest: Any, **keywords: Any) -> "Symbol":
         if rest or keywords:

@@ -8,6 +8,7 @@ rows of a packed weight where they lie, so that a tied embedding needs no second
 from typing import Any
 
 from cpukernels.dispatch.settings import Settings
+from cpukernels.loops.axes import is_outside
 from cpukernels.loops.matrix import at
 from cpukernels.loops.vectors import AHEAD
 from cpukernels.ops.index.driver import (
@@ -16,7 +17,6 @@ from cpukernels.ops.index.driver import (
     Lookup,
     VisitBlock,
     fail,
-    is_outside,
     position_at,
     schedule,
 )

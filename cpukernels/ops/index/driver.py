@@ -18,6 +18,7 @@ from cpukernels.loops.axes import (
     Axis,
     axes_table,
     count_places,
+    is_outside,
     line_of,
     locate,
     matrices,
@@ -137,12 +138,6 @@ def wrapped(index: Value, length: int) -> Any:
 def position_at(element: str, cells: Cells, i: int, j: int, lookup: Lookup) -> Any:
     """Where along the indexed axis cell (i, j) goes."""
     return wrapped(at(cells.indices, i, j, element)[0], lookup.length)
-
-
-@traced
-def is_outside(position: Value, length: int) -> Any:
-    """Whether a position is out of range. As unsigned, a negative one is huge."""
-    return cast(position, "uint64") >= cast(length, "uint64")
 
 
 @traced

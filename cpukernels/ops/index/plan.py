@@ -12,12 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cpukernels.loops.axes import (
-    Axes,
-    Axis,
-    merge_axes,
-    volume,
-)
+from cpukernels.loops.axes import Axes, Axis, merge_axes, volume
 from cpukernels.runtime.arrays import Array, Result, as_array, broadcast_strides, element_of
 from cpukernels.simd import native_lanes, size_of
 

@@ -7,6 +7,7 @@ the same part of a later one is prefetched.
 from typing import Any
 
 from cpukernels.dispatch.settings import Settings
+from cpukernels.loops.axes import is_outside
 from cpukernels.loops.matrix import Matrix, at
 from cpukernels.loops.vectors import AHEAD, for_vectors, outgrows_caches, prefetch_range
 from cpukernels.ops.index.cells import combined, table_is_not_packed
@@ -16,7 +17,6 @@ from cpukernels.ops.index.driver import (
     Lookup,
     VisitBlock,
     fail,
-    is_outside,
     position_at,
     schedule,
 )

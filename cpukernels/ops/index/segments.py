@@ -15,15 +15,10 @@ from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.compiled import Static
 from cpukernels.loops.axes import merge_axes
-from cpukernels.loops.tasks import (
-    task_count,
-)
+from cpukernels.loops.tasks import first_group, task_count
 from cpukernels.loops.vectors import AHEAD, for_vectors
 from cpukernels.ops.index.cells import naive
-from cpukernels.ops.index.driver import (
-    bind_check,
-    wrapped,
-)
+from cpukernels.ops.index.driver import bind_check, wrapped
 from cpukernels.ops.index.plan import DENSE, Indexed, Kinds, kinds_of
 from cpukernels.ops.index.rows import combine_row, rows_ahead, rows_are_contiguous
 from cpukernels.runtime.arrays import Result, element_of
@@ -137,17 +132,6 @@ def counting_sort(
         group = wrapped(advance(ids, i * stride)[0], groups)
         order[cursors[group]] = i
         cursors[group] += 1
-
-
-@inline
-def first_group(starts: Span, groups: int, task: int, tasks: int) -> int:
-    """Where a task begins, if all are to have equal work: one unit a group, and one an item."""
-    wanted = (starts[groups] + groups) * task // tasks
-    low, high = 0, groups
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (middle + 1, high) if starts[middle] + middle < wanted else (low, middle)
-    return low
 
 
 @kernel

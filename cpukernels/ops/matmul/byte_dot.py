@@ -32,12 +32,7 @@ from cpukernels.ops.matmul.microkernel import (
     store_tile,
 )
 from cpukernels.ops.matmul.pack import PackPanels
-from cpukernels.ops.matmul.plan import (
-    Strategy,
-    Variant,
-    fitted,
-    schedule,
-)
+from cpukernels.ops.matmul.plan import Strategy, Variant, fitted, schedule
 from cpukernels.ops.matmul.prefetch import Prefetcher
 from cpukernels.ops.matmul.product import Product
 from cpukernels.ops.matmul.quantized.microkernel import finish_sums

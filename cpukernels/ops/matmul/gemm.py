@@ -34,16 +34,7 @@ from cpukernels.ops.matmul.pack import Panels, pack_a, pack_b
 from cpukernels.ops.matmul.prefetch import Lookahead, aim_lookahead, lookahead_slot, tile_prefetcher
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.tasks import Team, parallel
-from cpukernels.simd import (
-    Span,
-    address_of,
-    inline,
-    maximum,
-    minimum,
-    select,
-    traced,
-    when,
-)
+from cpukernels.simd import Span, address_of, inline, maximum, minimum, select, traced, when
 
 
 class Gemm(NamedTuple):
@@ -100,7 +91,7 @@ def _staged_epilogue(
     g: Gemm, m: int, n: int, epilogue: Epilogue, c: Matrix, workspace: Span
 ) -> Epilogue:
     """Convert a bias into its buffer and a residual into C, if they need it."""
-    bias, addend, *activation = epilogue
+    bias, addend = epilogue.bias, epilogue.addend
     along_rows = g.bias.buffer.column_stride != 0
     bias = stage_in(g.bias, select(along_rows, 1, m), select(along_rows, n, 1), bias, workspace)
     with when(g.residual.copy.present):
@@ -108,7 +99,7 @@ def _staged_epilogue(
     addend = Matrix(
         *(select(g.residual.copy.present, *each) for each in zip(c, addend, strict=True))
     )
-    return Epilogue(bias, addend, *activation)
+    return epilogue._replace(bias=bias, addend=addend)
 
 
 class BatchParameters(NamedTuple):

@@ -18,7 +18,6 @@ from cpukernels.loops.axes import (
 )
 from cpukernels.loops.copy import (
     Conversion,
-    CopyBlock,
     convert_block,
 )
 from cpukernels.loops.matrix import Operand
@@ -68,7 +67,7 @@ class Variant(NamedTuple):
     cycles: Any = None  # gives the cost of multiplying, as `tile_cycles` does
     all_rows: bool = False  # whether one call takes all rows of a block, and not only `mr`
     all_columns: bool = False
-    pack_a: Routine[CopyBlock] = convert_block
+    pack_a: Any = convert_block  # like a `Routine[CopyBlock]`, it has `of`
     pack_b: Routine[PackPanels] = copy_panels
 
 

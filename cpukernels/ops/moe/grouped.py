@@ -16,10 +16,10 @@ and many pack it into panels first.
 from typing import Any, NamedTuple
 
 from cpukernels.jit.compiled import load_record, store_record
+from cpukernels.loops.axes import is_outside
 from cpukernels.loops.matrix import Matrix, absent, at, corner
 from cpukernels.loops.staging import Staged
 from cpukernels.loops.tasks import Tiling, block_count, block_of, tiling
-from cpukernels.ops.index.driver import is_outside
 from cpukernels.ops.matmul.gemm import Gemm, gemm
 from cpukernels.ops.matmul.microkernel import Activate, Epilogue, Operands, operands_at
 from cpukernels.ops.matmul.pack import pack_a

@@ -24,13 +24,7 @@ from cpukernels.runtime.arrays import Result, c_strides
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.launch import ADDRESSES, Launch, Slot, sequence
 from cpukernels.runtime.tasks import Team
-from cpukernels.simd import (
-    Span,
-    cdiv,
-    inline,
-    minimum,
-    span_at,
-)
+from cpukernels.simd import Span, cdiv, inline, minimum, span_at
 from cpukernels.simd.pages import PAGE
 
 _CYCLES_PER_RUN = 10

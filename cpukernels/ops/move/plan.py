@@ -3,12 +3,7 @@
 import math
 from typing import NamedTuple
 
-from cpukernels.loops.axes import (
-    Axes,
-    Axis,
-    merge_axes,
-    volume,
-)
+from cpukernels.loops.axes import Axes, Axis, merge_axes, volume
 from cpukernels.runtime.arrays import Result, by_stride
 
 CYCLES_PER_BYTE = 0.1  # of a plain copy within L2

@@ -6,13 +6,7 @@ from numpy.exceptions import AxisError
 
 import cpukernels as ck
 from tests.ops.norm.reference import softmax_family
-from tests.ops.reduce.drawing import (
-    any_axes,
-    assert_reproducible_rows,
-    every_way,
-    shapes,
-    thorough,
-)
+from tests.ops.reduce.drawing import any_axes, assert_reproducible_rows, every_way, shapes, thorough
 from tests.support.checks import assert_same_bits_on_any_threads, check, legal_algorithms
 from tests.support.memory import guarded
 from tests.support.strategies import FLOATS, arrangements, arrays, random_values

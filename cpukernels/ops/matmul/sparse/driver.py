@@ -12,13 +12,11 @@ import math
 from typing import Any, NamedTuple
 
 from cpukernels.jit.compiled import Fn
-from cpukernels.loops.axes import Axes, axes_table, count_places, locate, volume
+from cpukernels.loops.axes import Axes, axes_table, count_places, is_outside, locate, volume
 from cpukernels.loops.copy import Conversion
 from cpukernels.loops.matrix import Matrix, Operand, corner
-from cpukernels.loops.tasks import parallel_range, task_count
+from cpukernels.loops.tasks import first_group, parallel_range, task_count
 from cpukernels.loops.vectors import for_vectors
-from cpukernels.ops.index.driver import is_outside
-from cpukernels.ops.index.segments import first_group
 from cpukernels.ops.matmul.pack import PackPanels, copy_panels
 from cpukernels.ops.move.contiguous import Contiguous, copied_bytes, through_copies
 from cpukernels.runtime.arrays import Array, Result

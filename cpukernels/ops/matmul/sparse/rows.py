@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.loops.axes import is_outside
 from cpukernels.loops.matrix import Matrix, at
 from cpukernels.loops.vectors import AHEAD, prefetch_range
-from cpukernels.ops.index.driver import is_outside
 from cpukernels.ops.matmul.microkernel import Accumulators, zeros
 from cpukernels.ops.matmul.sparse.driver import (
     Compressed,
