@@ -166,7 +166,7 @@ class Splits(NamedTuple):
 
 
 class AttentionParameters(NamedTuple):
-    """All that is the same for every call with one plan, which `plan.py` makes."""
+    """Holds all that is the same for every call with one plan, which `plan.py` makes."""
 
     element: Static[str]  # of the arithmetic
     size: int  # of an element

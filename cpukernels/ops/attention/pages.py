@@ -92,7 +92,7 @@ class Transfer(NamedTuple):
 
 
 class AppendParameters(NamedTuple):
-    """Each sequence gets `paging.after` new tokens."""
+    """Describes an append, in which each sequence gets `paging.after` new tokens."""
 
     paging: Paging
     heads: int

@@ -111,7 +111,7 @@ class Attention(NamedTuple):
 
     @property
     def typical_keys(self) -> int:
-        """For costs: a length in the middle of those that the plan serves."""
+        """Give the length that costs assume: one in the middle of those that the plan serves."""
         return max(self.capacity * 3 // 4, min(self.queries, self.capacity))
 
     def reach(self, keys: int) -> int:

@@ -37,7 +37,7 @@ from cpukernels.simd import Span, cdiv, inline, minimum, traced
 
 
 class StagedBox(NamedTuple):
-    """As `loops.staging.Staged`, for an operand on the five axes."""
+    """Stages an operand on the five axes, as `loops.staging.Staged` does a matrix."""
 
     strides: Index = NO_STRIDES
     pixel_stride: int = 0  # along a line

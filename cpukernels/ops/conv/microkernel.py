@@ -70,7 +70,7 @@ class Stencil(NamedTuple):
 
 
 class PatchProduct(NamedTuple):
-    """For each group, `c = epilogue(patch @ weights)`: m pixels by n filters, summed over k."""
+    """Describes `c = epilogue(patch @ weights)` for each group: m pixels, n filters, k terms."""
 
     groups: int
     m: int

@@ -139,7 +139,7 @@ def _boxed(constants: Sequence[Any]) -> Array:
 
 
 def _clip_bounds(program: Program) -> dict[int, Callable[[Any], Any]]:
-    """By step, how to bring into an integer type's range a bound that has no effect beyond it."""
+    """Find, by step, how to clip to an integer type's range a bound that has no effect beyond."""
     bounds: dict[int, Callable[[Any], Any]] = {}
     for step in program.steps:
         if step.op.startswith("clip") and ELEMENTS[step.element].kind in "iu":
@@ -152,7 +152,7 @@ def _clip_bounds(program: Program) -> dict[int, Callable[[Any], Any]]:
 
 @functools.lru_cache(maxsize=1024)
 def packer(op: str, formula: Formula, *dtypes: np.dtype[Any]) -> Callable[[Sequence[Any]], Array]:
-    """For inputs of these dtypes, a function from the constants to a 0-d array.
+    """Make the function that packs the constants into a 0-d array, for inputs of these dtypes.
 
     The array starts at the record. For exotic dtypes, it holds the tuple of constants instead.
     """

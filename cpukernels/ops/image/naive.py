@@ -22,7 +22,7 @@ from cpukernels.simd import Span, advance, cast, inline
 
 
 class NaiveParameters(NamedTuple):
-    """A task is a row."""
+    """The naive blur's parameters. A task is a row."""
 
     kind: Static[Kind]
     geometry: Geometry

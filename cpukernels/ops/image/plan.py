@@ -43,7 +43,7 @@ class Border(NamedTuple):
 
 
 class Strides(NamedTuple):
-    """In bytes."""
+    """An image's strides, in bytes."""
 
     row: int
     column: int

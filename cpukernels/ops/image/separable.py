@@ -61,7 +61,7 @@ class FilterLine(Fn):
 
 
 class SeparableParameters(NamedTuple):
-    """The filters are called by address, so there is one kernel for each dtype."""
+    """A separable blur's parameters. Filters are called by address: one kernel for each dtype."""
 
     strips: Strips
     filter_down: FilterLine

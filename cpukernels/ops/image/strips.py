@@ -40,7 +40,7 @@ _RING_BYTES = 1 << 19  # a tall filter gets a narrower strip all the same
 
 
 class Strips(NamedTuple):
-    """A task is a band of rows of one strip. Its workspace is a ring of lines, then a few more."""
+    """The cut into tasks, each a band of one strip's rows, with a ring of lines and a few more."""
 
     kind: Static[Kind]
     geometry: Geometry

@@ -211,7 +211,7 @@ def take_along_axis(
     out: Array | None = None,
     algo: str | None = None,
 ) -> Array:
-    """From each line of `arr` along an axis, the cells that its own indices name.
+    """Take from each line of `arr` along an axis the cells that its own indices name.
 
     It follows `numpy.take_along_axis`, and applies the result of `argsort` or `topk`.
 

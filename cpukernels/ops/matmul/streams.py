@@ -68,7 +68,7 @@ def _steps(
 
 @traced
 def _strip(sums: Accumulators, j: int) -> Accumulators:
-    """Each row's vector that starts at column j."""
+    """Load each row's vector that starts at column j."""
     strip = [line[0] for line in sums]
     for v in range(1, len(sums[0])):
         here = j == v * strip[0].lanes

@@ -245,7 +245,10 @@ def grouped_linear(
 
 
 def _analyse_moe(x: Array, gates: Array, experts: Array, *rest: Any) -> Mixture:
-    """The rest is the array and ids of three `_Weights`, `out`, the stages, and each `packed`."""
+    """Check a call.
+
+    The rest: the array and ids of three `_Weights`, `out`, stages, each `packed`.
+    """
     arrays, ids, (out, stages, *packed) = rest[0:6:2], rest[1:6:2], rest[6:]
     given = zip(_NAMES, arrays, ids, packed, strict=True)
     gate, up, down = (_stack_of("moe", *each) for each in given)

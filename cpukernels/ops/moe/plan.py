@@ -125,7 +125,7 @@ class Choice(NamedTuple):
 
     @property
     def tallest(self) -> tuple[Strategy, Strategy]:
-        """Each strategy, for the tallest batch that it may meet."""
+        """Give each strategy for the tallest batch that it may meet."""
         m = min(self.product.rows, MOST_ROWS)
         return self._at_height(self.few, min(m, self.few_rows)), self._at_height(self.many, m)
 

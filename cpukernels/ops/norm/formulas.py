@@ -128,7 +128,7 @@ class Excess(Exponentials):
         return context.prepassed, cast(sums[0] + sums[1], "float64") + cast(sums[2] - 1, "float64")
 
     def merge(self, a: Vectors, seen: Any, b: Vectors, count: Any) -> Vectors:
-        """The side with the lower peak gets its 1 back."""
+        """Join two partial results. The side with the lower peak gets its 1 back."""
         rises = a[0] < b[0]
         a, b = (a[0], select(rises, a[1] + 1, a[1]), *a[2:]), (b[0], select(rises, b[1], b[1] + 1))
         return super().merge(a, seen, b, count)

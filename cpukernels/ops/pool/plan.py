@@ -32,7 +32,7 @@ from cpukernels.simd import (
 
 
 class Strides(NamedTuple):
-    """In bytes."""
+    """An array's strides, in bytes."""
 
     item: int
     channel: int

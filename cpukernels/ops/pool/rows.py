@@ -66,7 +66,7 @@ class Taps(NamedTuple):
 
 
 class RowsParameters(NamedTuple):
-    """A task is some rows of the result, one strip wide."""
+    """The parameters of a pool by rows. A task is some rows of the result, one strip wide."""
 
     fold: Static[Fold]
     taps: Static[Taps]

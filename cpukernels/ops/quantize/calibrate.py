@@ -84,7 +84,7 @@ def _percentile(counts: Array, edges: Array, percentile: float) -> float:
 
 
 def _least_error(counts: Array, edges: Array, format: Format, low: Any, high: Any) -> float:
-    """Of the bins' ends, the limit with the least expected squared error.
+    """Find the limit with the least expected squared error, among the bins' ends.
 
     A value beyond the limit is clipped. One within it is rounded, which costs `step**2 / 12`, or
     its own square if that is less. An fp8 format's step is that of its subnormals: its other

@@ -233,7 +233,7 @@ class ArgMax(Maximum):
         return ~(x <= best if self.identity < 0 else x >= best) & (best == best)
 
     def _better(self, a: Vector, b: Vector) -> Any:
-        """This is one instruction on x86. If either is NaN, it gives `b`."""
+        """Pick the better of two, in one instruction on x86. If either is NaN, it gives `b`."""
         return select(a > b if self.identity < 0 else a < b, a, b)
 
     def start(self, lanes: int) -> Vectors:

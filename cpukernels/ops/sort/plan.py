@@ -102,7 +102,7 @@ def batch_rows(p: Rows, strided: bool) -> int:
 
 
 def is_dense(p: Rows, size: int) -> bool:
-    """A buffer's rows are not padded, unless they would all fall in the same cache sets."""
+    """Whether a buffer's rows are unpadded, as they are unless they would share cache sets."""
     return p.n * size % 1024 != 0
 
 

@@ -125,7 +125,7 @@ def _search_batch(p: SearchParameters, rows: int, n: int, operands: Any, workspa
 
 @kernel
 def search_long_rows(team: Team, p: SearchParameters, axes: Span, x: Span, out: Span) -> None:
-    """Each thread finds the best k of a piece of a row, and the caller the best of those."""
+    """Find the best k of long rows: each thread's of a piece, and then the best of those."""
     winners = _pool_at(shared_workspace(team), p.pieces * p.k)
     for number in range(count_places(axes, 1)):
         source, target = locate(axes, 1, number, matrices(axes, (x, out)))

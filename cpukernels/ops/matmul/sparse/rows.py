@@ -153,7 +153,7 @@ def _store(
 def multiply_naive(
     tile: SparseTile, first: int, end: int, columns: int, a: Compressed, b: Matrix, c: Matrix
 ) -> None:
-    """For each stored value, add a multiple of a row of B, of any strides, to C in memory."""
+    """Add a multiple of a row of B, of any strides, to C in memory for each stored value."""
     data, indptr = view(a.data, tile.a_element), view(a.indptr, tile.indices)
     for i in range(first * tile.height, end * tile.height):
         target, block_row = at(c, i, 0, tile.element), i // tile.height
