@@ -16,9 +16,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from cpukernels.loops.matrix import Matrix, at
-from cpukernels.loops.vectors import AHEAD
 from cpukernels.ops.sort.driver import Method
 from cpukernels.ops.sort.keys import (
+    FAR_AHEAD,
     LOSSY,
     Batch,
     Encoding,
@@ -103,12 +103,12 @@ def _sort_rows(
     places = [(minimum(row + j, rows - 1), i) for j in range(network.rows) for i in starts]
     padded, lossy = [], first(0, encoding.lanes)
     for j, i in places:
-        prefetch(at(source, j, 0) + (i * encoding.size + AHEAD), 2)
+        prefetch(at(source, j, 0) + (i * encoding.size + FAR_AHEAD), 2)
         bits = load_bits(encoding, at(source, j, 0), i, masks[i])
         keys, lossy = keys_of(encoding, bits, order), lossy | is_lossy(encoding, bits)
         padded.append(keys if masks[i] is ALL else select(masks[i], keys, encoding.key.largest))
     for (j, i), keys in zip(places, sort_vectors(padded, network.size), strict=True):
-        prefetch(at(target, j, 0) + (i * encoding.size + AHEAD), 2)
+        prefetch(at(target, j, 0) + (i * encoding.size + FAR_AHEAD), 2)
         store(at(target, j, 0, encoding.bits), i, bits_of(encoding, keys, order), masks[i])
     return any_true(lossy)
 

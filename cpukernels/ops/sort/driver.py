@@ -14,7 +14,7 @@ from cpukernels.jit.tracing import loop
 from cpukernels.loops.axes import axes_table, count_places, line_of, locate, matrices, moved
 from cpukernels.loops.matrix import Matrix, corner
 from cpukernels.loops.staging import Arena, Buffer, Staged, in_buffer, stage, stage_out
-from cpukernels.loops.tasks import block_count, block_of, parallel_range, tiling_of
+from cpukernels.loops.tasks import block_count, block_of, parallel_range, tiling
 from cpukernels.ops.sort import keys
 from cpukernels.ops.sort.keys import LOSSY, STATS, Batch, Encoding, Order, Pass, SortWords
 from cpukernels.ops.sort.plan import (
@@ -121,17 +121,17 @@ def parallel_batches(team: Team, p: Any, axes: Span, spans: Any, task: Any) -> N
 
     A batch has `p.batch_rows` rows, or fewer if a thread would else be idle.
     """
-    rows = minimum(p.batch_rows, cdiv(count_places(axes, 1), team.threads))
-    tiling = tiling_of(axes, rows, line_of(axes, 0)[0])
-    parallel_range(team, block_count(tiling), _batches, (p, axes, spans, task, tiling))
+    items, rows, n = count_places(axes, 2), line_of(axes, 1)[0], line_of(axes, 0)[0]
+    batches = tiling(items, rows, n, minimum(p.batch_rows, cdiv(items * rows, team.threads)), n)
+    parallel_range(team, block_count(batches), _run_batches, (p, axes, spans, task, batches))
 
 
 @traced
-def _batches(
-    start: int, stop: int, workspace: Span, p: Any, axes: Span, spans: Any, task: Any, tiling: Any
+def _run_batches(
+    start: int, stop: int, workspace: Span, p: Any, axes: Span, spans: Any, task: Any, batches: Any
 ) -> None:
     def run(index: Any, _: None) -> None:
-        item, i, _, rows, n = block_of(tiling, index)
+        item, i, _, rows, n = block_of(batches, index)
         operands = locate(axes, 2, item, matrices(axes, spans))
         task(p, rows, n, moved(operands, i, line_of(axes, 1)), workspace)
 

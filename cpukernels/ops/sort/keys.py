@@ -49,6 +49,7 @@ from cpukernels.simd.compress import any_true, bit_length, count_true, store_sel
 
 # A batch's statistics, as int64: the keys' range, and whether any stands for a NaN or -0.0.
 LOW, HIGH, LOSSY, STATS = range(4)
+FAR_AHEAD = 2 * AHEAD  # into L2, so that the next rows arrive while these are sorted
 _INFINITY = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0xFF << 23, "float64": 0x7FF << 52}
 
 
@@ -212,7 +213,7 @@ def _nothing_seen(encoding: Encoding) -> tuple[Vector, ...]:
 def _encode(
     i: int, live: Any, seen: Any, encoding: Encoding, order: Order, source: Span, target: Span
 ) -> tuple[Vector, ...]:
-    prefetch(source + (i * encoding.size + AHEAD), 2)
+    prefetch(source + (i * encoding.size + FAR_AHEAD), 2)
     bits, (low, high, lossy) = load_bits(encoding, source, i, live), seen
     keys = keys_of(encoding, bits, order)
     store(target, i, keys, live)
