@@ -10,7 +10,7 @@ Either is one launch: two matrix products and an attention, with two temporaries
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -80,12 +80,13 @@ def latent(p: Mla, settings: Settings, attend: Callable[..., Schedule] = _fastes
     core = attend(a, settings)
     order = (1, 0, 2, 3) if a.queries >= a.items else (1, 2, 0, 3)  # the longer axis as the rows
 
-    def project(x: Strided, weights: Strided, y: Strided) -> Launch:
-        return _product(x.permuted(*order), weights, y.permuted(*order), a.element, settings)
+    def projection(x: Strided, weights: Strided, y: Strided) -> tuple[Strided, ...]:
+        return x.permuted(*order), weights, y.permuted(*order)
 
     def bind(threads: int) -> Run:
-        into = project(p.given.q, p.w_uk.permuted(0, None, 1, 2), a.q)
-        back = project(a.out, p.w_uv.permuted(0, None, 2, 1), p.given.out)
+        queries = projection(p.given.q, p.w_uk.permuted(0, None, 1, 2), a.q)
+        results = projection(a.out, p.w_uv.permuted(0, None, 2, 1), p.given.out)
+        into, back = _products((queries, results), a.element, settings)
         return with_geometry(sequence(into, core.launch(threads), back), geometry_of(a))
 
     return _with_products(p, replace(core, bind=bind), a.queries, a.q, a.out)
@@ -97,12 +98,13 @@ def expanded(p: Mla, settings: Settings) -> Schedule:
     core = _fastest(a, settings, one_tile=True)  # with few queries, the products take the time
 
     def bind(threads: int) -> Run:
+        attend, geometry = core.launch(threads), geometry_of(a)
+
         @functools.lru_cache(maxsize=64)
         def for_cache(shape: tuple[int, ...], strides: tuple[int, ...]) -> Narrowing:
             cache = p.given.k._replace(shape=shape, strides=strides).permuted(0, None, 1, 2)
-            keys = _product(cache, p.w_uk.permuted(0, 2, 1), a.k, a.element, settings)
-            values = _product(cache, p.w_uv.permuted(0, 2, 1), a.v, a.element, settings)
-            return with_geometry(sequence(keys, values, core.launch(threads)), geometry_of(a))
+            each = [(cache, w.permuted(0, 2, 1), x) for w, x in ((p.w_uk, a.k), (p.w_uv, a.v))]
+            return with_geometry(sequence(*_products(each, a.element, settings), attend), geometry)
 
         def narrowed(*arrays: Any) -> Callable[..., None]:
             cache = arrays[a.length.position]
@@ -118,15 +120,24 @@ def _temporary(element: str, shape: tuple[int, ...]) -> Strided:
     return Strided(temporary(shape[0] * strides[0]), element, shape, strides)
 
 
-def _product(a: Strided, b: Strided, c: Strided, element: str, settings: Settings) -> Launch:
-    """Make the steps of `c = a @ b` with the cheapest of matmul's algorithms."""
-    (m, k), n = a.shape[-2:], b.shape[-1]
-    shapes = zip((a, b, c), ((m, k), (k, n), (m, n)), strict=True)
-    x, y, z = (operand(each.element, *shape, *each.strides[-2:]) for each, shape in shapes)
-    outer = ((each.shape[:-2], each.strides[:-2]) for each in (a, b, c))
-    p = Product((), m, n, k, element, x, y, z, batch_axes(c.shape[:-2], *outer, ((), ()))).folded()
-    plan, schedule = choose("matmul", PRODUCTS, p, settings, None, settings.threads or pool.threads)
-    return schedule.launch(plan.threads).on(a.slot, b.slot, None, None, c.slot)
+def _products(
+    operands: Iterable[tuple[Strided, ...]], element: str, settings: Settings
+) -> Iterator[Launch]:
+    """Make the steps of each `c = a @ b`, with the cheapest of matmul's algorithms."""
+
+    @functools.cache  # keys and values are often equally wide, and planning is slow
+    def launch(p: Product) -> Launch:
+        threads = settings.threads or pool.threads
+        plan, schedule = choose("matmul", PRODUCTS, p, settings, None, threads)
+        return schedule.launch(plan.threads)
+
+    for a, b, c in operands:
+        (m, k), n = a.shape[-2:], b.shape[-1]
+        shapes = zip((a, b, c), ((m, k), (k, n), (m, n)), strict=True)
+        x, y, z = (operand(each.element, *shape, *each.strides[-2:]) for each, shape in shapes)
+        outer = ((each.shape[:-2], each.strides[:-2]) for each in (a, b, c))
+        p = Product((), m, n, k, element, x, y, z, batch_axes(c.shape[:-2], *outer, ((), ())))
+        yield launch(p.folded()).on(a.slot, b.slot, None, None, c.slot)
 
 
 def _with_products(p: Mla, core: Schedule, rows: int, *temporaries: Strided) -> Schedule:
