@@ -93,6 +93,16 @@ def test_weights_are_not_copied(form):
     assert peak < weights[0].nbytes // 10
 
 
+def test_strided_and_narrow_arguments_are_copied_within_the_launch():
+    x, weights, counts, bias = layer([3, 0, 20], 40, 30)
+    backwards = counts[::-1].copy()[::-1]
+    check_grouped(np.asfortranarray(x), weights, backwards, bias.astype("f2")[:, ::-1])
+    plain, strided = (
+        ck.explain(ck.grouped_linear, each, weights, counts) for each in (x, np.asfortranarray(x))
+    )
+    assert strided.workspace - plain.workspace == x.nbytes
+
+
 def test_out_may_be_a_listed_weight():
     x, weights, counts, _ = layer([20, 20], 40, 40)
     expected, listed = ck.grouped_linear(x, weights, counts), [each.copy() for each in weights]

@@ -41,6 +41,7 @@ from cpukernels.simd import (
 from cpukernels.simd.compress import any_true
 
 _CHECKED = 1 << 16  # the fewest rows or indices that a task checks
+_UNEVEN = 2  # times the usual number of tasks, since equal entries do not take equal time
 
 
 class Compressed(NamedTuple):
@@ -210,7 +211,8 @@ def bind_sparse(
 
     blocks = p.m // p.block[0], p.k // p.block[1]
     pack = copy_panels.of(Conversion(p.b.element, p.element)) if packs else PackPanels()
-    runs = cdiv(task_count(threads), cdiv(max(p.n, 1), nr))
+    tasks = task_count(threads) * (_UNEVEN if threads > 1 else 1)
+    runs = cdiv(tasks, cdiv(max(p.n, 1), nr))
     # A new result is not yet seen, so the routines' own check is enough if they run at all.
     checks_first = p.results[0].in_out or not p.items * p.n
     sizes = nr, p.m, p.n, p.k, *blocks, p.entries, size_of(p.element)
