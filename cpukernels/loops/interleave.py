@@ -5,7 +5,7 @@ from typing import NamedTuple
 from cpukernels.loops.copy import CopyBlock
 from cpukernels.loops.matrix import Matrix, at, corner, flipped
 from cpukernels.loops.vectors import AHEAD, prefetch_range
-from cpukernels.simd import load, minimum, native_lanes, size_of, store, traced
+from cpukernels.simd import load, native_lanes, size_of, store, traced
 from cpukernels.simd.interleave import deinterleave, interleave
 
 
@@ -27,15 +27,13 @@ class Interleave(NamedTuple):
 def interleave_block(
     how: Interleave, rows: int, columns: int, source: Matrix, target: Matrix
 ) -> None:
-    """Shuffle a block, or copy it one by one if it lacks some channels or fills no vector."""
+    """Shuffle whole vectors of all channels, and copy what is left one by one."""
     if how.flips:
         rows, columns, source, target = columns, rows, flipped(source), flipped(target)
-    if rows == how.channels and columns >= how.lanes:
-        for column in range(0, columns, how.lanes):
-            j = minimum(column, columns - how.lanes)  # the last overlaps the one before
-            shuffle_pixels(how, corner(source, 0, j), corner(target, 0, j), 2 * AHEAD)
-        return
-    j = 0
+    whole = columns & -how.lanes if rows == how.channels else 0
+    for j in range(0, whole, how.lanes):
+        shuffle_pixels(how, corner(source, 0, j), corner(target, 0, j), 2 * AHEAD)
+    j = whole
     while j < columns:
         for i in range(rows):
             at(target, i, j, how.word)[0] = at(source, i, j, how.word)[0]
