@@ -29,7 +29,6 @@ from cpukernels.loops.matrix import Matrix, at, corner
 from cpukernels.loops.tasks import Tiling, block_count, block_of, even_block, tiling
 from cpukernels.loops.window import WindowAxis
 from cpukernels.ops.conv import plan, weights
-from cpukernels.ops.conv.driver import divide
 from cpukernels.ops.conv.microkernel import Stencil
 from cpukernels.ops.conv.patch import clear
 from cpukernels.ops.conv.problem import Convolution, Index, dot, strides_of
@@ -200,8 +199,8 @@ def convolve_planes(
 @inline
 def _planes(index: int, blank: Span, p: DepthwiseParameters, arrays: _Arrays) -> None:
     item, h, w, rows, width = block_of(p.tasks, index)
-    item, block = divide(item, cdiv(p.outputs, p.task_filters))
-    n, d = divide(item, p.axes[1].outputs)
+    item, block = divmod(item, cdiv(p.outputs, p.task_filters))
+    n, d = divmod(item, p.axes[1].outputs)
     clear(blank, p.zeros_bytes)
     for c in range(block * p.task_filters, minimum((block + 1) * p.task_filters, p.outputs)):
         for i in range(h, h + rows, p.unrolled.tile.mr):
@@ -213,7 +212,8 @@ def _band(p: DepthwiseParameters, arrays: _Arrays, o: Index, width: int, blank: 
     """Compute a row of tiles, whose first output is `o`."""
     (_, depth, down, across), u, tile = p.axes, p.unrolled, p.unrolled.tile
     top, left = o.h * u.stride - down.before, o.w * u.stride - across.before
-    channel, rows = divide(o.c, p.filters)[0], minimum(down.outputs - o.h, tile.mr)
+    channel = o.c if p.filters == 1 else o.c // p.filters  # a small plane has no time to divide
+    rows = minimum(down.outputs - o.h, tile.mr)
     plane = arrays.x + dot((o.n, o.d * depth.stride - depth.before, 0, left, channel), p.x)
     starts, upcoming = _row_starts(p, plane, top, blank), plane + (top + u.cells) * p.x.h
     taps = arrays.weights + o.c * u.taps * u.taps

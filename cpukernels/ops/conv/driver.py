@@ -33,7 +33,7 @@ from cpukernels.ops.conv.problem import NO_STRIDES, Index, dot, index_of
 from cpukernels.ops.matmul.microkernel import Activate, Epilogue, partial_epilogue
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.tasks import Team, parallel
-from cpukernels.simd import Span, cdiv, inline, minimum, traced
+from cpukernels.simd import Span, cdiv, divide, inline, minimum, traced
 
 
 class StagedBox(NamedTuple):
@@ -167,12 +167,6 @@ def _box_of(p: ConvParameters, index: int) -> tuple[Any, Index, Index]:
     sizes = zip(p.extents, origin, p.box, strict=True)
     box = Index(*(minimum(extent - start, size) for extent, start, size in sizes))
     return index * p.task_groups, Index(*origin), box
-
-
-@inline
-def divide(a: int, b: int) -> tuple[int, int]:
-    """Give `divmod(a, b)`, to traced functions too, and spend no time on a divisor of 1."""
-    return (a, 0) if b == 1 else (a // b, a % b)
 
 
 @traced

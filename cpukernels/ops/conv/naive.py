@@ -110,6 +110,6 @@ def bind_naive(p: Convolution, threads: int) -> Launch:
 
 
 def naive(p: Convolution, _: Settings) -> Schedule:
-    """Schedule it. It needs no workspace."""
+    """Schedule the definition, which needs no workspace."""
     planes = p.space[0] * p.groups * p.filters
     return Schedule(3 * p.flops + 10 * p.bytes, lambda n: bind_naive(p, n), tasks=planes)

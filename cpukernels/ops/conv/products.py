@@ -8,7 +8,7 @@ It shows what `implicit` gains by never building that matrix.
 from dataclasses import replace
 from typing import NamedTuple
 
-from cpukernels.dispatch.algorithm import Run, Schedule, choose
+from cpukernels.dispatch.algorithm import IllegalError, Run, Schedule, choose
 from cpukernels.dispatch.settings import Settings
 from cpukernels.loops.axes import merge_axes
 from cpukernels.loops.matrix import Operand, operand
@@ -140,5 +140,5 @@ def _multiply(product: Product, settings: Settings) -> Schedule:
     table = [each for each in PRODUCTS if not each.reference]
     try:
         return choose("matmul", table, product, settings, None, 1)[1]
-    except ValueError:  # none meets the limit, which dispatch will say of the convolution
+    except IllegalError:  # none meets the limit, which dispatch will say of the convolution
         return choose("matmul", table, product, replace(settings, workspace_limit=None), None, 1)[1]

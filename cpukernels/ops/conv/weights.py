@@ -23,7 +23,7 @@ from cpukernels.ops.conv.patch import BoxCopy, View, box_copy, clear, copy_box
 from cpukernels.ops.conv.problem import Convolution, Index, Tensor
 from cpukernels.runtime.arrays import Array, c_strides
 from cpukernels.runtime.kernel import kernel
-from cpukernels.runtime.launch import STATUS, Launch, Slot, arguments, sequence, temporary
+from cpukernels.runtime.launch import STATUS, Launch, arguments, sequence, temporary
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.runtime.workspace import ALIGNMENT, aligned_empty
@@ -107,17 +107,18 @@ def with_form(
     A weight that is not finite would turn the padding's zeros to NaN. With `checks`, a step looks
     for one, and leaves the call to `naive`, which is compiled only then.
     """
+    *call, marks = arguments(6)  # as the caller gives them
     if checks and p.reads_padding and not p.finite:
         detour = functools.cache(lambda: bind_naive(p, threads))
         count = form.nbytes // p.size if form else p.weights
         check = _check_finite.bind((count,), ("int64", p.element, *["uint8"] * 5))
-        check = check.on(STATUS, FORM, *arguments(5)).raising(lambda *all: detour()(*all[-5:]))
-        run = sequence(check, run)
+        check = check.raising(lambda *given: detour()(*given[-5:]))
+        run = sequence(check.on(STATUS, FORM, *call), run)
     if not form:
-        return run.on(*arguments(5), WEIGHT, Slot(5))
+        return run.on(*call, WEIGHT, marks)
     if not p.packed:
         built = temporary(form.nbytes)
-        return sequence(form.build.on(WEIGHT, built), run.on(*arguments(5), built, Slot(5)))
+        return sequence(form.build.on(WEIGHT, built), run.on(*call, built, marks))
 
     def build(weight: Array) -> Array:
         built = aligned_empty(round_up(form.nbytes, ALIGNMENT))
@@ -126,8 +127,8 @@ def with_form(
 
     # One plan serves all weights of a shape, so only the call can tell whose form is meant.
     function, key = run.function, form.key
-    return lambda x, w, bias, residual, out, *marks: function(
-        x, w, bias, residual, out, kept(w, key, build), *marks
+    return lambda x, w, bias, residual, out, *more: function(
+        x, w, bias, residual, out, kept(w, key, build), *more
     )
 
 

@@ -48,7 +48,7 @@ from cpukernels.simd.compress import any_true, count_true
 
 _FAINT_PIXEL = 2.0**-4  # of the tile's norm; in ResNet-18, no pixel is below 2**-3
 _FAINT_WEIGHT = 2.0**-6  # of the filter's peak
-# The limits. One ordinary output in a thousand is below the first, and costs some 100 cycles.
+# The limits. One ordinary output in a thousand is below the first, and costs hundreds of cycles.
 # The second is for filters with a faint tap or few clear weights; ResNet-18's sums are above 2**-5.
 _LIMIT, _UNEVEN_LIMIT = 2.0**-13, 2.0**-6
 _UNIT = 2.0**24  # scales run from 1 to this, so that no product with an input underflows

@@ -184,7 +184,7 @@ def _blockings(p: Convolution, settings: Settings) -> Iterator[Blocking]:
 
 
 def _for_threads(b: Blocking, threads: int) -> Blocking:
-    """Share out tiles, which repeats the reading of weights, or filters, the transforms."""
+    """Make more tasks. Fewer tiles in each reread the weights; fewer filters redo transforms."""
     count, mr, nr = cdiv(b.tiles, b.mc), b.tile.m_edge.mr, b.tile.nr
     heights = {min(round_up(cdiv(b.tiles, n), mr), b.mc) for n in (count, round_up(count, threads))}
     widths = {min(round_up(cdiv(b.nc, n), nr), b.nc) for n in (1, 2, 4, threads)}
