@@ -33,14 +33,14 @@ def take_quantized(gather: Gather, x: Quantized | PackedQuantized, indices: Arra
     if isinstance(x, Quantized):
         format, grid, scales = x.format, grid_of(x), x._operands[1:]
     else:
-        format, grid, scales = x.coding.format, x.grid, x.scales
+        format, grid, scales = x.layout.format, x.grid, x.scales
     line, options = _remembered(format, grid, indices.size)
     gather(line, indices)
     rows = indices.astype(np.int64).reshape(-1) % (len(line) or 1)
     if isinstance(x, Quantized):
         codes = gather(x._operands[0], rows)
     else:
-        codes = unpack_codes(x.panels, x.coding, rows)
+        codes = unpack_codes(x.panels, x.layout, rows)
     own: Any = scales
     if grid.block or grid.axis == 0:  # else all rows share them
         places = rows // grid.block if grid.block and grid.axis == 0 else rows

@@ -222,11 +222,11 @@ def _analyse_linear(
 
 def _analyse_quantized(x: Array, _table: Array, *rest: Any) -> QuantizedProduct:
     """The weight counts as being of x's float type, or else as float32. Sums are float32."""
-    *others, coding = rest
+    *others, layout = rest
     is_float = ELEMENTS[common_dtype("linear", x=x).name].kind == "f"
-    stand_in = np.broadcast_to(np.zeros((), x.dtype if is_float else np.float32), coding.shape)
+    stand_in = np.broadcast_to(np.zeros((), x.dtype if is_float else np.float32), layout.shape)
     p = _analyse_linear(x, stand_in, *others, None)  # type: ignore[call-arg]
-    return QuantizedProduct(p._replace(element="float32", b=TABLE, panel=WIDTH), coding)
+    return QuantizedProduct(p._replace(element="float32", b=TABLE, panel=WIDTH), layout)
 
 
 _RULES: dict[str, Any] = {"optional": (2, 3), "in_place": (3,), "any_strides": True}
@@ -295,16 +295,16 @@ def linear(
     if type(weight) is PackedQuantized:
         return QUANTIZED_LINEAR.run(
             (x, weight.table, bias, residual),
-            (key, weight.coding),
+            (key, weight.layout),
             out,
             algo,
             (x, weight, bias, activation, residual),
         )
     if type(weight) is Quantized:
-        table, coding = table_of("linear", "weight", weight)
+        table, layout = table_of("linear", "weight", weight)
         return QUANTIZED_LINEAR.run(
             (x, table, bias, residual),
-            (key, coding),
+            (key, layout),
             out,
             algo,
             (x, weight, bias, activation, residual),

@@ -69,6 +69,7 @@ class Variant(NamedTuple):
     all_columns: bool = False
     pack_a: Any = convert_block  # like a `Routine[CopyBlock]`, it has `of`
     pack_b: Routine[PackPanels] = copy_panels
+    fetching: tuple[int, int] = (48, 48)  # an element of A and one of B, in multiplications
 
 
 class Strategy(NamedTuple):
@@ -299,7 +300,7 @@ def _cut(s: Strategy, threads: int) -> tuple[int, int, int]:
         return cdiv(items, task_count(threads)), rows, columns
 
     def slowest_thread(grid: tuple[int, int]) -> float:
-        """The slowest thread's multiplications a step of k, and 48 for each packed element.
+        """The slowest thread's multiplications a step of k, with more for each packed element.
 
         Cores differ in speed, so the others wait for about a sixth of its last task, unless there
         are so few rows that memory sets the pace.
@@ -307,7 +308,8 @@ def _cut(s: Strategy, threads: int) -> tuple[int, int, int]:
         height, width = grid
         tasks = items * cdiv(p.m, height) * cdiv(p.n, width)
         width += 8 * nr * s.aligns_b  # each row of B starts a new stream, and has two ragged ends
-        fetching = 48 * (width + height * s.pack_a) + 8 * height * cdiv(width, s.nc)
+        of_a, of_b = s.variant.fetching
+        fetching = of_a * height * s.pack_a + of_b * width + 8 * height * cdiv(width, s.nc)
         return (cdiv(tasks, threads) + (p.m > 2) / 6) * (height * width + fetching + _CLAIM / s.kc)
 
     def sizes(n: int, most: int, multiple: int) -> set[int]:

@@ -39,7 +39,7 @@ QUANTIZED_PRODUCTS: tuple[Algorithm[Any], ...] = (
     Algorithm(
         "integer_dot",
         lambda p, settings: schedule_quantized(integer_dot(p.product.a.element), p, settings),
-        lambda p: codes_are_integers(p.coding),
+        lambda p: codes_are_integers(p.layout),
     ),
     Algorithm("float_dot", partial(schedule_quantized, FLOAT_DOT)),
 )

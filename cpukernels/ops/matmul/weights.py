@@ -81,14 +81,14 @@ class PackedQuantized(Packed):
 
     def __init__(self, q: Quantized) -> None:
         self.panels, self.grid, self.scales = pack_codes(q), grid_of(q), q._operands[1:]
-        self.table, self.coding = tabulate(q.format, self.grid, (self.panels, *self.scales), True)
+        self.table, self.layout = tabulate(q.format, self.grid, (self.panels, *self.scales), True)
         self.shape, self.dtype = q.shape, np.dtype(np.float32)
         self.nbytes = self.panels.nbytes + q.nbytes - q.data.nbytes
 
     def quantized(self) -> Quantized:
         """The weight that was packed."""
-        codes = unpack_codes(self.panels, self.coding, np.arange(self.shape[0], dtype=np.int64))
-        return assemble(codes, self.coding.format, self.grid, *self.scales)
+        codes = unpack_codes(self.panels, self.layout, np.arange(self.shape[0], dtype=np.int64))
+        return assemble(codes, self.layout.format, self.grid, *self.scales)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -99,10 +99,10 @@ class PackedQuantized(Packed):
         return pack_linear, (self.quantized(),)
 
     def __repr__(self) -> str:
-        return f"Packed(shape={self.shape}, format={self.coding.format!r})"
+        return f"Packed(shape={self.shape}, format={self.layout.format!r})"
 
     def _outline(self) -> dict[str, Any]:
-        return weight_outline("Packed", self.coding.format, *self.grid)
+        return weight_outline("Packed", self.layout.format, *self.grid)
 
 
 class _Packing(NamedTuple):

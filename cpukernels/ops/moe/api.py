@@ -87,7 +87,7 @@ def _are_alike(arrays: list[Any]) -> bool:
 
 def _listed_tables(op: str, name: str, given: Any) -> _Weights:
     known = (x for x in given if type(x) in _QUANTIZED)
-    pairs = (table_of(op, name, x) if type(x) is Quantized else (x.table, x.coding) for x in known)
+    pairs = (table_of(op, name, x) if type(x) is Quantized else (x.table, x.layout) for x in known)
     tables, layouts = zip(*pairs, strict=True)
     if len(tables) < len(given) or len(set(layouts)) > 1:
         expected = "one format and shape, with scales alike, and all packed or none"

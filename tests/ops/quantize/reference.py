@@ -87,7 +87,7 @@ def assert_same(first, second):
         assert (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes()), name
 
 
-def coded_product(x, q, algo, dtype, *addends):
+def quantized_product(x, q, algo, dtype, *addends):
     """`x @ q.T` and the documented bound. Sums are float32 even for a float64 result."""
     weight, dtype = values_of(q).T, np.float32 if dtype == np.float64 else dtype
     expected, bound = product_and_bound(x, weight, np.dtype(dtype), *addends)

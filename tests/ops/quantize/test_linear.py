@@ -13,7 +13,7 @@ from tests.ops.quantize.reference import (
     BLOCK,
     assert_same,
     block_size,
-    coded_product,
+    quantized_product,
     random_quantized,
     rearranged,
     values_of,
@@ -48,7 +48,7 @@ def check_linear(x, q, bias=None, residual=None, activation=None, arrange=guarde
     dtype, forms = x.dtype.newbyteorder("="), (rearranged(q, guarded), ck.pack_linear(q))
     options = {"residual": residual, "activation": activation}
     for algo in legal_algorithms(ck.linear, x, q):
-        expected, bound = coded_product(x, q, algo, dtype, *addends)
+        expected, bound = quantized_product(x, q, algo, dtype, *addends)
         expected = np.maximum(expected, 0) if activation else expected
         result = ck.linear(x, forms[0], bias, algo=algo, **options)
         assert result.dtype == dtype
@@ -101,8 +101,8 @@ def test_nan_and_infinity_stay_in_their_rows_and_tiny_values_are_harmless():
     for algo in ("integer_dot", "float_dot"):
         result = ck.linear(x, q, algo=algo)
         assert np.isnan(result[1]).all()
-        assert_within(result[finite], *coded_product(x[finite], q, algo, np.float32))
-        np.testing.assert_array_equal(result[2], coded_product(x, q, "float_dot", "f4")[0][2])
+        assert_within(result[finite], *quantized_product(x[finite], q, algo, np.float32))
+        np.testing.assert_array_equal(result[2], quantized_product(x, q, "float_dot", "f4")[0][2])
 
 
 @pytest.mark.parametrize("format", ["fp8_e4m3", pytest.param("fp8_e5m2", marks=THOROUGH)])
@@ -121,7 +121,9 @@ def test_e4m3_keeps_its_bound_for_tiny_and_huge_x(format, size):
     rng = np.random.default_rng(0)
     x = (rng.uniform(0.5, 1, (2, 64)) * size).astype("f4")
     q = ck.quantize(rng.uniform(0, 0.01, (33, 64)).astype("f4"), format)
-    assert_within(ck.linear(x, ck.pack_linear(q)), *coded_product(x, q, "float_dot", np.float32))
+    assert_within(
+        ck.linear(x, ck.pack_linear(q)), *quantized_product(x, q, "float_dot", np.float32)
+    )
 
 
 @pytest.mark.parametrize(("format", "granularity"), WEIGHTS)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cpukernels as ck
-from tests.ops.quantize.reference import K_FORMATS, coded_product, random_quantized, values_of
+from tests.ops.quantize.reference import K_FORMATS, quantized_product, random_quantized, values_of
 from tests.support.checks import assert_same_bits_on_any_threads, assert_within
 
 K = 512
@@ -42,6 +42,24 @@ def test_outliers_that_the_weights_ignore(size, count):
     assert_within_one_percent(ck.linear(x, q), x, q)
 
 
+@pytest.mark.parametrize("count", [8, 12, 16])
+def test_up_to_half_of_a_row_may_be_outliers(count):
+    x, columns = normal(5, K), places(count)
+    x[:4, columns] = [[6], [-10], [30], [1e30]]
+    x[4, columns] *= 1000
+    q = ignoring(columns)
+    assert_within_one_percent(ck.linear(x, q), x, q)
+
+
+@pytest.mark.parametrize("count", [1, 2, 4, 8, 12])
+def test_few_large_values_share_the_allowance_for_rounding(count):
+    """Those just beyond the usual limit may be rounded, but only while they spoil few groups."""
+    x, columns = normal(9, K), np.isin(np.arange(K), 32 * np.arange(count))
+    x[:, columns] = np.linspace(4, 8, 9)[:, None]
+    q = ignoring(columns, n=1024)
+    assert_within_one_percent(ck.linear(x, q), x, q)
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_outliers_that_vary_by_row_are_not_rounded(format):
     """The bound allows for rounding only the other values."""
@@ -49,8 +67,8 @@ def test_outliers_that_vary_by_row_are_not_rounded(format):
     usual = normal(133, K) * ~mask
     outliers = mask * np.float32(1000) * (2 + np.tanh(normal(133, K, seed=1)))
     (first, slack), (second, more) = (
-        coded_product(usual, q, "integer_dot", np.float32),
-        coded_product(outliers, q, "float_dot", np.float32),
+        quantized_product(usual, q, "integer_dot", np.float32),
+        quantized_product(outliers, q, "float_dot", np.float32),
     )
     result = ck.linear(usual + outliers, q)
     assert_within(result, first + second, slack + more)
@@ -84,7 +102,7 @@ def test_grouped_products_carry_outliers_apart():
 @pytest.mark.parametrize("algo", [None, "integer_dot"])
 def test_float64_is_not_rounded_to_8_bits(algo):
     x, q = normal(5, 64).astype(float), random_quantized((64, 64), "q4_0")
-    expected, bound = coded_product(x, q, "float_dot", np.float64)
+    expected, bound = quantized_product(x, q, "float_dot", np.float64)
     assert_within(ck.linear(x, q, algo=algo), expected, bound)
     assert_within(ck.grouped_linear(x, [q], [5], algo=algo), expected, bound)
     routed = x, np.ones((5, 1)), np.zeros((5, 1), int)

@@ -36,34 +36,27 @@ _HUGE = 2.0**100  # up to here, a chain is far from overflowing
 _HEADROOM = 2.0**14  # exceeds the sum of a group of E4M3 values, 32 * 448
 
 
-@traced
-def _write_record(recording: QuantizedActivations, x: Vector, record: Span) -> None:
-    """In the order of the codes."""
-    floats = view(record, "float32")
-    if _scales_late(recording):
-        divisor = select(largest_size(x) > _HUGE, cast(_HEADROOM, "float32"), 1)
-        x, floats[x.lanes] = x * (word_unit(E4M3) / divisor), divisor
-    store(floats, 0, shuffle(x, x, recording.format.order))
-
-
-@CopyBlock.routine()
-def write_records(
-    recording: QuantizedActivations, rows: int, columns: int, source: Matrix, target: Matrix
-) -> None:
-    """Copy each group of x."""
-    for i in range(rows):
-        record = target.data + i * recording.record
-        for p in range(0, columns, recording.format.group):
-            _write_record(recording, group_of(recording, source, i, p, columns), record)
-            record += rows * recording.record
-
-
 class _Steps(NamedTuple):
     """Some steps of k in registers, and where their products go."""
 
     weights: Any  # a vector of each half of the panel, for each step
     starts: Any = None  # the vectors that each row's chains start from, unless those are in memory
     scales: Any = None  # if these steps end a group that is yet to be scaled
+
+
+@traced
+def add_group(tile: QuantizedTile, unpacked: Any, m: int, records: Span, sums: Span) -> None:
+    """Take as many words at a time as fill half of the registers with their values."""
+    count, together = tile.format.group // 4, TARGET.registers // 2 // (4 * len(unpacked))
+    for first in range(0, count, together):
+        words = range(first, first + together)
+        by_vector = [[x for w in words for x in _weights(tile, w, *each)] for each in unpacked]
+        steps = _Steps(tuple(zip(*by_vector, strict=True)))
+        if _scales_late(tile) and first == 0:
+            steps = steps._replace(starts=(splat(0, "float32"),) * len(unpacked))
+        if _scales_late(tile) and words.stop == count:
+            steps = steps._replace(scales=tuple(with_scales(tile, *x).scale for x in unpacked))
+        sweep(_add_rows, tile, steps, m, records + 16 * first, sums)
 
 
 @traced
@@ -89,7 +82,7 @@ def _scales_late(tile: QuantizedTile | QuantizedActivations) -> bool:
 
 
 def _weights(tile: QuantizedTile, w: int, group: Group, scales: Span) -> list[Any]:
-    """Those of word w."""
+    """Dequantise word w."""
     if _scales_late(tile):
         return widen_float8_words(group.words[w], E4M3)
     places = tile.format.order[4 * w : 4 * w + 4]
@@ -97,19 +90,26 @@ def _weights(tile: QuantizedTile, w: int, group: Group, scales: Span) -> list[An
     return [value(level, with_scales(tile, group, scales, place)) for level, place in pairs]
 
 
+@CopyBlock.routine()
+def write_records(
+    how: QuantizedActivations, rows: int, columns: int, source: Matrix, target: Matrix
+) -> None:
+    """Copy each group of x."""
+    for i in range(rows):
+        record = target.data + i * how.record
+        for p in range(0, columns, how.format.group):
+            _write_record(how, group_of(how, source, i, p, columns), record)
+            record += rows * how.record
+
+
 @traced
-def add_group(tile: QuantizedTile, unpacked: Any, m: int, records: Span, sums: Span) -> None:
-    """As many words at a time as fill half of the registers with their values."""
-    count, together = tile.format.group // 4, TARGET.registers // 2 // (4 * len(unpacked))
-    for first in range(0, count, together):
-        words = range(first, first + together)
-        by_vector = [[x for w in words for x in _weights(tile, w, *each)] for each in unpacked]
-        steps = _Steps(tuple(zip(*by_vector, strict=True)))
-        if _scales_late(tile) and first == 0:
-            steps = steps._replace(starts=(splat(0, "float32"),) * len(unpacked))
-        if _scales_late(tile) and words.stop == count:
-            steps = steps._replace(scales=tuple(with_scales(tile, *x).scale for x in unpacked))
-        sweep(_add_rows, tile, steps, m, records + 16 * first, sums)
+def _write_record(how: QuantizedActivations, x: Vector, record: Span) -> None:
+    """Store a group in the order of the codes."""
+    floats = view(record, "float32")
+    if _scales_late(how):
+        divisor = select(largest_size(x) > _HUGE, cast(_HEADROOM, "float32"), 1)
+        x, floats[x.lanes] = x * (word_unit(E4M3) / divisor), divisor
+    store(floats, 0, shuffle(x, x, how.format.order))
 
 
 def _record_bytes(format: Format) -> int:

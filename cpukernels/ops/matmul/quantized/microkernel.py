@@ -5,10 +5,10 @@
         group      32 codes of each row, unpacked once                            registers
           row      of x: add the group's product to that row's sums               L1
 
-Unlike in `tile.py`, it is the weights that stay in registers while the sums come and go. One
-unpacking then serves any number of rows. For a single row, the same source is compiled without the
-two inner loops. Each sum follows the order of k, so its bits depend on neither the batch nor the
-vector width.
+Unlike in the dense micro-kernel, it is the weights that stay in registers while the sums come and
+go. One unpacking then serves any number of rows. For a single row, the same source is compiled
+without the two inner loops. Each sum follows the order of k, so its bits depend on neither the
+batch nor the vector width.
 
 x has been rewritten as a record for each group and row, with the rows of a group side by side.
 """
@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from cpukernels.formats.block import Blocks, Format, Group
 from cpukernels.formats.interleave import interleave
 from cpukernels.loops.matrix import Matrix, at, corner
+from cpukernels.loops.vectors import prefetch_range
 from cpukernels.ops.matmul.microkernel import (
     Accumulators,
     MicroKernel,
@@ -33,6 +34,7 @@ from cpukernels.ops.matmul.quantized.weights import LANES, WIDTH, Entry
 from cpukernels.simd import (
     CACHE_LINE,
     Span,
+    cdiv,
     inline,
     load,
     minimum,
@@ -50,6 +52,7 @@ from cpukernels.simd.pages import prefetch_next_window
 
 MOST_ROWS = 128  # whose sums take 16 KiB of L1 at most
 _CELLS = 2 * MOST_ROWS * WIDTH  # the sums, and as many again for a method's own use
+_ROW_BYTES = 4 * WIDTH + CACHE_LINE  # of a panel in C, where it may start within a line
 _ROWS = 4  # taken together, for enough independent chains
 
 
@@ -72,7 +75,7 @@ class QuantizedTile(NamedTuple):
         return self.format.group if self.fine else 1
 
     @property
-    def room(self) -> int:
+    def buffer_bytes(self) -> int:
         """For one block of a panel, in bytes; enough for a group's scales and zero points too."""
         return WIDTH * max(self.format.nbytes, 8 * self.depth)
 
@@ -90,15 +93,86 @@ class QuantizedTile(NamedTuple):
         return Tile("float32", "float32", _ROWS, WIDTH // LANES, clamped=True)
 
 
-@inline
-def _sweep(
-    add_rows: Any, tile: QuantizedTile, weights: Any, m: int, records: Span, sums: Span
+class _Step(NamedTuple):
+    """One block of a panel, and the rows of x that it meets."""
+
+    block: Span  # interleaved
+    fetched: int  # where the prefetches have got to
+    scales: Span
+    rows: int
+    records: Span
+    record_stride: int  # from one group to the next
+    sums: Span
+
+
+@MicroKernel.routine()
+def multiply_quantized(
+    tile: QuantizedTile, m: int, n: int, k: int, block: Operands, _: Prefetcher
 ) -> None:
-    whole = m & -_ROWS
-    for i in range(0, whole, _ROWS):
-        add_rows(tile, weights, _ROWS, records + i * tile.record, sums + i * WIDTH)
-    for i in range(whole, m):
-        add_rows(tile, weights, 1, records + i * tile.record, sums + i * WIDTH)
+    """Multiply a block. `block.a` starts the records of these m rows, and `block.b` is a table."""
+    format, entry = tile.format, _entry(block.b)
+    sums, offsets = stack("float32", _CELLS), stack("int64", WIDTH)
+    copy, scales = (
+        stack("uint8", tile.buffer_bytes),
+        view(stack("uint8", tile.buffer_bytes), "float32"),
+    )
+    blocks = cdiv(k, format.size)
+    row_bytes = blocks * format.nbytes if tile.packed else cdiv(k * format.nbytes, format.size)
+    ahead = 0 if tile.packed else WIDTH * row_bytes  # all of its rows are read at once
+    stride, pace = m * tile.record, tile.height // max(blocks, 1) + 1
+    for j in range(0, n, WIDTH):
+        codes, columns = entry.codes + j * row_bytes, minimum(n - j, WIDTH)
+        if format.affine:
+            _locate_scales(entry, j, columns, offsets)
+        for i in range(0, m, tile.height):
+            rows, records, change = minimum(m - i, tile.height), block.a.data + i * tile.record, 0
+            for cell in range(0, rows * WIDTH, LANES):
+                store(sums, cell, splat(0, "float32"))
+            for b in range(blocks):
+                interleaved = _block(tile, codes, b, row_bytes, columns, copy)
+                if b * format.size >= change:
+                    change = _scales(tile, entry, offsets, b * format.size, k, scales)
+                fetched = codes + ahead + b * WIDTH * format.nbytes
+                _add_block(tile, _Step(interleaved, fetched, scales, rows, records, stride, sums))
+                records += format.groups * stride
+                if tile.height > 1:  # or else finishing waits for memory, row after row
+                    for row in range(i + b * pace, i + minimum((b + 1) * pace, rows)):
+                        prefetch_range(at(block.c, row, j), _ROW_BYTES, 0, 2)
+            totals, part = Matrix(view(sums, "uint8"), 4 * WIDTH, 4), operands_at(block, i, j)
+            if columns == WIDTH:
+                finish_sums(tile.of_c, rows, columns, totals, part)
+            else:
+                finish_sums(tile.of_c.n_edge, rows, columns, totals, part)
+
+
+@traced
+def _add_block(tile: QuantizedTile, step: _Step) -> None:
+    """For one row, unpacking is most of the work. Unrolled, its shifts and offsets are constant."""
+    if tile.height > 1:
+        _add_groups(tile, step)
+    else:
+        for g in range(tile.format.groups):
+            # LLVM must not see that groups share words, or it keeps them all and spills.
+            block = pin_to_register(step.block + g) - g if g else step.block
+            _add_group(tile, step._replace(block=block), g)
+
+
+@inline
+def _add_groups(tile: QuantizedTile, step: _Step) -> None:
+    for g in range(tile.format.groups):
+        _add_group(tile, step, g)
+
+
+@traced
+def _add_group(tile: QuantizedTile, step: _Step, g: int) -> None:
+    prefetch_next_window(step.fetched + g * tile.group_bytes, tile.group_bytes)
+    if tile.height > 1 and tile.packed:  # from L2, so that the next group need not wait
+        prefetch_range(step.block + (g + 1) * tile.group_bytes, tile.group_bytes)
+    groups = [
+        (tile.format.unpack(Blocks(step.block, WIDTH, i, LANES), g), step.scales + i)
+        for i in range(0, WIDTH, LANES)
+    ]
+    tile.add_group(tile, groups, step.rows, step.records + g * step.record_stride, step.sums)
 
 
 def sweep(
@@ -109,6 +183,17 @@ def sweep(
         add_rows(tile, weights, 1, records, sums)
     else:
         _sweep(add_rows, tile, weights, m, records, sums)
+
+
+@inline
+def _sweep(
+    add_rows: Any, tile: QuantizedTile, weights: Any, m: int, records: Span, sums: Span
+) -> None:
+    whole = m & -_ROWS
+    for i in range(0, whole, _ROWS):
+        add_rows(tile, weights, _ROWS, records + i * tile.record, sums + i * WIDTH)
+    for i in range(whole, m):
+        add_rows(tile, weights, 1, records + i * tile.record, sums + i * WIDTH)
 
 
 @traced
@@ -170,52 +255,6 @@ def with_scales(tile: QuantizedTile, group: Group, scales: Span, column: int = 0
     return group._replace(scale=load(scales), zero_point=zero_point)
 
 
-class _Step(NamedTuple):
-    """One block of a panel, and the rows of x that it meets."""
-
-    block: Span  # interleaved
-    fetched: int  # where the prefetches have got to
-    scales: Span
-    rows: int
-    records: Span
-    record_stride: int  # from one group to the next
-    sums: Span
-
-
-@traced
-def _add_group(tile: QuantizedTile, step: _Step, g: int) -> None:
-    prefetch_next_window(step.fetched + g * tile.group_bytes, tile.group_bytes)
-    groups = [
-        (tile.format.unpack(Blocks(step.block, WIDTH, i, LANES), g), step.scales + i)
-        for i in range(0, WIDTH, LANES)
-    ]
-    tile.add_group(tile, groups, step.rows, step.records + g * step.record_stride, step.sums)
-
-
-@inline
-def _add_groups(tile: QuantizedTile, step: _Step) -> None:
-    for g in range(tile.format.groups):
-        _add_group(tile, step, g)
-
-
-@traced
-def _add_block(tile: QuantizedTile, step: _Step) -> None:
-    """For one row, unpacking is most of the work. Unrolled, its shifts and offsets are constant."""
-    if tile.height > 1:
-        _add_groups(tile, step)
-    else:
-        for g in range(tile.format.groups):
-            # LLVM must not see that groups share words, or it keeps them all and spills.
-            block = pin_to_register(step.block + g) - g if g else step.block
-            _add_group(tile, step._replace(block=block), g)
-
-
-@traced
-def _prefetch_row(start: Span) -> None:
-    for offset in range(0, 4 * WIDTH, CACHE_LINE):
-        prefetch(start + offset, 2)
-
-
 @traced
 def _load_sums(tile: Tile, sums: Matrix, rows: int, columns: int) -> Accumulators:
     return tuple(load_row(tile, start, columns) for start in row_starts(tile, sums, rows))
@@ -230,42 +269,3 @@ def finish_sums(tile: Tile, m: int, n: int, sums: Matrix, block: Operands) -> No
             part = _load_sums(tile, corner(sums, i, j), rows, columns)
             _, _, c, epilogue = operands_at(block, i, j)
             apply_epilogue(tile, part, rows, columns, c, epilogue)
-
-
-@MicroKernel.routine()
-def multiply_quantized(
-    tile: QuantizedTile, m: int, n: int, k: int, block: Operands, _: Prefetcher
-) -> None:
-    """`block.a` starts the records of exactly these m rows, and `block.b` is a table."""
-    format, entry = tile.format, _entry(block.b)
-    sums, offsets = stack("float32", _CELLS), stack("int64", WIDTH)
-    copy, scales = stack("uint8", tile.room), view(stack("uint8", tile.room), "float32")
-    blocks = (k + format.size - 1) // format.size
-    row_bytes = (
-        blocks * format.nbytes if tile.packed else (k * format.nbytes - 1) // format.size + 1
-    )
-    ahead = 0 if tile.packed else WIDTH * row_bytes  # all of its rows are read at once
-    stride, pace = m * tile.record, tile.height // max(blocks, 1) + 1
-    for j in range(0, n, WIDTH):
-        codes, columns = entry.codes + j * row_bytes, minimum(n - j, WIDTH)
-        if format.affine:
-            _locate_scales(entry, j, columns, offsets)
-        for i in range(0, m, tile.height):
-            rows, records, change = minimum(m - i, tile.height), block.a.data + i * tile.record, 0
-            for cell in range(0, rows * WIDTH, LANES):
-                store(sums, cell, splat(0, "float32"))
-            for b in range(blocks):
-                interleaved = _block(tile, codes, b, row_bytes, columns, copy)
-                if b * format.size >= change:
-                    change = _scales(tile, entry, offsets, b * format.size, k, scales)
-                fetched = codes + ahead + b * WIDTH * format.nbytes
-                _add_block(tile, _Step(interleaved, fetched, scales, rows, records, stride, sums))
-                records += format.groups * stride
-                if tile.height > 1:  # or else finishing waits for memory, row after row
-                    for row in range(i + b * pace, i + minimum((b + 1) * pace, rows)):
-                        _prefetch_row(at(block.c, row, j))
-            totals, part = Matrix(view(sums, "uint8"), 4 * WIDTH, 4), operands_at(block, i, j)
-            if columns == WIDTH:
-                finish_sums(tile.of_c, rows, columns, totals, part)
-            else:
-                finish_sums(tile.of_c.n_edge, rows, columns, totals, part)

@@ -1,6 +1,6 @@
 """A product with a quantised weight, as one more strategy for the loops of `gemm.py`.
 
-Packing A writes the records that `coded_tile.py` reads, and all of k is one block.
+Packing A writes the records that `microkernel.py` reads, and all of k is one block.
 """
 
 from collections.abc import Callable
@@ -27,12 +27,15 @@ from cpukernels.runtime.arrays import Result
 from cpukernels.runtime.machine import machine
 from cpukernels.simd import Span, Vector, cast, cdiv, inline, load, round_up, size_of, stack, traced
 
+ROWS_TOGETHER = 4  # quantised side by side, to share the wait for reductions and divisions
+_FETCHING = 190, 16  # writing a value's record is dear, and unpacking a weight is cheap
+
 
 class QuantizedProduct(NamedTuple):
     """A product whose B is the table of a quantised weight."""
 
     product: Product
-    coding: QuantizedLayout
+    layout: QuantizedLayout
     exotic: bool = False
 
     @property
@@ -45,20 +48,18 @@ class QuantizedProduct(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        return self.product.bytes - self.product.n * self.product.k + self.coding.nbytes
+        return self.product.bytes - self.product.n * self.product.k + self.layout.nbytes
 
 
 class Method(NamedTuple):
     """A way to multiply x by a group of codes."""
 
-    write_records: Routine[
-        CopyBlock
-    ]  # for a `QuantizedActivations`; only its target's address counts
+    write_records: Routine[CopyBlock]  # of its target, only the address counts
     record_bytes: Callable[[Format], int]
     add_group: Any  # see `QuantizedTile`
     cycles: float  # for each row of x, value of k and vector of the result
     unrolls: bool  # whether a group's code is short enough to repeat for each group of a block
-    outlier_bytes: int = 0  # room after the records, for each value of x
+    spare_bytes: int = 0  # after the records, for each value of x
     rounds: bool = False  # whether x is rounded to 8 bits, outliers aside
 
 
@@ -77,60 +78,69 @@ class QuantizedActivations(NamedTuple):
     def source_size(self) -> int:
         return size_of(self.source)
 
+    @property
+    def together(self) -> int:
+        return min(self.height, ROWS_TOGETHER)
+
     def of(self, kinds: Conversion) -> CopyBlock:
         return self.routine.of(self._replace(source=kinds.source))
 
 
 @traced
-def _load_group(recording: QuantizedActivations, x: Span) -> Vector:
-    return cast(load(x, lanes=recording.format.group), "float32")
+def _load_group(how: QuantizedActivations, x: Span) -> Vector:
+    return cast(load(x, lanes=how.format.group), "float32")
 
 
 @inline
-def group_of(recording: QuantizedActivations, x: Matrix, i: int, p: int, columns: int) -> Vector:
+def group_of(how: QuantizedActivations, x: Matrix, i: int, p: int, columns: int) -> Vector:
     """The group of row i that starts at column p. A last, short one is filled with zeros."""
-    size = recording.format.group
-    if p + size <= columns and x.column_stride == recording.source_size:
-        return _load_group(recording, at(x, i, p, recording.source))
-    spare = stack("float32", recording.format.group)
+    size = how.format.group
+    if p + size <= columns and x.column_stride == how.source_size:
+        return _load_group(how, at(x, i, p, how.source))
+    spare = stack("float32", how.format.group)
     for j in range(size):
         spare[j] = 0
         if p + j < columns:
-            spare[j] = at(x, i, p + j, recording.source)[0]
-    return _load_group(recording, spare)
+            spare[j] = at(x, i, p + j, how.source)[0]
+    return _load_group(how, spare)
 
 
 def quantized_strategy(
-    method: Method, p: Product, coding: QuantizedLayout, settings: Settings
+    method: Method, p: Product, layout: QuantizedLayout, settings: Settings
 ) -> Strategy:
     """The records of a block of rows stay in L2 while all the panels go by."""
-    format = FORMATS[coding.format]
+    format = FORMATS[layout.format]
     record = method.record_bytes(format)
     height = 1 if p.m == 1 and (method.unrolls or format.groups == 1) else MOST_ROWS
-    tile = QuantizedTile(format, method.add_group, record, *coding[2:], height)
+    tile = QuantizedTile(format, method.add_group, record, *layout[2:], height)
     kc = round_up(max(p.k, 1), format.group)
     mc = min(max(machine().l2 // 2 // (kc // format.group * record), 16), MOST_ROWS)
-    recording = QuantizedActivations(
-        method.write_records, format, coding.fine, record, height, method.rounds
+    how = QuantizedActivations(
+        method.write_records, format, layout.fine, record, height, method.rounds
     )
     variant = Variant(
-        "coded", multiply_quantized, all_rows=True, all_columns=True, pack_a=recording
+        "quantized",
+        multiply_quantized,
+        all_rows=True,
+        all_columns=True,
+        pack_a=how,
+        fetching=_FETCHING,
     )
     s = Strategy(p._replace(k=kc), variant, tile, mc, kc, p.n, pack_a=True)
-    s = s._replace(a_row_bytes=(kc // format.group + 1) * record + kc * method.outlier_bytes)
+    s = s._replace(a_row_bytes=kc // format.group * record + kc * method.spare_bytes)
     if s.staged:
         s = s._replace(nc=1024)
     return fitted(s, settings)._replace(product=p)
 
 
-def quantized_cycles(method: Method, m: int, coding: QuantizedLayout) -> float:
-    """For one product. The methods rank the same for any m, so that a row's bits never change."""
-    n, k = coding.shape[-2:]
-    return coding.nbytes / MEMORY_BYTES + (m * k * cdiv(n, LANES) + 1) * method.cycles
+def quantized_cycles(method: Method, m: int, layout: QuantizedLayout) -> float:
+    """Price one product. The methods rank the same for any m, so a row's bits never change."""
+    n, k = layout.shape[-2:]
+    return layout.nbytes / MEMORY_BYTES + (m * k * cdiv(n, LANES) + 1) * method.cycles
 
 
 def schedule_quantized(method: Method, problem: QuantizedProduct, settings: Settings) -> Schedule:
-    """The schedule of `integer_dot` or `float_dot`."""
-    p, coding, _ = problem
-    cost = max(p.items, 1) * quantized_cycles(method, p.m, coding)
-    return schedule(quantized_strategy(method, p, coding, settings), cost, settings)
+    """Plan `integer_dot` or `float_dot`."""
+    p, layout, _ = problem
+    cost = max(p.items, 1) * quantized_cycles(method, p.m, layout)
+    return schedule(quantized_strategy(method, p, layout, settings), cost, settings)

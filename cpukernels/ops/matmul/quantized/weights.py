@@ -64,9 +64,9 @@ class QuantizedLayout(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def _shared(coding: QuantizedLayout) -> QuantizedLayout:
-    """One object for equal codings, so that finding a call's plan need not compare them."""
-    return coding
+def _shared(layout: QuantizedLayout) -> QuantizedLayout:
+    """One object for equal layouts, so that finding a call's plan need not compare them."""
+    return layout
 
 
 def _scale_steps(grid: Grid) -> list[tuple[int, int]]:
@@ -90,18 +90,18 @@ def tabulate(
     (codes, scale, zero_point), (*stack, n, k) = operands, grid.shape
     *outer, rows, columns = _scale_steps(grid)
     fine = columns[0] < k and columns[0] % FORMATS[format].group > 0
-    coding = _shared(QuantizedLayout(format, grid.shape, packed, zero_point is not None, fine))
+    layout = _shared(QuantizedLayout(format, grid.shape, packed, zero_point is not None, fine))
     table = np.empty((*stack, cdiv(n, WIDTH), len(Entry._fields)), np.int64)
     table[...] = Entry(_address(codes), _address(scale), _address(zero_point), 0, *rows, *columns)
     field: Any = Entry(*np.moveaxis(table, -1, 0))
     field.first_row[...] = np.arange(0, n, WIDTH)
-    field.codes[...] += field.first_row * (codes.shape[-1] // WIDTH if packed else coding.row_bytes)
+    field.codes[...] += field.first_row * (codes.shape[-1] // WIDTH if packed else layout.row_bytes)
     if stack:
         groups, (block, stride) = np.arange(stack[0])[:, None], outer[0]
-        field.codes[...] += groups * coding.nbytes
+        field.codes[...] += groups * layout.nbytes
         field.scale[...] += groups // block * stride
         field.zero_point[...] += groups // block * stride
-    return table, coding
+    return table, layout
 
 
 def check_matrix(op: str, name: str, shape: tuple[int, ...], ndim: int = 2) -> None:
@@ -126,15 +126,15 @@ class Panels(NamedTuple):
     width: int = WIDTH
 
 
-class _Packing(NamedTuple):
-    panels: Any  # `Static` `Panels`
+class _PackParameters(NamedTuple):
+    panels: Static[Panels]
     n: int
     blocks: int
     row_bytes: int
 
 
 @kernel
-def _pack(_: Team, p: _Packing, codes: Span, panels: Span) -> None:
+def _pack(_: Team, p: _PackParameters, codes: Span, panels: Span) -> None:
     nbytes = p.panels.format.nbytes
     for j in range(0, p.n, WIDTH):
         for b in range(p.blocks):
@@ -149,13 +149,13 @@ def pack_codes(q: Quantized) -> Array:
     blocks = cdiv(k, format.size)
     shape = cdiv(n, WIDTH), blocks * format.nbytes * WIDTH
     panels = aligned_empty(math.prod(shape)).reshape(shape)
-    packing = _Packing(Static(Panels(format)), n, blocks, codes.shape[1])
+    packing = _PackParameters(Static(Panels(format)), n, blocks, codes.shape[1])
     _pack.bind(packing, ("uint8", "uint8"))(codes, panels)
     panels.flags.writeable = False
     return panels
 
 
-class _Unpacking(NamedTuple):
+class _UnpackParameters(NamedTuple):
     rows: int
     row_bytes: int
     block_bytes: int
@@ -163,7 +163,9 @@ class _Unpacking(NamedTuple):
 
 
 @kernel
-def _unpack(_: Team, p: _Unpacking, places: Span, panels: Span, rows: Span, codes: Span) -> None:
+def _unpack(
+    _: Team, p: _UnpackParameters, places: Span, panels: Span, rows: Span, codes: Span
+) -> None:
     """`places` has, for each byte of a block, where lane 0 has it and the size of its field."""
     for r in range(p.rows):
         panel, lane = panels + rows[r] // WIDTH * p.panel_bytes, rows[r] % WIDTH
@@ -174,16 +176,16 @@ def _unpack(_: Team, p: _Unpacking, places: Span, panels: Span, rows: Span, code
 
 
 @functools.lru_cache(maxsize=64)
-def _unpacker(format: str, sizes: _Unpacking) -> Any:
+def _unpacker(format: str, sizes: _UnpackParameters) -> Any:
     fields = fields_of(FORMATS[format])
     places = [(offset * WIDTH + i, size) for offset, size in fields for i in range(size)]
     launch = _unpack.bind(sizes, ("int64", "uint8", "int64", "uint8"))
     return functools.partial(launch, np.array(places, np.int64))
 
 
-def unpack_codes(panels: Array, coding: QuantizedLayout, rows: Array) -> Array:
+def unpack_codes(panels: Array, layout: QuantizedLayout, rows: Array) -> Array:
     """The bytes of some rows. `rows` is contiguous int64, within range and not negative."""
-    codes = np.empty((*rows.shape, coding.row_bytes), np.uint8)
-    sizes = rows.size, codes.shape[-1], FORMATS[coding.format].nbytes, panels.shape[1]
-    _unpacker(coding.format, _Unpacking(*sizes))(panels, rows, codes)
+    codes = np.empty((*rows.shape, layout.row_bytes), np.uint8)
+    sizes = rows.size, codes.shape[-1], FORMATS[layout.format].nbytes, panels.shape[1]
+    _unpacker(layout.format, _UnpackParameters(*sizes))(panels, rows, codes)
     return codes
