@@ -315,8 +315,19 @@ def once_if(condition: Value, body: Callable[[Any], Any], state: Any) -> Any:
     return from_numba(given.type, emit.builder.load(cell))
 
 
-def loop(start: Any, stop: Any, step: int, body: Callable[[Value, Any], Any], state: Any) -> Any:
-    """In a traced function, run `state = body(i, state)` for i in `range(start, stop, step)`."""
+def loop(
+    start: Any,
+    stop: Any,
+    step: int,
+    body: Callable[[Value, Any], Any],
+    state: Any,
+    *,
+    short: bool = False,
+) -> Any:
+    """In a traced function, run `state = body(i, state)` for i in `range(start, stop, step)`.
+
+    A `short` loop has few trips, so LLVM is told not to spend time on unrolling or vectorising it.
+    """
     builder, given = emit.builder, to_numba(state)
     first, end = (
         emit.context.cast(builder, x.llvm, x.type, types.int64)
@@ -334,7 +345,12 @@ def loop(start: Any, stop: Any, step: int, body: Callable[[Value, Any], Any], st
         index.add_incoming(first, before)
         index.add_incoming(following, builder.block)
         after = builder.append_basic_block("after")
-        builder.cbranch(builder.icmp_signed("<", following, end), head, after)
+        back = builder.cbranch(builder.icmp_signed("<", following, end), head, after)
+        if short:
+            hint = builder.module.add_metadata(["llvm.loop.disable_nonforced"])
+            name = builder.module.add_metadata([f"{builder.function.name}.{head.name}"])
+            name.operands = name, hint  # a loop's metadata starts with itself
+            back.set_metadata("llvm.loop", name)
         builder.position_at_end(after)
     return from_numba(given.type, builder.load(cell))
 

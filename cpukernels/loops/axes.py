@@ -82,7 +82,8 @@ def moved(places: Any, steps: int, line: Span) -> Any:
 @traced
 def count_places(axes: Span, inner: int) -> int:
     """The `volume` of a table's axes, without the `inner` first."""
-    return loop(inner, axes[0], 1, lambda axis, n: n * line_of(axes, axis)[0], cast(1, "int64"))
+    one = cast(1, "int64")
+    return loop(inner, axes[0], 1, lambda axis, n: n * line_of(axes, axis)[0], one, short=True)
 
 
 @traced
@@ -94,7 +95,7 @@ def locate(axes: Span, inner: int, index: int, places: Any) -> Any:
         return index, moved(state[1], steps, line_of(axes, axis))
 
     last = axes[0] - 1  # which needs no division
-    index, places = loop(inner, last, 1, along, (cast(index, "int64"), places))
+    index, places = loop(inner, last, 1, along, (cast(index, "int64"), places), short=True)
     return once_if(last >= inner, lambda x: moved(x, index, line_of(axes, last)), places)
 
 

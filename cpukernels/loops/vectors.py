@@ -34,6 +34,17 @@ def fold_vectors(count: int, lanes: int, step: Any, state: Any, *arguments: Any)
 
 
 @traced
+def for_overlapping_vectors(count: int, lanes: int, step: Any, *arguments: Any) -> None:
+    """Cover `lanes` elements or more with calls of `step(j, *arguments)`, each for a whole vector.
+
+    The last overlaps the one before. That is for steps that can be repeated, on short rows of
+    bytes, whose masks are slow.
+    """
+    loop(0, count - lanes, lanes, lambda j, _: step(j, *arguments), None)
+    step(count - lanes, *arguments)
+
+
+@traced
 def prefetch_range(span: Span, nbytes: int, ahead: int = 0, level: int = 1) -> None:
     """Prefetch a compile-time number of bytes, which start `ahead` bytes past a span."""
     for offset in range(0, nbytes, CACHE_LINE):

@@ -3,8 +3,8 @@ import pytest
 
 import cpukernels as ck
 from cpukernels.dispatch.layouts import default_layout, load_layout
-from cpukernels.jit.core import shipped_folder
 from cpukernels.simd import native_lanes
+from cpukernels.tuning.sweep import shipped_layouts
 from tests.ops.matmul.reference import product_and_bound
 from tests.support.checks import assert_within
 from tests.support.strategies import random_values
@@ -29,7 +29,7 @@ def plan_and_check(layout):
         return ck.explain(ck.matmul, A, B, algo="packed").layout
 
 
-@pytest.mark.parametrize("path", sorted(shipped_folder().rglob("*.toml")), ids=lambda x: x.stem)
+@pytest.mark.parametrize("path", shipped_layouts().values(), ids=lambda x: x.stem)
 def test_each_shipped_layout_runs_on_any_machine(path):
     shown, recipe = plan_and_check(path), load_layout(path).sections["matmul"]
     assert (shown["mr"], shown["nr"]) == (

@@ -7,13 +7,13 @@ neighbour is `channels` items on, and no loop cares about channels.
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.jit.compiled import Static
 from cpukernels.jit.tracing import loop
 from cpukernels.loops.tasks import Tiling, block_of, task_count, tiling
-from cpukernels.loops.vectors import for_vectors
+from cpukernels.loops.vectors import for_overlapping_vectors
 from cpukernels.ops.image.plan import Blur, Geometry, Kind, Strides, source_of, to_pixel
 from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.machine import machine
@@ -86,16 +86,21 @@ def read_line(strips: Strips, patch: Patch, i: int, image: Span, line: Span) -> 
         _clear(kind, line, strips.extended)
         return
     row, low = advance(image, y * g.image.row), maximum(start, 0)
-    high = minimum(end, g.across.inputs) if strips.dense_image else low  # the part for vectors
-    source, target = row + low * g.channels, line + (low - start) * g.channels
-    for_vectors((high - low) * g.channels, kind.lanes, _read_vector, kind, source, target)
+    high = minimum(end, g.across.inputs)  # from `low` to `high` is the part for vectors
+    items, target = (high - low) * g.channels, line + (low - start) * g.channels
+    if strips.dense_image and items >= kind.lanes:
+        for_overlapping_vectors(
+            items, kind.lanes, _read_vector, kind, row + low * g.channels, target
+        )
+    else:
+        high = low
     _read_pixels(g, row, start, low, line)
     _read_pixels(g, row, high, end, line + (high - start) * g.channels)
 
 
 @traced
-def _read_vector(j: int, live: Any, kind: Kind, row: Span, line: Span) -> None:
-    store(line, j, load(row, j, live, lanes=kind.lanes), live)
+def _read_vector(j: int, kind: Kind, row: Span, line: Span) -> None:
+    store(line, j, load(row, j, lanes=kind.lanes))
 
 
 @inline
@@ -112,8 +117,10 @@ def write_line(strips: Strips, patch: Patch, i: int, line: Span, out: Span) -> N
     """Round `line` into row i of the result."""
     g, kind = strips.geometry, strips.kind
     row = advance(out, i * g.out.row + patch.left * g.out.column)
-    if strips.dense_out:
-        for_vectors(patch.columns * g.channels, kind.lanes, _write_vector, kind, line, row)
+    if strips.dense_out and patch.columns * g.channels >= kind.lanes:
+        for_overlapping_vectors(
+            patch.columns * g.channels, kind.lanes, _write_vector, kind, line, row
+        )
         return
     for j in range(patch.columns):
         for c in range(g.channels):
@@ -122,8 +129,8 @@ def write_line(strips: Strips, patch: Patch, i: int, line: Span, out: Span) -> N
 
 
 @traced
-def _write_vector(j: int, live: Any, kind: Kind, line: Span, row: Span) -> None:
-    store(row, j, to_pixel(load(line, j), kind.element), live)
+def _write_vector(j: int, kind: Kind, line: Span, row: Span) -> None:
+    store(row, j, to_pixel(load(line, j), kind.element))
 
 
 @traced
