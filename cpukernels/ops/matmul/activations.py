@@ -99,7 +99,7 @@ def apply_in_place(function: _Function, rows: int, columns: int, c: Matrix) -> N
 
 
 def activation_code(activation: Any, element: str) -> tuple[int, Activate]:
-    """The `relu` and `activation` fields of a `Finish`."""
+    """The `relu` and `activation` fields of an `Epilogue`."""
     key, dtype = activation_key(activation), np.dtype(element)
     if key is None or key == "relu":
         return int(key is not None), NO_ACTIVATION
