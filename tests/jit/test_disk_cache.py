@@ -83,7 +83,8 @@ def test_a_subnormal_constant_survives_a_caller_that_flushes(run, tmp_path):
 
 
 def test_a_kernel_compiles_while_its_module_is_being_imported(run, tmp_path):
-    (tmp_path / "mine/loop.py").write_text(KERNEL + "write.bind(Nothing(0), ['int64'])")
+    call = "import numpy as np\nwrite.bind(Nothing(0), ['int64'])(np.zeros(1, np.int64))"
+    (tmp_path / "mine/loop.py").write_text(KERNEL + call)
     assert run() == "1 loaded"
 
 

@@ -143,7 +143,7 @@ def _tails(x, out, lanes, i):
     live = i - 1
     start = 64 - simd.minimum(simd.maximum(live, 0), lanes)
     simd.prefetch(x + 64)
-    store(out, 192 * i, load(simd.opaque(x), start, live, fill=1, lanes=lanes))
+    store(out, 192 * i, load(simd.pin_to_register(x), start, live, fill=1, lanes=lanes))
     store(out, 192 * i + 64, load(x, lanes=lanes), simd.first(live, lanes))
     store(out, 192 * i + 128, load(x, lanes=lanes), live)
 
