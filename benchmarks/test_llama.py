@@ -5,6 +5,7 @@ import functools
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ import cpukernels as ck
 from benchmarks.models.llama import DEFAULT, Llama, perplexity
 from benchmarks.models.llama_files import write_gguf
 from cpukernels.bench.measure.case import OURS, Case
-from cpukernels.runtime.kernel import Kernel
+from cpukernels.runtime.launch import _launch
 from cpukernels.runtime.objects import Builtin, call_object, data_of, items_of
 from cpukernels.simd import address_of, span_at, stack
 from cpukernels.simd.calls import call_c
@@ -134,14 +135,15 @@ def _timed(state, arrays, count):
 @pytest.mark.parametrize("format", ["q8_0", "q4_0", "bfloat16"])
 def test_time_outside_kernels(note, monkeypatch, tokens, threads, format):
     """The model's Python, the operators' checks, and dispatch."""
-    inside, shares, bind = np.zeros(1, np.int64), [], Kernel.bind
+    inside, shares, bind = np.zeros(1, np.int64), [], _launch.bind
 
     def decode():
         start, inside[0] = time.perf_counter_ns(), 0
         model.next_logits(tokens[:1])  # at a length that attention has not seen
         shares.append(1 - inside[0] / (time.perf_counter_ns() - start))
 
-    monkeypatch.setattr(Kernel, "bind", lambda *arguments: _timed.bind(bind(*arguments), inside))
+    timed = SimpleNamespace(bind=lambda *state: _timed.bind(bind(*state), inside))
+    monkeypatch.setattr("cpukernels.runtime.launch._launch", timed)
     with ck.config(threads=threads, workspace_limit=id(inside)):  # a setting that no plan has yet
         model = Llama(format=format)
         for part in (tokens[:PROMPT], tokens[:1]):

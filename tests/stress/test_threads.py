@@ -64,7 +64,7 @@ def test_no_call_runs_the_shortcut_that_another_thread_puts_in_its_place():
     run = known.runner(lambda inputs, options, out, algo, key: learn(key, len(inputs[0])))
 
     def learn(key, size):
-        known.table[key] = Shortcut(lambda *_: size, None, (), None, None)
+        known.table[key] = Shortcut(lambda *_: size, None, None, None)
         return size
 
     def wrong_answers(seed):
