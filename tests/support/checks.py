@@ -51,8 +51,13 @@ def poisoned(shape, dtype):
 
 
 def _bits(result):
+    """All NaNs count as one: which operand's NaN an instruction passes on is LLVM's choice."""
+
+    def plain(x):
+        return np.where(x != x, np.array(np.nan, x.dtype), x) if x.dtype.kind == "f" else x
+
     parts = result if isinstance(result, tuple) else (result,)
-    return tuple((type(x), x.dtype, x.shape, x.tobytes()) for x in parts)
+    return tuple((type(x), x.dtype, x.shape, plain(x).tobytes()) for x in parts)
 
 
 def repeated(run):

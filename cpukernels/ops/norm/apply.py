@@ -131,8 +131,8 @@ def _write(
         y = y * weight if bias is None else fma(y, weight, bias)
     elif bias is not None:
         y += bias
-    if how.target != how.work:  # or a NaN's sign depends on the loop it is in, and so on addresses
-        y = select(y != y, math.nan, y)
+    # One kind of NaN, or its sign would depend on the loop that writes it, and so on addresses.
+    y = select(y != y, math.nan, y)
     write_vector(at(block.out, row, column, how.target), y, live, how.streams, out_ahead)
 
 
