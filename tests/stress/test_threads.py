@@ -61,7 +61,7 @@ def test_eight_threads_share_a_packed_weight_from_its_first_use():
 def test_no_call_runs_the_shortcut_that_another_thread_puts_in_its_place():
     """More calls than slots, and a table that is emptied. It tells most without a GIL."""
     known = Shortcuts()
-    run = known.runner(lambda inputs, options, out, algo, key: learn(key, len(inputs[0])))
+    run = known.runner(lambda inputs, options, out, algo, public, key: learn(key, len(inputs[0])))
 
     def learn(key, size):
         known.table[key] = Shortcut(lambda *_: size, None, None, None)
@@ -71,7 +71,7 @@ def test_no_call_runs_the_shortcut_that_another_thread_puts_in_its_place():
         calls = [(np.empty(n),) for n in np.random.default_rng(seed).permutation(600)]
         wrong = 0
         for turn in range(300):
-            wrong += sum(run(inputs, (), None, None) != len(inputs[0]) for inputs in calls)
+            wrong += sum(run(inputs, (), None, None, None) != len(inputs[0]) for inputs in calls)
             if turn % 20 == seed:
                 known.clear()
         return wrong

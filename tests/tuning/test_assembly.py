@@ -147,7 +147,7 @@ def test_a_few_rows_keep_their_sums_in_registers(rows, dtype):
 )
 def test_the_recipes_for_narrower_vectors_do_not_spill(cpu, features):
     script = """
-        from tests.bench.test_assembly import assert_no_spill
+        from tests.tuning.test_assembly import assert_no_spill
         assert_no_spill(None, "matmul", "96x256x64", algo="packed")
     """
     run_python(script, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)
