@@ -59,9 +59,8 @@ class Slot(NamedTuple):
 
 
 STATUS = Slot("status")  # an int64, which is 0 until a step finds a fault
-ADDRESSES = Slot(
-    "addresses"
-)  # an int64 for each of the call's arguments; past 124, to the last used
+# An int64 for each of the call's arguments; past 124, only up to the last that a slot names.
+ADDRESSES = Slot("addresses")
 
 
 def arguments(count: int) -> list[Slot]:
