@@ -54,7 +54,7 @@ def _bits(result):
     """All NaNs count as one: which operand's NaN an instruction passes on is LLVM's choice."""
 
     def plain(x):
-        return np.where(x != x, np.array(np.nan, x.dtype), x) if x.dtype.kind == "f" else x
+        return np.where(np.isnan(x), np.array(np.nan, x.dtype), x) if x.dtype.char in "efd" else x
 
     parts = result if isinstance(result, tuple) else (result,)
     return tuple((type(x), x.dtype, x.shape, plain(x).tobytes()) for x in parts)
