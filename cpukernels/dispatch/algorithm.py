@@ -178,3 +178,8 @@ def choose(
 def refusing(table: Iterable[Algorithm[Any]], reason: str) -> tuple[Algorithm[Any], ...]:
     """The same names, all illegal: for an operator whose arguments decide between two tables."""
     return tuple(replace(each, legal=lambda _: reason, reproducible=True) for each in table)
+
+
+def function_of(run: Run) -> Callable[..., Any]:
+    """Give the quickest way to call a launch, or any other run, from Python."""
+    return run.function if isinstance(run, Launch) else run

@@ -19,6 +19,7 @@ from cpukernels.dispatch.algorithm import (
     Run,
     Schedule,
     choose,
+    function_of,
 )
 from cpukernels.dispatch.deferring import call_numpy, defers
 from cpukernels.dispatch.profiling import record
@@ -27,7 +28,6 @@ from cpukernels.dispatch.shortcuts import Shortcut, Shortcuts, hazards_of
 from cpukernels.dispatch.signature import OPERATORS, Request, Signature, signature_of
 from cpukernels.dispatch.tunings import Key, key_for, store
 from cpukernels.runtime.arrays import Array, Result, as_out, element_of, intake, same_view
-from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.pool import pool
 from cpukernels.runtime.results import maker
 
@@ -182,7 +182,7 @@ class Family(Generic[P]):
         if settings.explaining:
             raise Explained(plan, self._tuning_key(request, settings))
         launch, results = schedule.bind(plan.threads), problem.results
-        call = _allocating(_function(launch), results)
+        call = _allocating(function_of(launch), results)
         if out is not None:
             call = self._into_out(call, results[0].in_out, options, request.algo)
         only = results[0] if len(results) == 1 and results[0].shape else None
@@ -199,7 +199,7 @@ class Family(Generic[P]):
                 make = maker(bound.result)
             else:
                 hazards = hazards_of(inputs, out, self._in_place)
-        shortcut = Shortcut(bound.call, _function(launch), make, hazards)
+        shortcut = Shortcut(bound.call, function_of(launch), make, hazards)
         _remember(self._shortcuts.table, key, shortcut)
 
     def _into_out(self, call: Call, in_out: bool, options: tuple[Any, ...], algo: Any) -> Call:
@@ -225,10 +225,6 @@ class Family(Generic[P]):
             if shares and not (position in self._in_place and same_view(x, out)):
                 return True
         return False
-
-
-def _function(run: Run) -> Callable[..., Any]:
-    return run.function if isinstance(run, Launch) else run
 
 
 def _remember(memory: dict[Any, T], key: Any, value: T) -> T:

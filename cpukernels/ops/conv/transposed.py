@@ -20,13 +20,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cpukernels.dispatch.algorithm import Algorithm, Run, Schedule
+from cpukernels.dispatch.algorithm import Algorithm, Run, Schedule, function_of
 from cpukernels.dispatch.family import Family
 from cpukernels.dispatch.settings import Settings
 from cpukernels.loops.window import Padding, PerAxis, WindowAxis, halves, paddings, sizes
 from cpukernels.ops.conv.api import CONVOLUTIONS, frozen, naming_shapes, split_shape, state, unpack
 from cpukernels.ops.conv.problem import Convolution, tensor
-from cpukernels.ops.conv.weights import function_of, keeping_forms, kept
+from cpukernels.ops.conv.weights import keeping_forms, kept
 from cpukernels.ops.matmul.weights import Packed
 from cpukernels.runtime.arrays import Array, Result, c_strides
 from cpukernels.runtime.workspace import Workspace

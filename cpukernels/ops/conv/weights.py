@@ -132,11 +132,6 @@ def with_form(
     )
 
 
-def function_of(run: Run) -> Callable[..., Any]:
-    """Give the quickest way to call the result of `with_form` from Python."""
-    return run.function if isinstance(run, Launch) else run
-
-
 def with_plain_bias(p: Convolution, run: Launch) -> Launch:
     """Give the steps a bias that the tile can load: contiguous, in the arithmetic's type."""
     if not p.bias or (p.bias.element == p.element and p.bias.strides.c == p.size):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.dispatch.algorithm import Run, Schedule
+from cpukernels.dispatch.algorithm import Run, Schedule, function_of
 from cpukernels.dispatch.cost import L2_BYTES, MEMORY_BYTES
 from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.compiled import Static
@@ -263,4 +263,4 @@ def _bind_pass(b: Blocking, form: Form, threads: int) -> Callable[..., None]:
     tables = np.concatenate([outer_sums(rows), outer_sums(items)])
     run = weights.with_plain_bias(p, run.on(tables, X, WEIGHT, FORM, BIAS, RESIDUAL, OUT, MARKS))
     # In the first pass, a weight that is not finite marks every tile.
-    return weights.function_of(weights.with_form(p, run, form, threads, checks=scheme.direct))
+    return function_of(weights.with_form(p, run, form, threads, checks=scheme.direct))
