@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Protocol, TypeVar
 
-from cpukernels.dispatch.cost import CYCLES_PER_THREAD
+from cpukernels.dispatch.cost import threads_for
 from cpukernels.dispatch.settings import Settings
 from cpukernels.runtime.arrays import Result
 from cpukernels.runtime.launch import Launch
@@ -165,7 +165,7 @@ def choose(
         raise IllegalError(f"{op}: algo={algo!r} {reason}; legal: {', '.join(legal) or 'none'}")
     schedule = legal[algo]
     workspace = schedule.workspace
-    threads = max(min(threads, schedule.tasks, int(schedule.cost // CYCLES_PER_THREAD)), 1)
+    threads = threads_for(schedule.cost, min(threads, schedule.tasks))
     if settings.workspace_limit is not None and workspace.per_thread:
         threads = min(
             threads, (settings.workspace_limit - workspace.shared) // workspace.per_thread

@@ -24,3 +24,8 @@ def tile_step(rows: int, vectors: int, extra: float = 0) -> float:
 def fetch_cycles(nbytes: float, footprint: float) -> float:
     """Reading some bytes of data that takes `footprint` bytes in all."""
     return nbytes / (MEMORY_BYTES if footprint > machine().l2 // 2 else L2_BYTES)
+
+
+def threads_for(cycles: float, most: int) -> int:
+    """Give the number of threads that so much work repays: at least 1, and up to `most`."""
+    return max(min(most, int(cycles // CYCLES_PER_THREAD)), 1)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
-from cpukernels.dispatch.cost import CYCLES_PER_THREAD
+from cpukernels.dispatch.cost import threads_for
 from cpukernels.jit.compiled import Fn, Routine
 from cpukernels.loops.axes import (
     Axes,
@@ -207,7 +207,7 @@ def bind_check(bounds: Bounds, threads: int) -> Launch:
     """A launch on the indices, which raises `IndexError` unless all of them are in range."""
     p = Indexed((), bounds.axes, bounds, 0, "uint8", "uint8")
     routine = check_block.of(Kinds(bounds.element, lanes=native_lanes("int64")))
-    launch = bind_blocks(p, routine, max(min(threads, p.cells // CYCLES_PER_THREAD), 1))
+    launch = bind_blocks(p, routine, threads_for(p.cells, threads))
     return launch.on(axes_table(p.axes), None, *arguments(1), None)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
-from cpukernels.dispatch.cost import CYCLES_PER_THREAD
+from cpukernels.dispatch.cost import threads_for
 from cpukernels.loops.axes import Axes
 from cpukernels.loops.copy import Conversion, bits, convert_block
 from cpukernels.ops.move.driver import schedule
@@ -63,7 +63,7 @@ def through_copies(launch: Launch, copies: Iterable[Contiguous | None], threads:
     for position, each in enumerate(copies):
         if each:
             plan = conversion(each.kinds, each.axes)
-            copy = plan.launch(max(min(threads, int(plan.cost // CYCLES_PER_THREAD)), 1))
+            copy = plan.launch(threads_for(plan.cost, threads))
             given, slots[position] = slots[position], temporary(each.nbytes)
             if each.is_result:
                 after.append(copy.on(slots[position], given))
