@@ -5,13 +5,11 @@ import inspect
 import itertools
 import json
 
-import dask.array as da
 import ml_dtypes
 import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-import torch
 import xarray as xr
 
 import cpukernels as ck
@@ -23,6 +21,10 @@ ALSO_X = [name for name in NUMPYS if "x" in parameters(name) and "x" not in argu
 SPARSE_METHODS = {"sum", "mean", "max", "min", "argmax", "argmin", "transpose", "abs", "negative"}
 SPARSE_METHODS |= {"sqrt", "expm1", "log1p", "sin", "tanh"}
 IN_PLACE = {"scatter": "target", "scatter_along_axis": "target", "paged_append": "v_pages"}
+
+
+def thorough(value):
+    return pytest.param(value, marks=pytest.mark.thorough)
 
 
 def converted(given, convert):
@@ -46,10 +48,23 @@ def labelled(x):
     return (pd.Series if x.ndim == 1 else pd.DataFrame)(with_nan(x), labels)
 
 
+def chunked(x):
+    import dask.array as da
+
+    return da.from_array(x, chunks=2)
+
+
+@pytest.fixture
+def torch():
+    import torch
+
+    return torch
+
+
 KINDS = {
     "pandas": labelled,
     "xarray": lambda x: xr.DataArray(labelled(x), dims=["row", "column"][-x.ndim :]),
-    "dask": lambda x: da.from_array(x, chunks=2),
+    "dask": chunked,
 }
 NOT_LEFT_TO_IT = {
     *itertools.product(["take_along_axis", "sort"], ["pandas", "xarray"]),
@@ -58,7 +73,7 @@ NOT_LEFT_TO_IT = {
 
 
 @pytest.mark.filterwarnings("ignore:The `numpy.*` function is not implemented by Dask")
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["pandas", "xarray", thorough("dask")])
 @pytest.mark.parametrize("name", NUMPYS)
 def test_an_object_with_its_own_rules_gets_numpys_answer(name, kind):
     given = converted(arguments(name), KINDS[kind])
@@ -153,8 +168,9 @@ def test_a_subclass_is_its_values_unless_it_has_rules_of_its_own():
     assert type(ck.add(x.view(Lenient), np.matrix(x))) is np.ndarray
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", OPERATORS)
-def test_tensors_serve_as_arguments_and_as_out(name):
+def test_tensors_serve_as_arguments_and_as_out(name, torch):
     given = arguments(name)
     results = written(name, converted(given, torch.from_numpy))
     expected = bits(name, arguments(name))
@@ -167,8 +183,9 @@ def test_tensors_serve_as_arguments_and_as_out(name):
         np.testing.assert_array_equal(out.numpy(), results[0])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
-def test_narrow_tensors_are_read_and_written_in_place(name):
+def test_narrow_tensors_are_read_and_written_in_place(name, torch):
     wide = torch.linspace(-3, 3, 24).reshape(4, 6)
     x = wide.to(getattr(torch, name))
     np.testing.assert_array_equal(ck.convert(x.T[::2], "float32"), x.T[::2].float().numpy())
@@ -178,9 +195,10 @@ def test_narrow_tensors_are_read_and_written_in_place(name):
     assert torch.equal(out.float(), x.float())
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_tensor_that_is_more_than_its_values_is_refused(dtype):
-    x = torch.ones(2, 2, dtype=dtype)
+@pytest.mark.thorough
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_tensor_that_is_more_than_its_values_is_refused(dtype, torch):
+    x = torch.ones(2, 2, dtype=getattr(torch, dtype))
     weight = torch.nn.Parameter(x)
     for bad in (weight, x.to_sparse(), x.to("meta")):
         with pytest.raises(TypeError, match="transpose: got a Tensor"):
@@ -208,7 +226,7 @@ class Cached(Careless):
         return self.x[...]
 
 
-@pytest.mark.parametrize("make", [Careless, Cached, np.ndarray.tolist, da.from_array])
+@pytest.mark.parametrize("make", [Careless, Cached, np.ndarray.tolist, thorough(chunked)])
 @pytest.mark.parametrize(("name", "key"), IN_PLACE.items())
 @pytest.mark.filterwarnings("ignore:Can't acquire a memory view")
 def test_a_target_that_would_be_copied_is_refused(name, key, make):

@@ -14,7 +14,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-import torch
 
 import cpukernels as ck
 from cpukernels.ops.elementwise.symbols import ARRAY
@@ -345,7 +344,10 @@ def test_arguments_with_arithmetic_of_their_own_go_to_the_plain_function():
         fused(series, series, out=np.empty(3))
 
 
+@pytest.mark.thorough
 def test_tensors_serve_as_arguments_and_as_out():
+    import torch
+
     x, out = torch.from_numpy(X).bfloat16(), (torch.zeros(3), torch.zeros(3))
     assert ck.fuse(lambda x: x * 2)(x, out=out[0]) is out[0]
     assert out[0].tolist() == [1, -2, 4]
