@@ -4,11 +4,29 @@ from typing import Any
 
 from cpukernels.jit.tracing import loop, once_if
 from cpukernels.runtime.machine import machine
-from cpukernels.simd import ALL, CACHE_LINE, Span, advance, cast, prefetch, traced
+from cpukernels.simd import (
+    ALL,
+    CACHE_LINE,
+    Span,
+    Vector,
+    address_of,
+    advance,
+    cast,
+    minimum,
+    prefetch,
+    select,
+    size_of,
+    store,
+    traced,
+    when,
+)
+from cpukernels.simd.narrow import narrow
+from cpukernels.simd.stream import stream
 
 # Bytes from a load to its prefetch: memory's latency times the bandwidth of one core. The
 # hardware's own prefetcher stops at the end of each page, and lags behind stores.
 AHEAD = 2048
+_WORTH_ALIGNING = 8  # wide steps in a row
 _LEAST_CACHE = 32 << 20  # for machines that report no shared cache, or a small one
 
 
@@ -34,6 +52,31 @@ def fold_vectors(count: int, lanes: int, step: Any, state: Any, *arguments: Any)
 
 
 @traced
+def for_wide_vectors(
+    count: int, lanes: int, wide: int, aligned: Span, step: Any, *arguments: Any
+) -> None:
+    """Run `for_vectors` with `wide` lanes where `live` is `ALL`, and with `lanes` at both ends.
+
+    A wide step is several registers, whose chains of instructions overlap. In a long row the first
+    starts where `aligned` reaches a cache line: NumPy's arrays begin within a line, and a vector
+    that straddles two costs both. The head and the tail come first, and share their code.
+
+        | head | wide      | wide      | tail |
+    """
+    count, size = cast(count, "int64"), size_of(aligned.element)
+    head = (-address_of(aligned) & CACHE_LINE - 1) >> size.bit_length() - 1
+    start = select(count >= max(_WORTH_ALIGNING * wide, CACHE_LINE // size), head, 0)
+    end, past_head = start + ((count - start) & -wide), (start + lanes - 1) & -lanes
+
+    def masked(k: Any, _: None) -> None:
+        j = select(k < past_head, k, k - past_head + end)
+        step(j, minimum(select(k < past_head, start, count) - j, lanes), *arguments)
+
+    loop(0, past_head + count - end, lanes, masked, None, short=True)
+    loop(start, end, wide, lambda j, _: step(j, ALL, *arguments), None)
+
+
+@traced
 def for_overlapping_vectors(count: int, lanes: int, step: Any, *arguments: Any) -> None:
     """Cover `lanes` elements or more with calls of `step(j, *arguments)`, each for a whole vector.
 
@@ -49,6 +92,19 @@ def prefetch_range(span: Span, nbytes: int, ahead: int = 0, level: int = 1) -> N
     """Prefetch a compile-time number of bytes, which start `ahead` bytes past a span."""
     for offset in range(0, nbytes, CACHE_LINE):
         prefetch(advance(span, ahead + offset), level)
+
+
+@traced
+def write_vector(out: Span, y: Vector, live: Any, streams: Any = None) -> None:
+    """Store a vector. It bypasses the caches if `streams` holds, and it is whole and aligned."""
+    ordinary: Any = True
+    if streams is not None and live is ALL:
+        alignment = min(y.lanes * size_of(out.element), CACHE_LINE)
+        ordinary = ~((address_of(out) & alignment - 1 == 0) & streams)
+        with when(~ordinary):
+            stream(out, 0, y if y.element == out.element else narrow(y, out.element))
+    with when(ordinary):
+        store(out, 0, y, live)
 
 
 def outgrows_caches(traffic: int) -> bool:

@@ -6,7 +6,7 @@ from cpukernels.jit.elements import size_of
 from cpukernels.jit.target import TARGET
 from cpukernels.jit.tracing import Span, Vector, call_llvm, emit, traced
 from cpukernels.jit.types import VOID, llvm_type
-from cpukernels.simd.memory import address_of
+from cpukernels.simd.memory import CACHE_LINE, address_of
 from cpukernels.simd.pages import PAGE
 
 _IN_FLIGHT = 1024  # bytes by which loads run ahead of stores
@@ -24,13 +24,13 @@ def stalls_loads(target: Span, source: Span) -> Any:
 
 @traced
 def stream(span: Span, index: int, x: Vector) -> None:
-    """Write the bits of `x` at `span + index`, which must be a multiple of the size of `x`.
+    """Write the bits of `x` at `span + index`, which starts a cache line or is aligned for `x`.
 
     It pays only where whole lines are written in a row, and are not read again soon.
     """
     builder = emit.builder
     pointer = builder.bitcast((span + index).llvm, x.llvm.type.as_pointer())
-    store = builder.store(x.llvm, pointer, align=x.lanes * size_of(x.element))
+    store = builder.store(x.llvm, pointer, align=min(x.lanes * size_of(x.element), CACHE_LINE))
     store.set_metadata("nontemporal", builder.module.add_metadata([llvm_type("int32")(1)]))
 
 

@@ -11,10 +11,11 @@ from cpukernels.loops.axes import axes_table, count_places, locate, merge_axes
 from cpukernels.loops.matrix import Operand, at
 from cpukernels.loops.staging import Arena, Staged, in_place, stage, stage_in, stage_out, unstaged
 from cpukernels.loops.tasks import block_count, block_of, parallel_range, tiling
-from cpukernels.loops.vectors import fold_vectors, for_vectors
+from cpukernels.loops.vectors import fold_vectors, for_vectors, for_wide_vectors, write_vector
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.workspace import Workspace
-from cpukernels.simd import inline, load, reduce_sum, splat, store, traced
+from cpukernels.simd import ALL, inline, load, reduce_sum, splat, store, traced
+from cpukernels.simd.stream import finish_streams
 from tests.support.memory import guarded
 from tests.support.strategies import arrangements
 
@@ -93,6 +94,27 @@ def test_vectors_and_their_tail_stop_at_the_end(n):
     x, total = guarded(np.arange(n, dtype=np.float32)), np.ones(1, np.float32)
     double_and_sum.bind(Sizes(n=n), ("float32", "float32"))(x, total)
     assert (x.tolist(), total[0]) == ([*range(0, 2 * n, 2)], n * (n - 1))
+
+
+@traced
+def _mark_width(j, live, x):
+    lanes = 16 if live is ALL else 4
+    write_vector(x + j, load(x, j, live, lanes=lanes) + lanes, live, True)
+
+
+@kernel
+def mark_widths(_, p, x):
+    for_wide_vectors(p.n, 4, 16, x, _mark_width, x)
+    finish_streams()
+
+
+@pytest.mark.parametrize("n", [0, 1, 15, 16, 21, 127, 128, 133, 150, 160])
+def test_wide_vectors_cover_a_row_once_and_start_a_line_if_it_is_long(n):
+    x = guarded(np.zeros(n, np.float32))
+    mark_widths.bind(Sizes(n=n), ("float32",))(x)
+    head = -x.ctypes.data % 64 // 4 if n >= 128 else 0
+    wide = (n - head) // 16 * 16
+    assert x.tolist() == [4] * head + [16] * wide + [4] * (n - head - wide)
 
 
 class Negation(NamedTuple):

@@ -10,7 +10,13 @@ from typing import Any, NamedTuple
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.loops.matrix import Matrix, at
-from cpukernels.loops.vectors import AHEAD, outgrows_caches, prefetch_range
+from cpukernels.loops.vectors import (
+    AHEAD,
+    for_wide_vectors,
+    outgrows_caches,
+    prefetch_range,
+    write_vector,
+)
 from cpukernels.ops.elementwise.driver import MapBlock, read_operands, schedule
 from cpukernels.ops.elementwise.plan import Map
 from cpukernels.ops.elementwise.program import Program, evaluate, read_constants
@@ -23,17 +29,12 @@ from cpukernels.simd import (
     address_of,
     cdiv,
     load,
-    minimum,
     size_of,
     splat,
-    store,
     traced,
-    when,
 )
-from cpukernels.simd.narrow import narrow
-from cpukernels.simd.stream import finish_streams, stalls_loads, stream
+from cpukernels.simd.stream import finish_streams, stalls_loads
 
-_WORTH_ALIGNING = 8  # trips of the main loop
 _LONG_ROW = 4096  # bytes: the ends of a row are stored in the ordinary way
 _BLOCK = 1024  # elements: a few buffers of these stay in L1
 _TILE = 64, 256  # both sides span several cache lines, and a few such tiles stay in L2
@@ -48,107 +49,59 @@ class VectorLoop(NamedTuple):
 
     program: Program
     uniform: tuple[int, ...] = ()  # the inputs that have one value along a row
+    streams: bool = False
 
 
 @MapBlock.routine()
 def map_vectors(loop: VectorLoop, rows: int, columns: int, cells: Span, record: Span) -> None:
-    """Run the program along each row. A masked head aligns the stores with cache lines."""
-    program = loop.program
-    lanes, wide = program.lanes, program.wide
-    operands, constants = read_operands(program, cells), read_constants(program, record)
+    """Run the program along each row."""
+    operands, constants = read_operands(loop.program, cells), read_constants(loop.program, record)
     for i in range(rows):
-        row = row_of(loop, operands, i)
-        start = before_boundary(row[-1], program.lanes) if columns >= _WORTH_ALIGNING * wide else 0
-        end = start + ((columns - start) & -wide)
-        j = 0 if start else end
-        while j < columns:  # head and tail share their code
-            live = start if j < start else columns - j
-            map_lanes(program, row, constants, j, program.lanes, live)
-            j = end if j < start else j + lanes
-        for j in range(start, end, wide):
-            prefetch_row(row, j, program.wide)
-            map_lanes(program, row, constants, j, program.wide, ALL)
-
-
-@MapBlock.routine()
-def stream_vectors(loop: VectorLoop, rows: int, columns: int, cells: Span, record: Span) -> None:
-    """Run the program with streaming stores.
-
-    A masked head aligns them with the main loop's step.
-    """
-    program = loop.program
-    operands, constants = read_operands(program, cells), read_constants(program, record)
-    for i in range(rows):
-        row = row_of(loop, operands, i)
-        start, streams = minimum(before_boundary(row[-1], program.wide), columns), _can_stream(row)
-        end = start + ((columns - start) & -program.wide)
-        for low, high in ((0, start), (end, columns)):
-            for j in range(low, high, program.lanes):
-                map_lanes(program, row, constants, j, program.lanes, high - j)
-        for j in range(start, end, program.wide):
-            _stream_lanes(program, row, constants, j, streams)
-    finish_streams()
+        row = _row(loop, operands, i)
+        map_row(loop.program, row, constants, columns, _can_stream(loop, row))
+    if loop.streams:
+        finish_streams()
 
 
 @traced
-def row_of(loop: VectorLoop, operands: tuple[Matrix, ...], i: int) -> Row:
-    """Row i of a block."""
+def map_row(program: Program, row: Row, constants: Row, columns: int, streams: Any = None) -> None:
+    """Run the program along a row. Each step loads all its vectors before it stores any."""
+    inputs = len(row) - len(program.results)
+
+    def step(j: Value, live: Any) -> None:
+        lanes = program.wide if live is ALL else program.lanes
+        for x in row if streams is None else row[:inputs]:
+            if live is ALL and isinstance(x, Span):
+                prefetch_range(x + j, lanes * size_of(x.element), AHEAD)
+
+        def read(x: Value) -> Any:
+            is_span = isinstance(x, Span)
+            return load(x, j, live, lanes=lanes) if is_span else splat(x, x.element, lanes)
+
+        results = evaluate(program, [*map(read, row[:inputs])], [*map(read, constants)])
+        for span, y in zip(row[inputs:], results, strict=True):
+            write_vector(span + j, y, live, streams)
+
+    for_wide_vectors(columns, program.lanes, program.wide, row[-1], step)
+
+
+@traced
+def _row(loop: VectorLoop, operands: tuple[Matrix, ...], i: int) -> Row:
     pairs = zip(operands, loop.program.operands, strict=True)
     spans = (at(matrix, i, 0, element) for matrix, element in pairs)
     return tuple(span[0] if k in loop.uniform else span for k, span in enumerate(spans))
 
 
 @traced
-def before_boundary(span: Span, lanes: int) -> Any:
-    """The elements before the first whose address is a multiple of a vector's size."""
-    size = size_of(span.element)
-    return (-address_of(span) & lanes * size - 1) >> size.bit_length() - 1
-
-
-@traced
-def prefetch_row(row: Row, j: int, lanes: int) -> None:
-    """Ask for a vector's worth of each span, well ahead of column j."""
-    for span in (x for x in row if isinstance(x, Span)):
-        prefetch_range(span + j, lanes * size_of(span.element), AHEAD)
-
-
-def results_at(program: Program, row: Row, constants: Row, j: Any, lanes: int, live: Any) -> Any:
-    """Compute each result's vector at column j, within a traced function."""
-
-    def read(x: Value) -> Any:
-        return load(x, j, live, lanes=lanes) if isinstance(x, Span) else splat(x, x.element, lanes)
-
-    inputs = row[: -len(program.results)]
-    return evaluate(program, [read(x) for x in inputs], [read(x) for x in constants])
-
-
-@traced
-def map_lanes(program: Program, row: Row, constants: Row, j: int, lanes: int, live: Any) -> None:
-    """Compute one vector at column j. All is loaded before anything is stored."""
-    results = results_at(program, row, constants, j, lanes, live)
-    for span, result in zip(row[-len(results) :], results, strict=True):
-        store(span, j, result, live)
-
-
-@traced
-def _can_stream(row: Row) -> Any:
-    """Whether the result is aligned, and not an input, whose lines have just been read."""
+def _can_stream(loop: VectorLoop, row: Row) -> Any:
+    """Whether the result is no input, whose lines have just been read, nor just ahead of one."""
+    if not loop.streams:
+        return None
     *inputs, result = row
-    verdict = address_of(result) & size_of(result.element) - 1 == 0
+    verdict = address_of(result) != 0
     for span in (x for x in inputs if isinstance(x, Span)):
         verdict &= (address_of(span) != address_of(result)) & ~stalls_loads(result, span)
     return verdict
-
-
-@traced
-def _stream_lanes(program: Program, row: Row, constants: Row, j: int, streams: Any) -> None:
-    *inputs, span = row
-    prefetch_row(inputs, j, program.wide)
-    (result,) = results_at(program, row, constants, j, program.wide, ALL)
-    with when(streams):
-        stream(span, j, result if result.element == span.element else narrow(result, span.element))
-    with when(~streams):
-        store(span, j, result)
 
 
 def strided_operands(p: Map) -> list[int]:
@@ -169,14 +122,11 @@ def row_cycles(p: Map, columns: int) -> float:
     return p.size / max(columns, 1) * (8 + vectors * p.program.instructions / 2)
 
 
-def loop_along_rows(p: Map) -> VectorLoop:
-    """The loop for operands that are read where they are."""
-    return VectorLoop(p.program, tuple(k for k, step in enumerate(p.axes[-1].strides) if not step))
-
-
-def vector(p: Map, settings: Settings) -> Schedule:
+def vector(p: Map, settings: Settings, streams: bool = False) -> Schedule:
     """Plan `vector`: no buffers, and one block for each task."""
-    return schedule(p, map_vectors.of(loop_along_rows(p)), row_cycles(p, p.axes[-1].extent))
+    uniform = tuple(k for k, step in enumerate(p.axes[-1].strides) if not step)
+    routine = map_vectors.of(VectorLoop(p.program, uniform, streams))
+    return schedule(p, routine, row_cycles(p, p.axes[-1].extent))
 
 
 def one_result_in_long_rows(p: Map) -> str | None:
@@ -191,7 +141,7 @@ def one_result_in_long_rows(p: Map) -> str | None:
 
 def streamed(p: Map, settings: Settings) -> Schedule:
     """Plan `streamed`. Arm's cores notice by themselves when whole lines are being written."""
-    plan = schedule(p, stream_vectors.of(loop_along_rows(p)), row_cycles(p, p.axes[-1].extent))
+    plan = vector(p, settings, streams=True)
     # Pages that come fresh from the system have just been zeroed, and so are in the cache.
     in_use_before = p.results[0].in_out or p.size * p.itemsizes[-1] in RECYCLED
     pays = TARGET.is_x86 and in_use_before and outgrows_caches(p.bytes)

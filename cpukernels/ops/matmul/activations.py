@@ -15,9 +15,9 @@ from cpukernels.ops.elementwise.formula import Formula, one_step
 from cpukernels.ops.elementwise.fusion import Fused
 from cpukernels.ops.elementwise.program import Program, packer, read_constants, typing_of
 from cpukernels.ops.elementwise.symbols import ARRAY
-from cpukernels.ops.elementwise.vector import map_lanes
+from cpukernels.ops.elementwise.vector import map_row
 from cpukernels.ops.matmul.microkernel import NO_ACTIVATION, Activate
-from cpukernels.simd import ALL, Value, stack, traced
+from cpukernels.simd import Value, stack, traced
 
 Activation = str | Fused | None
 _NAMES = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
@@ -89,13 +89,9 @@ def _constants(function: _Function) -> tuple[Value, ...]:
 def apply_in_place(function: _Function, rows: int, columns: int, c: Matrix) -> None:
     """Run the loop of the elementwise operators on a tile."""
     program, constants = function.program, _constants(function)
-    whole = columns & -program.wide
     for i in range(rows):
         row = at(c, i, 0, function.element)
-        for j in range(0, whole, program.wide):
-            map_lanes(program, (row, row), constants, j, program.wide, ALL)
-        for j in range(whole, columns, program.lanes):
-            map_lanes(program, (row, row), constants, j, program.lanes, columns - j)
+        map_row(program, (row, row), constants, columns)
 
 
 def activation_code(activation: Any, element: str) -> tuple[int, Activate]:
