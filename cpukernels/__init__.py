@@ -8,9 +8,14 @@ from cpukernels.dispatch.explaining import explain
 from cpukernels.dispatch.family import algorithms
 from cpukernels.dispatch.profiling import profile
 from cpukernels.dispatch.settings import config, get_num_threads
-from cpukernels.ops.attention import attention, mla_attention, paged_append, paged_attention, rope
-from cpukernels.ops.conv import conv1d, conv2d, conv3d, conv_transpose2d, pack_conv
-from cpukernels.ops.elementwise import (
+from cpukernels.formats.checkpoint import Weights, load_weights
+from cpukernels.formats.quantized import Quantized
+from cpukernels.formats.saved import save_weights
+from cpukernels.ops.attention.api import attention, mla_attention, paged_append, paged_attention
+from cpukernels.ops.attention.rotary import rope
+from cpukernels.ops.conv.api import conv1d, conv2d, conv3d, pack_conv
+from cpukernels.ops.conv.transposed import conv_transpose2d
+from cpukernels.ops.elementwise.api import (
     abs,
     add,
     clip,
@@ -19,7 +24,6 @@ from cpukernels.ops.elementwise import (
     erf,
     exp,
     expm1,
-    fuse,
     geglu,
     gelu,
     log,
@@ -40,8 +44,9 @@ from cpukernels.ops.elementwise import (
     tanh,
     where,
 )
-from cpukernels.ops.image import box_blur, gaussian_blur, greyscale
-from cpukernels.ops.index import (
+from cpukernels.ops.elementwise.fusion import fuse
+from cpukernels.ops.image.api import box_blur, gaussian_blur, greyscale
+from cpukernels.ops.index.api import (
     compress,
     scatter,
     scatter_along_axis,
@@ -51,9 +56,9 @@ from cpukernels.ops.index import (
 )
 from cpukernels.ops.matmul.api import linear, matmul
 from cpukernels.ops.matmul.weights import Packed, pack_linear
-from cpukernels.ops.moe import grouped_linear, moe, moe_route
-from cpukernels.ops.move import concatenate, transpose
-from cpukernels.ops.norm import (
+from cpukernels.ops.moe.api import grouped_linear, moe, moe_route
+from cpukernels.ops.move.api import concatenate, transpose
+from cpukernels.ops.norm.api import (
     batch_norm,
     group_norm,
     layer_norm,
@@ -62,19 +67,11 @@ from cpukernels.ops.norm import (
     rms_norm,
     softmax,
 )
-from cpukernels.ops.pool import avg_pool2d, max_pool2d
-from cpukernels.ops.quantize import (
-    Quantized,
-    Weights,
-    calibrate,
-    convert,
-    dequantize,
-    load_weights,
-    quantize,
-    save_weights,
-)
-from cpukernels.ops.reduce import argmax, argmin, cumsum, max, mean, min, prod, std, sum, var
-from cpukernels.ops.sort import argsort, sample, sort, topk
+from cpukernels.ops.pool.api import avg_pool2d, max_pool2d
+from cpukernels.ops.quantize.api import convert, dequantize, quantize
+from cpukernels.ops.quantize.calibrate import calibrate
+from cpukernels.ops.reduce.api import argmax, argmin, cumsum, max, mean, min, prod, std, sum, var
+from cpukernels.ops.sort.api import argsort, sample, sort, topk
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.pool import set_num_threads
 from cpukernels.tuning.tune import tune

@@ -14,7 +14,7 @@ import psutil
 from cpukernels.dispatch.algorithm import Plan
 from cpukernels.dispatch.explaining import explain
 from cpukernels.dispatch.signature import OPERATORS, defaults_of
-from cpukernels.ops.conv import pack_conv
+from cpukernels.ops.conv.api import pack_conv
 from cpukernels.ops.matmul.weights import pack_linear
 from cpukernels.runtime.arrays import ABSENT, Array, element_of
 from cpukernels.runtime.dtypes import as_dtype

@@ -12,7 +12,7 @@ import numpy as np
 
 from cpukernels.dispatch.signature import OPERATORS
 from cpukernels.ops.matmul.weights import pack_linear
-from cpukernels.ops.quantize import quantize
+from cpukernels.ops.quantize.api import quantize
 from cpukernels.runtime.arrays import Array
 from cpukernels.tuning.calls import Call, make_call, random_array
 

@@ -17,9 +17,10 @@ from cpukernels.dispatch.family import family_of
 from cpukernels.dispatch.profiling import TRACE_FORMAT
 from cpukernels.dispatch.settings import config
 from cpukernels.dispatch.signature import OPERATORS, Signature
+from cpukernels.formats.quantized import Quantized
 from cpukernels.formats.table import format_named
 from cpukernels.ops.matmul.weights import pack_linear
-from cpukernels.ops.quantize import Quantized, quantize
+from cpukernels.ops.quantize.api import quantize
 from cpukernels.runtime.arrays import Array
 from cpukernels.tuning.calls import (
     Call,

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from cpukernels.bench.measure.case import OURS, Case, Contenders, peer
-from cpukernels.ops.attention import attention, mla_attention, paged_attention, rope
+from cpukernels.ops.attention.api import attention, mla_attention, paged_attention
+from cpukernels.ops.attention.rotary import rope
 from cpukernels.runtime.arrays import Array
 from cpukernels.tuning.calls import random_array
 

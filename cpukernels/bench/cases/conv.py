@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cpukernels.bench.measure.case import OURS, Case, Contenders, peer
-from cpukernels.ops import conv
+from cpukernels.dispatch.signature import OPERATORS
+from cpukernels.ops.conv.api import pack_conv
 from cpukernels.tuning.calls import random_array
 
 
@@ -86,8 +87,8 @@ def layer_case(group: str, layer: Layer, batch: int, channels_last: bool) -> Cas
     def prepare(_threads: int) -> Contenders:
         shapes = x_shape, weight_shape, (filters,)
         arrays = [random_array(shape, np.float32, seed) for seed, shape in enumerate(shapes)]
-        op = getattr(conv, operator)
-        x, weight, bias = arrays[0], conv.pack_conv(arrays[1], groups=groups), arrays[2]
+        op = OPERATORS[operator]
+        x, weight, bias = arrays[0], pack_conv(arrays[1], groups=groups), arrays[2]
         contenders = {OURS: partial(op, x, weight, bias, channels_last=channels_last, **options)}
         if peer("torch"):
             contenders["torch"] = _torch(layer, arrays, options, channels_last)

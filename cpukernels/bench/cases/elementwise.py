@@ -9,7 +9,8 @@ import numpy as np
 
 from cpukernels.bench.measure.case import OURS, Case, Contenders, peer
 from cpukernels.bench.measure.onnx_peer import Node, onnx_contender
-from cpukernels.ops import elementwise
+from cpukernels.dispatch.signature import OPERATORS
+from cpukernels.ops.elementwise.fusion import fuse
 from cpukernels.tuning.calls import random_array
 
 IN_CACHE, OUT_OF_CACHE = (128, 1024), (4096, 4096)
@@ -45,8 +46,8 @@ def _from_torch(torch: Any, name: str) -> Callable[..., Any]:
 
 
 def _ours(name: str) -> Callable[..., Any]:
-    tanh_form = partial(elementwise.gelu, approximate="tanh")
-    return tanh_form if name == "gelu_tanh" else getattr(elementwise, name)
+    tanh_form = partial(OPERATORS["gelu"], approximate="tanh")
+    return tanh_form if name == "gelu_tanh" else OPERATORS[name]
 
 
 def _case(group: str, name: str, shape: tuple[int, int], arrays: int, prepare: Any) -> Case:
@@ -79,7 +80,7 @@ def fused_case(rival: str, function: Callable[[Any], Any], shape: tuple[int, int
 
     def prepare(_threads: int) -> Contenders:
         x = random_array(shape, np.float32)
-        return {OURS: partial(elementwise.fuse(written_out), x), rival: partial(function, x)}
+        return {OURS: partial(fuse(written_out), x), rival: partial(function, x)}
 
     return _case(f"fuse against {rival}", "tanh-GELU", shape, 1, prepare)
 

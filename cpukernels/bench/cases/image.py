@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cpukernels.bench.measure.case import OURS, Case, Contenders, peer
-from cpukernels.ops.image import box_blur, gaussian_blur, greyscale
+from cpukernels.ops.image.api import box_blur, gaussian_blur, greyscale
 from cpukernels.runtime.arrays import Array
 
 SHAPE = 1080, 1920, 3

@@ -8,7 +8,7 @@ import numpy as np
 
 from cpukernels.bench.measure.case import OURS, Case, Composite, Contenders, peer
 from cpukernels.bench.measure.onnx_peer import onnx_contender
-from cpukernels.ops.index import compress, scatter, segment_reduce, take, take_along_axis
+from cpukernels.ops.index.api import compress, scatter, segment_reduce, take, take_along_axis
 from cpukernels.runtime.arrays import Array
 from cpukernels.tuning.calls import random_array
 

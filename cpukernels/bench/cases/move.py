@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from cpukernels.bench.measure.case import OURS, Case, Contenders, peer
-from cpukernels.ops.move import concatenate, transpose
+from cpukernels.ops.move.api import concatenate, transpose
 from cpukernels.tuning.calls import random_array
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from cpukernels.bench.cases.reduce import IN_CACHE, OUT_OF_CACHE
 from cpukernels.bench.measure.case import OURS, Case, Contenders, peer
 from cpukernels.bench.measure.onnx_peer import onnx_contender
-from cpukernels.ops import norm
+from cpukernels.dispatch.signature import OPERATORS
 from cpukernels.tuning.calls import random_array
 
 LOGITS = (8, 50257)
@@ -31,7 +31,7 @@ def softmax_case(name: str, shape: tuple[int, ...], axis: int = -1) -> Case:
 
     def prepare(threads: int) -> Contenders:
         x = random_array(shape, np.float32)
-        contenders = {OURS: partial(getattr(norm, name), x, axis)}
+        contenders = {OURS: partial(OPERATORS[name], x, axis)}
         if peer("scipy"):
             contenders["scipy"] = partial(getattr(peer("scipy.special"), name), x, axis)
         if torch := peer("torch"):
@@ -55,7 +55,7 @@ def row_norm_case(name: str, shape: tuple[int, ...], group: str = _GROUP) -> Cas
             y = y / np.sqrt((y * y).mean(-1, keepdims=True) + eps) * rest[0]
             return y + rest[1] if centred else y
 
-        ours = partial(getattr(norm, name), *arrays, eps=eps)
+        ours = partial(OPERATORS[name], *arrays, eps=eps)
         contenders: dict[str, Callable[[], Any]] = {OURS: ours, "numpy": with_numpy}
         if torch := peer("torch"):
             first, *others = map(torch.from_numpy, arrays)
@@ -83,7 +83,7 @@ def group_norm_case(shape: tuple[int, int, int, int], *, channels_last: bool) ->
             y = (rows - rows.mean(-1, keepdims=True)) / np.sqrt(rows.var(-1, keepdims=True) + 1e-5)
             return y.reshape(shape) * weight[:, None, None] + bias[:, None, None]
 
-        ours = partial(norm.group_norm, x, _GROUPS, weight, bias)
+        ours = partial(OPERATORS["group_norm"], x, _GROUPS, weight, bias)
         contenders: dict[str, Callable[[], Any]] = {OURS: ours, "numpy": with_numpy}
         if torch := peer("torch"):
             first, *others = map(torch.from_numpy, (x, weight, bias))

@@ -6,7 +6,7 @@ from itertools import product
 from typing import Any
 
 from cpukernels.bench.measure.case import OURS, Case, Contenders, peer
-from cpukernels.ops.pool import avg_pool2d, max_pool2d
+from cpukernels.ops.pool.api import avg_pool2d, max_pool2d
 from cpukernels.tuning.calls import random_array
 
 POOLS = (  # operator, channels, side, kernel, stride, padding

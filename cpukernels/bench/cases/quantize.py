@@ -11,7 +11,7 @@ from cpukernels.formats.quantized import Quantized
 from cpukernels.formats.table import FORMATS
 from cpukernels.ops.matmul.api import linear, matmul
 from cpukernels.ops.matmul.weights import pack_linear
-from cpukernels.ops.quantize import convert, dequantize, quantize
+from cpukernels.ops.quantize.api import convert, dequantize, quantize
 from cpukernels.runtime.arrays import Array
 from cpukernels.tuning.calls import random_array
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from cpukernels.bench.measure.case import OURS, Case, Contenders, peer
 from cpukernels.bench.measure.onnx_peer import onnx_contender
-from cpukernels.ops import norm, reduce
+from cpukernels.dispatch.signature import OPERATORS
 from cpukernels.runtime.arrays import Array
 from cpukernels.tuning.calls import random_array
 
@@ -41,7 +41,7 @@ def reduction_case(group: str, name: str, shape: tuple[int, ...], axis: int) -> 
 
     def prepare(threads: int) -> Contenders:
         x, in_numpy = random_array(shape, np.float32), hasattr(np, name)
-        contenders = {OURS: partial(getattr(reduce if in_numpy else norm, name), x, axis)}
+        contenders = {OURS: partial(OPERATORS[name], x, axis)}
         if in_numpy:
             contenders["numpy"] = partial(getattr(np.ndarray, name), x, axis)
         elif peer("scipy"):

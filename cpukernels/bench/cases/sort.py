@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from cpukernels.bench.measure.case import OURS, Case, Composite, Contenders, peer
-from cpukernels.ops.sort import argsort, sample, sort, topk
+from cpukernels.ops.sort.api import argsort, sample, sort, topk
 from cpukernels.runtime.arrays import Array
 from cpukernels.tuning.calls import random_array
 

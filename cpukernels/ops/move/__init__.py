@@ -1,5 +1,1 @@
 """The operators that only move data."""
-
-from cpukernels.ops.move.api import concatenate, transpose
-
-__all__ = ["concatenate", "transpose"]

@@ -7,8 +7,8 @@ import numpy as np
 from cpukernels.formats.affine import CODES, Grid
 from cpukernels.jit.compiled import Fn
 from cpukernels.loops.vectors import fold_vectors
-from cpukernels.ops import reduce as reductions
 from cpukernels.ops.quantize.codecs import check_finite, largest_bits
+from cpukernels.ops.reduce import api as reductions
 from cpukernels.runtime.arrays import Array, element_of
 from cpukernels.simd import Span, Vector, cdiv, like, load, minimum, splat, store, traced, view
 

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cpukernels as ck
+from cpukernels.dispatch.signature import OPERATORS as PUBLIC
 from cpukernels.jit.compiled import compile_listeners
-from cpukernels.ops import elementwise
 from tests.support.checks import assert_same_bits_on_any_threads, assert_within, check, eps
 from tests.support.memory import ARRANGEMENTS, read_only, sparse_file
 from tests.support.strategies import (
@@ -365,7 +365,7 @@ def test_offsets_past_2_to_the_31(tmp_path):
 
 
 def test_operators_pickle_by_name():
-    for name in elementwise.__all__:
+    for name in ["fuse", *PUBLIC]:
         assert pickle.loads(pickle.dumps(getattr(ck, name))) is getattr(ck, name)
 
 
