@@ -11,6 +11,7 @@ from cpukernels.dispatch.family import Family
 from cpukernels.formats.quantized import Quantized
 from cpukernels.loops.matrix import Operand, operand
 from cpukernels.ops.matmul.activations import Activation, activation_key, check_activation
+from cpukernels.ops.matmul.pack import panel_strides
 from cpukernels.ops.matmul.product import Product, arithmetic_for, batch_axes
 from cpukernels.ops.matmul.quantized.plan import QuantizedProduct
 from cpukernels.ops.matmul.quantized.weights import TABLE, WIDTH, table_of
@@ -68,7 +69,8 @@ def _analyse_matmul(
         shapes = f"a {a.shape} has {k} columns but b {b.shape} has {y.shape[-2]} rows"
         raise ValueError(f"matmul: mismatch in the inner dimension: {shapes}")
     try:
-        batch = _broadcast(x.shape[:-2], y.shape[:-2])
+        batch = x.shape[:-2]
+        batch = batch if batch == y.shape[:-2] else np.broadcast_shapes(batch, y.shape[:-2])
     except ValueError:
         raise ValueError(f"matmul: a {a.shape} and b {b.shape} do not broadcast") from None
     core = (m,) * (a.ndim > 1) + (n,) * (b.ndim > 1)
@@ -91,10 +93,6 @@ def _analyse_matmul(
         batch_axes(batch, *arrays, (batch, result.strides[: len(batch)]), ((), ())),
         exotic=None in elements,
     ).folded()
-
-
-def _broadcast(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...]:
-    return first if first == second else np.broadcast_shapes(first, second)
 
 
 def _numpy(p: Product) -> Run:
@@ -188,16 +186,12 @@ def _analyse_linear(
         raise TypeError(f"linear: the result would have dtype {dtype}; for integers use matmul")
     result = result_for("linear", shape, dtype, out)
 
-    if packed:  # see `pack.py` for the strides of panels
-        nr, size = weight.shape[2], weight.itemsize
-        b = Operand(elements["weight"], nr * size, k * size)
+    if packed:
+        nr = weight.shape[2]
+        b = Operand(elements["weight"], *panel_strides(k, nr, weight.itemsize))
     else:
         nr, b = 0, operand(elements["weight"], k, n, *weight.strides[::-1])
-    skip = (
-        stretched("linear: residual", residual, shape)
-        if residual is not None
-        else (0,) * len(shape)
-    )
+    skip = (0,) * len(shape) if residual is None else stretched("linear: residual", residual, shape)
     step = stretched("linear: bias", bias, (n,))[0] if bias is not None else 0
 
     # Every row starts as an item of a batch, and as many as the strides allow are folded back.
@@ -284,31 +278,16 @@ def linear(
     array([3.5, 0. ])
     """
     key = None if activation is None else activation_key(activation)
+    array: Any
+    form: Any  # the shape of a packed weight, or the layout of a quantized one
+    family: Family[Any]
     if type(weight) is PackedLinear:
-        return LINEAR.run(
-            (x, weight.panels, bias, residual),
-            (key, weight.shape),
-            out,
-            algo,
-            (x, weight, bias, activation, residual),
-        )
-    if type(weight) is PackedQuantized:
-        return QUANTIZED_LINEAR.run(
-            (x, weight.table, bias, residual),
-            (key, weight.layout),
-            out,
-            algo,
-            (x, weight, bias, activation, residual),
-        )
-    if type(weight) is Quantized:
-        table, layout = table_of("linear", "weight", weight)
-        return QUANTIZED_LINEAR.run(
-            (x, table, bias, residual),
-            (key, layout),
-            out,
-            algo,
-            (x, weight, bias, activation, residual),
-        )
-    return LINEAR.run(
-        (x, weight, bias, residual), (key, None), out, algo, (x, weight, bias, activation, residual)
-    )
+        family, array, form = LINEAR, weight.panels, weight.shape
+    elif type(weight) is PackedQuantized:
+        family, array, form = QUANTIZED_LINEAR, weight.table, weight.layout
+    elif type(weight) is Quantized:
+        family, (array, form) = QUANTIZED_LINEAR, table_of("linear", "weight", weight)
+    else:
+        family, array, form = LINEAR, weight, None
+    given = x, weight, bias, activation, residual
+    return family.run((x, array, bias, residual), (key, form), out, algo, given)

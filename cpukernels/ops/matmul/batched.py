@@ -6,17 +6,15 @@ from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.compiled import Static
 from cpukernels.loops.axes import axes_table
-from cpukernels.loops.matrix import at
 from cpukernels.loops.staging import Staged, in_place, unstaged
 from cpukernels.loops.tasks import parallel_range
 from cpukernels.ops.matmul.gemm import item_of
 from cpukernels.ops.matmul.microkernel import (
     Operands,
     Tile,
-    load_row,
+    add_steps,
     no_epilogue,
     operands_at,
-    rank1_update,
     row_starts,
     store_tile,
     zeros,
@@ -63,13 +61,11 @@ def _task(
         block = item_of(whole, item, axes)
         for ir in range(0, batch.m, tile.mr):
             for jr in range(0, batch.n, tile.nr):
-                a, b, c, _epilogue = operands_at(block, ir, jr)
-                rows, columns = batch.m - ir, batch.n - jr
-                sums, starts = zeros(tile), row_starts(tile, a, rows)
+                part, rows, columns = operands_at(block, ir, jr), batch.m - ir, batch.n - jr
+                sums, a_rows = zeros(tile), row_starts(tile, part.a, rows)
                 for p in range(batch.k):
-                    row = load_row(tile, at(b, p, 0, tile.element), columns)
-                    sums = rank1_update(sums, starts, p * a.column_stride, row)
-                store_tile(tile, sums, c, rows, columns)
+                    sums = add_steps(tile, sums, a_rows, part, p, 1, columns)
+                store_tile(tile, sums, part.c, rows, columns)
 
 
 def many_tiny_products(p: Product) -> str | None:

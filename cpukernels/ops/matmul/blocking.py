@@ -5,7 +5,7 @@ from cpukernels.loops.tasks import even_block
 from cpukernels.ops.matmul.microkernel import Tile
 from cpukernels.ops.matmul.product import Product
 from cpukernels.runtime.machine import machine
-from cpukernels.simd import TARGET, native_lanes, size_of
+from cpukernels.simd import native_lanes, size_of
 
 REPRODUCIBLE_KC = 256  # part of what mode="reproducible" promises: changing it changes results
 _PASSING_BYTES = 512 << 10  # of L2 are enough for the slivers of A and tiles of C that pass through
@@ -21,23 +21,6 @@ def tile_for(p: Product, settings: Settings, b_element: str) -> Tile:
         while vectors % 2 == 0 and p.n <= vectors // 2 * lanes:
             mr, vectors = layout.get("matmul", "narrow_mr"), vectors // 2
     return Tile(p.element, b_element, mr, vectors)
-
-
-def streaming_tiles(p: Product, settings: Settings) -> list[Tile]:
-    """The tiles to try for a few rows of A. A height that divides them spares a pass over B."""
-    tile = tile_for(p, settings, p.b.element)
-    if p.m <= 2 and not p.panel:  # with so little else to do, the loads themselves run ahead
-        return [tile, tile._replace(mr=1, vectors=8)] if p.m == 1 else [tile]
-    tiles, tall = [tile], settings.layout.get("matmul", "narrow_mr")
-    if 2 < p.m <= 4 < tile.mr:
-        tiles.append(tile._replace(mr=4))
-    if p.m > tile.mr and not p.panel:
-        # Beside the sums, registers hold a row of B and a broadcast or two.
-        vectors = min((TARGET.registers - 2) // (tall + 1), tile.vectors)
-        tiles.append(tile._replace(mr=tall, vectors=max(vectors, 1)))
-    # Rows of a plain B may all fall into one set of L1, and would be gone again before their use.
-    level = 1 if p.panel else 2
-    return [each._replace(distance=512, level=level) for each in tiles]
 
 
 def depth(p: Product, settings: Settings, automatic: int) -> int:

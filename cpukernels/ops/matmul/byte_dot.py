@@ -31,7 +31,6 @@ from cpukernels.ops.matmul.microkernel import (
     row_starts,
     store_tile,
 )
-from cpukernels.ops.matmul.pack import PackPanels
 from cpukernels.ops.matmul.plan import Strategy, Variant, fitted, schedule
 from cpukernels.ops.matmul.prefetch import Prefetcher
 from cpukernels.ops.matmul.product import Product
@@ -196,8 +195,8 @@ def _shift_over(element: Any, padded: int) -> Any:
     return splat(_shift_of_b(element) * padded, "int32")
 
 
-@PackPanels.routine()
-def pack_panels(kinds: Conversion, k: int, n: int, b: Matrix, target: Matrix, _: int) -> None:
+@CopyBlock.routine()
+def pack_panels(kinds: Conversion, k: int, n: int, b: Matrix, target: Matrix) -> None:
     """Pack a block of B. For each `_DEPTH` steps of k, a panel has one word for each column."""
     padded = round_up(k, _RUN)
     if b.row_stride == 1 and b.column_stride != 1:

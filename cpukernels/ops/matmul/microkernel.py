@@ -156,37 +156,30 @@ def multiply_tile(
     tile: Tile, rows: int, columns: int, k: int, operands: Operands, prefetcher: Prefetcher
 ) -> None:
     """Zero the accumulators, add k rank-1 updates, and apply the epilogue."""
-    a, b, c, epilogue = operands
+    a, _, c, epilogue = operands
     sums, a_rows = zeros(tile), row_starts(tile, a, rows)
     unrolled = k & -tile.unroll  # k, rounded down to a multiple of that power of two
     for start in range(0, unrolled, INTERVAL):
         prefetch_for_later(tile, prefetcher, a, a_rows, c, start)
         for p in range(start, minimum(start + INTERVAL, unrolled), tile.unroll):
-            sums = _update(tile, sums, a_rows, a, b, p, tile.unroll, columns)
+            sums = add_steps(tile, sums, a_rows, operands, p, tile.unroll, columns)
     for p in range(unrolled, k):
-        sums = _update(tile, sums, a_rows, a, b, p, 1, columns)
+        sums = add_steps(tile, sums, a_rows, operands, p, 1, columns)
     apply_epilogue(tile, sums, rows, columns, c, epilogue)
 
 
 @traced
-def _update(
-    tile: Tile,
-    sums: Accumulators,
-    a_rows: Any,
-    a: Matrix,
-    b: Matrix,
-    first: int,
-    count: int,
-    columns: int,
+def add_steps(
+    tile: Tile, sums: Accumulators, a_rows: Any, operands: Operands, first: int, count: int, n: int
 ) -> Accumulators:
-    """Take `count` steps of k. A stride that the tile knows becomes a constant in the code."""
-    a_step = size_of(tile.element) if tile.dense else a.column_stride
-    b = b._replace(row_stride=tile.nr * tile.b_size) if tile.in_panels else b
+    """Take `count` steps of k, for n columns. A stride that the tile knows becomes a constant."""
+    a_step = size_of(tile.element) if tile.dense else operands.a.column_stride
+    b = operands.b._replace(row_stride=tile.nr * tile.b_size) if tile.in_panels else operands.b
     for p in (first + i for i in range(count)):
+        b_row = at(b, p, 0, tile.b_element)
         if tile.distance:
-            prefetch_range(at(b, p, 0), tile.nr * tile.b_size, tile.distance, tile.level)
-        b_row = load_row(tile, at(b, p, 0, tile.b_element), columns)
-        sums = rank1_update(sums, a_rows, p * a_step, b_row)
+            prefetch_range(b_row, tile.nr * tile.b_size, tile.distance, tile.level)
+        sums = rank1_update(sums, a_rows, p * a_step, load_row(tile, b_row, n))
     return sums
 
 

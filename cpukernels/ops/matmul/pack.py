@@ -15,52 +15,37 @@ A's rows stay rows. The micro-kernel only broadcasts single elements from `mr` o
 quick where they lie, so A is packed only if its rows are strided or need converting.
 """
 
-from typing import NamedTuple
-
-from cpukernels.jit.compiled import Fn
-from cpukernels.loops.copy import BAND, Conversion, copy_matrix
+from cpukernels.loops.copy import BAND, Conversion, CopyBlock, copy_matrix
 from cpukernels.loops.matrix import Matrix, at, corner
-from cpukernels.loops.staging import Buffer, Staged, in_buffer, stage_in
-from cpukernels.simd import CORE, Span, inline, load, maximum, minimum, prefetch, store, traced
+from cpukernels.loops.staging import Staged, stage_in
+from cpukernels.simd import CORE, Span, load, maximum, minimum, prefetch, store, traced
 
 
-class PackPanels(Fn):
-    """Copies a k by n block into panels of `nr` columns."""
-
-    def __call__(self, k: int, n: int, b: Matrix, panels: Matrix, nr: int) -> None: ...
-
-
-class Panels(NamedTuple):
-    """How B is packed. If the routine is null, B is read where it lies."""
-
-    routine: PackPanels = PackPanels()
-    buffer: Buffer = Buffer()
-    nr: int = 0
+def panel_strides(k: int, nr: int, size: int) -> tuple[int, int]:
+    """Give the row and column strides of a packed block of k rows, for elements of this size."""
+    return nr * size, k * size
 
 
 @traced
 def pack_a(how: Staged, mc: int, kc: int, a: Matrix, workspace: Span) -> Matrix:
-    """Give an mc by kc block of A as the micro-kernel reads it, copying it if the plan says so."""
+    """Give an mc by kc block of A: where it lies or, if the plan says so, copied row by row."""
     return stage_in(how, mc, kc, a, workspace)
 
 
-@inline
-def pack_b(how: Panels, kc: int, nc: int, b: Matrix, workspace: Span) -> Matrix:
-    """Give a kc by nc block of B as the micro-kernel reads it, packing it if the plan says so."""
-    if not how.routine:
-        return b
-    panels = in_buffer(how.buffer, workspace)
-    how.routine(kc, nc, b, panels, how.nr)
-    return panels
+@traced
+def pack_b(how: Staged, kc: int, nc: int, b: Matrix, workspace: Span) -> Matrix:
+    """Give a kc by nc block of B: where it lies or, if the plan says so, after `copy_panels`."""
+    return stage_in(how, kc, nc, b, workspace)
 
 
-@PackPanels.routine()
-def copy_panels(kinds: Conversion, k: int, n: int, b: Matrix, panels: Matrix, nr: int) -> None:
+@CopyBlock.routine()
+def copy_panels(kinds: Conversion, k: int, n: int, b: Matrix, panels: Matrix) -> None:
     """Pack and convert a block with any strides.
 
     If B's rows are contiguous, a band of them goes to all panels before the next, so that B is read
     along its rows. Otherwise each panel is filled whole.
     """
+    nr = panels.row_stride // kinds.target_size
     by_rows = b.column_stride == kinds.source_size
     band = BAND if by_rows else maximum(k, 1)
     for p in range(0, k, band):
@@ -76,7 +61,7 @@ def copy_panels(kinds: Conversion, k: int, n: int, b: Matrix, panels: Matrix, nr
 
 @traced
 def _copy_band(kinds: Conversion, source: Matrix, target: Matrix) -> None:
-    """Copy one vector of each row. A panel is too narrow to repay a loop along its rows."""
+    """Copy one vector of each row. With AVX2, a loop along such short rows costs up to 4%."""
     for i in range(BAND):
         if CORE.follows_many_rows:  # or else a second band would be too many
             prefetch(at(source, i + BAND, 0), 2)

@@ -6,12 +6,13 @@ that a copy would not be repaid.
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
-from cpukernels.ops.matmul.blocking import cache_blocks, depth, streaming_tiles, tile_for
+from cpukernels.ops.matmul.blocking import cache_blocks, depth, tile_for
+from cpukernels.ops.matmul.microkernel import Tile
 from cpukernels.ops.matmul.plan import TILES, Strategy, cheapest, orientations
 from cpukernels.ops.matmul.product import Product
-from cpukernels.ops.matmul.streams import STREAMS
+from cpukernels.ops.matmul.streams import in_streams
 from cpukernels.runtime.machine import machine
-from cpukernels.simd import CORE, size_of
+from cpukernels.simd import CORE, TARGET, size_of
 from cpukernels.simd.pages import PAGE
 
 
@@ -46,14 +47,32 @@ def prepacked(p: Product, settings: Settings) -> list[Strategy]:
     pack_a = settings.layout.get("matmul", "pack_a", not p.a.has_contiguous_rows)
     plain = Strategy(p, TILES, tile, mc, kc, tile.nr, pack_a, reads_ahead=True)
     if 0 < p.m <= 2 and not settings.reproducible:  # only memory counts: read a panel to its end
-        stream, kc = tile._replace(mr=p.m, clamped=True), depth(p, settings, 8192)
-        return [plain._replace(variant=STREAMS, tile=stream, kc=kc, reads_ahead=False)]
+        return [in_streams(plain._replace(kc=depth(p, settings, 8192)), p.m)]
     if p.m > CORE.panel_rows:
-        blocks = cache_blocks(p, settings, tile, packs_a=pack_a)
-        return [Strategy(p, TILES, tile, *blocks, pack_a)]
+        return [Strategy(p, TILES, tile, *cache_blocks(p, settings, tile, packs_a=pack_a), pack_a)]
     if p.m > 2 * tile.mr:
         return [plain]
     return [plain._replace(tile=each, reads_ahead=False) for each in streaming_tiles(p, settings)]
+
+
+def streaming_tiles(p: Product, settings: Settings) -> list[Tile]:
+    """List the tiles to try for a few rows of A.
+
+    A height that divides them spares a pass over B: that often gains a third on Zen 5.
+    """
+    tile = tile_for(p, settings, p.b.element)
+    if p.m <= 2 and not p.panel:  # with so little else to do, the loads themselves run ahead
+        return [tile, tile._replace(mr=1, vectors=8)] if p.m == 1 else [tile]
+    tiles, tall = [tile], settings.layout.get("matmul", "narrow_mr")
+    if 2 < p.m <= 4 < tile.mr:
+        tiles.append(tile._replace(mr=4))
+    if p.m > tile.mr and not p.panel:
+        # Beside the sums, registers hold a row of B and a broadcast or two.
+        vectors = min((TARGET.registers - 2) // (tall + 1), tile.vectors)
+        tiles.append(tile._replace(mr=tall, vectors=max(vectors, 1)))
+    # Rows of a plain B may all fall into one set of L1, and would be gone again before their use.
+    level = 1 if p.panel else 2
+    return [each._replace(distance=512, level=level) for each in tiles]
 
 
 def rows_of_b_are_contiguous(p: Product) -> str | None:
@@ -74,5 +93,4 @@ def direct(p: Product, settings: Settings) -> Schedule:
 def unpacked(p: Product, settings: Settings) -> Strategy:
     """The strategy that copies nothing. B's rows must be contiguous."""
     tile = tile_for(p, settings, p.b.element)
-    blocks = cache_blocks(p, settings, tile)
-    return Strategy(p, TILES, tile, *blocks)
+    return Strategy(p, TILES, tile, *cache_blocks(p, settings, tile))

@@ -13,46 +13,21 @@ from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.cost import CALL, fetch_cycles, tile_step
 from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.compiled import Routine
-from cpukernels.loops.axes import (
-    axes_table,
-)
-from cpukernels.loops.copy import (
-    Conversion,
-    convert_block,
-)
+from cpukernels.loops.axes import axes_table
+from cpukernels.loops.copy import Conversion, CopyBlock, convert_block
 from cpukernels.loops.matrix import Operand
-from cpukernels.loops.staging import (
-    Arena,
-    Buffer,
-    odd_lines,
-    unstaged,
-)
-from cpukernels.loops.tasks import (
-    even_block,
-    task_count,
-    tiling,
-)
+from cpukernels.loops.staging import Arena, Buffer, Staged, odd_lines, unstaged
+from cpukernels.loops.tasks import even_block, task_count, tiling
 from cpukernels.ops.matmul.activations import activation_code
 from cpukernels.ops.matmul.gemm import BatchParameters, Gemm, parallel_gemm
-from cpukernels.ops.matmul.microkernel import (
-    MicroKernel,
-    Tile,
-    micro_kernel,
-)
-from cpukernels.ops.matmul.pack import PackPanels, Panels, copy_panels
+from cpukernels.ops.matmul.microkernel import MicroKernel, micro_kernel
+from cpukernels.ops.matmul.pack import copy_panels, panel_strides
 from cpukernels.ops.matmul.prefetch import ENDLESS
 from cpukernels.ops.matmul.product import Product
 from cpukernels.runtime.launch import Launch, arguments
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.workspace import ALIGNMENT, Workspace
-from cpukernels.simd import (
-    CACHE_LINE,
-    CORE,
-    cdiv,
-    native_lanes,
-    round_up,
-    size_of,
-)
+from cpukernels.simd import CACHE_LINE, CORE, cdiv, native_lanes, round_up, size_of
 from cpukernels.simd.pages import PAGE
 
 _CLAIM = 16_000  # multiplications in the time that it takes to claim a task
@@ -68,7 +43,7 @@ class Variant(NamedTuple):
     all_rows: bool = False  # whether one call takes all rows of a block, and not only `mr`
     all_columns: bool = False
     pack_a: Any = convert_block  # like a `Routine[CopyBlock]`, it has `of`
-    pack_b: Routine[PackPanels] = copy_panels
+    pack_b: Routine[CopyBlock] = copy_panels
     fetching: tuple[int, int] = (48, 48)  # an element of A and one of B, in multiplications
 
 
@@ -124,13 +99,11 @@ def fitted(s: Strategy, settings: Settings) -> Strategy:
         nc=even_block(p.n, s.nc, nr),
         pack_a=s.pack_a or p.a.element != p.element,
     )
-    if isinstance(s.tile, Tile):
-        in_panels = s.pack_b or (p.panel == nr and p.b.row_stride == nr * p.b.size)
-        dense = s.pack_a or p.a.has_contiguous_rows
-        by_columns = s.tile.distance > 0 or settings.layout.get("matmul", "loop_order") == "jr_ir"
-        s = s._replace(
-            tile=s.tile._replace(dense=dense, in_panels=in_panels), columns_first=by_columns
-        )
+    if s.variant is TILES:
+        packed = s.pack_b or (p.panel == nr and p.b.row_stride == nr * p.b.size)
+        tile = s.tile._replace(dense=s.pack_a or p.a.has_contiguous_rows, in_panels=packed)
+        by_columns = tile.distance > 0 or settings.layout.get("matmul", "loop_order") == "jr_ir"
+        s = s._replace(tile=tile, columns_first=by_columns)
     limit = math.inf if settings.workspace_limit is None else settings.workspace_limit
     while limit < math.inf and gemm_parameters(s)[1] > limit and (s.mc > mr or s.nc > nr):
         if s.nc == nr or (s.mc > max(s.nc, mr) and (s.pack_a or s.staged)):
@@ -191,13 +164,9 @@ def _copy_cycles(operand: Operand, rows: int, columns: int, element: str) -> flo
     return squares * 8 / lanes + (rows * columns - squares) * 2
 
 
-def _fetch_cycles(p: Product, nbytes: int) -> float:
-    return fetch_cycles(nbytes, p.items * nbytes)
-
-
 def _defeats_prefetchers(s: Strategy) -> bool:
     """Whether B is read along more distant rows at once than the hardware can follow."""
-    if s.pack_b or s.product.panel or not isinstance(s.tile, Tile):
+    if s.pack_b or s.product.panel or s.variant is not TILES:
         return False
     if s.reads_ahead or (s.tile.distance and CORE.follows_many_rows):
         return False
@@ -213,11 +182,9 @@ def cycles(s: Strategy) -> float:
     p, size = s.product, size_of(s.product.element)
     blocks, row_blocks = cdiv(max(p.k, 1), s.kc), cdiv(p.m, s.mc)
     multiplying = s.variant.cycles(s, blocks)
-    a, b = (
-        _fetch_cycles(p, p.m * p.k * p.a.size),
-        _fetch_cycles(p, p.k * p.n * p.b.size) * row_blocks,
-    )
-    copying, reading = 0.0, _fetch_cycles(p, p.m * p.n * size)
+    sizes = p.m * p.k * p.a.size, p.k * p.n * p.b.size, p.m * p.n * size
+    a, b, c = (fetch_cycles(nbytes, p.items * nbytes) for nbytes in sizes)
+    copying, reading, b = 0.0, c, b * row_blocks
     if s.pack_a:
         packs = cdiv(p.n, max(s.task_columns, 1))
         copying += packs * (a + _copy_cycles(p.a, p.m, p.k, p.element) + blocks * CALL)
@@ -259,35 +226,29 @@ def gemm_parameters(s: Strategy, alignment: int = 0) -> tuple[Gemm, int]:
     p, size, arena = s.product, size_of(s.product.element), Arena()
     rows, columns, (mr, nr) = min(s.mc, p.m), s.task_columns, (s.tile.mr, s.tile.nr)
 
-    def buffer(nbytes: int, row_stride: int, column_stride: int) -> Buffer:
+    def copied(x: Operand, routine: Any, nbytes: int, *strides: int) -> Staged:
         offset = arena.take(nbytes + ALIGNMENT) + alignment % ALIGNMENT  # aligned no better
-        return Buffer(offset, row_stride, column_stride)
+        copy = routine.of(Conversion(x.element, p.element))
+        return Staged(x.row_stride, x.column_stride, copy, Buffer(offset, *strides))
 
-    def reading(x: Operand, routine: Any = convert_block) -> Any:
-        return routine.of(Conversion(x.element, p.element))
-
-    a, c, bias, residual = map(unstaged, (p.a, p.c, p.bias, p.residual))
-    b = Panels()
+    a, b, c, bias, residual = map(unstaged, (p.a, p.b, p.c, p.bias, p.residual))
     if s.pack_a:
         stride = odd_lines(s.a_row_bytes or s.kc * size)
-        a = a._replace(
-            copy=reading(p.a, s.variant.pack_a), buffer=buffer(rows * stride, stride, size)
-        )
+        a = copied(p.a, s.variant.pack_a, rows * stride, stride, size)
     if s.pack_b:
-        b = Panels(
-            reading(p.b, s.variant.pack_b), buffer(s.kc * s.nc * size, nr * size, s.kc * size), nr
-        )
+        b = copied(p.b, s.variant.pack_b, s.kc * s.nc * size, *panel_strides(s.kc, nr, size))
     if s.staged:
         c = arena.output(p.c, p.element, rows, columns)
     if p.bias and _converts_bias(p):
-        line = buffer(rows * size, size, 0) if p.swapped else buffer(columns * size, 0, size)
-        bias = bias._replace(copy=reading(p.bias), buffer=line)
-    if p.residual and not p.residual.is_ready(p.element):
-        residual = residual._replace(copy=reading(p.residual))
+        line = (rows * size, size, 0) if p.swapped else (columns * size, 0, size)
+        bias = copied(p.bias, convert_block, *line)
+    if p.residual and not p.residual.is_ready(p.element):  # C is its buffer
+        copy = convert_block.of(Conversion(p.residual.element, p.element))
+        residual = residual._replace(copy=copy)
     nc = nr if s.columns_first and p.m > mr and not s.variant.all_columns else s.nc
     steps = ENDLESS if s.variant.all_rows else mr, ENDLESS if s.variant.all_columns else nr
     kernel = s.variant.routine.of(s.tile)
-    return Gemm(s.mc, s.kc, nc, steps[0], steps[1], kernel, a, b, c, bias, residual), arena.nbytes
+    return Gemm(s.mc, s.kc, nc, *steps, kernel, a, b, c, bias, residual), arena.nbytes
 
 
 def _cut(s: Strategy, threads: int) -> tuple[int, int, int]:
@@ -347,7 +308,6 @@ def bind(s: Strategy, settings: Settings, threads: int, last_k: int | None = Non
         task_items=items,
         k=p.k,
         last_k=p.k if last_k is None else last_k,
-        b_strides=p.b[1:],
         relu=relu,
         activation=activation,
         align=s.tile.lanes * p.b.size - 1 if s.aligns_b else 0,

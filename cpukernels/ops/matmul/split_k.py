@@ -11,7 +11,7 @@ from cpukernels.dispatch.settings import Settings
 from cpukernels.loops.axes import Axis
 from cpukernels.loops.matrix import Operand, operand
 from cpukernels.ops.matmul.packed import pack_blocks, unpacked
-from cpukernels.ops.matmul.plan import best, bind, describe, orientations, schedule
+from cpukernels.ops.matmul.plan import best, bind, describe, gemm_parameters, orientations
 from cpukernels.ops.matmul.product import Product
 from cpukernels.ops.matmul.skinny import THIN, thin_strategies
 from cpukernels.runtime.launch import Launch, arguments, sequence, temporary
@@ -64,7 +64,7 @@ def split_k(p: Product, settings: Settings) -> Schedule:
             bind(add, settings, 1).on(one, partials, bias, residual, c),
         )
 
-    per_thread = max(schedule(each, 0, settings).workspace.per_thread for each in (multiply, add))
+    per_thread = max(gemm_parameters(each)[1] for each in (multiply, add))
     workspace = Workspace(per_thread, shared=slices * m * n * size)
     # Costs are for one core. Where nothing else can use a second, that is worth a tenth more work.
     discount = 0.9 if max(m, n) <= THIN and wanted >= 2 else 1.1

@@ -1,28 +1,25 @@
 """The micro-kernel for a few rows times one panel of a packed weight, which comes from memory.
 
 One core reads memory faster along several pages at once than along one, and a panel is a single
-stream. So the steps of k are taken in turn from a few stretches of it.
+stream. So the steps of k are taken in turn from a few stretches of it. Zen 5 gains 3 to 9%.
 """
 
 from typing import Any
 
-from cpukernels.loops.matrix import at
-from cpukernels.loops.vectors import prefetch_range
 from cpukernels.ops.matmul.microkernel import (
     Accumulators,
     MicroKernel,
     Operands,
     Tile,
+    add_steps,
     apply_epilogue,
-    load_row,
     operands_at,
-    rank1_update,
     row_starts,
     zeros,
 )
-from cpukernels.ops.matmul.plan import Variant, tile_cycles
+from cpukernels.ops.matmul.plan import Strategy, Variant, tile_cycles
 from cpukernels.ops.matmul.prefetch import Prefetcher
-from cpukernels.simd import minimum, select, size_of, traced
+from cpukernels.simd import minimum, select, traced
 from cpukernels.simd.pages import PAGE
 
 _STREAMS = 4
@@ -32,7 +29,7 @@ _STREAMS = 4
 def multiply_streams(
     tile: Tile, rows: int, columns: int, k: int, operands: Operands, _: Prefetcher
 ) -> None:
-    """Compute one tile, which is clamped. A's rows are contiguous."""
+    """Compute one tile, as `in_streams` plans it."""
     round_steps = _STREAMS * _stretch(tile)
     whole = k - k % round_steps
     sums, a_rows = zeros(tile), row_starts(tile, operands.a, rows)
@@ -46,9 +43,6 @@ def multiply_streams(
         apply_epilogue(tile.n_edge, _strip(sums, j), rows, width, part.c, part.epilogue)
 
 
-STREAMS = Variant("streams", multiply_streams, tile_cycles)
-
-
 @traced
 def _stretch(tile: Tile) -> int:
     """Steps of k in a stream."""
@@ -57,12 +51,12 @@ def _stretch(tile: Tile) -> int:
 
 @traced
 def _steps(
-    tile: Tile, sums: Accumulators, starts: Any, block: Operands, first: int, streams: int
+    tile: Tile, sums: Accumulators, a_rows: Any, operands: Operands, p: int, streams: int
 ) -> Accumulators:
-    for p in (first + stream * _stretch(tile) for stream in range(streams)):
-        prefetch_range(at(block.b, p + _STREAMS * _stretch(tile), 0), tile.nr * tile.b_size)
-        row = load_row(tile, at(block.b, p, 0, tile.b_element), tile.nr)
-        sums = rank1_update(sums, starts, p * size_of(tile.element), row)
+    """Take one step in each stream, and prefetch for the next round."""
+    ahead = tile._replace(distance=_STREAMS * _stretch(tile) * tile.nr * tile.b_size)
+    for stream in range(streams):
+        sums = add_steps(ahead, sums, a_rows, operands, p + stream * _stretch(tile), 1, tile.nr)
     return sums
 
 
@@ -74,3 +68,12 @@ def _strip(sums: Accumulators, j: int) -> Accumulators:
         here = j == v * strip[0].lanes
         strip = [select(here, line[v], other) for line, other in zip(sums, strip, strict=True)]
     return tuple((each,) for each in strip)
+
+
+STREAMS = Variant("streams", multiply_streams, tile_cycles)
+
+
+def in_streams(s: Strategy, mr: int) -> Strategy:
+    """Change a strategy for a packed weight, and contiguous rows of A, to use this micro-kernel."""
+    tile = s.tile._replace(mr=mr, clamped=True, dense=True, in_panels=True)
+    return s._replace(variant=STREAMS, tile=tile, reads_ahead=False)

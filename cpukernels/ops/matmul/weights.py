@@ -11,8 +11,8 @@ from cpukernels.dispatch.signature import outline
 from cpukernels.formats.pickles import checked_state, versioned
 from cpukernels.formats.quantized import Quantized, assemble, grid_of, weight_outline
 from cpukernels.loops.copy import Conversion, bits
-from cpukernels.loops.matrix import Matrix
-from cpukernels.ops.matmul.pack import PackPanels, copy_panels
+from cpukernels.loops.staging import Buffer, Staged, in_place
+from cpukernels.ops.matmul.pack import copy_panels, pack_b, panel_strides
 from cpukernels.ops.matmul.quantized.weights import check_matrix, pack_codes, tabulate, unpack_codes
 from cpukernels.ops.quantize.api import dequantize
 from cpukernels.runtime.arrays import Array, intake
@@ -106,18 +106,14 @@ class PackedQuantized(Packed):
 
 
 class _Packing(NamedTuple):
-    copy: PackPanels
     k: int
     n: int
-    nr: int
-    source: tuple[int, int]
-    target: tuple[int, int]
+    how: Staged
 
 
 @kernel
 def _pack(_: Team, p: _Packing, weight: Span, panels: Span) -> None:
-    source = Matrix(weight, p.source[0], p.source[1])
-    p.copy(p.k, p.n, source, Matrix(panels, p.target[0], p.target[1]), p.nr)
+    pack_b(p.how, p.k, p.n, in_place(p.how, weight), panels)
 
 
 @public
@@ -148,8 +144,8 @@ def pack_linear(weight: ArrayLike | Quantized | Packed) -> Packed:
     count = cdiv(n, nr)
     panels = aligned_empty(count * k * nr * size).view(array.dtype).reshape(count, k, nr)
     copy = copy_panels.of(bits(2) if size == 2 else Conversion(element, element))
-    packing = _Packing(copy, k, n, nr, (array.strides[1], array.strides[0]), (nr * size, k * size))
-    _pack.bind(packing, ("uint8", "uint8"))(array, panels)
+    how = Staged(array.strides[1], array.strides[0], copy, Buffer(0, *panel_strides(k, nr, size)))
+    _pack.bind(_Packing(k, n, how), ("uint8", "uint8"))(array, panels)
     panels.flags.writeable = False
     return PackedLinear(panels, array.shape)
 

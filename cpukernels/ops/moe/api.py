@@ -16,6 +16,7 @@ from cpukernels.formats.quantized import Quantized
 from cpukernels.loops.matrix import Operand, operand
 from cpukernels.ops.index.plan import as_indices, bounds_of, check_integers
 from cpukernels.ops.matmul.activations import Activation, activation_key, check_activation
+from cpukernels.ops.matmul.pack import panel_strides
 from cpukernels.ops.matmul.quantized.integer_dot import codes_are_integers
 from cpukernels.ops.matmul.quantized.weights import TABLE, WIDTH, QuantizedLayout, table_of
 from cpukernels.ops.matmul.weights import Packed, PackedLinear, PackedQuantized
@@ -105,9 +106,9 @@ def _stack_of(op: str, name: str, array: Array, ids: Array | None, packed: Any) 
     if len(shape) != 3:
         raise ValueError(f"{op}: {name} has shape {shape}, expected (groups, out, in)")
     groups, n, k = shape
-    if packed:  # see matmul's `pack.py` for the strides of panels
+    if packed:
         nr, size = array.shape[2], array.itemsize
-        return Stack(groups, n, k, Operand(element, nr * size, k * size), nr, None)
+        return Stack(groups, n, k, Operand(element, *panel_strides(k, nr, size)), nr, None)
     b = operand(element, k, n, array.strides[-1], array.strides[-2])
     return Stack(groups, n, k, b, 0, array.strides[0] if ids is None else None)
 

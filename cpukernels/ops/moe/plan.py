@@ -13,7 +13,7 @@ from cpukernels.ops.index.driver import bind_check
 from cpukernels.ops.index.plan import Bounds
 from cpukernels.ops.matmul.activations import activation_code
 from cpukernels.ops.matmul.blocking import depth
-from cpukernels.ops.matmul.ladder import NAIVE, Loops
+from cpukernels.ops.matmul.ladder import naive_cycles, naive_strategy
 from cpukernels.ops.matmul.packed import pack_blocks, prepacked
 from cpukernels.ops.matmul.plan import (
     Strategy,
@@ -27,10 +27,10 @@ from cpukernels.ops.matmul.plan import (
 from cpukernels.ops.matmul.product import Product
 from cpukernels.ops.matmul.quantized.float_dot import FLOAT_DOT
 from cpukernels.ops.matmul.quantized.integer_dot import integer_dot
-from cpukernels.ops.matmul.quantized.plan import Method, quantized_cycles, quantized_strategy
+from cpukernels.ops.matmul.quantized.plan import quantized_cycles, quantized_strategy
 from cpukernels.ops.matmul.quantized.weights import QuantizedLayout
 from cpukernels.ops.matmul.skinny import thin_strategies
-from cpukernels.ops.matmul.streams import STREAMS
+from cpukernels.ops.matmul.streams import STREAMS, in_streams
 from cpukernels.ops.moe.experts import Gating, MoeParameters, Slab, run_experts
 from cpukernels.ops.moe.grouped import (
     MOST_ROWS,
@@ -109,19 +109,15 @@ class Choice(NamedTuple):
     few: Strategy
     many: Strategy
     few_rows: int = 0
-    method: Method | None = None  # for a quantized weight
+    cycles: Callable[[Strategy], float] = cycles  # prices one batch
 
     @property
     def cost(self) -> float:
         """The cycles that it takes if all groups are of one size."""
         p = self.product
         m = min(max(cdiv(p.rows, p.active), 1), MOST_ROWS)
-        if self.method and p.stack.layout:
-            return cdiv(p.rows, m) * quantized_cycles(self.method, m, p.stack.layout)
         s = self._at_height(self.few if m <= self.few_rows else self.many, m)
-        if s.variant is NAIVE:
-            return cdiv(p.rows, m) * (2 * s.product.flops + s.product.bytes)
-        return cdiv(p.rows, m) * cycles(s) / (_STREAMING if s.variant is STREAMS else 1)
+        return cdiv(p.rows, m) * self.cycles(s) / (_STREAMING if s.variant is STREAMS else 1)
 
     @property
     def tallest(self) -> tuple[Strategy, Strategy]:
@@ -180,19 +176,18 @@ def packed(p: GroupedProduct, settings: Settings) -> Choice:
 
 def naive(p: GroupedProduct, settings: Settings) -> Choice:
     """Run the textbook's three loops for each batch."""
-    tile = Loops(p.element, p.stack.b.element)
-    loops = fitted(Strategy(p.batch(1), NAIVE, tile, 1, 4096, 64), settings)
-    return Choice(p, loops, loops)
+    loops = fitted(naive_strategy(p.batch(1))._replace(nc=64), settings)
+    return Choice(p, loops, loops, cycles=naive_cycles)
 
 
 def quantized(integers: bool, p: GroupedProduct, settings: Settings) -> Choice:
     """Run one micro-kernel for all batches. A float weight among quantized ones is `adaptive`."""
-    if not p.stack.layout:
+    if not (layout := p.stack.layout):
         return adaptive(p, settings)
     method = integer_dot(p.x_element) if integers else FLOAT_DOT
-    batch = p.batch(1 if p.tallest <= 1 else MOST_ROWS)
-    s = quantized_strategy(method, batch, p.stack.layout, settings)
-    return Choice(p, s._replace(nc=1024), s._replace(nc=128), _FEW_ROWS, method)
+    s = quantized_strategy(method, p.batch(1 if p.tallest <= 1 else MOST_ROWS), layout, settings)
+    few, many = s._replace(nc=1024), s._replace(nc=128)
+    return Choice(p, few, many, _FEW_ROWS, lambda x: quantized_cycles(method, x.product.m, layout))
 
 
 def _panels(product: GroupedProduct, settings: Settings) -> Strategy:
@@ -210,8 +205,7 @@ def _thin(product: GroupedProduct, settings: Settings) -> Strategy | None:
     p = product.batch(1 if product.tallest <= 1 else 4)
     if p.panel and not settings.reproducible:
         s = _panels(product, settings)
-        tile = s.tile._replace(mr=1 if p.m == 1 else s.tile.mr, clamped=True)
-        return s._replace(variant=STREAMS, tile=tile, reads_ahead=False)
+        return in_streams(s, 1 if p.m == 1 else s.tile.mr)
     upright = [s for s in thin_strategies(p, settings) if not s.product.swapped and not s.pack_a]
     if not upright:
         return None
@@ -240,9 +234,8 @@ class GroupedLinear(NamedTuple):
     @property
     def bytes(self) -> int:
         (p,) = self.products
-        return p.active * p.stack.weight_bytes + p.rows * (p.stack.n + p.stack.k) * size_of(
-            p.element
-        )
+        rows = p.rows * (p.stack.n + p.stack.k) * size_of(p.element)
+        return p.active * p.stack.weight_bytes + rows
 
 
 def schedule_linear(choose: Chooser, p: GroupedLinear, settings: Settings) -> Schedule:

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 from cpukernels.jit.compiled import Fn
 from cpukernels.loops.axes import Axes, axes_table, count_places, is_outside, locate, volume
-from cpukernels.loops.copy import Conversion
+from cpukernels.loops.copy import Conversion, CopyBlock
 from cpukernels.loops.matrix import Matrix, Operand, corner
 from cpukernels.loops.tasks import first_group, parallel_range, task_count
 from cpukernels.loops.vectors import for_vectors
-from cpukernels.ops.matmul.pack import PackPanels, copy_panels
+from cpukernels.ops.matmul.pack import copy_panels
 from cpukernels.ops.move.contiguous import Contiguous, copied_bytes, through_copies
 from cpukernels.runtime.arrays import Array, Result
 from cpukernels.runtime.kernel import kernel
@@ -67,7 +67,7 @@ class SparseParameters(NamedTuple):
 
     multiply: MultiplyRows
     multiply_last: MultiplyRows  # for the last panel, which may be narrower
-    pack: PackPanels  # or null, to read B where it lies
+    pack: CopyBlock  # or null, to read B where it lies
     nr: int  # columns in a panel
     m: int
     n: int
@@ -124,7 +124,7 @@ def _task(
 
 @traced
 def _pack(start: int, stop: int, _: Span, p: SparseParameters, b: Matrix, panels: Matrix) -> None:
-    p.pack(stop - start, p.n, corner(b, start, 0), corner(panels, start, 0), p.nr)
+    p.pack(stop - start, p.n, corner(b, start, 0), corner(panels, start, 0))
 
 
 @inline
@@ -210,7 +210,7 @@ def bind_sparse(
         check_structure(indices, indptr, blocks[1])
 
     blocks = p.m // p.block[0], p.k // p.block[1]
-    pack = copy_panels.of(Conversion(p.b.element, p.element)) if packs else PackPanels()
+    pack = copy_panels.of(Conversion(p.b.element, p.element)) if packs else CopyBlock()
     tasks = task_count(threads) * (_UNEVEN if threads > 1 else 1)
     runs = cdiv(tasks, cdiv(max(p.n, 1), nr))
     # A new result is not yet seen, so the routines' own check is enough if they run at all.
