@@ -56,7 +56,7 @@ class Tile(NamedTuple):
     mr: int
     vectors: int  # in a row
     clamped: bool = False  # whether rows may be missing: the last one stands in for them
-    masked: bool = False  # whether lanes may be missing
+    masked: bool = False  # whether lanes of the last vector may be missing
     width: int = 0  # lanes in a vector, if fewer than a register's
     dense: bool = False  # whether the rows of A are known to be contiguous
     in_panels: bool = False  # whether the rows of B are known to lie `nr` apart
@@ -207,7 +207,7 @@ def apply_epilogue(
         else:
             sums = _plus_row_bias(tile, sums, epilogue.bias, rows)
     if present(epilogue.addend):
-        sums = _plus(tile, sums, epilogue.addend, rows, columns)
+        sums = add_tile(tile, sums, epilogue.addend, rows, columns)
     if epilogue.relu:
         sums = _relu(sums)
     store_tile(tile, sums, c, rows, columns)
@@ -224,8 +224,14 @@ def zeros(tile: Tile) -> Accumulators:
 @traced
 def load_row(tile: Tile, row: Span, columns: int) -> tuple[Vector, ...]:
     """Load a tile's width of a contiguous row, as vectors of the arithmetic's type."""
-    live, starts = columns if tile.masked else ALL, range(0, tile.nr, tile.lanes)
-    return tuple(cast(load(row, j, live, lanes=tile.lanes), tile.element) for j in starts)
+    loaded = (load(row, j, live, lanes=tile.lanes) for j, live in _vectors(tile, columns))
+    return tuple(cast(x, tile.element) for x in loaded)
+
+
+def _vectors(tile: Tile, columns: int) -> list[tuple[int, Any]]:
+    """Give the first column and the live lanes of each vector in a row."""
+    *whole, last = range(0, tile.nr, tile.lanes)
+    return [*((j, ALL) for j in whole), (last, columns - last if tile.masked else ALL)]
 
 
 @traced
@@ -236,10 +242,11 @@ def row_starts(tile: Tile, a: Matrix, rows: int) -> tuple[Span, ...]:
 
 
 @traced
-def _plus(tile: Tile, sums: Accumulators, other: Matrix, rows: int, columns: int) -> Accumulators:
+def add_tile(tile: Tile, sums: Accumulators, x: Matrix, rows: int, columns: int) -> Accumulators:
+    """Add a tile that lies in memory, with contiguous rows."""
     return tuple(
-        tuple(x + y for x, y in zip(line, load_row(tile, start, columns), strict=True))
-        for line, start in zip(sums, row_starts(tile, other, rows), strict=True)
+        tuple(a + b for a, b in zip(line, load_row(tile, start, columns), strict=True))
+        for line, start in zip(sums, row_starts(tile, x, rows), strict=True)
     )
 
 
@@ -265,8 +272,8 @@ def store_tile(tile: Tile, sums: Accumulators, c: Matrix, rows: int, columns: in
     """Write the rows and columns that exist."""
     for i, line in enumerate(sums):
         with when(i < rows if tile.clamped else True):
-            for j, x in enumerate(line):
-                store(at(c, i, 0, tile.element), j * tile.lanes, x, columns if tile.masked else ALL)
+            for x, (j, live) in zip(line, _vectors(tile, columns), strict=True):
+                store(at(c, i, 0, tile.element), j, x, live)
 
 
 @traced

@@ -16,7 +16,6 @@ from cpukernels.loops.axes import Axes, axes_table, count_places, is_outside, lo
 from cpukernels.loops.copy import Conversion, CopyBlock
 from cpukernels.loops.matrix import Matrix, Operand, corner
 from cpukernels.loops.tasks import first_group, parallel_range, task_count
-from cpukernels.loops.vectors import for_vectors
 from cpukernels.ops.matmul.pack import copy_panels
 from cpukernels.ops.move.contiguous import Contiguous, copied_bytes, through_copies
 from cpukernels.runtime.arrays import Array, Result
@@ -28,17 +27,13 @@ from cpukernels.simd import (
     Span,
     cdiv,
     inline,
-    lanes,
-    load,
     maximum,
     minimum,
     round_up,
     size_of,
     traced,
     view,
-    when,
 )
-from cpukernels.simd.compress import any_true
 
 _CHECKED = 1 << 16  # the fewest rows or indices that a task checks
 _UNEVEN = 2  # times the usual number of tasks, since equal entries do not take equal time
@@ -97,9 +92,9 @@ def multiply_sparse(
     if indptr[0] != 0 or indptr[p.block_rows] > p.entries:
         status[0] = 1
         return
-    rows, entries = p.block_rows, indptr[p.block_rows] * p.checks_first
-    checked = rows, entries, p.block_columns, indices, indptr, status
-    parallel_range(team, maximum(rows, entries), _check, checked, _CHECKED)
+    entries = indptr[p.block_rows] * p.checks_first
+    checked = p, (indices, indptr, status), entries
+    parallel_range(team, maximum(p.block_rows, entries), _check, checked, _CHECKED)
     a = Compressed(data, view(indices, "uint8"), view(indptr, "uint8"), p.block_columns, status)
     for item in range(0 if status[0] else count_places(axes, 0)):
         (b,) = locate(axes, 0, item, (Matrix(dense, *p.b_strides),))
@@ -128,30 +123,14 @@ def _pack(start: int, stop: int, _: Span, p: SparseParameters, b: Matrix, panels
 
 
 @inline
-def _check(
-    start: int,
-    stop: int,
-    _: Span,
-    rows: int,
-    entries: int,
-    columns: int,
-    indices: Span,
-    indptr: Span,
-    status: Span,
-) -> None:
+def _check(start: int, stop: int, _: Span, p: SparseParameters, arrays: Any, entries: int) -> None:
     """Check a range of both arrays, as far as each reaches."""
-    falls = False
-    for i in range(start, minimum(stop, rows)):
-        falls |= indptr[i] > indptr[i + 1]
-    if falls:
-        status[0] = 1
-    count = maximum(minimum(stop, entries) - start, 0)
-    for_vectors(count, lanes(indices), _check_vector, indices + start, columns, status)
-
-
-@traced
-def _check_vector(j: int, live: Any, indices: Span, columns: int, status: Span) -> None:
-    with when(any_true(is_outside(load(indices, j, live), columns))):
+    (indices, indptr, status), corrupt = arrays, False
+    for i in range(start, minimum(stop, p.block_rows)):
+        corrupt |= indptr[i] > indptr[i + 1]
+    for entry in range(start, minimum(stop, entries)):
+        corrupt |= is_outside(indices[entry], p.block_columns)
+    if corrupt:
         status[0] = 1
 
 
