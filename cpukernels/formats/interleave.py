@@ -7,7 +7,7 @@ No byte is added or changed. A field that stood at `offset` now starts at `offse
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from cpukernels.formats.block import Format
 from cpukernels.simd import (
@@ -29,6 +29,17 @@ from cpukernels.simd.bytes import join
 
 _LANES = TARGET.vector_bytes // 4
 _PIECE = 16  # bytes copied at a time from an incomplete block
+
+
+class SideBySide(NamedTuple):
+    """A format, and how many of its blocks are interleaved. Both are fixed at compile time."""
+
+    format: Format
+    width: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.width * self.format.nbytes
 
 
 def fields_of(format: Format) -> Iterator[tuple[int, int]]:

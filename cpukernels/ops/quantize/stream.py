@@ -15,31 +15,12 @@ from typing import Any, NamedTuple
 from cpukernels.dispatch.algorithm import Run, Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.formats.affine import CODES, Grid
+from cpukernels.formats.interleave import SideBySide
 from cpukernels.formats.table import FORMATS
 from cpukernels.loops.tasks import parallel_range
-from cpukernels.ops.quantize.codecs import (
-    NOT_FINITE,
-    Decode,
-    Elements,
-    Encode,
-    SideBySide,
-    bind_int4,
-    decode_blocks,
-    decode_elements,
-    encode_blocks,
-    encode_elements,
-    pack_int4,
-    unpack_int4,
-)
-from cpukernels.ops.quantize.scaling import (
-    Affine,
-    Rescale,
-    ScaleLayout,
-    Scales,
-    not_finite,
-    rescale_runs,
-    scale_layout,
-)
+from cpukernels.ops.quantize import stages
+from cpukernels.ops.quantize.scaling import not_finite
+from cpukernels.ops.quantize.stages import Affine, Chunk, Elements, ScaleLayout, Stage
 from cpukernels.runtime.arrays import Result
 from cpukernels.runtime.dtypes import dtype_named
 from cpukernels.runtime.kernel import kernel
@@ -54,14 +35,13 @@ _WORKSPACE = Workspace(4 * _CHUNK)
 
 
 class StreamParameters(NamedTuple):
-    """A stage that is left out is null."""
+    """The sizes of a call, and its stages."""
 
     values: int
     source_bytes: int  # of a chunk
     target_bytes: int
-    decode: Decode
-    rescale: Rescale
-    encode: Encode
+    stages: tuple[Stage, ...]  # three, of which those after the last are null
+    last: int
     low: float
     high: float
     layout: ScaleLayout
@@ -78,26 +58,19 @@ def recode(
     status: Span,
 ) -> None:
     """Take each chunk through the stages. All arrays are contiguous."""
-    scales = Scales(p.layout, scale, zero_point, status)
-    parallel_range(team, p.values, _task, (p, source, scales, target), _CHUNK)
+    whole = Chunk(0, p.values, source, target, p.layout, scale, zero_point, p.low, p.high, status)
+    parallel_range(team, p.values, _task, (p, whole), _CHUNK)
 
 
 @inline
-def _task(
-    first: int, stop: int, buffer: Span, p: StreamParameters, source: Span, s: Scales, target: Span
-) -> None:
+def _task(first: int, stop: int, buffer: Span, p: StreamParameters, whole: Chunk) -> None:
     for start in range(first, stop, _CHUNK):
-        count, chunk = minimum(stop - start, _CHUNK), start // _CHUNK
-        floats, end = source + chunk * p.source_bytes, target + chunk * p.target_bytes
-        if p.decode:
-            decoded = end if not p.rescale and not p.encode else buffer
-            p.decode(count, floats, decoded)
-            floats = decoded
-        if p.rescale:
-            p.rescale(start, count, floats, buffer if p.encode else end, s)
-            floats = buffer
-        if p.encode:
-            p.encode(count, floats, end, p.low, p.high, s.status)
+        size, number = minimum(stop - start, _CHUNK), start // _CHUNK
+        source = whole.source + number * p.source_bytes
+        for i in range(p.last + 1):
+            target = whole.target + number * p.target_bytes if i == p.last else buffer
+            p.stages[i](Chunk(start, size, source, target, *whole[4:]))
+            source = target
 
 
 class Recoding(NamedTuple):
@@ -138,42 +111,44 @@ def _nbytes(name: str, count: int) -> int:
     return count * dtype_named(_element(name)).itemsize
 
 
-def _stages(p: Recoding, lanes: int) -> tuple[Decode, Rescale, Encode]:
-    decode, rescale, encode, quantizes = Decode(), Rescale(), Encode(), p.target in FORMATS
+def _stages(p: Recoding, lanes: int) -> list[Stage]:
+    chosen, quantizes = [], p.target in FORMATS
     if _is_block_format(p.source):
-        decode = decode_blocks.of(SideBySide(FORMATS[p.source], lanes))
+        chosen.append(stages.decode_blocks.of(SideBySide(FORMATS[p.source], lanes)))
     elif p.source != "float32":
         rounds_again = p.source in ("float64", "bfloat16") and p.target != "float32"
         final = quantizes or not rounds_again
-        decode = decode_elements.of(Elements(_element(p.source), lanes, final))
+        chosen.append(stages.decode_elements.of(Elements(_element(p.source), lanes, final)))
     if p.grid:
-        rescale = rescale_runs.of(Affine(quantizes, "int" in p.target, p.has_zero_point, lanes))
+        affine = Affine(quantizes, "int" in p.target, p.has_zero_point, lanes)
+        chosen.append(stages.rescale_runs.of(affine))
     if _is_block_format(p.target):
-        encode = encode_blocks.of(FORMATS[p.target])
-    elif p.target != "float32" or p.high < math.inf or not (decode or rescale):
-        encode = encode_elements.of(Elements(_element(p.target), lanes))
-    return decode, rescale, encode
+        chosen.append(stages.encode_blocks.of(FORMATS[p.target]))
+    elif p.target != "float32" or p.high < math.inf or not chosen:
+        chosen.append(stages.encode_elements.of(Elements(_element(p.target), lanes)))
+    return chosen
 
 
 def _refuse(format: str, status: int, *_: Any) -> None:
-    if status.to_bytes(8, sys.byteorder)[NOT_FINITE]:
+    if status.to_bytes(8, sys.byteorder)[stages.NOT_FINITE]:
         raise not_finite("quantize", "x")
     raise ValueError(f"quantize: x is too large for {format}: a scale overflows float16")
 
 
 def _bind(p: Recoding, lanes: int, threads: int) -> Launch:
-    values, layout = math.prod(p.shape), scale_layout(p.grid or Grid((1,)))
+    values, layout = math.prod(p.shape), stages.scale_layout(p.grid or Grid((1,)))
     sizes = values, _nbytes(p.source, _CHUNK), _nbytes(p.target, _CHUNK)
-    parameters = StreamParameters(*sizes, *_stages(p, lanes), float(p.low), float(p.high), layout)
+    chosen, limits = _stages(p, lanes), (float(p.low), float(p.high))
+    padded = (*chosen, Stage(), Stage())[:3]
+    parameters = StreamParameters(*sizes, padded, len(chosen) - 1, *limits, layout)
     launch = recode.bind(parameters, ["uint8"] * 5, threads, _WORKSPACE)
     launch = launch.on(*arguments(4), STATUS).raising(partial(_refuse, p.target))
-    # The stages take "int4" as int8, since a row of odd length ends in the middle of a byte.
     (source, scale, zero_point, target), codes = arguments(4), temporary(values)
     if p.source == "int4":
-        unpack = bind_int4(unpack_int4, p.shape).on(source, codes)
+        unpack = stages.bind_int4(stages.unpack_int4, p.shape).on(source, codes)
         return sequence(unpack, launch.on(codes, scale, zero_point, target))
     if p.target == "int4":
-        pack = bind_int4(pack_int4, p.shape).on(codes, target)
+        pack = stages.bind_int4(stages.pack_int4, p.shape).on(codes, target)
         return sequence(launch.on(source, scale, zero_point, codes), pack)
     return launch
 
