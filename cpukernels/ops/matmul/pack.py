@@ -15,10 +15,27 @@ A's rows stay rows. The micro-kernel only broadcasts single elements from `mr` o
 quick where they lie, so A is packed only if its rows are strided or need converting.
 """
 
+from typing import Any
+
+from cpukernels.jit.tracing import loop, once_if
 from cpukernels.loops.copy import BAND, Conversion, CopyBlock, copy_matrix
 from cpukernels.loops.matrix import Matrix, at, corner
 from cpukernels.loops.staging import Staged, stage_in
-from cpukernels.simd import CORE, Span, load, maximum, minimum, prefetch, store, traced
+from cpukernels.simd import (
+    CORE,
+    Span,
+    Vector,
+    advance,
+    load,
+    maximum,
+    minimum,
+    prefetch,
+    size_of,
+    splat,
+    stack,
+    store,
+    traced,
+)
 
 
 def panel_strides(k: int, nr: int, size: int) -> tuple[int, int]:
@@ -67,3 +84,17 @@ def _copy_band(kinds: Conversion, source: Matrix, target: Matrix) -> None:
             prefetch(at(source, i + BAND, 0), 2)
         x = load(at(source, i, 0, kinds.source), lanes=kinds.lanes)
         store(at(target, i, 0, kinds.target), 0, x)
+
+
+@traced
+def load_padded(start: Span, stride: int, count: int, lanes: int, fill: int = 0) -> Vector:
+    """Load a vector from `count` elements that lie `stride` bytes apart, and then from `fill`."""
+
+    def copy(_: Span) -> Span:
+        spare, end = stack(start.element, lanes), minimum(count, lanes)
+        store(spare, 0, splat(fill, "int32", lanes))
+        loop(0, end, 1, lambda i, _: store(spare, i, advance(start, i * stride)[0]), None)
+        return spare
+
+    needs_copy: Any = (stride != size_of(start.element)) | (count < lanes)
+    return load(once_if(needs_copy, copy, start), lanes=lanes)

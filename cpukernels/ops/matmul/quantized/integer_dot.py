@@ -15,6 +15,7 @@ outliers lie in a list after the records, and a record's own start `link` words 
 """
 
 import operator
+from functools import partial
 from typing import Any
 
 from cpukernels.formats.block import Format, Group, value
@@ -24,11 +25,7 @@ from cpukernels.loops.copy import CopyBlock
 from cpukernels.loops.matrix import Matrix, at
 from cpukernels.loops.vectors import prefetch_range
 from cpukernels.ops.matmul.quantized.microkernel import QuantizedTile, sweep, with_scales
-from cpukernels.ops.matmul.quantized.outliers import (
-    SMALLEST,
-    outlier_limits,
-    reduce_rows,
-)
+from cpukernels.ops.matmul.quantized.outliers import SMALLEST, outlier_limits, reduce_rows
 from cpukernels.ops.matmul.quantized.plan import Method, QuantizedActivations, group_of
 from cpukernels.ops.matmul.quantized.weights import LANES, WIDTH, QuantizedLayout
 from cpukernels.simd import (
@@ -48,6 +45,7 @@ from cpukernels.simd import (
     scheduling_barrier,
     select,
     shuffle,
+    size_of,
     splat,
     stack,
     store,
@@ -77,13 +75,13 @@ def add_group(tile: QuantizedTile, unpacked: Any, m: int, records: Span, sums: S
         some = tuple(groups[v : v + together])
         with when(tile.height > 1 or _tail(format, records, "uint32")[_MARKS] != 0):
             _store_levels(format, some, levels)
-        sweep(_add_rows, tile, (some, levels), m, records, sums + v * LANES)
+        sweep(tile, m, records, sums + v * LANES, partial(_add_rows, tile, some, levels))
 
 
-@traced
-def _add_rows(tile: QuantizedTile, weights: Any, count: int, start: Span, sums: Span) -> None:
-    format, (groups, levels) = tile.format, weights
-    records, words = [start + i * tile.record for i in range(count)], range(format.group // 4)
+def _add_rows(
+    tile: QuantizedTile, groups: Any, levels: Span, records: list[Span], sums: Span
+) -> None:
+    format, words = tile.format, range(tile.format.group // 4)
     dots = [
         [splat(_tail(format, each, "int32")[_START], "int32")] * len(groups) for each in records
     ]
@@ -188,7 +186,7 @@ def _quantize_rows(
     def write(p: Any, state: tuple[Span, Span]) -> tuple[Span, Span]:
         start, end = state
         for i in some:
-            prefetch_range(at(x, i + len(some), p), format.group * how.source_size, level=2)
+            prefetch_range(at(x, i + len(some), p), format.group * size_of(how.source), level=2)
         groups = [load(row, p, lanes=format.group) for row in copies]
         groups = [shuffle(each, each, format.order) for each in groups]
         beyond = [~(abs(group) <= limits[i]) for i, group in enumerate(groups)]  # NaN too

@@ -14,20 +14,16 @@ from cpukernels.formats.table import FORMATS
 from cpukernels.jit.compiled import Routine
 from cpukernels.loops.copy import Conversion, CopyBlock
 from cpukernels.loops.matrix import Matrix, at
-from cpukernels.ops.matmul.plan import (
-    Strategy,
-    Variant,
-    fitted,
-    schedule,
-)
+from cpukernels.ops.matmul.pack import load_padded
+from cpukernels.ops.matmul.plan import Strategy, Variant, fitted, schedule
 from cpukernels.ops.matmul.product import Product
 from cpukernels.ops.matmul.quantized.microkernel import MOST_ROWS, QuantizedTile, multiply_quantized
 from cpukernels.ops.matmul.quantized.weights import LANES, QuantizedLayout
 from cpukernels.runtime.arrays import Result
 from cpukernels.runtime.machine import machine
-from cpukernels.simd import Span, Vector, cast, cdiv, inline, load, round_up, size_of, stack, traced
+from cpukernels.simd import Vector, cast, cdiv, round_up, traced
 
-ROWS_TOGETHER = 4  # quantised side by side, to share the wait for reductions and divisions
+ROWS_TOGETHER = 4  # quantised side by side, to share the wait for reductions: 6% for 576 outputs
 _FETCHING = 190, 16  # writing a value's record is dear, and unpacking a weight is cheap
 
 
@@ -54,7 +50,7 @@ class QuantizedProduct(NamedTuple):
 class Method(NamedTuple):
     """A way to multiply x by a group of codes."""
 
-    write_records: Routine[CopyBlock]  # of its target, only the address counts
+    write: Routine[CopyBlock]  # x as records; of its target, only the address counts
     record_bytes: Callable[[Format], int]
     add_group: Any  # see `QuantizedTile`
     cycles: float  # for each row of x, value of k and vector of the result
@@ -70,39 +66,19 @@ class QuantizedActivations(NamedTuple):
     format: Format
     fine: bool
     record: int
-    height: int
+    together: int  # rows that are quantised at once
     rounds: bool
     source: str = "float32"
-
-    @property
-    def source_size(self) -> int:
-        return size_of(self.source)
-
-    @property
-    def together(self) -> int:
-        return min(self.height, ROWS_TOGETHER)
 
     def of(self, kinds: Conversion) -> CopyBlock:
         return self.routine.of(self._replace(source=kinds.source))
 
 
 @traced
-def _load_group(how: QuantizedActivations, x: Span) -> Vector:
-    return cast(load(x, lanes=how.format.group), "float32")
-
-
-@inline
 def group_of(how: QuantizedActivations, x: Matrix, i: int, p: int, columns: int) -> Vector:
-    """The group of row i that starts at column p. A last, short one is filled with zeros."""
-    size = how.format.group
-    if p + size <= columns and x.column_stride == how.source_size:
-        return _load_group(how, at(x, i, p, how.source))
-    spare = stack("float32", how.format.group)
-    for j in range(size):
-        spare[j] = 0
-        if p + j < columns:
-            spare[j] = at(x, i, p + j, how.source)[0]
-    return _load_group(how, spare)
+    """Load the group of row i that starts at column p. A last, short one is filled with zeros."""
+    start = at(x, i, p, how.source)
+    return cast(load_padded(start, x.column_stride, columns - p, how.format.group), "float32")
 
 
 def quantized_strategy(
@@ -115,9 +91,8 @@ def quantized_strategy(
     tile = QuantizedTile(format, method.add_group, record, *layout[2:], height)
     kc = round_up(max(p.k, 1), format.group)
     mc = min(max(machine().l2 // 2 // (kc // format.group * record), 16), MOST_ROWS)
-    how = QuantizedActivations(
-        method.write_records, format, layout.fine, record, height, method.rounds
-    )
+    together = min(height, ROWS_TOGETHER)
+    how = QuantizedActivations(method.write, format, layout.fine, record, together, method.rounds)
     variant = Variant(
         "quantized",
         multiply_quantized,

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cpukernels.formats.affine import Grid
-from cpukernels.formats.block import Format
-from cpukernels.formats.interleave import fields_of, interleave
+from cpukernels.formats.interleave import SideBySide, fields_of, interleave
 from cpukernels.formats.quantized import Quantized, data_layout, grid_of
 from cpukernels.formats.table import FORMATS
 from cpukernels.jit.compiled import Static
@@ -119,15 +118,8 @@ def table_of(op: str, name: str, q: Quantized, ndim: int = 2) -> tuple[Array, Qu
     return q._derived[0]
 
 
-class Panels(NamedTuple):
-    """What `interleave` needs, fixed at compile time."""
-
-    format: Format
-    width: int = WIDTH
-
-
 class _PackParameters(NamedTuple):
-    panels: Static[Panels]
+    panels: Static[SideBySide]
     n: int
     blocks: int
     row_bytes: int
@@ -149,7 +141,7 @@ def pack_codes(q: Quantized) -> Array:
     blocks = cdiv(k, format.size)
     shape = cdiv(n, WIDTH), blocks * format.nbytes * WIDTH
     panels = aligned_empty(math.prod(shape)).reshape(shape)
-    packing = _PackParameters(Static(Panels(format)), n, blocks, codes.shape[1])
+    packing = _PackParameters(Static(SideBySide(format, WIDTH)), n, blocks, codes.shape[1])
     _pack.bind(packing, ("uint8", "uint8"))(codes, panels)
     panels.flags.writeable = False
     return panels
