@@ -88,11 +88,11 @@ def _blur(op: str, image: Array, out: Any, filters: list[Array], modes: Any, box
     strides = (Strides(*(*each.strides, 0)[:3]) for each in (image, result))
     geometry = Geometry(down, across, (*image.shape, 1)[2], *borders, *strides)
     long = max(down.taps, across.taps) > _MOST_FLOAT32_TAPS
-    kind = Kind(element, "float64" if long else arithmetic_of(element))
+    arithmetic = "float64" if long else arithmetic_of(element)
     # A weight that underflowed to zero would turn an infinity into NaN.
-    weights = np.concatenate(folded).clip(np.finfo(kind.arithmetic).tiny)
+    weights = np.concatenate(folded).clip(np.finfo(arithmetic).tiny).astype(arithmetic)
     whole = len(weights) == sum(map(len, filters))
-    return Blur((result,), kind, geometry, weights.astype(kind.arithmetic), box and whole)
+    return Blur((result,), Kind(element, arithmetic, arithmetic), geometry, weights, box and whole)
 
 
 def _analyse_gaussian(image: Array, out: Any, sigmas: Any, radii: Any, modes: Any) -> Blur:

@@ -128,7 +128,10 @@ def _grey_line(packing: Packing, red: Span, stride: int, grey: Span) -> None:
 
 
 def _thousandths(packing: Packing, start: Span) -> Vector:
-    """Weigh uint8 pixels. A shuffle gives each four bytes: red and blue even, and green odd."""
+    """Weigh uint8 pixels in pairs of channels. That is twice as fast as converting each channel.
+
+    A shuffle gives each four bytes: red and blue even, and green odd.
+    """
     raw, (red, green, blue) = load(start, lanes=4 * packing.lanes), _THOUSANDTHS
     spread = shuffle(raw, raw, [i // 4 * packing.pitch + i % 4 for i in range(raw.lanes)])
     pairs, outer = bitcast(spread, "uint16"), (blue, red) if packing.backwards else (red, blue)

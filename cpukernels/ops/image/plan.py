@@ -5,11 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cpukernels.loops.vectors import prefetch_range
 from cpukernels.loops.window import WindowAxis
 from cpukernels.runtime.arrays import Array, Result
 from cpukernels.simd import (
-    Span,
     bitcast,
     cast,
     fma,
@@ -67,6 +65,7 @@ class Kind(NamedTuple):
 
     element: str  # in memory
     arithmetic: str
+    line: str  # of a row that has just been read
 
     @property
     def centred(self) -> bool:
@@ -113,12 +112,12 @@ class Blur(NamedTuple):
 def fold_filter(weights: Array, size: int, mode: int) -> tuple[WindowAxis, Border, Array]:
     """Add up the taps that always meet the same pixel, so that at most `2 * size + 1` are left."""
     period = max({REFLECT: 2 * size, MIRROR: 2 * size - 2}.get(mode, size), 1)
-    before, offsets = len(weights) // 2, np.arange(len(weights)) - len(weights) // 2
-    if mode in (NEAREST, CONSTANT) and before > size:
-        before, weights = size, np.bincount(offsets.clip(-size, size) + size, weights)
+    offsets = np.arange(len(weights)) - len(weights) // 2
+    if mode in (NEAREST, CONSTANT) and len(weights) // 2 > size:
+        weights = np.bincount(offsets.clip(-size, size) + size, weights)
     elif mode not in (NEAREST, CONSTANT) and len(weights) > period:
-        before, weights = period // 2, np.bincount((offsets + period // 2) % period, weights)
-    window = WindowAxis(size, size, len(weights), before=before, after=len(weights) - 1 - before)
+        weights = np.bincount((offsets + period // 2) % period, weights)
+    window = WindowAxis(size, size, len(weights), before=len(weights) // 2)
     return window, Border(mode, period), weights
 
 
@@ -133,12 +132,6 @@ def source_of(axis: WindowAxis, border: Border, i: int) -> int:
         return minimum(maximum(i, 0), axis.inputs - 1)
     i %= border.period
     return i if i < axis.inputs else border.period - i - (border.mode == REFLECT)
-
-
-@traced
-def prefetch_group(kind: Kind, row: Span, j: int) -> None:
-    """Bring into L2 the group from item j on, of a row of bytes."""
-    prefetch_range(row + j * kind.size, kind.group * kind.size, level=2)
 
 
 @traced
