@@ -12,13 +12,13 @@ from cpukernels.dispatch.algorithm import Algorithm, Schedule
 from cpukernels.dispatch.family import Family
 from cpukernels.dispatch.settings import Settings
 from cpukernels.ops.attention.decode import decode, few_queries
-from cpukernels.ops.attention.driver import UNBOUNDED
+from cpukernels.ops.attention.driver import UNBOUNDED, Scoring
 from cpukernels.ops.attention.flash import flash
-from cpukernels.ops.attention.growing import GrowingFamily, Late, argument, bucket, with_geometry
+from cpukernels.ops.attention.growing import Growing, GrowingFamily, Late, argument, bucket
 from cpukernels.ops.attention.mla import Mla, expanded, latent
 from cpukernels.ops.attention.naive import naive
 from cpukernels.ops.attention.pages import Append, Paging, append
-from cpukernels.ops.attention.plan import Attention, PageTable, Scoring, geometry_of
+from cpukernels.ops.attention.plan import Attention, PageTable, geometry_of
 from cpukernels.runtime.arrays import (
     Array,
     as_array,
@@ -36,7 +36,7 @@ _SMALLEST, _LARGEST = 2.0**-126, 2.0**126  # of a softcap: it and its reciprocal
 def _growing(plan: Callable[..., Schedule], p: Attention, settings: Settings) -> Schedule:
     """Plan an algorithm, and have its launch given the geometry of each call."""
     core = plan(p, settings)
-    return replace(core, bind=lambda threads: with_geometry(core.launch(threads), geometry_of(p)))
+    return replace(core, bind=lambda threads: Growing(core.launch(threads), geometry_of(p)))
 
 
 ALGORITHMS = (

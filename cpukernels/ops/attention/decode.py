@@ -15,25 +15,13 @@ from typing import Any
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.jit.tracing import once_if
 from cpukernels.loops.matrix import Matrix, at, corner
 from cpukernels.loops.tasks import even_block
 from cpukernels.loops.vectors import fold_vectors, prefetch_range
+from cpukernels.ops.attention import softmax
 from cpukernels.ops.attention.plan import Attention, Strategy, schedule
-from cpukernels.ops.attention.softmax import (
-    ROW_MAX,
-    ROW_SUM,
-    Attend,
-    Rows,
-    SoftmaxStep,
-    any_not_finite,
-    capped,
-    higher,
-    masked,
-    raised,
-    row_of,
-    visible,
-    weight,
-)
+from cpukernels.ops.attention.softmax import ROW_MAX, ROW_SUM, Attend, Rows, SoftmaxStep
 from cpukernels.ops.matmul.microkernel import (
     Accumulators,
     Tile,
@@ -81,26 +69,30 @@ _MOST_QUERIES = 16
 def attend_decode(tile: Tile, step: SoftmaxStep) -> None:
     """Take one step of the softmax for `tile.mr` queries. The matrices' rows are contiguous."""
     run = (step.length - 1) // _streams(tile) + 1  # the keys in a stream
-    _score(tile, step, run)
-    decay, ones = stack(tile.element, tile.mr), stack(tile.element, tile.mr)
+    for j in range(run):
+        _score(tile, step, run, j)
+    decay = stack(tile.element, tile.mr)
     for i in range(tile.mr):
-        decay[i], ones[i] = _online_softmax(tile, step, i)[0], 1
+        decay[i] = _online_softmax(tile, step, i)[0]
     whole = step.values.width - step.values.width % tile.nr
     for d in range(0, whole, tile.nr):
-        _add_values(tile, step, run, d, decay, ones)
+        _add_values(tile, step, run, d, decay)
     for d in range(whole, step.values.width, tile.lanes):
-        _add_values(tile.n_edge, step, run, d, decay, ones)
+        _add_values(tile.n_edge, step, run, d, decay)
 
 
-@inline
-def _score(tile: Tile, step: SoftmaxStep, run: int) -> None:
-    for j in range(run):
-        indices = _one_of_each_stream(tile, j, run, step.length)
-        dots = _add_dots(tile, _no_dots(tile), step.queries, step.keys, indices)
-        if step.rotary.width:
-            rest = corner(step.queries, 0, step.keys.width)
-            dots = _add_dots(tile, dots, rest, step.rotary, indices)
-        _store_dots(tile, dots, step.scores, indices)
+@traced
+def _score(tile: Tile, step: SoftmaxStep, run: int, place: int) -> None:
+    """Score one key of each stream. The block's last key stands in for those that are missing."""
+    indices = [minimum(place + i * run, step.length - 1) for i in range(_streams(tile))]
+    dots = zeros(tile._replace(vectors=len(indices)))
+    dots = _add_dots(tile, dots, step.queries, step.keys, indices)
+    rest, has_rest = corner(step.queries, 0, step.keys.width), cast(step.rotary.width, "int64") > 0
+    dots = once_if(has_rest, lambda dots: _add_dots(tile, dots, rest, step.rotary, indices), dots)
+    for i, line in enumerate(dots):
+        sums = reduce_sums(line if len(line) != 3 else (*line, line[-1]))
+        for lane, j in enumerate(indices):
+            at(step.scores, i, 0, tile.element)[j] = sums[lane]
 
 
 @traced
@@ -109,7 +101,7 @@ def _add_dots(
 ) -> Accumulators:
     """Add the products of each query with one key of each stream, lane by lane."""
     rows = row_starts(tile, queries, tile.mr)
-    starts = [row_of(keys, j, tile.b_element) for j in indices]
+    starts = [softmax.row_of(keys, j, tile.b_element) for j in indices]
 
     def add(d: int, live: Any, dots: Accumulators) -> Accumulators:
         # Dead lanes are 0 on both sides, so they cannot meet an infinity.
@@ -125,14 +117,6 @@ def _add_dots(
     return fold_vectors(keys.width, tile.lanes, add, dots)
 
 
-@traced
-def _store_dots(tile: Tile, dots: Accumulators, scores: Matrix, indices: tuple[int, ...]) -> None:
-    for i, line in enumerate(dots):
-        sums = reduce_sums(line if len(line) != 3 else (*line, line[-1]))
-        for lane, j in enumerate(indices):
-            at(scores, i, 0, tile.element)[j] = sums[lane]
-
-
 @inline
 def _online_softmax(tile: Tile, step: SoftmaxStep, i: int) -> Vector:
     """Turn query `i`'s scores into weights, update its row max and sum, and return its decay."""
@@ -142,59 +126,53 @@ def _online_softmax(tile: Tile, step: SoftmaxStep, i: int) -> Vector:
     for j in range(0, step.length, tile.lanes):
         x = load(scores, j)
         if step.softcap:
-            x = capped(x, step.softcap)
+            x = softmax.capped(x, step.softcap)
         if step.mask.partial:
             entries = load(at(step.mask.entries, i, j, tile.element))
-            x = masked(step.mask, x, iota(tile.element) + _distance(tile, step, i, j), entries)
+            distances = iota(tile.element) + _distance(tile, step, i, j)
+            x = softmax.masked(step.mask, x, distances, entries)
         x = select(first(step.length - j, tile.lanes), x, -math.inf)
         store(scores, j, x)
-        row_max = higher(row_max, x)
-    row_max, row_sum = raised(old_max, reduce_max(row_max)), splat(0, tile.element)
+        row_max = softmax.higher(row_max, x)
+    row_max, row_sum = softmax.raised(old_max, reduce_max(row_max)), splat(0, tile.element)
     for j in range(0, step.length, tile.lanes):
-        weights = weight(load(scores, j), row_max)
+        weights = softmax.weight(load(scores, j), row_max)
         store(scores, j, weights)
         row_sum += weights
-    decay = weight(old_max, row_max)
+    decay = softmax.weight(old_max, row_max)
     statistics[ROW_MAX] = row_max[0]
     statistics[ROW_SUM] = fma(decay[0], statistics[ROW_SUM], reduce_sum(row_sum))
     return decay
 
 
 @inline
-def _add_values(tile: Tile, step: SoftmaxStep, run: int, d: int, decay: Span, ones: Span) -> None:
-    """Add the block's values, one running sum at a time. The totals decay only with the first."""
-    depth = _DEPTH // _streams(tile)
-    for place in range(0, run, depth):
-        factors = ones if place else decay
-        _add_part(tile, step, run, (place, minimum(place + depth, run)), d, factors)
-
-
-@inline
-def _add_part(tile: Tile, step: SoftmaxStep, run: int, places: Any, d: int, decay: Span) -> None:
-    """Add a range of places in each stream to columns `d` to `d + nr` of the totals."""
-    sums, weights = zeros(tile), row_starts(tile, step.scores, tile.mr)
-    for place in range(*places):
-        j = place
-        while j < step.length:  # a `range` would divide by its step
-            sums, j = _add_value(tile, sums, step, weights, j, d), j + run
-    if step.mask.partial and _tainted(sums):  # a weight of 0 does not hide a NaN
-        sums = zeros(tile)
-        for place in range(*places):
-            for j in range(place, step.length, run):
-                sums = _add_value_if_visible(tile, sums, step, weights, j, d)
-    _update_totals(tile, sums, step, d, decay)
+def _add_values(tile: Tile, step: SoftmaxStep, run: int, d: int, decay: Span) -> None:
+    """Add the block's values to columns `d` to `d + nr` of the totals, a running sum at a time."""
+    depth, weights = _DEPTH // _streams(tile), row_starts(tile, step.scores, tile.mr)
+    for start in range(0, run, depth):
+        sums, stop = zeros(tile), minimum(start + depth, run)
+        for place in range(start, stop):
+            j = place
+            while j < step.length:  # a `range` would divide by its step
+                sums, j = _add_value(tile, sums, step, weights, j, d), j + run
+        if step.mask.partial and _tainted(sums):  # a weight of 0 does not hide a NaN
+            sums = zeros(tile)
+            for place in range(start, stop):
+                for j in range(place, step.length, run):
+                    sums = _add_value_if_visible(tile, sums, step, weights, j, d)
+        _update_totals(tile, sums, step, d, decay, start == 0)
 
 
 @traced
 def _add_value(
     tile: Tile, sums: Accumulators, step: SoftmaxStep, weights: Any, j: int, d: int
 ) -> Accumulators:
-    # These columns' next turn but one in this stream. They may straddle one more line.
-    upcoming = row_of(step.values, minimum(j + 2, step.length - 1), tile.b_element) + d
-    if tile.mr > 1 or CORE.prefetches_for_one_query:
+    if tile.mr > 1 or CORE.prefetches_for_one_query:  # it saves 6 to 16%
+        # These columns' next turn but one in this stream. They may straddle one more line.
+        upcoming = softmax.row_of(step.values, minimum(j + 2, step.length - 1), tile.b_element) + d
         prefetch_range(upcoming, tile.nr * tile.b_size + 1)
-    value = load_row(tile, row_of(step.values, j, tile.b_element) + d, step.values.width - d)
-    return rank1_update(sums, weights, j * size_of(tile.element), value)
+    value, columns = softmax.row_of(step.values, j, tile.b_element) + d, step.values.width - d
+    return rank1_update(sums, weights, j * size_of(tile.element), load_row(tile, value, columns))
 
 
 @traced
@@ -204,7 +182,7 @@ def _add_value_if_visible(
     kept = []
     for i, line in enumerate(_add_value(tile, sums, step, weights, j, d)):
         entry = at(step.mask.entries, i, j, tile.element)[0]
-        seen = visible(step.mask, _distance(tile, step, i, j), entry)
+        seen = softmax.visible(step.mask, _distance(tile, step, i, j), entry)
         kept.append(tuple(select(seen, new, old) for new, old in zip(line, sums[i], strict=True)))
     return tuple(kept)
 
@@ -212,15 +190,18 @@ def _add_value_if_visible(
 @traced
 def _tainted(sums: Accumulators) -> Any:
     """Whether a value was not finite. That spoils its sums for every query, so one query tells."""
-    return any_not_finite([reduce_sum(sum(sums[0][1:], sums[0][0]))])
+    return softmax.any_not_finite([reduce_sum(sum(sums[0][1:], sums[0][0]))])
 
 
 @traced
-def _update_totals(tile: Tile, sums: Accumulators, step: SoftmaxStep, d: int, decay: Span) -> None:
+def _update_totals(
+    tile: Tile, sums: Accumulators, step: SoftmaxStep, d: int, decay: Span, decays: bool
+) -> None:
     totals, columns, updated = corner(step.state, 0, d), step.values.width - d, []
     for i, line in enumerate(sums):
         old = load_row(tile, at(totals, i, 0, tile.element), columns)
-        updated.append(tuple(fma(decay[i], x, y) for x, y in zip(old, line, strict=True)))
+        factor = select(decays, decay[i], 1)
+        updated.append(tuple(fma(factor, x, y) for x, y in zip(old, line, strict=True)))
     store_tile(tile, tuple(updated), totals, tile.mr, columns)
 
 
@@ -234,17 +215,6 @@ def _most_vectors(rows: int) -> int:
 @traced
 def _streams(tile: Tile) -> int:
     return min(_most_vectors(tile.mr), tile.lanes)
-
-
-@traced
-def _no_dots(tile: Tile) -> Accumulators:
-    return zeros(tile._replace(vectors=_streams(tile)))
-
-
-@traced
-def _one_of_each_stream(tile: Tile, j: int, run: int, count: int) -> tuple[Any, ...]:
-    """Take key `j` of each stream. The block's last key stands in for those that are missing."""
-    return tuple(minimum(j + i * run, count - 1) for i in range(_streams(tile)))
 
 
 @traced

@@ -26,22 +26,12 @@ from typing import Any, NamedTuple
 
 from cpukernels.jit.compiled import Static
 from cpukernels.loops.axes import line_of, locate, matrices
-from cpukernels.loops.compensated import compensated_add
 from cpukernels.loops.copy import CopyBlock
 from cpukernels.loops.matrix import Matrix, at, corner
 from cpukernels.loops.staging import Buffer, Staged, in_buffer, stage_in
+from cpukernels.ops.attention import softmax
 from cpukernels.ops.attention.pages import mark_and_pages
-from cpukernels.ops.attention.softmax import (
-    ROW_MAX,
-    ROW_SUM,
-    STATISTICS,
-    Attend,
-    BlockMask,
-    Rows,
-    SoftmaxStep,
-    higher,
-    weight,
-)
+from cpukernels.ops.attention.softmax import Attend, BlockMask, Rows, SoftmaxStep
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.tasks import Team, parallel, shared_workspace
 from cpukernels.simd import (
@@ -49,16 +39,10 @@ from cpukernels.simd import (
     address_of,
     cast,
     cdiv,
-    fma,
     inline,
-    lanes,
-    load,
     maximum,
     minimum,
     round_up,
-    select,
-    splat,
-    store,
     traced,
     view,
 )
@@ -78,7 +62,7 @@ def flash_attention(task: int, workspace: Span, p: "AttentionParameters", call: 
     start, share, splits = _cut(p, length)
     if split >= splits:
         return
-    queries, caches, mask, out = _arrays_of(call, item)
+    (queries, caches, mask, out), width = _arrays_of(call, item), p.value_depth
 
     panels = minimum(p.panels - query_block * p.task_panels, p.task_panels)
     first = last = _panel(p, kv_head, query_block, 0, workspace)
@@ -104,16 +88,17 @@ def flash_attention(task: int, workspace: Span, p: "AttentionParameters", call: 
             first_stretch, last_block = earliest >= stretch, after <= end
             ends_stretch = last_block or end == stretch + p.stretch
             if ends_stretch and not (first_stretch and last_block):  # one stretch needs no sum
-                _add_to_grand_totals(p, panel, first_stretch, last_block)
+                rows = panel.heads * panel.queries
+                softmax.add_stretch(p.element, panel.state, panel.grand, rows, width, last_block)
 
-    copy, columns = p.copy_out, p.value_depth
+    copy = p.copy_out
     if splits > 1:
-        copy, columns, out = p.copy_state, columns + STATISTICS, _partials(p, call, item, split)
+        copy, width, out = p.copy_state, width + softmax.STATISTICS, _partials(p, call, item, split)
     for i in range(panels):
         panel = _panel(p, kv_head, query_block, i, workspace)
         if splits == 1:
-            _normalise(p.element, panel.state, panel.heads * panel.queries, columns)
-        _copy_panel(copy, panel, columns, out, 0, panel.state, False)
+            softmax.normalise(p.element, panel.state, panel.heads * panel.queries, width)
+        _copy_panel(copy, panel, width, out, 0, panel.state, False)
 
 
 @kernel
@@ -140,13 +125,13 @@ def parallel_attention(
         parallel(team, key_heads * p.group, _merge_splits, (p, call))
 
 
-class PanelLayout(NamedTuple):
-    """A step's routine, the rows that it computes, and their matrices in a panel's workspace."""
+class Scoring(NamedTuple):
+    """How a dot product becomes a score, and how far a query sees on each side of itself."""
 
-    attend: Attend
-    rows: int
-    q: Buffer
-    state: Buffer
+    scale: Any  # a float; in a problem, None for the default
+    softcap: float  # 0 for none
+    left: int
+    right: int
 
 
 class CacheLayout(NamedTuple):
@@ -177,11 +162,9 @@ class AttentionParameters(NamedTuple):
     value_depth: int
     page_size: int  # 0 if there are no pages
     table_width: int  # of the checked copy of the page table
-    scale: float
-    softcap: float
-    left: int  # keys that a query sees on each side of its position
-    right: int
+    scoring: Scoring
     hiding: float  # see `BlockMask`
+    panel_rows: int  # heads times queries, and padding
     panel_heads: int
     panel_queries: int
     panels_across: int  # the heads of a group
@@ -192,10 +175,11 @@ class AttentionParameters(NamedTuple):
     stretch: int  # keys, in whole blocks
     splits: Splits
     panel_bytes: int  # each panel has a workspace of its own, at the start of the task's
-    query_cells: int  # the elements of a panel's matrices, with their padding
-    state_cells: int
-    grand_totals: int  # bytes from a panel's state to those
-    layouts: tuple[PanelLayout, ...]  # of a full panel, and of a last one with fewer queries
+    query_cells: int  # the elements of its queries, with their padding
+    q: Buffer
+    state: Buffer
+    grand: Buffer  # the grand totals, laid out as the state
+    attend: tuple[Attend, ...]  # for a full panel, and for a last one with fewer queries
     caches: tuple[CacheLayout, ...]  # keys, rotary part, values
     scores: Buffer
     mask: Buffer
@@ -281,16 +265,16 @@ def _find_rows(
 
 
 class QueryPanel(NamedTuple):
-    """The first head and query and how many of each, and then its `PanelLayout`, located."""
+    """The first head and query and how many of each, their step, and their matrices."""
 
     head: int
     heads: int
     query: int
     queries: int
     attend: Attend
-    rows: int
     q: Matrix
     state: Matrix
+    grand: Matrix
 
 
 @inline
@@ -302,11 +286,10 @@ def _panel(
     head, query = across * p.panel_heads, down * p.panel_queries
     heads = minimum(p.group - head, p.panel_heads)
     queries = minimum(p.queries - query, p.panel_queries)
-    attend, rows, q, state = p.layouts[0] if queries == p.panel_queries else p.layouts[1]
-    head, own = kv_head * p.group + head, workspace + i * p.panel_bytes
-    return QueryPanel(
-        head, heads, query, queries, attend, rows, in_buffer(q, own), in_buffer(state, own)
-    )
+    attend = p.attend[0] if queries == p.panel_queries else p.attend[1]
+    own = workspace + i * p.panel_bytes
+    q, state, grand = in_buffer(p.q, own), in_buffer(p.state, own), in_buffer(p.grand, own)
+    return QueryPanel(kv_head * p.group + head, heads, query, queries, attend, q, state, grand)
 
 
 @inline
@@ -327,55 +310,20 @@ def _copy_panel(
 @inline
 def _load_queries(p: AttentionParameters, panel: QueryPanel, parts: Any) -> None:
     """Bring in the queries, scaled, and give them the state of having seen nothing."""
-    cells = at(panel.q, 0, 0, p.element)
-    if panel.heads * panel.queries < p.layouts[0].rows:  # stale rows might be subnormal, and slow
-        for i in range(p.query_cells):
-            cells[i] = 0
+    cells, scale = at(panel.q, 0, 0, p.element), p.scoring.scale
+    for i in range(p.panel_bytes):  # the padding too: stale numbers might be subnormal, and slow
+        panel.q.data[i] = 0
+    for i in range(p.panel_rows):
+        for state in (panel.state, panel.grand):
+            at(state, i, p.value_depth + softmax.ROW_MAX, p.element)[0] = -math.inf
     for i in range(2 if p.caches[1].width else 1):
         own = corner(panel.q, 0, i * p.caches[0].width)
         _copy_panel(p.copy_q[i], panel, p.caches[i].width, parts[i], 0, own, True)
-    if 2.0**-126 <= abs(p.scale) <= 2.0**127:
-        _rescale(cells, p.query_cells, p.scale)
+    if 2.0**-126 <= abs(scale) <= 2.0**127:
+        softmax.rescale(cells, p.query_cells, scale)
     else:  # float32 cannot hold the scale, so multiply in float64
         for i in range(p.query_cells):
-            cells[i] *= p.scale
-    _reset(p, panel.state, panel.rows)
-
-
-@inline
-def _rescale(data: Span, count: int, factor: float) -> None:
-    """Multiply in place, up to the end of the last vector."""
-    for i in range(0, count, lanes(data)):
-        store(data, i, load(data, i) * factor)
-
-
-@inline
-def _reset(p: AttentionParameters, state: Matrix, rows: int) -> None:
-    cells = at(state, 0, 0, p.element)
-    for i in range(p.state_cells):
-        cells[i] = 0
-    for i in range(rows):
-        at(state, i, p.value_depth + ROW_MAX, p.element)[0] = -math.inf
-
-
-@inline
-def _normalise(element: Any, state: Matrix, rows: int, width: int) -> None:
-    """Divide the totals by the row sums, along the contiguous axis. This spoils the rest."""
-    if state.row_stride < state.column_stride:
-        for i in range(0, rows, lanes(element)):
-            factor = _reciprocal(load(at(state, i, width + ROW_SUM, element)))
-            for d in range(width):
-                totals = at(state, i, d, element)
-                store(totals, 0, load(totals) * factor)
-    else:
-        for i in range(rows):
-            totals = at(state, i, 0, element)
-            _rescale(totals, width, _reciprocal(totals[width + ROW_SUM]))
-
-
-@traced
-def _reciprocal(row_sum: Any) -> Any:
-    return select(row_sum == 0, 0, 1 / row_sum)  # a query that sees nothing gives zeros
+            cells[i] *= scale
 
 
 # What a panel sees of a block
@@ -387,7 +335,7 @@ def _in_window(
 ) -> tuple[int, int]:
     """Narrow a range of keys to the windows of these two panels and of any between them."""
     offset = length - p.queries
-    earliest, after = first.query - p.left, last.query + last.queries + p.right
+    earliest, after = first.query - p.scoring.left, last.query + last.queries + p.scoring.right
     return maximum(offset + earliest, start), minimum(offset + after, stop)
 
 
@@ -420,7 +368,8 @@ def _block_mask(
             j += 1
         entries, matters = corner(entries, 0, start), j < stop
     position = length - p.queries + panel.query - start  # of the first query, from the first key
-    earliest, latest = maximum(position - p.left, -_FAR), minimum(position + p.right, _FAR)
+    earliest = maximum(position - p.scoring.left, -_FAR)
+    latest = minimum(position + p.scoring.right, _FAR)
     partial = cast(matters | (earliest + panel.queries > 1) | (latest < stop - start - 1), "int64")
     return start, stop, BlockMask(partial, call.positions, earliest, latest, entries, p.hiding)
 
@@ -445,50 +394,16 @@ def _step(
     """Gather the operands for `count` keys of the block, after the first `skip`."""
     keys, rotary, values = (Rows(workspace + (x.addresses + 8 * skip), x.width) for x in p.caches)
     own = panel.q, panel.state, in_buffer(p.scores, workspace)
-    return SoftmaxStep(skip, count, keys, rotary, values, *own, p.softcap, mask)
+    return SoftmaxStep(skip, count, keys, rotary, values, *own, p.scoring.softcap, mask)
 
 
-# Long contexts: stretches and splits
-
-
-@inline
-def _add_to_grand_totals(
-    p: AttentionParameters, panel: QueryPanel, first: bool, last: bool
-) -> None:
-    """Add a stretch's totals and row sums to the grand totals, by compensated summation.
-
-    The state keeps the residual, to which the next stretch adds. After the last, it gets the sum.
-    """
-    element, state, width = p.element, panel.state, p.value_depth
-    grand = Matrix(state.data + p.grand_totals, state.row_stride, state.column_stride)
-    if first:
-        _reset(p, grand, panel.rows)
-    transposed = state.row_stride < state.column_stride
-    for i in range(0, panel.heads * panel.queries, lanes(element) if transposed else 1):
-        old, new = at(grand, i, width + ROW_MAX, element), at(state, i, width + ROW_MAX, element)
-        if transposed:
-            decay = weight(load(old), load(new))
-            for d in range(width + ROW_SUM + 1):
-                _add_vector(at(state, i, d, element), at(grand, i, d, element), decay, last)
-            store(old, 0, load(new))
-        else:
-            decay, row_max = weight(splat(old[0], element), splat(new[0], element)), new[0]
-            for d in range(0, width + ROW_SUM + 1, lanes(element)):
-                _add_vector(at(state, i, d, element), at(grand, i, d, element), decay, last)
-            old[0] = new[0] = row_max  # the last vector may have run over them
-
-
-@traced
-def _add_vector(sums: Span, grand: Span, decay: Any, last: bool) -> None:
-    total, residual = compensated_add(decay * load(grand), load(sums))
-    store(grand, 0, total)
-    store(sums, 0, select(last, total, residual))
+# Splits of a long context
 
 
 @inline
 def _cut(p: AttentionParameters, length: int) -> tuple[int, int, int]:
     """Find a sequence's first visible key, the keys in a split, and the number of splits."""
-    keys = minimum(length, p.queries + p.left)
+    keys = minimum(length, p.queries + p.scoring.left)
     if p.splits.most == 1 or keys <= p.splits.least_keys:
         return length - keys, keys, 1
     share = round_up(maximum(cdiv(keys, p.splits.most), p.splits.least_keys), p.key_block)
@@ -513,25 +428,6 @@ def _merge_splits(task: int, _: Span, p: AttentionParameters, call: Call) -> Non
         firsts = _head(_partials(p, call, item, 0), head)
         for i in range(p.queries):
             states = Matrix(at(firsts, i, 0), p.splits.row_stride, p.size)
-            _merge_states(p.element, states, splits, width)
-        _normalise(p.element, firsts, p.queries, width)
+            softmax.merge(p.element, states, splits, width)
+        softmax.normalise(p.element, firsts, p.queries, width)
         p.copy_out(p.queries, width, firsts, _head(_arrays_of(call, item)[3], head))
-
-
-@inline
-def _merge_states(element: Any, states: Matrix, count: int, width: int) -> None:
-    """Bring one query's states to a common row max, and add them in order into the first."""
-    merged = at(states, 0, 0, element)
-    row_max = merged[width + ROW_MAX]
-    for i in range(1, count):
-        row_max = higher(row_max, at(states, i, width + ROW_MAX, element)[0])
-    for i in range(count):
-        own = at(states, i, width + ROW_MAX, element)
-        own[0] = weight(own[0], row_max)  # its decay takes the place of its row max
-    for d in range(0, width + ROW_SUM + 1, lanes(element)):
-        total = residual = splat(0, element)
-        for i in range(count):
-            state = at(states, i, 0, element)
-            addend = fma(state[width + ROW_MAX], load(state, d), residual)
-            total, residual = compensated_add(total, addend)
-        store(merged, d, total)

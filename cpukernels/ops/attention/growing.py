@@ -6,7 +6,6 @@ list of integers that is completed for each call and handed to the launch before
 
 import math
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -65,31 +64,27 @@ def argument(position: int, x: Array | Result, *, grows: bool = False) -> Stride
     return Strided(Slot(1 + position), element, x.shape, late if grows else x.strides, contiguous)
 
 
-@dataclass(frozen=True)
-class Narrowing:
-    """Runs a call in two steps, so that a repeated call can skip the first.
+class Growing:
+    """Runs a launch that takes a geometry first on the operator's arrays alone.
 
-    `narrowed` reads the arrays' shapes and strides, and gives what runs all that are like them.
+    A function of those arrays may stand for a launch that differs from length to length.
     """
 
-    narrowed: Callable[..., Callable[..., None]]
+    def __init__(self, launch: Run, geometry: Sequence[int | Late]) -> None:
+        self._launch = launch
+        self._known = np.array([0 if isinstance(x, Late) else x for x in geometry], np.int64)
+        self._late = [(place, *x) for place, x in enumerate(geometry) if isinstance(x, Late)]
+
+    def narrowed(self, *arrays: Array | None) -> Run:
+        """Complete the geometry. The result serves all arrays with these shapes and strides."""
+        words = self._known.copy()
+        for place, position, field, axis in self._late:
+            words[place] = getattr(arrays[position], field)[axis]
+        launch = self._launch if isinstance(self._launch, Launch) else self._launch(*arrays)
+        return partial(launch.function, words)  # `launch.on` would encode a program for each length
 
     def __call__(self, *arrays: Array | None) -> None:
         self.narrowed(*arrays)(*arrays)
-
-
-def with_geometry(launch: Launch, geometry: Sequence[int | Late]) -> Narrowing:
-    """Make a launch that takes a geometry first serve the operator's arrays alone."""
-    known = np.array([0 if isinstance(word, Late) else word for word in geometry], np.int64)
-    late = [(place, *word) for place, word in enumerate(geometry) if isinstance(word, Late)]
-
-    def narrowed(*arrays: Array | None) -> Callable[..., None]:
-        words = known.copy()
-        for place, position, field, axis in late:
-            words[place] = getattr(arrays[position], field)[axis]
-        return partial(launch.function, words)  # `launch.on` would encode a program for each length
-
-    return Narrowing(narrowed)
 
 
 class GrowingFamily(Family[P]):
@@ -122,7 +117,7 @@ class GrowingFamily(Family[P]):
         return {**signature, "arguments": arguments}
 
     def narrowed(self, launch: Run, *arrays: Array | None) -> Run:
-        return launch.narrowed(*arrays) if isinstance(launch, Narrowing) else launch
+        return launch.narrowed(*arrays) if isinstance(launch, Growing) else launch
 
     def outline(self, inputs: Inputs) -> tuple[Any, ...]:
         """List all that decides whether the arrays are valid, without the length itself."""

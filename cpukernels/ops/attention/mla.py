@@ -12,21 +12,22 @@ Either is one launch: two matrix products and an attention, with two temporaries
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from cpukernels.dispatch.algorithm import Run, Schedule, choose
+from cpukernels.dispatch.algorithm import Algorithm, Run, Schedule, choose
 from cpukernels.dispatch.settings import Settings
+from cpukernels.loops.axes import Axis
 from cpukernels.loops.matrix import operand
 from cpukernels.ops.attention.decode import decode, few_queries
 from cpukernels.ops.attention.flash import flash
-from cpukernels.ops.attention.growing import Narrowing, Strided, with_geometry
+from cpukernels.ops.attention.growing import Growing, Strided
 from cpukernels.ops.attention.plan import CYCLES_PER_BYTE, Attention, geometry_of
 from cpukernels.ops.matmul.product import Product, batch_axes
 from cpukernels.ops.matmul.table import PRODUCTS
 from cpukernels.runtime.arrays import Result, c_strides
 from cpukernels.runtime.launch import Launch, sequence, temporary
 from cpukernels.runtime.pool import pool
-from cpukernels.simd import native_lanes, size_of
+from cpukernels.simd import native_lanes, round_up, size_of
 
 
 class Mla(NamedTuple):
@@ -87,7 +88,7 @@ def latent(p: Mla, settings: Settings, attend: Callable[..., Schedule] = _fastes
         queries = projection(p.given.q, p.w_uk.permuted(0, None, 1, 2), a.q)
         results = projection(a.out, p.w_uv.permuted(0, None, 2, 1), p.given.out)
         into, back = _products((queries, results), a.element, settings)
-        return with_geometry(sequence(into, core.launch(threads), back), geometry_of(a))
+        return Growing(sequence(into, core.launch(threads), back), geometry_of(a))
 
     return _with_products(p, replace(core, bind=bind), a.queries, a.q, a.out)
 
@@ -98,19 +99,17 @@ def expanded(p: Mla, settings: Settings) -> Schedule:
     core = _fastest(a, settings, one_tile=True)  # with few queries, the products take the time
 
     def bind(threads: int) -> Run:
-        attend, geometry = core.launch(threads), geometry_of(a)
+        attend = core.launch(threads)
+        usual = settings.chosen_layout is None and settings.workspace_limit is None
 
         @functools.lru_cache(maxsize=64)
-        def for_cache(shape: tuple[int, ...], strides: tuple[int, ...]) -> Narrowing:
+        def for_cache(shape: tuple[int, ...], strides: tuple[int, ...]) -> Launch:
             cache = p.given.k._replace(shape=shape, strides=strides).permuted(0, None, 1, 2)
             each = [(cache, w.permuted(0, 2, 1), x) for w, x in ((p.w_uk, a.k), (p.w_uv, a.v))]
-            return with_geometry(sequence(*_products(each, a.element, settings), attend), geometry)
+            return sequence(*_products(each, a.element, settings, by_class=usual), attend)
 
-        def narrowed(*arrays: Any) -> Callable[..., None]:
-            cache = arrays[a.length.position]
-            return for_cache(cache.shape, cache.strides).narrowed(*arrays)
-
-        return Narrowing(narrowed)
+        at = a.length.position
+        return Growing(lambda *x: for_cache(x[at].shape, x[at].strides), geometry_of(a))
 
     return _with_products(p, replace(core, bind=bind), a.typical_keys, a.k, a.v)
 
@@ -121,14 +120,21 @@ def _temporary(element: str, shape: tuple[int, ...]) -> Strided:
 
 
 def _products(
-    operands: Iterable[tuple[Strided, ...]], element: str, settings: Settings
+    operands: Iterable[tuple[Strided, ...]],
+    element: str,
+    settings: Settings,
+    by_class: bool = False,
 ) -> Iterator[Launch]:
-    """Make the steps of each `c = a @ b`, with the cheapest of matmul's algorithms."""
+    """Make the steps of each `c = a @ b`, with the cheapest of matmul's algorithms.
+
+    Pricing them all is half the time of a new length. `by_class` does it once for similar ones.
+    """
+    threads = settings.threads or pool.threads
 
     @functools.cache  # keys and values are often equally wide, and planning is slow
     def launch(p: Product) -> Launch:
-        threads = settings.threads or pool.threads
-        plan, schedule = choose("matmul", PRODUCTS, p, settings, None, threads)
+        table = _cheapest(_representative(p)) if by_class else PRODUCTS
+        plan, schedule = choose("matmul", table, p, settings, None, threads)
         return schedule.launch(plan.threads)
 
     for a, b, c in operands:
@@ -138,6 +144,19 @@ def _products(
         outer = ((each.shape[:-2], each.strides[:-2]) for each in (a, b, c))
         p = Product((), m, n, k, element, x, y, z, batch_axes(c.shape[:-2], *outer, ((), ())))
         yield launch(p.folded()).on(a.slot, b.slot, None, None, c.slot)
+
+
+def _representative(p: Product) -> Product:
+    """Round the rows up by at most a quarter, and forget how far apart a batch's items lie."""
+    batch = tuple(Axis(extent, tuple(map(bool, strides))) for extent, strides in p.batch)
+    return p._replace(m=round_up(p.m, 1 << max(p.m.bit_length() - 3, 0)), batch=batch)
+
+
+@functools.lru_cache(maxsize=256)
+def _cheapest(p: Product) -> list[Algorithm[Product]]:
+    """Narrow matmul's table to the winner, which is legal for fewer rows too."""
+    name = choose("matmul", PRODUCTS, p, Settings(), None, 1)[0].algo
+    return [each for each in PRODUCTS if each.name == name]
 
 
 def _with_products(p: Mla, core: Schedule, rows: int, *temporaries: Strided) -> Schedule:

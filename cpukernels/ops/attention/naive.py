@@ -3,21 +3,9 @@
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.loops.matrix import at
+from cpukernels.ops.attention import softmax
 from cpukernels.ops.attention.plan import Attention, Strategy, schedule
-from cpukernels.ops.attention.softmax import (
-    ROW_MAX,
-    ROW_SUM,
-    Attend,
-    Rows,
-    SoftmaxStep,
-    capped,
-    higher,
-    masked,
-    raised,
-    row_of,
-    visible,
-    weight,
-)
+from cpukernels.ops.attention.softmax import ROW_MAX, ROW_SUM, Attend, Rows, SoftmaxStep
 from cpukernels.ops.matmul.microkernel import Tile
 from cpukernels.simd import Span, cast, inline
 
@@ -34,18 +22,21 @@ def attend_naive(tile: Tile, step: SoftmaxStep) -> None:
     for j in range(step.length):
         score = _dot(tile, query, step.keys, j)
         score += _dot(tile, query + step.keys.width, step.rotary, j)
-        score = capped(score, step.softcap) if step.softcap else score
-        scores[j] = masked(mask, score, j, at(mask.entries, 0, j, element)[0])
-        row_max = higher(row_max, scores[j])
+        score = softmax.capped(score, step.softcap) if step.softcap else score
+        scores[j] = softmax.masked(mask, score, j, at(mask.entries, 0, j, element)[0])
+        row_max = softmax.higher(row_max, scores[j])
 
-    row_max = raised(statistics[ROW_MAX], row_max)
-    decay = weight(statistics[ROW_MAX], row_max)
+    row_max = softmax.raised(statistics[ROW_MAX], row_max)
+    decay = softmax.weight(statistics[ROW_MAX], row_max)
     for d in range(width + 1):  # the row sum too
         totals[d] *= decay
     statistics[ROW_MAX] = row_max
     for j in range(step.length):
-        if visible(mask, j, at(mask.entries, 0, j, element)[0]):
-            share, value = weight(scores[j], row_max), row_of(step.values, j, element)
+        if softmax.visible(mask, j, at(mask.entries, 0, j, element)[0]):
+            share, value = (
+                softmax.weight(scores[j], row_max),
+                softmax.row_of(step.values, j, element),
+            )
             statistics[ROW_SUM] += share
             for d in range(width):
                 totals[d] += share * value[d]
@@ -54,7 +45,7 @@ def attend_naive(tile: Tile, step: SoftmaxStep) -> None:
 @inline(fastmath=("contract", "reassoc"))
 def _dot(tile: Tile, query: Span, keys: Rows, j: int) -> float:
     """Multiply a query by a key. Only this may reassociate: that would undo `weight`'s rounding."""
-    total, key = cast(0, tile.element), row_of(keys, j, tile.element)
+    total, key = cast(0, tile.element), softmax.row_of(keys, j, tile.element)
     for d in range(keys.width):
         total += query[d] * key[d]
     return total

@@ -82,44 +82,36 @@ def check_table(op: str, name: str, p: Paging, entries: Strided, marks: Strided)
     return launch.on(*arguments(4), STATUS).raising(fault)
 
 
-class Transfer(NamedTuple):
-    """The way of the keys or the values into their pages. Strides are in bytes."""
-
-    copy: CopyBlock
-    width: int
-    source: tuple[int, ...]
-    target: tuple[int, ...]
-
-
 class AppendParameters(NamedTuple):
-    """Describes an append, in which each sequence gets `paging.after` new tokens."""
+    """The way of `paging.after` keys or values of each sequence into their pages."""
 
     paging: Paging
     heads: int
-    transfers: tuple[Transfer, ...]
+    width: int
+    copy: CopyBlock
+    source: tuple[int, ...]  # strides, in bytes
+    target: tuple[int, ...]
 
 
 @kernel
-def append_rows(
-    team: Team, p: AppendParameters, table: Span, k: Span, v: Span, k_pages: Span, v_pages: Span
-) -> None:
-    """Copy `k` and `v` into their pages, a page's run of tokens at a time."""
-    parallel(team, 2 * p.heads, _append_head, (p, table, (k, v), (k_pages, v_pages)))
+def append_rows(team: Team, p: AppendParameters, table: Span, new: Span, pages: Span) -> None:
+    """Copy keys or values into their pages, a page's run of tokens at a time."""
+    parallel(team, p.heads, _append_head, (p, table, new, pages))
 
 
 @inline
-def _append_head(task: int, _: Span, p: AppendParameters, table: Span, new: Any, old: Any) -> None:
-    """Append one head of the keys or the values. Of sequences that name one slot, the last wins."""
-    which, head = divmod(task, p.heads)
-    paging, (copy, width, source, target) = p.paging, p.transfers[which]
-    for item in range(paging.sequences):
-        rows, done = _matrix(new[which], source, item, head), 0
-        start, pages = mark_and_pages(table, paging.width, item)
-        while done < paging.after:
-            entry, slot = divmod(start + done, paging.page_size)
-            count = minimum(paging.after - done, paging.page_size - slot)
-            page = _matrix(old[which], target, pages[entry], head)
-            copy(count, width, corner(rows, done, 0), corner(page, slot, 0))
+def _append_head(
+    head: int, _: Span, p: AppendParameters, table: Span, new: Any, pages: Any
+) -> None:
+    """Append one head. Of sequences that name one slot, the last wins."""
+    for item in range(p.paging.sequences):
+        rows, done = _matrix(new, p.source, item, head), 0
+        start, entries = mark_and_pages(table, p.paging.width, item)
+        while done < p.paging.after:
+            entry, slot = divmod(start + done, p.paging.page_size)
+            count = minimum(p.paging.after - done, p.paging.page_size - slot)
+            page = _matrix(pages, p.target, entries[entry], head)
+            p.copy(count, p.width, corner(rows, done, 0), corner(page, slot, 0))
             done += count
 
 
@@ -140,21 +132,23 @@ class Append(NamedTuple):
 
 
 def append(p: Append, _: Settings) -> Schedule:
-    """Plan the check and the copy."""
+    """Plan the check, and a copy each for the keys and the values."""
     k_pages, v_pages, entries, starts, k, v = p.arrays
-    heads = k.shape[1]
+    heads, table = k.shape[1], temporary(p.paging.nbytes)
 
-    def transfer(new: Strided, pages: Strided) -> Transfer:
+    def copy(new: Strided, pages: Strided, threads: int) -> Launch:
         same = new.element == pages.element  # then move the bits, whatever they mean
         kinds = bits(size_of(new.element)) if same else Conversion(new.element, pages.element)
-        return Transfer(convert_block.of(kinds), new.shape[-1], new.strides, pages.strides)
+        way = new.shape[-1], convert_block.of(kinds), new.strides, pages.strides
+        parameters = AppendParameters(p.paging, heads, *way)
+        launch = append_rows.bind(parameters, ("int64", "uint8", "uint8"), threads)
+        return launch.on(table, new.slot, pages.slot)
 
     def bind(threads: int) -> Launch:
-        parameters = AppendParameters(p.paging, heads, (transfer(k, k_pages), transfer(v, v_pages)))
-        run = append_rows.bind(parameters, ("int64", *["uint8"] * 4), threads)
-        check = check_table("paged_append", "starts", p.paging, entries, starts)
         sizes = np.array([p.paging.width, *entries.strides, *starts.strides], np.int64)
-        slots, table = arguments(6), temporary(p.paging.nbytes)
-        return sequence(check.on(sizes, *slots[2:4], table), run.on(table, *slots[4:], *slots[:2]))
+        check = check_table("paged_append", "starts", p.paging, entries, starts)
+        check = check.on(sizes, entries.slot, starts.slot, table)
+        steps = sequence(check, copy(k, k_pages, threads), copy(v, v_pages, threads))
+        return steps.on(None, *arguments(6))  # nothing grows, so there is no geometry
 
-    return Schedule(p.bytes / MEMORY_BYTES, bind, tasks=2 * heads)
+    return Schedule(p.bytes / MEMORY_BYTES, bind, tasks=heads)

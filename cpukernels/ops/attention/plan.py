@@ -15,10 +15,9 @@ from cpukernels.loops.copy import Conversion, CopyBlock, convert_block
 from cpukernels.loops.matrix import Operand
 from cpukernels.loops.staging import Arena, Buffer, Staged
 from cpukernels.ops.attention.driver import (
-    UNBOUNDED,
     AttentionParameters,
     CacheLayout,
-    PanelLayout,
+    Scoring,
     Splits,
     parallel_attention,
 )
@@ -35,15 +34,6 @@ CYCLES_PER_BYTE = (1 / L2_BYTES + 1 / MEMORY_BYTES) / 2  # a cache may lie in ei
 _ENOUGH_TASKS = 32  # a context is split until there are this many, whatever the thread count
 _TASK_CYCLES = 400
 _TABLE_SIZES = 4  # words that `copy_table` reads: the width and three strides
-
-
-class Scoring(NamedTuple):
-    """How a dot product becomes a score, and how far a query sees on each side of itself."""
-
-    scale: float | None
-    softcap: float = 0.0  # 0 for none
-    left: int = UNBOUNDED
-    right: int = UNBOUNDED
 
 
 class PageTable(NamedTuple):
@@ -238,12 +228,6 @@ def _parameters(s: Strategy) -> tuple[AttentionParameters, Workspace]:
         strides = (size, rows * size) if s.transposed else (cells(columns) // rows * size, size)
         return Buffer(arena.take(cells(columns) * size), *strides)
 
-    def panel_layout(tile: Tile) -> PanelLayout:
-        if not s.transposed:
-            return PanelLayout(s.routine.of(tile), rows, q, state)
-        shorter = (x._replace(column_stride=tile.nr * size) for x in (q, state))
-        return PanelLayout(s.routine.of(tile), tile.nr, *shorter)
-
     def cache_layout(x: Strided | None) -> CacheLayout:
         staged, wanted = Staged(), s.tiles[0].b_element
         if x and s.converts(x):  # its strides come with each call
@@ -252,12 +236,12 @@ def _parameters(s: Strategy) -> tuple[AttentionParameters, Workspace]:
         return CacheLayout(x.shape[-1] if x else 0, arena.take(8 * block), staged)
 
     q, state = panel_matrix(depth), panel_matrix(state_width)
-    grand_totals = panel_matrix(state_width) if p.capacity > stretch else state
+    grand = panel_matrix(state_width) if p.capacity > stretch else state
     panel_bytes = arena.nbytes
     arena.take((s.task_panels - 1) * panel_bytes)
     overhang = max(tile.mr for tile in s.tiles) * s.transposed  # of a block's last tile
     mask = panel_matrix(block) if p.mask else Buffer()  # a step reads on into the scores
-    scale, softcap, left, right = p.scoring
+    scale = max(depth, 1) ** -0.5 if p.scoring.scale is None else p.scoring.scale
     splits = Splits(s.splits, s.split_keys, _in_lines(state_width, element) * size)
     parameters = AttentionParameters(
         element=Static(element),
@@ -269,11 +253,9 @@ def _parameters(s: Strategy) -> tuple[AttentionParameters, Workspace]:
         value_depth=value_depth,
         page_size=p.table.paging.page_size if p.table else 0,
         table_width=p.table.paging.width if p.table else 0,
-        scale=max(depth, 1) ** -0.5 if scale is None else scale,
-        softcap=softcap,
-        left=left,
-        right=right,
+        scoring=p.scoring._replace(scale=scale),
         hiding=math.nan if p.mask is None else 0.0 if p.mask.element == "bool" else -math.inf,
+        panel_rows=rows,
         panel_heads=s.panel_heads,
         panel_queries=s.panel_queries,
         panels_across=cdiv(p.group, s.panel_heads),
@@ -285,9 +267,10 @@ def _parameters(s: Strategy) -> tuple[AttentionParameters, Workspace]:
         splits=splits,
         panel_bytes=panel_bytes,
         query_cells=cells(depth),
-        state_cells=cells(state_width),
-        grand_totals=grand_totals.offset - state.offset,
-        layouts=tuple(map(panel_layout, s.tiles)),
+        q=q,
+        state=state,
+        grand=grand,
+        attend=tuple(map(s.routine.of, s.tiles)),
         mask=mask,
         scores=panel_matrix(block + overhang),
         caches=tuple(map(cache_layout, (p.k, p.k_rotary, p.v))),

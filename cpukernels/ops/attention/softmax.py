@@ -1,4 +1,4 @@
-"""One step of the online softmax: a panel of queries meets a block of keys.
+"""The online softmax: a step, in which a panel of queries meets a block of keys, and its state.
 
 Each query keeps the largest score so far (its row max), and the sums of its weights (its row sum)
 and of its weighted values (its totals), both relative to that row max. A step that raises the row
@@ -12,8 +12,22 @@ import math
 from typing import Any, NamedTuple
 
 from cpukernels.jit.compiled import Fn
-from cpukernels.loops.matrix import Matrix
-from cpukernels.simd import Span, fma, like, select, span_at, traced, view
+from cpukernels.loops.compensated import compensated_add
+from cpukernels.loops.matrix import Matrix, at
+from cpukernels.simd import (
+    Span,
+    fma,
+    inline,
+    lanes,
+    like,
+    load,
+    select,
+    span_at,
+    splat,
+    store,
+    traced,
+    view,
+)
 from cpukernels.simd.maths import tanh
 from cpukernels.simd.maths.exponential import exp_near_zero, nearest_exponent, power_of_two
 
@@ -122,3 +136,75 @@ def any_not_finite(numbers: Any) -> Any:
     """Whether one of these scalars is infinite or NaN; for vectors, lane by lane."""
     zeros = [x - x for x in numbers]
     return sum(zeros[1:], zeros[0]) != 0
+
+
+# Whole states. Those of `flash` have contiguous columns, and the others contiguous rows.
+
+
+@inline
+def normalise(element: Any, state: Matrix, rows: int, width: int) -> None:
+    """Divide the totals by the row sums, along the contiguous axis. This spoils the rest."""
+    if state.row_stride < state.column_stride:
+        for i in range(0, rows, lanes(element)):
+            factor = _reciprocal(load(at(state, i, width + ROW_SUM, element)))
+            for d in range(width):
+                totals = at(state, i, d, element)
+                store(totals, 0, load(totals) * factor)
+    else:
+        for i in range(rows):
+            totals = at(state, i, 0, element)
+            rescale(totals, width, _reciprocal(totals[width + ROW_SUM]))
+
+
+@traced
+def _reciprocal(row_sum: Any) -> Any:
+    return select(row_sum == 0, 0, 1 / row_sum)  # a query that sees nothing gives zeros
+
+
+@inline
+def rescale(data: Span, count: int, factor: float) -> None:
+    """Multiply in place, up to the end of the last vector."""
+    for i in range(0, count, lanes(data)):
+        store(data, i, load(data, i) * factor)
+
+
+@inline
+def add_stretch(
+    element: Any, state: Matrix, grand: Matrix, rows: int, width: int, last: bool
+) -> None:
+    """Add a stretch's totals and row sums to the grand totals, by compensated summation.
+
+    The state keeps the residual, to which the next stretch adds. After the last, it gets the sum.
+    """
+    transposed = state.row_stride < state.column_stride
+    down, across = (lanes(element), 1) if transposed else (1, lanes(element))  # a vector's shape
+    for i in range(0, rows, down):
+        old, new = at(grand, i, width + ROW_MAX, element), at(state, i, width + ROW_MAX, element)
+        row_max = load(new) if transposed else splat(new[0], element)
+        decay = weight(load(old) if transposed else splat(old[0], element), row_max)
+        for d in range(0, width + ROW_SUM + 1, across):
+            sums, grand_sums = at(state, i, d, element), at(grand, i, d, element)
+            total, residual = compensated_add(decay * load(grand_sums), load(sums))
+            store(grand_sums, 0, total)
+            store(sums, 0, select(last, total, residual))
+        store(old, 0, row_max, down)
+        store(new, 0, row_max, down)  # a row's last vector may have run over it
+
+
+@inline
+def merge(element: Any, states: Matrix, count: int, width: int) -> None:
+    """Bring one query's states to a common row max, and add them in order into the first."""
+    merged = at(states, 0, 0, element)
+    row_max = merged[width + ROW_MAX]
+    for i in range(1, count):
+        row_max = higher(row_max, at(states, i, width + ROW_MAX, element)[0])
+    for i in range(count):
+        own = at(states, i, width + ROW_MAX, element)
+        own[0] = weight(own[0], row_max)  # its decay takes the place of its row max
+    for d in range(0, width + ROW_SUM + 1, lanes(element)):
+        total = residual = splat(0, element)
+        for i in range(count):
+            state = at(states, i, 0, element)
+            addend = fma(state[width + ROW_MAX], load(state, d), residual)
+            total, residual = compensated_add(total, addend)
+        store(merged, d, total)
