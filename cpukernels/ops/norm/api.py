@@ -13,10 +13,10 @@ from cpukernels.dispatch.algorithm import Algorithm
 from cpukernels.dispatch.family import Family
 from cpukernels.loops.axes import Axis
 from cpukernels.ops.norm import formulas
-from cpukernels.ops.norm.apply import writer
-from cpukernels.ops.norm.channels import Channels, given, groups_are_small, pooled
+from cpukernels.ops.norm.apply import keep_coefficients, writer
+from cpukernels.ops.norm.channels import given, groups_are_small, pooled
 from cpukernels.ops.norm.three_pass import a_row_is_one_block, three_pass
-from cpukernels.ops.reduce.plan import ACROSS, ALONG, NAIVE, along
+from cpukernels.ops.reduce.plan import ACROSS, ALONG, NAIVE
 from cpukernels.ops.reduce.problem import (
     AxisLike,
     DType,
@@ -36,6 +36,7 @@ from cpukernels.runtime.options import flag, real_number, whole_number
 _NORMS = {  # each has a reducer, an epilogue and a formula
     "layer_norm": (Moments, formulas.standardising, formulas.STANDARDISED),
     "group_norm": (Moments, formulas.standardising, formulas.STANDARDISED),
+    "batch_norm": (None, None, formulas.STANDARDISED),
     "rms_norm": (Squares, formulas.rescaling, formulas.RESCALED),
     "softmax": (formulas.Exponentials, formulas.weighing, formulas.WEIGHT),
     "log_softmax": (formulas.Excess, formulas.log_weighing, formulas.LOG_WEIGHT),
@@ -80,38 +81,27 @@ def _channel_axis(op: str, x: Array, channels_last: bool) -> int:
     return x.ndim - 1 if channels_last else 1
 
 
-def _norm(
-    op: str, x: Array, given: Sequence[Any], out: Any, eps: float, axis: Any, own: Any = None
-) -> Rows:
-    """State a norm over `axis`. The `given` weight and bias have those axes, or their `own`."""
+def _analyse(op: str, x: Array, *rest: Any, own: list[int] | None = None) -> Rows:
+    """State a norm over `axis`. The `given` weight and bias have those axes, or their `own`.
+
+    A softmax is given neither, and its `eps` is 0.
+    """
+    *given, out, eps, axis = rest
     dtype, (kept, reduced) = _result_dtype(op, x, eps), split_axes(op, axis, x.ndim)
     named = zip(("weight", "bias"), given, strict=False)
     steps = [_parameter_strides(op, name, each, x, own or reduced) for name, each in named]
     result = result_like_input(op, x, dtype, out)
     strides, reduced = (x.strides, result.strides, *steps), axis if own else reduced
-    axes = axes_of(x.shape, kept, *strides), axes_of(x.shape, reduced, *strides)
+    axes = axes_of(x.shape, kept, reduced, strides)
     elements = elements_of(x.dtype, dtype, *(None if y is None else y.dtype for y in given))
     reducer, epilogue, formula = _NORMS[op]
-    writing, inputs = writer(formula, elements.out), 1 + len(given)
-    return Rows((result,), *axes, elements, reducer, epilogue, writing, inputs, eps=eps)
-
-
-def _analyse_layer(x: Array, weight: Any, bias: Any, out: Any, eps: float, axis: AxisLike) -> Rows:
-    return _norm("layer_norm", x, (weight, bias), out, eps, axis)
-
-
-def _analyse_rms(x: Array, weight: Any, out: Any, eps: float, axis: AxisLike) -> Rows:
-    return _norm("rms_norm", x, (weight,), out, eps, axis)
-
-
-def _analyse_softmax(op: str, x: Array, out: Any, axis: AxisLike) -> Rows:
-    return _norm(op, x, (), out, 0.0, axis)
+    writing, finish, inputs = writer(formula, elements.out), keep_coefficients, 1 + len(given)
+    return Rows((result,), *axes, elements, reducer, epilogue, writing, finish, inputs, eps=eps)
 
 
 def _analyse_logsumexp(x: Array, out: Any, axis: AxisLike, keep: bool) -> Rows:
-    op, reducer, epilogue = "logsumexp", formulas.Excess, formulas.log_of_sum
-    dtype = _result_dtype(op, x)
-    return reduction(op, x, out, axis, keep, dtype, reducer=reducer, epilogue=epilogue)
+    op, dtype = "logsumexp", _result_dtype("logsumexp", x)
+    return reduction(op, x, out, axis, keep, dtype, formulas.Excess, formulas.log_of_sum)
 
 
 def _analyse_groups(
@@ -124,7 +114,7 @@ def _analyse_groups(
     if not 1 <= groups <= max(x.shape[channel], 1) or x.shape[channel] % groups:
         raise ValueError(f"{op}: groups={groups} must divide the {x.shape[channel]} channels of x")
     order = channel, *(i for i in range(1, x.ndim) if i != channel)
-    p = _norm(op, x, (weight, bias), out, eps, order, [channel])
+    p = _analyse(op, x, weight, bias, out, eps, order, own=[channel])
     (extent, strides), *space = p.reduced
     members = Axis(extent // groups, strides)
     kept = *p.kept, Axis(groups, tuple(members.extent * stride for stride in strides))
@@ -133,24 +123,18 @@ def _analyse_groups(
 
 def _analyse_batch(
     x: Array, mean: Array, var: Array, weight: Any, bias: Any, out: Any, eps: float, last: bool
-) -> Channels:
+) -> Rows:
     op, statistics = "batch_norm", {"mean": mean, "var": var, "weight": weight, "bias": bias}
-    dtype, channel = _result_dtype(op, x, eps), _channel_axis(op, x, last)
+    _result_dtype(op, x, eps)
+    channel = _channel_axis(op, x, last)
     steps = [_parameter_strides(op, *each, x, [channel])[channel] for each in statistics.items()]
-    result, elements = result_like_input(op, x, dtype, out), elements_of(x.dtype, dtype)
-    return Channels(
-        (result,),
-        axes_of(x.shape, [channel], x.strides, result.strides),
-        axes_of(x.shape, (i for i in range(x.ndim) if i != channel), x.strides, result.strides),
-        elements,
-        writer=writer(formulas.STANDARDISED, elements.out),
-        eps=eps,
-        given_elements=tuple(_real_element(op, *each) for each in statistics.items()),
-        given_strides=tuple(steps),
-    )
+    elements = [_real_element(op, *each) for each in statistics.items()]
+    p = _analyse(op, x, out, eps, tuple(i for i in range(x.ndim) if i != channel))
+    return replace(p, given=tuple(zip(elements, steps, strict=True)))
 
 
-_ONLINE = Algorithm("online", along), ACROSS, NAIVE
+_PLAIN = ALONG, ACROSS, NAIVE
+_ONLINE = Algorithm("online", ALONG.schedule), ACROSS, NAIVE
 _THREE_PASS = Algorithm("three_pass", three_pass, a_row_is_one_block, reproducible=False)
 _POOLED = Algorithm("pooled", pooled, groups_are_small, reproducible=False)
 _GIVEN = (
@@ -158,13 +142,13 @@ _GIVEN = (
     Algorithm("across", partial(given, "across")),
     Algorithm("naive", partial(given, "naive"), reference=True),
 )
-_family = partial(Family[Any], in_place=(0,))
-LAYER_NORM = _family("layer_norm", _analyse_layer, ALONG, ACROSS, NAIVE, optional=(1, 2))
-RMS_NORM = _family("rms_norm", _analyse_rms, ALONG, ACROSS, NAIVE, optional=(1,))
+_family = partial(Family[Rows], in_place=(0,))
+LAYER_NORM = _family("layer_norm", partial(_analyse, "layer_norm"), *_PLAIN, optional=(1, 2))
+RMS_NORM = _family("rms_norm", partial(_analyse, "rms_norm"), *_PLAIN, optional=(1,))
 GROUP_NORM = _family("group_norm", _analyse_groups, ALONG, ACROSS, _POOLED, NAIVE, optional=(1, 2))
 BATCH_NORM = _family("batch_norm", _analyse_batch, *_GIVEN, optional=(3, 4))
-SOFTMAX = _family("softmax", partial(_analyse_softmax, "softmax"), _THREE_PASS, *_ONLINE)
-LOG_SOFTMAX = _family("log_softmax", partial(_analyse_softmax, "log_softmax"), *_ONLINE)
+SOFTMAX = _family("softmax", partial(_analyse, "softmax"), _THREE_PASS, *_ONLINE)
+LOG_SOFTMAX = _family("log_softmax", partial(_analyse, "log_softmax"), *_ONLINE)
 LOGSUMEXP = Family("logsumexp", _analyse_logsumexp, *_ONLINE)
 
 
@@ -367,7 +351,7 @@ def softmax(
     >>> ck.softmax([1000.0, 1000.0, -np.inf])
     array([0.5, 0.5, 0. ])
     """
-    return SOFTMAX.run((x,), (plain_axis("softmax", axis),), out, algo, (x, axis))
+    return SOFTMAX.run((x,), (0.0, plain_axis("softmax", axis)), out, algo, (x, axis))
 
 
 @LOG_SOFTMAX.operator
@@ -385,7 +369,7 @@ def log_softmax(
     >>> ck.log_softmax([0.0, -1000.0])
     array([    0., -1000.])
     """
-    return LOG_SOFTMAX.run((x,), (plain_axis("log_softmax", axis),), out, algo, (x, axis))
+    return LOG_SOFTMAX.run((x,), (0.0, plain_axis("log_softmax", axis)), out, algo, (x, axis))
 
 
 @LOGSUMEXP.operator

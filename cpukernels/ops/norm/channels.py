@@ -8,7 +8,7 @@ of each group are merged at the end.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,9 +18,10 @@ from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.compiled import Static
 from cpukernels.jit.tracing import loop
 from cpukernels.loops.axes import Axis, axes_table
+from cpukernels.loops.matrix import Matrix
 from cpukernels.ops.reduce import driver
-from cpukernels.ops.reduce.driver import Memory, PoolStates, ReduceParameters, Spans, State
-from cpukernels.ops.reduce.fold import load_planes, plane, store_planes
+from cpukernels.ops.reduce.driver import FinishRows, Memory, ReduceParameters, Spans, State, Terms
+from cpukernels.ops.reduce.fold import Ending, finish_vector, load_planes, plane, store_planes
 from cpukernels.ops.reduce.plan import best_strategy, schedule
 from cpukernels.ops.reduce.problem import Method, Rows
 from cpukernels.ops.reduce.reducers import Reducer, Vectors
@@ -107,39 +108,35 @@ def _set_coefficients(p: Any, arrays: Any, channel: int, state: State, row: int)
         keep(scale, centre * scale, gain / scale, shift)
 
 
-@PoolStates.routine()
-def pool_states(reducer: Reducer, rows: int, state: State, group: int, count: int) -> None:
-    """Give each channel the merged state of its group."""
-    for start in range(0, rows, group):
-        total = _group_state(reducer, state, start, group, count)
-        for i in range(group):
-            store_planes(state, start + i, total)
+@FinishRows.routine()
+def keep_group_coefficients(
+    how: Ending, rows: int, state: State, terms: Terms, _: Matrix, again: Span
+) -> None:
+    """Give each channel the merged state of its group, and replace that by its coefficients."""
+    for start in range(0, rows, terms.group):
+        _pool(how.reducer, state, start, terms)
+    for row in range(0, rows, how.reducer.lanes):
+        store_planes(state, row, finish_vector(how, state, row, rows - row, terms, again))
 
 
 @traced
-def _group_state(reducer: Reducer, state: State, start: int, group: int, count: int) -> Vectors:
+def _pool(reducer: Reducer, state: State, start: int, terms: Terms) -> None:
     def cell(i: Any) -> Vectors:
         return load_planes(state, reducer.planes, start + i, 1, ALL)
 
-    return loop(1, group, 1, lambda i, x: reducer.merge(x, i * count, cell(i), count), cell(0))
+    group, count = terms.group, cast(terms.length / terms.group, "int64")
+    total = loop(1, group, 1, lambda i, x: reducer.merge(x, i * count, cell(i), count), cell(0))
+    loop(0, group, 1, lambda i, _: store_planes(state, start + i, total), None)
 
 
-@dataclass(frozen=True)
-class Channels(Rows):
-    """A problem that comes with a mean, a variance, a weight and a bias for each row."""
-
-    given_elements: tuple[str, ...] = ()  # empty for one that is absent
-    given_strides: tuple[int, ...] = ()
-
-
-def given(method: Method, p: Channels, settings: Settings) -> Schedule:
+def given(method: Method, p: Rows, settings: Settings) -> Schedule:
     """Plan `batch_norm` with vectors that run this way."""
     s = best_strategy(p, method, settings)
 
     def bind(threads: int) -> Launch:
-        rows = s.parameters(s.width, split=True, pool=PoolStates())
-        work, elements = Static(ELEMENTS[p.elements.out].register), p.given_elements
-        parameters = BatchNormParameters(rows, work, Static(elements), p.given_strides, p.rows)
+        (elements, strides), work = zip(*p.given, strict=True), ELEMENTS[p.elements.out].register
+        rows = s.parameters(s.width, split=True)
+        parameters = BatchNormParameters(rows, Static(work), Static(elements), strides, p.rows)
         spans = "int64", "uint8", "uint8", *(each or "uint8" for each in elements), "uint8"
         launch = normalise_channels.bind(parameters, spans, threads, s.workspace)
         return launch.on(axes_table(s.kept), axes_table(s.passes[0].axes), *arguments(6))
@@ -159,6 +156,6 @@ def pooled(p: Rows, settings: Settings) -> Schedule:
     (*samples, groups), (members, *space) = p.kept, p.reduced
     channels = Axis(groups.extent * members.extent, members.strides)
     each = replace(p, kept=(*samples, channels), reduced=tuple(space), group=members.extent)
-    planned = schedule(best_strategy(each, "across", settings), pool_states)
+    planned = schedule("across", replace(each, finish=keep_group_coefficients), settings)
     planned.cost += 20 * each.rows
     return planned

@@ -24,6 +24,15 @@ class Formula(NamedTuple):
     cycles: float  # for each vector
 
 
+@traced
+def canonical(y: Vector) -> Vector:
+    """Make all NaNs the same. That costs a norm in cache up to 4%, and a branch costs no less.
+
+    Otherwise a NaN's sign would depend on the loop that writes it, and so on the result's address.
+    """
+    return select(y != y, math.nan, y)
+
+
 def _gain(reducer: Reducer, squares: Vector, scale: Vector, terms: Terms) -> Any:
     """Compute `1 / sqrt(variance + eps)`, in the units of the scaled row."""
     wide = cast(scale, "float64")
@@ -75,15 +84,15 @@ class Exponentials(Sum):
     def planes(self) -> tuple[str, ...]:
         return self.work, "float64", *self.residual
 
-    def pivot(self, context: Context) -> Any:
-        peak = context.prepassed
-        return select(peak == -math.inf, 0, peak)  # such a block sums to 0, not NaN
+    def _gap(self, x: Vector, context: Context) -> Vector:
+        """Subtract the block's peak. A block of only `-inf` must sum to 0, and not to NaN."""
+        return x - select(context.pivot == -math.inf, 0, context.pivot)
 
     def step(self, sums: Vectors, x: Vector, context: Context) -> Vectors:
-        return sums[1], sums[0] + exp_of_nonpositive(x - context.pivot)
+        return sums[1], sums[0] + exp_of_nonpositive(self._gap(x, context))
 
     def to_state(self, sums: Vectors, context: Context) -> Vectors:
-        return context.prepassed, cast(sums[0] + sums[1], "float64")
+        return context.pivot, cast(sums[0] + sums[1], "float64")
 
     def merge(self, a: Vectors, seen: Any, b: Vectors, count: Any) -> Vectors:
         gap = select(a[0] == b[0], 0, abs(cast(a[0], "float64") - cast(b[0], "float64")))
@@ -119,13 +128,13 @@ class Excess(Exponentials):
     cycles, accumulators = 10, 3
 
     def step(self, sums: Vectors, x: Vector, context: Context) -> Vectors:
-        (lower, other, ties), gap = sums, x - context.pivot
+        (lower, other, ties), gap = sums, self._gap(x, context)
         tied = gap == 0
         lower = select(tied, lower, lower + exp_of_nonpositive(gap))
         return other, lower, select(tied, ties + 1, ties)
 
     def to_state(self, sums: Vectors, context: Context) -> Vectors:
-        return context.prepassed, cast(sums[0] + sums[1], "float64") + cast(sums[2] - 1, "float64")
+        return context.pivot, cast(sums[0] + sums[1], "float64") + cast(sums[2] - 1, "float64")
 
     def merge(self, a: Vectors, seen: Any, b: Vectors, count: Any) -> Vectors:
         """Join two partial results. The side with the lower peak gets its 1 back."""
@@ -152,13 +161,7 @@ def _log_weight(x: Vector, peak: Any, logarithm: Any) -> Any:
     return (x - peak) - logarithm
 
 
-@traced
-def _multiple(x: Vector, factor: Any) -> Any:
-    return x * factor
-
-
 STANDARDISED = Formula(_standardised, 4, 3)
 RESCALED = Formula(_rescaled, 2, 3)
 WEIGHT = Formula(_weight, 2, 8)
 LOG_WEIGHT = Formula(_log_weight, 2, 2)
-MULTIPLE = Formula(_multiple, 1, 1)

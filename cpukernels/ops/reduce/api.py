@@ -51,65 +51,51 @@ def _sum_dtype(x: Array, dtype: DType | None, out: Array | None) -> DType:
     return own
 
 
-def _exotic_dtype(op: str, function: Callable[..., Any], x: Array, axis: AxisLike) -> DType:
-    """Find out what NumPy's function makes of this dtype. A wrong axis is reported first."""
+def _for_numpy(op: str, x: Array, axis: AxisLike, **options: Any) -> tuple[DType, Any]:
+    """Give the dtype of NumPy's result, and its function of `x`. A wrong axis is reported first."""
     split_axes(op, axis, x.ndim)
+    function = partial(getattr(np, op), axis=axis, **options)
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         try:
-            return function(np.zeros((1, 1), x.dtype), axis=0).dtype
+            return function(np.zeros((1, 1), x.dtype), axis=0).dtype, function
         except TypeError as error:
             raise TypeError(f"{op}: cannot reduce an array of {x.dtype}: {error}") from None
 
 
 def _analyse_sum(
-    op: str, x: Array, out: Any, axis: AxisLike, asked: DType | None, keep: bool, ddof: float = 0
+    op: str, x: Array, out: Any, axis: AxisLike, asked: DType | None, keep: bool, ddof: float
 ) -> Rows:
     (reducer, epilogue), divides = _REDUCTIONS[op], op not in ("sum", "prod")
     whole = divides and asked is None and kind_of(x.dtype) in ("b", "i", "u")
-    dtype = np.dtype(np.float64) if whole else _sum_dtype(x, asked, out)
-    is_float = kind_of(dtype) == "f"
-    if not (element_of(x.dtype) and element_of(dtype)) or (divides and not is_float):
+    dtype, fallback = np.dtype(np.float64) if whole else _sum_dtype(x, asked, out), None
+    if not (element_of(x.dtype) and element_of(dtype)) or (divides and kind_of(dtype) != "f"):
         options = {"ddof": ddof} if op in ("var", "std") else {}
-        return _for_numpy(op, x, out, axis, keep, dtype=asked, **options)
-    if op == "prod" and not is_float:
+        dtype, fallback = _for_numpy(op, x, axis, keepdims=keep, dtype=asked, **options)
+    elif op == "prod" and kind_of(dtype) != "f":
         reducer, epilogue = reducers.IntegerProduct, reducers.first_plane
-    return reduction(op, x, out, axis, keep, dtype, reducer=reducer, epilogue=epilogue, ddof=ddof)
+    return reduction(op, x, out, axis, keep, dtype, reducer, epilogue, ddof=ddof, fallback=fallback)
 
 
 def _analyse_extreme(op: str, x: Array, out: Any, axis: AxisLike, keep: bool) -> Rows:
-    (reducer, epilogue), finds = _REDUCTIONS[op], op.startswith("arg")
-    if element_of(x.dtype):
-        dtype = np.dtype(np.intp) if finds else x.dtype
-        p = reduction(
-            op, x, out, axis, keep, dtype, reducer=reducer, epilogue=epilogue, ordered=finds
-        )
-    else:
-        p = _for_numpy(op, x, out, axis, keep)
+    finds = op.startswith("arg")
+    dtype, fallback = np.dtype(np.intp) if finds else x.dtype, None
+    if not element_of(x.dtype):
+        dtype, fallback = _for_numpy(op, x, axis, keepdims=keep)
+    p = reduction(op, x, out, axis, keep, dtype, *_REDUCTIONS[op], ordered=finds, fallback=fallback)
     if not p.length:
         raise ValueError(f"{op}: a has shape {x.shape}, so there is no element along axis={axis}")
     return p
-
-
-def _for_numpy(op: str, x: Array, out: Any, axis: AxisLike, keep: bool, **options: Any) -> Rows:
-    function = partial(getattr(np, op), **options)
-    dtype, fallback = (
-        _exotic_dtype(op, function, x, axis),
-        partial(function, axis=axis, keepdims=keep),
-    )
-    return reduction(op, x, out, axis, keep, dtype, reducer=_REDUCTIONS[op][0], fallback=fallback)
 
 
 def _analyse_scan(op: str, x: Array, out: Any, axis: int | None, asked: DType | None) -> Rows:
     kept, reduced = split_axes(op, axis, x.ndim)
     dtype, fallback = _sum_dtype(x, asked, out), None
     if not (element_of(x.dtype) and element_of(dtype)):
-        fallback = partial(np.cumsum, axis=axis, dtype=asked)
-        dtype = _exotic_dtype(op, fallback, x, axis)
+        dtype, fallback = _for_numpy(op, x, axis, dtype=asked)
     result = result_like_input(op, x, dtype, out) if kept else result_for(op, (x.size,), dtype, out)
     strides = x.strides, result.strides if kept else c_strides(x.shape, result.strides[0])
-    axes = axes_of(x.shape, kept, *strides), axes_of(x.shape, reduced, *strides)
-    elements = elements_of(x.dtype, dtype)
+    axes, elements = axes_of(x.shape, kept, reduced, strides), elements_of(x.dtype, dtype)
     return Rows((result,), *axes, elements, writer=SCAN, ordered=True, fallback=fallback)
 
 
@@ -133,11 +119,7 @@ ARGMAX, ARGMIN = (_family(op, _analyse_extreme) for op in ("argmax", "argmin"))
 CUMSUM = _family("cumsum", _analyse_scan, in_place=(0,))
 
 
-def _options(op: str, axis: Any, dtype: Any, keepdims: Any) -> tuple[Any, ...]:
-    return plain_axis(op, axis), optional_dtype(op, dtype), flag(op, "keepdims", keepdims)
-
-
-def _variance_options(op: str, axis: Any, dtype: Any, ddof: Any, keepdims: Any) -> tuple[Any, ...]:
+def _options(op: str, axis: Any, dtype: Any, keepdims: Any, ddof: Any = 0) -> tuple[Any, ...]:
     lost = 0.0 if type(ddof) is int and not ddof else real_number(op, "ddof", ddof)
     return plain_axis(op, axis), optional_dtype(op, dtype), flag(op, "keepdims", keepdims), lost
 
@@ -279,7 +261,7 @@ def var(
     >>> ck.var(np.float32([30000, 30001, 30002, 30005]))
     np.float32(3.5)
     """
-    options = _variance_options("var", axis, dtype, ddof, keepdims)
+    options = _options("var", axis, dtype, keepdims, ddof)
     return VAR.run((a,), options, out, algo, (a, axis, dtype, ddof, keepdims))
 
 
@@ -305,7 +287,7 @@ def std(
     >>> ck.std([[1, 3], [2, 8]], axis=1)
     array([1., 3.])
     """
-    options = _variance_options("std", axis, dtype, ddof, keepdims)
+    options = _options("std", axis, dtype, keepdims, ddof)
     return STD.run((a,), options, out, algo, (a, axis, dtype, ddof, keepdims))
 
 
@@ -395,7 +377,7 @@ def argmax(
     >>> ck.argmax([[1, 5, 5], [4, 2, 0]], axis=1)
     array([1, 0])
     """
-    options = plain_axis("argmax", axis, several=False), flag("argmax", "keepdims", keepdims)
+    options = plain_axis("argmax", axis), flag("argmax", "keepdims", keepdims)
     return ARGMAX.run((a,), options, out, algo, (a, axis, keepdims))
 
 
@@ -415,7 +397,7 @@ def argmin(
     >>> ck.argmin([3.0, 1.0, np.nan, 0.0])
     np.int64(2)
     """
-    options = plain_axis("argmin", axis, several=False), flag("argmin", "keepdims", keepdims)
+    options = plain_axis("argmin", axis), flag("argmin", "keepdims", keepdims)
     return ARGMIN.run((a,), options, out, algo, (a, axis, keepdims))
 
 
@@ -454,5 +436,5 @@ def cumsum(
     array([[1, 3],
            [3, 7]])
     """
-    options = plain_axis("cumsum", axis, several=False), optional_dtype("cumsum", dtype)
+    options = plain_axis("cumsum", axis), optional_dtype("cumsum", dtype)
     return CUMSUM.run((a,), options, out, algo, (a, axis, dtype))

@@ -34,7 +34,7 @@ from cpukernels.simd.stream import finish_streams
 
 PLANES, CELL_BYTES, MOST_LANES = 4, 8, 16  # of a state, of a cell, and in a vector of cells
 TASK_PLANES = 2 * PLANES + 1  # a task's workspace begins with two states and the scales
-STACK_BYTES = 8192  # a call that needs no more keeps them on the stack, and borrows no workspace
+STACK_BYTES = 8192  # a workspace up to this lies on the stack: borrowing adds 20% to a tiny launch
 
 
 class Spans(NamedTuple):
@@ -86,6 +86,7 @@ class Terms(NamedTuple):
     length: float  # of a row
     divisor: float  # of a variance
     eps: float
+    group: int  # neighbouring rows that share their statistics
 
 
 class VisitBlock(Fn):
@@ -98,12 +99,6 @@ class MergeStates(Fn):
     """Adds to the state of `seen` columns that of the next `count`."""
 
     def __call__(self, rows: int, state: State, seen: int, later: State, count: int) -> None: ...
-
-
-class PoolStates(Fn):
-    """Gives each `group` neighbouring rows, of `count` columns, the state of all of them."""
-
-    def __call__(self, rows: int, state: State, group: int, count: int) -> None: ...
 
 
 class FinishRows(Fn):
@@ -148,10 +143,8 @@ class ReduceParameters(NamedTuple):
     reading: PassParameters
     writing: PassParameters
     terms: Terms
-    group: int
     run_pass: RunPass
     merge: MergeStates
-    pool: PoolStates
     finish: FinishRows
 
 
@@ -216,8 +209,6 @@ def _reduce_band(p: ReduceParameters, m: Memory, band: Band, states: Span) -> No
                 p.run_pass(p.reading, m.read_axes, band, start, stop, part)
             if segment:
                 p.merge(band.rows, total, start, part, stop - start)
-        if p.pool:
-            p.pool(band.rows, total, p.group, p.length)
         again[0] = 0
         p.finish(band.rows, total, p.terms, out, again)
         if not again[0]:

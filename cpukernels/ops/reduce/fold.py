@@ -14,17 +14,15 @@ be anything, and that is the algorithm `naive`.
                 [ a2 b2 c2 d2 ] [ e2 f2 . . ]        in registers, and then merged into the state
                        v               v
     state       [ a  b  c  d  ] [ e  f  . . ]
-
-Both folds get their vectors from a `Load`, so neither they nor the reducers know about memory.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import astuple
 from typing import Any, NamedTuple
 
 from cpukernels.jit.tracing import loop
 from cpukernels.loops.matrix import Matrix, at
-from cpukernels.loops.vectors import prefetch_range
+from cpukernels.loops.vectors import for_wide_vectors, prefetch_range
 from cpukernels.ops.reduce.driver import (
     FinishRows,
     MergeStates,
@@ -34,17 +32,14 @@ from cpukernels.ops.reduce.driver import (
     Terms,
     VisitBlock,
 )
-from cpukernels.ops.reduce.reducers import LIMITS, Context, Load, Reducer, Squares, Vectors
+from cpukernels.ops.reduce.reducers import LIMITS, Context, Reducer, Squares, Vectors, narrowed
 from cpukernels.simd import (
     ALL,
-    CACHE_LINE,
     Span,
     Vector,
-    address_of,
+    advance,
     cast,
     first,
-    halves,
-    inline,
     load,
     minimum,
     select,
@@ -56,14 +51,14 @@ from cpukernels.simd import (
     when,
 )
 from cpukernels.simd.compress import any_true
-from cpukernels.simd.stream import stream
 
 
 class Fold(NamedTuple):
-    """A reducer and the element type that it reads, fixed at compile time."""
+    """A reducer, the element type that it reads and the vectors' way, fixed at compile time."""
 
     reducer: Reducer
     source: str
+    along: bool
 
 
 @VisitBlock.routine()
@@ -72,132 +67,88 @@ def fold_along(
 ) -> None:
     """Add to the state a block whose rows are contiguous."""
     for row in range(rows):
-        _add_row(how.reducer, at(block.x, row, 0, how.source), row, columns, state, progress)
+        _add_rows(row, ALL, how, block.x, columns, state, progress)
 
 
 @VisitBlock.routine()
 def fold_across(
     how: Fold, rows: int, columns: int, block: Operands, state: State, progress: Progress
 ) -> None:
-    """Add to the state a block whose columns are contiguous."""
-    x, arguments = at(block.x, 0, 0, how.source), (how, block.x, columns, state, progress)
-    for_each_strip(rows, how.reducer.wide, how.reducer.lanes, x, _add_strip, arguments)
+    """Add to the state a block whose columns are contiguous. Aligned strips gain 30% in L2."""
+    lanes, wide, x = how.reducer.lanes, how.reducer.wide, at(block.x, 0, 0, how.source)
+    for_wide_vectors(rows, lanes, wide, x, _add_rows, how, block.x, columns, state, progress)
 
 
-def fold_row(reducer: Reducer, load: Load, context: Context) -> Vectors:
+def fold_row(reducer: Reducer, x: Span, context: Context, ahead: Any = None) -> Vectors:
     """Fold a block of one row down to a single lane: wide steps first, and then masked ones."""
     count, wide, lanes = context.count, reducer.wide, reducer.lanes
-    pivot, scale = (x if x is None else x[0] for x in (context.pivot, context.scale))
+    pivot, scale = (each if each is None else each[0] for each in (context.pivot, context.scale))
     context, whole = context._replace(pivot=pivot, scale=scale), count & -wide
 
     def body(j: Any, sums: Vectors) -> Vectors:
-        return _step(reducer, sums, load(j, ALL, wide), ALL, context._replace(column=j))
+        prefetch_vector(x + j, wide, ahead)
+        return _step(reducer, sums, x + j, wide, ALL, context._replace(column=j))
 
     def tail(j: Any, sums: Vectors) -> Vectors:
-        live = count - j
-        return _step(reducer, sums, load(j, live, lanes), live, context._replace(column=j))
+        return _step(reducer, sums, x + j, lanes, count - j, context._replace(column=j))
 
     sums = loop(0, whole, wide, body, reducer.start(reducer.registers * lanes))
-    sums = loop(whole, count, lanes, tail, reducer.narrowed(sums, lanes))
-    return reducer.collapse(sums, load, context)
+    sums = loop(whole, count, lanes, tail, narrowed(reducer, sums, lanes))
+    return reducer.collapse(sums, lambda j: _load(reducer, x + j, wide, count - j), context)
 
 
-def fold_strip(reducer: Reducer, load: Load, context: Context, live: Any) -> Vectors:
-    """Fold a block that has one row in each lane."""
-    lanes = reducer.wide if live is ALL else reducer.lanes
+def _fold_strip(
+    reducer: Reducer, x: Span, stride: Any, lanes: int, live: Any, context: Context, ahead: Any
+) -> Vectors:
+    """Fold a block that has one row in each lane, and columns `stride` bytes apart."""
 
     def body(j: Any, sums: Vectors) -> Vectors:
-        return _step(reducer, sums, load(j, live, lanes), live, context._replace(column=j))
+        column = advance(x, j * stride)
+        prefetch_vector(column, lanes, ahead if lanes > 1 else None)  # masked strips gain too
+        return _step(reducer, sums, column, lanes, live, context._replace(column=j))
 
     return loop(0, context.count, 1, body, reducer.start(lanes))
 
 
-def _step(reducer: Reducer, sums: Vectors, x: Vector, live: Any, context: Context) -> Vectors:
+def _step(
+    reducer: Reducer, sums: Vectors, x: Span, lanes: int, live: Any, context: Context
+) -> Vectors:
     """Take one step, in which dead lanes keep their accumulators."""
-    stepped = reducer.step(sums, x, context)
+    stepped = reducer.step(sums, _load(reducer, x, lanes, live), context)
     if live is ALL:
         return stepped
-    return tuple(select(first(live, x.lanes), *pair) for pair in zip(stepped, sums, strict=True))
+    return tuple(select(first(live, lanes), *pair) for pair in zip(stepped, sums, strict=True))
 
 
-def loader(reducer: Reducer, place: Callable[[Any], Span], ahead: Any, *, tails: bool) -> Load:
-    """Make the `Load` for memory. It prefetches `ahead` of whole vectors, or of `tails` too."""
-
-    def load_vector(column: Any, live: Any, lanes: int) -> Vector:
-        x = place(column)
-        prefetch_vector(x, lanes, ahead if tails or live is ALL else None)
-        return cast(cast(load(x, 0, live, lanes=lanes), reducer.element), reducer.work)
-
-    return load_vector
+def _load(reducer: Reducer, x: Span, lanes: int, live: Any) -> Vector:
+    return cast(cast(load(x, 0, live, lanes=lanes), reducer.element), reducer.work)
 
 
 @traced
-def _add_row(
-    reducer: Reducer, x: Span, row: int, columns: int, state: State, progress: Progress
+def _add_rows(
+    row: int, live: Any, how: Fold, block: Matrix, columns: int, state: State, progress: Progress
 ) -> None:
-    def fold(each: Reducer, context: Context, ahead: Any) -> Vectors:
-        return fold_row(each, loader(each, lambda j: x + j, ahead, tails=False), context)
-
-    _add_block(reducer, fold, row, 1, ALL, columns, state, progress)
-
-
-@traced
-def _add_strip(
-    row: int, live: Any, how: Fold, x: Matrix, columns: int, state: State, progress: Progress
-) -> None:
-    lanes = how.reducer.wide if live is ALL else how.reducer.lanes
+    """Fold one row of a block, or a strip of them, and merge that into the state."""
+    reducer, x = how.reducer, at(block, row, 0, how.source)
+    lanes = 1 if how.along else reducer.wide if live is ALL else reducer.lanes
 
     def fold(each: Reducer, context: Context, ahead: Any) -> Vectors:
-        ahead = ahead if lanes > 1 else None
-        load = loader(each, lambda j: at(x, row, j, how.source), ahead, tails=True)
-        return fold_strip(each, load, context, live)
+        if how.along:
+            sums = fold_row(each, x, context, ahead)
+        else:
+            sums = _fold_strip(each, x, block.column_stride, lanes, live, context, ahead)
+        return each.to_state(sums, context)
 
-    _add_block(how.reducer, fold, row, lanes, live, columns, state, progress)
-
-
-def _add_block(
-    reducer: Reducer,
-    fold: Callable[[Reducer, Context, Any], Vectors],
-    row: int,
-    lanes: int,
-    live: Any,
-    columns: int,
-    state: State,
-    progress: Progress,
-) -> None:
-    """Merge a block of `lanes` rows into the state. `fold` makes one pass, to a lane a row."""
     context = Context(columns, progress.position, _scale(reducer, state, row, lanes))
     if reducer.prepass:  # it brings the block into L1, so that the second pass can fetch the next
-        (found,) = fold(reducer.prepass(*astuple(reducer)), context, None)
-        context = context._replace(prepassed=found)
-        context = context._replace(pivot=reducer.pivot(context))
-    new = reducer.to_state(fold(reducer, context, progress.ahead), context)
+        context = context._replace(pivot=fold(reducer.prepass(*astuple(reducer)), context, None)[0])
+    new = fold(reducer, context, progress.ahead)
     new += tuple(splat(-0.0, element, lanes) for element in reducer.planes[len(new) :])
     with when(progress.seen != 0):
         earlier = load_planes(state, reducer.planes, row, lanes, live)
         store_planes(state, row, reducer.merge(earlier, progress.seen, new, columns), live)
     with when(progress.seen == 0):
         store_planes(state, row, new, live)
-
-
-@inline
-def for_each_strip(
-    rows: int, wide: int, lanes: int, aligned: Span, strip: Any, arguments: Any
-) -> None:
-    """Call `strip(row, live, *arguments)` for wide strips, and for masked ones at both ends.
-
-    The wide ones start where `aligned` is. A cache line that two strips shared would be fetched
-    twice, since lines that lie a power of two apart evict one another.
-    """
-    row, head = 0, minimum(elements_to_line(aligned), rows) if rows >= 8 * wide else 0
-    while row < rows:
-        if row >= head and row + wide <= rows:
-            strip(row, ALL, *arguments)
-            row += wide
-        else:
-            live = minimum((head if row < head else rows) - row, lanes)
-            strip(row, live, *arguments)
-            row += live
 
 
 @MergeStates.routine()
@@ -223,40 +174,32 @@ class Ending(NamedTuple):
     reducer: Reducer
     epilogue: Any  # a traced function of the reducer, the state, the rows' scale and the `Terms`
     element: str  # of the result
+    size: int  # of that element
 
 
 @FinishRows.routine()
 def write_results(
     how: Ending, rows: int, state: State, terms: Terms, out: Matrix, again: Span
 ) -> None:
-    """Finish a reduction, and prefetch the place of the next band's results."""
+    """Finish a reduction.
+
+    For short rows this is much of the work. Storing vectors makes those over twice as fast, and
+    prefetching the place of the next band's results gains a fifth.
+    """
     lanes = how.reducer.lanes
-    whole = rows & -lanes if _is_contiguous(out, how.element) else 0
+    whole = rows & -lanes if out.row_stride == how.size else 0
     for row in range(0, whole, lanes):
-        results = _finished(how, state, row, lanes, terms, again)
-        write_vector(at(out, row, 0, how.element), results, ALL, False, rows * out.row_stride)
+        results = finish_vector(how, state, row, lanes, terms, again)
+        prefetch_vector(at(out, row, 0, how.element), lanes, rows * how.size)
+        store(at(out, row, 0, how.element), 0, results)
     for row in range(whole, rows, lanes):
-        results = _finished(how, state, row, rows - row, terms, again)
+        results = finish_vector(how, state, row, rows - row, terms, again)
         for lane in range(minimum(rows - row, lanes)):
             at(out, row + lane, 0, how.element)[0] = results[lane]
 
 
-@FinishRows.routine()
-def keep_results(
-    how: Ending, rows: int, state: State, terms: Terms, _: Matrix, again: Span
-) -> None:
-    """Finish a norm: the epilogue's coefficients replace the state, for the writing pass."""
-    for row in range(0, rows, how.reducer.lanes):
-        store_planes(state, row, _finished(how, state, row, rows - row, terms, again))
-
-
 @traced
-def _is_contiguous(out: Matrix, element: str) -> Any:
-    return out.row_stride == size_of(element)
-
-
-@traced
-def _finished(how: Ending, state: State, row: int, live: int, terms: Terms, again: Span) -> Any:
+def finish_vector(how: Ending, state: State, row: int, live: int, terms: Terms, again: Span) -> Any:
     """Run the epilogue on a vector of rows. Ask for another attempt if one is out of range."""
     reducer, lanes = how.reducer, how.reducer.lanes
     planes = load_planes(state, reducer.planes, row, lanes, live)
@@ -301,26 +244,3 @@ def prefetch_vector(x: Span, lanes: int, ahead: Any) -> None:
     """Prefetch the vector that lies `ahead` bytes past `x`, unless that is None."""
     if ahead is not None:
         prefetch_range(x, lanes * size_of(x.element), ahead)
-
-
-@traced
-def elements_to_line(span: Span) -> Any:
-    """Count the elements up to the start of a cache line. NumPy's arrays begin within one."""
-    return (-address_of(span) & (CACHE_LINE - 1)) >> (size_of(span.element).bit_length() - 1)
-
-
-@traced
-def write_vector(out: Span, y: Vector, live: Any, streams: bool, ahead: Any) -> None:
-    """Store `y`. With `streams`, it is whole cache lines, which bypass the caches if aligned."""
-    ordinary: Any = True
-    if streams and live is ALL:
-        ordinary = (address_of(out) & (CACHE_LINE - 1)) != 0
-        with when(~ordinary):
-            lines = [cast(y, out.element)]
-            while lines[0].lanes * size_of(out.element) > CACHE_LINE:
-                lines = [half for each in lines for half in halves(each)]
-            for number, line in enumerate(lines):
-                stream(out, number * line.lanes, line)
-    with when(ordinary):
-        prefetch_vector(out, y.lanes, ahead)
-        store(out, 0, y, live)

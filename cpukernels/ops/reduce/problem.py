@@ -8,9 +8,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.exceptions import AxisError
 
+from cpukernels.jit.compiled import Routine
 from cpukernels.loops.axes import Axes, Axis, merge_axes, volume
 from cpukernels.loops.vectors import outgrows_caches
-from cpukernels.ops.reduce.driver import VisitBlock
+from cpukernels.ops.reduce.driver import FinishRows, VisitBlock
+from cpukernels.ops.reduce.fold import write_results
 from cpukernels.ops.reduce.reducers import Reducer, first_plane
 from cpukernels.runtime.arrays import Array, Result, element_of, result_for, result_like
 from cpukernels.runtime.cached import cached_property
@@ -24,6 +26,7 @@ DType = np.dtype[Any]
 X, OUT, WEIGHT, BIAS = range(4)  # the operands, among an axis's strides
 
 _LONG_LINE = 256  # elements; the ends of a line are stored in the ordinary way
+_ONE_AXIS = ("argmax", "argmin", "cumsum")  # the others take a tuple too
 _NO_AXIS_IN_A_SCALAR = ("mean", "var", "std")  # NumPy's others take a scalar for a row of one
 
 
@@ -36,14 +39,22 @@ class Elements(NamedTuple):
     bias: str = ""
 
 
+class LoopCost(NamedTuple):
+    """How fast a pass's routine is, and which blocks it wants."""
+
+    lanes: int
+    cycles: float  # for each vector
+    block: int = 0  # columns; 0 for any number
+    end_cycles: float = 10  # to end a block of one vector of state
+    dense_block: int = 0  # where the columns are dense, a block may have this many ...
+    dense_bytes: int = 0  # ... and span this much
+
+
 class Writer(NamedTuple):
     """The pass that writes a result of the input's size."""
 
     routine: Callable[["Rows", Method, Axis, Axis], VisitBlock]  # given the band's and run's axes
-    lanes: int
-    cycles: float  # for each vector
-    row_cycles: float = 10
-    depth: int = 0  # vectors in a block along a row, if that is part of the numerics
+    along: LoopCost
     whole_rows: bool = False  # whether a row is written by one task, from start to end
 
 
@@ -58,11 +69,13 @@ class Rows:
     reducer: type[Reducer] | None = None
     epilogue: Any = first_plane
     writer: Writer | None = None
+    finish: Routine[FinishRows] = write_results
     inputs: int = 1  # how many of x, weight and bias the operator takes
     ordered: bool = False  # whether a row has to be read in its logical order
     ddof: float = 0
     eps: float = 0.0  # beside which a tiny variance does not matter
     group: int = 1  # neighbours along the last kept axis that share their statistics
+    given: tuple[tuple[str, int], ...] = ()  # element and stride of statistics that need no reducer
     fallback: Callable[[Array], Any] | None = None  # NumPy's function, for an exotic dtype
 
     @cached_property
@@ -91,7 +104,7 @@ class Rows:
         return self.rows * self.length * self.sizes[X] + math.prod(shape) * dtype.itemsize
 
     def streams_along(self, vectors: Axis) -> bool:
-        """Tell whether to bypass the caches: for long lines of a large result in mapped pages."""
+        """Tell whether to bypass the caches, which makes a large norm 1.5 times as fast."""
         size, is_float = self.sizes[OUT], self.elements.out in ("float32", "float64")
         in_lines = vectors.strides[OUT] == size and vectors.extent >= _LONG_LINE
         mapped = self.results[0].in_out or self.rows * self.length * size in RECYCLED
@@ -99,16 +112,16 @@ class Rows:
 
 
 def reduction(
-    op: str, x: Array, out: Any, axis: AxisLike, keepdims: bool, dtype: DType, **details: Any
+    op: str, x: Array, out: Any, axis: AxisLike, keep: bool, dtype: DType, *how: Any, **details: Any
 ) -> Rows:
-    """State a reduction whose result has this dtype. `details` are further fields of `Rows`."""
+    """State a reduction whose result has this dtype. The rest are further fields of `Rows`."""
     kept, reduced = split_axes(op, axis, x.ndim)
-    places = range(x.ndim) if keepdims else kept
+    places = range(x.ndim) if keep else kept
     result = result_for(op, tuple(x.shape[i] if i in kept else 1 for i in places), dtype, out)
     steps = dict(zip(places, result.strides, strict=True))
-    strides = x.strides, [steps.get(i, 0) for i in range(x.ndim)]
-    axes = axes_of(x.shape, kept, *strides), axes_of(x.shape, reduced, x.strides)
-    return Rows((result,), *axes, elements_of(x.dtype, dtype), **details)
+    strides = x.strides, [steps[i] if i in kept else 0 for i in range(x.ndim)]
+    axes = axes_of(x.shape, kept, reduced, strides)
+    return Rows((result,), *axes, elements_of(x.dtype, dtype), *how, **details)
 
 
 def elements_of(*dtypes: DType | None) -> Elements:
@@ -122,10 +135,13 @@ def result_like_input(op: str, x: Array, dtype: DType, out: Array | None) -> Res
     return result if result.in_out else result_like(x.shape, dtype, [x.strides])
 
 
-def axes_of(shape: Sequence[int], numbers: Iterable[int], *strides: Sequence[int]) -> Axes:
-    """Pick some axes of operands that have one shape. Operands that are left out stand still."""
+def axes_of(
+    shape: Sequence[int], kept: list[int], reduced: list[int], strides: Sequence[Sequence[int]]
+) -> tuple[Axes, Axes]:
+    """Give the kept axes and the reduced ones. Operands that have no `strides` stand still."""
     absent = (0,) * (4 - len(strides))
-    return tuple(Axis(shape[i], (*(each[i] for each in strides), *absent)) for i in numbers)
+    axes = [Axis(n, (*steps, *absent)) for n, *steps in zip(shape, *strides, strict=True)]
+    return tuple(axes[i] for i in kept), tuple(axes[i] for i in reduced)
 
 
 def merged(axes: Iterable[Axis], *, reorder: bool) -> Axes:
@@ -139,12 +155,14 @@ def merged(axes: Iterable[Axis], *, reorder: bool) -> Axes:
     return merge_axes(extents, *zip(*strides, strict=True))
 
 
-def plain_axis(op: str, axis: Any, *, several: bool = True) -> AxisLike:
+def plain_axis(op: str, axis: Any) -> AxisLike:
     """Turn `axis` into Python's integers. As a key, 1.0 or True would pass for a remembered 1."""
     if axis is None or type(axis) is int:
         return axis
-    expected = "None, an integer or a tuple of integers" if several else "None or an integer"
-    if several and isinstance(axis, tuple):
+    if op in _ONE_AXIS:
+        return whole_number(op, "axis", axis, "None or an integer")
+    expected = "None, an integer or a tuple of integers"
+    if isinstance(axis, tuple):
         return tuple(whole_number(op, "axis", each, expected) for each in axis)
     return whole_number(op, "axis", axis, expected)
 

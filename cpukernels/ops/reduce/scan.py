@@ -11,17 +11,10 @@ from cpukernels.jit.tracing import loop
 from cpukernels.loops.axes import Axis
 from cpukernels.loops.compensated import compensated_add
 from cpukernels.loops.matrix import at
-from cpukernels.loops.vectors import fold_vectors
+from cpukernels.loops.vectors import fold_vectors, for_wide_vectors, write_vector
 from cpukernels.ops.reduce.driver import MOST_LANES, Operands, Progress, State, VisitBlock
-from cpukernels.ops.reduce.fold import (
-    for_each_strip,
-    load_planes,
-    plane,
-    prefetch_vector,
-    store_planes,
-    write_vector,
-)
-from cpukernels.ops.reduce.problem import OUT, Method, Rows, Writer
+from cpukernels.ops.reduce.fold import load_planes, plane, prefetch_vector, store_planes
+from cpukernels.ops.reduce.problem import OUT, LoopCost, Method, Rows, Writer
 from cpukernels.simd import (
     ALL,
     CACHE_LINE,
@@ -96,8 +89,8 @@ def scan_across(
     scan: Scan, rows: int, columns: int, block: Operands, state: State, progress: Progress
 ) -> None:
     """Scan a block whose columns are contiguous, or with a single lane any block."""
-    out, arguments = at(block.out, 0, 0, scan.target), (scan, block, columns, state, progress)
-    for_each_strip(rows, scan.lanes, scan.lanes, out, _scan_strip, arguments)
+    lanes, out = scan.lanes, at(block.out, 0, 0, scan.target)
+    for_wide_vectors(rows, lanes, lanes, out, _scan_strip, scan, block, columns, state, progress)
 
 
 @traced
@@ -116,7 +109,11 @@ def _scan_strip(
         prefetch_vector(x, scan.lanes, progress.ahead)
         local += _elements(scan, x, live)
         total = base + local if scan.restarts else local
-        write_vector(out, total, live, scan.streams, progress.ahead)
+        if scan.streams:
+            write_vector(out, cast(total, scan.target), live, streams=True)
+        else:
+            prefetch_vector(out, scan.lanes, progress.ahead)
+            store(out, 0, total, live)
         return local
 
     store_planes(state, row, (loop(0, columns, 1, step, local), base)[: 1 + scan.restarts], live)
@@ -145,4 +142,4 @@ def _routine(p: Rows, method: Method, band: Axis, _run: Axis) -> VisitBlock:
     return scan_across.of(Scan(p.elements.x, p.elements.out, lanes, streams))
 
 
-SCAN = Writer(_routine, _LANES, cycles=6, depth=64, whole_rows=True)
+SCAN = Writer(_routine, LoopCost(_LANES, cycles=6, block=64 * _LANES), whole_rows=True)
