@@ -278,16 +278,13 @@ def linear(
     array([3.5, 0. ])
     """
     key = None if activation is None else activation_key(activation)
-    array: Any
-    form: Any  # the shape of a packed weight, or the layout of a quantized one
-    family: Family[Any]
-    if type(weight) is PackedLinear:
-        family, array, form = LINEAR, weight.panels, weight.shape
-    elif type(weight) is PackedQuantized:
-        family, array, form = QUANTIZED_LINEAR, weight.table, weight.layout
-    elif type(weight) is Quantized:
-        family, (array, form) = QUANTIZED_LINEAR, table_of("linear", "weight", weight)
-    else:
-        family, array, form = LINEAR, weight, None
     given = x, weight, bias, activation, residual
-    return family.run((x, array, bias, residual), (key, form), out, algo, given)
+    if type(weight) is PackedLinear:
+        return LINEAR.run((x, weight.panels, bias, residual), (key, weight.shape), out, algo, given)
+    if type(weight) is PackedQuantized:
+        table, layout = weight.table, weight.layout
+    elif type(weight) is Quantized:
+        table, layout = table_of("linear", "weight", weight)
+    else:
+        return LINEAR.run((x, weight, bias, residual), (key, None), out, algo, given)
+    return QUANTIZED_LINEAR.run((x, table, bias, residual), (key, layout), out, algo, given)
