@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import numpy as np
 
 from cpukernels.runtime.options import whole_between
-from cpukernels.simd import cdiv
+from cpukernels.simd import cdiv, inline, maximum
 
 T = TypeVar("T")
 PerAxis = int | Sequence[int]
@@ -68,6 +68,21 @@ def window_axis(
     if ceil and (outputs - 1) * stride >= before + inputs:
         outputs -= 1
     return WindowAxis(inputs, outputs, taps, stride, dilation, before, after)
+
+
+@inline
+def taps_inside(axis: WindowAxis, output: int) -> tuple[int, int, int]:
+    """Find an output's taps that read no padding: the first one, its input, and their number.
+
+    The number is 0 or less if there are none. Only a window at an edge pays for a division.
+    """
+    start, step, taps = output * axis.stride - axis.before, axis.dilation, axis.taps
+    if start + (taps - 1) * step >= axis.inputs:
+        taps = cdiv(maximum(axis.inputs - start, 0), step)
+    if start < 0:
+        skipped = cdiv(-start, step)
+        return skipped, start + skipped * step, taps - skipped
+    return 0, start, taps
 
 
 def halves(total: int) -> tuple[int, int]:

@@ -22,6 +22,7 @@ from cpukernels.ops.conv.weights import held_bytes, keeping_forms
 from cpukernels.ops.conv.winograd.plan import small_square_kernel, winograd
 from cpukernels.ops.matmul.activations import Activation, activation_key, check_activation
 from cpukernels.ops.matmul.weights import Packed
+from cpukernels.ops.move.contiguous import contiguous
 from cpukernels.runtime.arrays import Array, element_of, intake, result_for, stretched
 from cpukernels.runtime.dtypes import common_dtype, float_element
 from cpukernels.runtime.options import flag, whole_number
@@ -127,18 +128,20 @@ def state(
             raise ValueError(f"bias has shape {bias.shape}, expected ({filters},)")
         skip = None if residual is None else stretched("residual", residual, shape)
     result, items = result_for(op, shape, dtype, out), math.prod(batch)
+    arithmetic = ELEMENTS[element(result)].register
     return Convolution(
         (result,),
         (WindowAxis(items, items), *[WindowAxis(1, 1)] * (3 - rank), *axes),
         groups,
         x.shape[channel_axis] // groups,
         filters // groups,
-        ELEMENTS[element(result)].register,
+        arithmetic,
         tensor(element(x), x.shape, x.strides, rank, channels_last),
         tensor(element(weight), weight.shape, weight.strides, rank, False),
         tensor(element(result), shape, result.strides, rank, channels_last),
         None if bias is None else Tensor(element(bias), Index(0, 0, 0, 0, *bias.strides)),
         None if skip is None else tensor(element(residual), shape, skip, rank, channels_last),
+        (None, None, contiguous(bias, arithmetic)),
         activation,
         packed,
         finite,

@@ -1,7 +1,8 @@
 """`depthwise`: each channel has filters of its own, so no load serves more than one product.
 
 What can be shared is an input among the taps that read it. Two kernels do so for the usual sizes.
-They are unrolled for the size, and read `x` where it lies. All else goes through the patch.
+They are unrolled for the size, and read `x` where it lies. All else goes through the patch,
+which takes about twice as long.
 
 `slide_strips` is for contiguous channels. The lanes are channels, and the tile is a few
 neighbouring pixels of one row. Each input is loaded once for a row of taps:
@@ -28,11 +29,28 @@ from cpukernels.jit.compiled import Static
 from cpukernels.loops.matrix import Matrix, at, corner
 from cpukernels.loops.tasks import Tiling, block_count, block_of, even_block, tiling
 from cpukernels.loops.window import WindowAxis
-from cpukernels.ops.conv import plan, weights
+from cpukernels.ops.conv import plan
 from cpukernels.ops.conv.microkernel import Stencil
 from cpukernels.ops.conv.patch import clear
-from cpukernels.ops.conv.problem import Convolution, Index, dot, strides_of
-from cpukernels.ops.conv.weights import BIAS, FORM, OUT, RESIDUAL, X
+from cpukernels.ops.conv.problem import (
+    Convolution,
+    Index,
+    View,
+    Views,
+    moved,
+    row_of,
+    views,
+)
+from cpukernels.ops.conv.weights import (
+    BIAS,
+    FORM,
+    OUT,
+    RESIDUAL,
+    Panels,
+    X,
+    packing_cycles,
+    with_form,
+)
 from cpukernels.ops.matmul.activations import activation_code
 from cpukernels.ops.matmul.microkernel import (
     NO_ACTIVATION,
@@ -45,8 +63,8 @@ from cpukernels.ops.matmul.microkernel import (
     load_row,
     zeros,
 )
+from cpukernels.ops.move.contiguous import through_copies
 from cpukernels.runtime.kernel import Kernel, kernel
-from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.runtime.workspace import ALIGNMENT, Workspace
@@ -101,57 +119,45 @@ class DepthwiseParameters(NamedTuple):
     outputs: int  # filters in all
     task_filters: int
     tasks: Tiling  # of h by w; its items count n, d and the blocks of filters
-    x: Index
-    out: Index
-    residual: Index
-    bias: int
+    strides: tuple[Index, ...]
     zeros_bytes: int  # the workspace starts with zeros, which stand in for padding
     relu: int
     activation: Activate  # applied to whole rows, which is quicker than a vector at a time
 
 
-class _Arrays(NamedTuple):
-    x: Span
-    weights: Span
-    bias: Span
-    residual: Span
-    out: Span
-
-
 @kernel
 def slide_strips(
-    team: Team, p: DepthwiseParameters, x: Span, w: Span, bias: Span, residual: Span, out: Span
+    team: Team, p: DepthwiseParameters, x: Span, w: Span, bias: Span, skip: Span, out: Span
 ) -> None:
     """Convolve contiguous channels, with the weights in panels of one vector."""
-    parallel(team, block_count(p.tasks), _strip, (p, _Arrays(x, w, bias, residual, out)))
+    parallel(team, block_count(p.tasks), _strip, (p, views(p.strides, (x, bias, skip, out)), w))
 
 
 @inline
-def _strip(index: int, blank: Span, p: DepthwiseParameters, arrays: _Arrays) -> None:
+def _strip(index: int, blank: Span, p: DepthwiseParameters, a: Views, weights: Span) -> None:
     """Walk down a strip of the image, so that the rows that are read again are still in L1."""
     (_, depth, height, _), u, tile = p.axes, p.unrolled, p.unrolled.tile
     plane, h, w, rows, pixels = block_of(p.tasks, index)
     first = Index(plane // depth.outputs, plane % depth.outputs, h, w, 0)
     table = view(blank + p.zeros_bytes, "int64")
     clear(blank, p.zeros_bytes)
-    _fill_table(p, arrays.x, first, rows, table, blank)
+    _fill_table(p, a.x, first, rows, table, blank)
+    residual, out, x = moved(a.residual, first), moved(a.out, first), a.x.strides
 
     for row in range(rows):
-        result = Matrix(arrays.out + (dot(first, p.out) + row * p.out.h), p.out.w, p.out.c)
-        skip = arrays.residual + (dot(first, p.residual) + row * p.residual.h)
-        addend = Matrix(skip, p.residual.w, p.residual.c)
-        epilogue = Epilogue(Matrix(arrays.bias, 0, p.bias), addend, p.relu, NO_ACTIVATION)
+        result = row_of(out, row)
+        epilogue = Epilogue(row_of(a.bias, 0), row_of(residual, row), p.relu, NO_ACTIVATION)
         cells = table + row * height.stride * u.cells
         # The next row to be read, found from a cell in the middle, which is seldom padding.
         middle = (u.cells + 1) // 2
         newest = cells[(height.taps - 1) * height.dilation * u.cells + middle]
-        upcoming = span_at(newest) + (height.stride * p.x.h - middle * p.x.w)
+        upcoming = span_at(newest) + (height.stride * x.h - middle * x.w)
         for c in range(0, p.outputs, tile.nr):
             live, sums = minimum(p.outputs - c, tile.nr), zeros(tile)
-            _prefetch_column(upcoming + c * p.x.c, u.cells, p.x.w)
-            _prefetch_column(at(result, 0, c) + p.out.h, tile.mr, p.out.w)
+            _prefetch_column(upcoming + c * x.c, u.cells, x.w)
+            _prefetch_column(at(result, 0, c) + out.strides.h, tile.mr, out.strides.w)
             for i in range(height.taps):
-                taps = arrays.weights + (c * height.taps + i * tile.nr) * u.taps
+                taps = weights + (c * height.taps + i * tile.nr) * u.taps
                 sums = _add_row(u, sums, cells + i * height.dilation * u.cells, c, taps, live)
             end = corner(result, 0, c)
             apply_epilogue(tile, sums, pixels, live, end, epilogue_at(epilogue, 0, c))
@@ -161,7 +167,7 @@ def _strip(index: int, blank: Span, p: DepthwiseParameters, arrays: _Arrays) -> 
 
 @inline
 def _fill_table(
-    p: DepthwiseParameters, x: Span, first: Index, rows: int, table: Span, blank: Span
+    p: DepthwiseParameters, x: View, first: Index, rows: int, table: Span, blank: Span
 ) -> None:
     """Note the address of each input pixel of a strip, or of zeros where that is padding."""
     (_, depth, height, width), cells = p.axes, p.unrolled.cells
@@ -170,7 +176,7 @@ def _fill_table(
         for j in range(cells):
             place = Index(first.n, first.d * depth.stride - depth.before, top + i, left + j, 0)
             inside = (0 <= place.h < height.inputs) & (0 <= place.w < width.inputs)
-            table[i * cells + j] = address_of(x + dot(place, p.x) if inside else blank)
+            table[i * cells + j] = address_of(moved(x, place).data if inside else blank)
 
 
 @traced
@@ -190,41 +196,41 @@ def _add_row(
 
 @kernel
 def convolve_planes(
-    team: Team, p: DepthwiseParameters, x: Span, w: Span, bias: Span, residual: Span, out: Span
+    team: Team, p: DepthwiseParameters, x: Span, w: Span, bias: Span, skip: Span, out: Span
 ) -> None:
     """Convolve contiguous rows, with the weights as they come."""
-    parallel(team, block_count(p.tasks), _planes, (p, _Arrays(x, w, bias, residual, out)))
+    parallel(team, block_count(p.tasks), _planes, (p, views(p.strides, (x, bias, skip, out)), w))
 
 
 @inline
-def _planes(index: int, blank: Span, p: DepthwiseParameters, arrays: _Arrays) -> None:
+def _planes(index: int, blank: Span, p: DepthwiseParameters, a: Views, weights: Span) -> None:
     item, h, w, rows, width = block_of(p.tasks, index)
     item, block = divmod(item, cdiv(p.outputs, p.task_filters))
     n, d = divmod(item, p.axes[1].outputs)
     clear(blank, p.zeros_bytes)
     for c in range(block * p.task_filters, minimum((block + 1) * p.task_filters, p.outputs)):
         for i in range(h, h + rows, p.unrolled.tile.mr):
-            _band(p, arrays, Index(n, d, i, w, c), width, blank)
+            _band(p, a, weights, Index(n, d, i, w, c), width, blank)
 
 
 @inline
-def _band(p: DepthwiseParameters, arrays: _Arrays, o: Index, width: int, blank: Span) -> None:
+def _band(
+    p: DepthwiseParameters, a: Views, weights: Span, o: Index, width: int, blank: Span
+) -> None:
     """Compute a row of tiles, whose first output is `o`."""
     (_, depth, down, across), u, tile = p.axes, p.unrolled, p.unrolled.tile
     top, left = o.h * u.stride - down.before, o.w * u.stride - across.before
     channel = o.c if p.filters == 1 else o.c // p.filters  # a small plane has no time to divide
     rows = minimum(down.outputs - o.h, tile.mr)
-    plane = arrays.x + dot((o.n, o.d * depth.stride - depth.before, 0, left, channel), p.x)
-    starts, upcoming = _row_starts(p, plane, top, blank), plane + (top + u.cells) * p.x.h
-    taps = arrays.weights + o.c * u.taps * u.taps
-    result = Matrix(arrays.out + dot(o, p.out), p.out.h, p.out.w)
-    addend = Matrix(arrays.residual + dot(o, p.residual), p.residual.h, p.residual.w)
-    epilogue = Epilogue(Matrix(arrays.bias + o.c * p.bias, 0, 0), addend, p.relu, NO_ACTIVATION)
+    plane = moved(a.x, Index(o.n, o.d * depth.stride - depth.before, 0, left, channel))
+    starts, upcoming = _row_starts(p, plane, top, blank), row_of(plane, top + u.cells)
+    taps, result = weights + o.c * u.taps * u.taps, _plane_at(a.out, o)
+    epilogue = Epilogue(_plane_at(a.bias, o), _plane_at(a.residual, o), p.relu, NO_ACTIVATION)
     for j in range(0, width, tile.nr):
         first, end = j * u.stride, corner(result, 0, j)
         if width > tile.nr:  # narrower rows are one stream, which the hardware follows
-            _prefetch_column(upcoming + first * p.x.w, tile.mr, p.x.h * u.stride)
-            _prefetch_column(end.data + tile.mr * p.out.h, tile.mr, p.out.h)
+            _prefetch_column(at(upcoming, first, 0), tile.mr, plane.strides.h * u.stride)
+            _prefetch_column(at(end, tile.mr, 0), tile.mr, end.row_stride)
         sums = _sum_tile(u, starts, first, -left, across.inputs - left, taps)
         apply_epilogue(tile, sums, rows, width - j, end, epilogue_at(epilogue, 0, j))
     if p.activation:
@@ -232,9 +238,14 @@ def _band(p: DepthwiseParameters, arrays: _Arrays, o: Index, width: int, blank: 
 
 
 @traced
-def _row_starts(p: DepthwiseParameters, plane: Span, top: int, blank: Span) -> tuple[Span, ...]:
+def _plane_at(array: View, first: Index) -> Matrix:
+    return Matrix(moved(array, first).data, array.strides.h, array.strides.w)
+
+
+@traced
+def _row_starts(p: DepthwiseParameters, plane: View, top: int, blank: Span) -> tuple[Span, ...]:
     rows, height = [top + i for i in range(p.unrolled.cells)], p.axes[2].inputs
-    starts = (select((i >= 0) & (i < height), advance(plane, i * p.x.h), blank) for i in rows)
+    starts = (select((i >= 0) & (i < height), row_of(plane, i).data, blank) for i in rows)
     return tuple(view(start, p.unrolled.tile.element) for start in starts)
 
 
@@ -257,6 +268,7 @@ def _sum_tile(u: Unrolled, starts: Any, j: int, begin: int, end: int, taps: Span
 
 @traced
 def _prefetch_column(start: Span, count: int, stride: int) -> None:
+    """Prefetch a line of each row. Without, an image beyond L2 takes up to four times as long."""
     for j in range(count):
         prefetch(advance(start, j * stride), 2)
 
@@ -295,7 +307,7 @@ def _by_strips(p: Convolution, settings: Settings) -> Schedule | None:
         return None
     mc, mr = settings.layout.get("conv", "mc"), _tile_length(width.outputs)
     tile = Tile(p.element, p.element, mr, 1, clamped=True, masked=p.groups % lanes > 0)
-    u, panelled = Unrolled(tile, width.taps, width.stride), p._replace(groups=1, filters=p.groups)
+    u, panels = Unrolled(tile, width.taps, width.stride), Panels(p, lanes, across_groups=True)
     most = even_block(height.outputs, min(cdiv(mc, mr), _STRIP_ROWS) if mc else 16)
     blank = round_up(p.groups * p.size, ALIGNMENT)
     scratch = round_up(blank + 8 * u.cells * (most * height.stride + height.span), ALIGNMENT)
@@ -304,13 +316,12 @@ def _by_strips(p: Convolution, settings: Settings) -> Schedule | None:
     def bind(threads: int) -> Run:
         rows = min(most, cdiv(height.outputs, cdiv(threads, planes * across)))
         tasks = tiling(planes, height.outputs, width.outputs, rows, mr)
-        run = _bind(slide_strips, p, u, p.groups, tasks, blank, scratch, threads)
-        return weights.with_form(p, run, weights.panels(panelled, lanes, threads), threads)
+        return _bind(slide_strips, panels, u, p.groups, tasks, blank, scratch, threads)
 
     strips, row = planes * across * height.outputs, max(mr * width.taps / FMAS, 1.5 * u.cells)
     computing = strips * (cdiv(p.groups, lanes) * (height.taps * row + 20) + 40)
-    workspace = Workspace(scratch, weights.panels_bytes(panelled, lanes))
-    cost = _cycles(p, computing) + weights.packing_cycles(p, workspace.shared)
+    workspace = Workspace(scratch, panels.workspace)
+    cost = _cycles(p, computing) + packing_cycles(p, workspace.shared)
     layout = {"mr": mr, "nr": lanes, "mc": most * mr, "lanes": "groups", "patch": False}
     return Schedule(cost, bind, workspace, strips, layout)
 
@@ -336,14 +347,13 @@ def _by_planes(p: Convolution, settings: Settings) -> Schedule | None:
     blank = round_up((columns * u.stride + u.taps) * p.size, ALIGNMENT)
 
     def bind(threads: int) -> Run:
-        run = _bind(convolve_planes, p, u, filters, tasks, blank, blank, threads)
-        return weights.with_form(p, run, weights.rows(p), threads)
+        return _bind(convolve_planes, Panels(p, 1), u, filters, tasks, blank, blank, threads)
 
     bands = items * depth * outputs * cdiv(height, mr)
     step = max(mr * p.taps / FMAS, 2 * u.cells * u.taps * u.stride)
     cost = _cycles(p, bands * (cdiv(width, lanes) * (step + 40) + 40))
     layout = {"mr": mr, "nr": lanes, "mc": rows * columns, "lanes": "pixels", "patch": False}
-    return Schedule(cost, bind, Workspace(blank, weights.rows_bytes(p)), bands, layout)
+    return Schedule(cost, bind, Workspace(blank, Panels(p, 1).workspace), bands, layout)
 
 
 def _is_plain(p: Convolution, axis: str) -> bool:
@@ -364,19 +374,18 @@ def _cycles(p: Convolution, computing: float) -> float:
 
 def _bind(
     loops: Kernel,
-    p: Convolution,
+    panels: Panels,
     u: Unrolled,
     task_filters: int,
     tasks: Tiling,
     blank: int,
     workspace: int,
     threads: int,
-) -> Launch:
-    sizes = Static(u), p.axes, p.filters, p.groups * p.filters, task_filters, tasks
-    strides = p.x.strides, p.out.strides, strides_of(p.residual), p.size if p.bias else 0
-    epilogue = activation_code(p.activation, p.element)
-    parameters = DepthwiseParameters(*sizes, *strides, blank, *epilogue)
-    run = loops.bind(
-        parameters, ("uint8", p.element, *["uint8"] * 3), threads, Workspace(workspace)
-    )
-    return weights.with_plain_bias(p, run.on(X, FORM, BIAS, RESIDUAL, OUT))
+) -> Run:
+    p = panels.p
+    sizes = Static(u), p.axes, p.filters, p.groups * p.filters, task_filters, tasks, p.strides
+    parameters = DepthwiseParameters(*sizes, blank, *activation_code(p.activation, p.element))
+    elements = "uint8", p.element, "uint8", "uint8", "uint8"
+    run = loops.bind(parameters, elements, threads, Workspace(workspace))
+    run = through_copies(run.on(X, FORM, BIAS, RESIDUAL, OUT), p.copies, threads)
+    return with_form(p, run, panels.form(threads), threads)

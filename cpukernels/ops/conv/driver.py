@@ -16,32 +16,16 @@ This kernel sees only bytes, and calls typed routines. It is compiled once for a
 
 from typing import Any, NamedTuple
 
+from cpukernels.loops.copy import CopyBlock
 from cpukernels.loops.matrix import Matrix, absent, at, corner
+from cpukernels.loops.staging import Staged, in_place, stage
 from cpukernels.ops.conv.microkernel import MultiplyPatch, PatchProduct
-from cpukernels.ops.conv.patch import (
-    BoxCopy,
-    Patch,
-    View,
-    clear,
-    clear_padding,
-    copy_box,
-    gather,
-    has_padding,
-    moved,
-)
-from cpukernels.ops.conv.problem import NO_STRIDES, Index, dot, index_of
+from cpukernels.ops.conv.patch import CopyBox, Patch, clear, clear_padding, gather, has_padding
+from cpukernels.ops.conv.problem import Index, View, Views, dot, index_of, moved, row_of, views
 from cpukernels.ops.matmul.microkernel import Activate, Epilogue, partial_epilogue
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.simd import Span, cdiv, divide, inline, minimum, traced
-
-
-class StagedBox(NamedTuple):
-    """Stages an operand on the five axes, as `loops.staging.Staged` does a matrix."""
-
-    strides: Index = NO_STRIDES
-    pixel_stride: int = 0  # along a line
-    copy: BoxCopy = BoxCopy()  # null if the operand is used where it lies
 
 
 class ConvParameters(NamedTuple):
@@ -58,29 +42,19 @@ class ConvParameters(NamedTuple):
     taps: int
     by_rows: int  # whether a line is a row of the box, rather than all of it
     numbering: Index  # gives a pixel's place in its line
-    quantum: int  # a line's length is rounded up to a multiple of this power of two
     patch: Patch
     cleared: int  # bytes at the start of the workspace that must not hold another task's leavings
-    x: StagedBox
-    out: StagedBox
-    residual: StagedBox
-    sums: StagedBox  # in the workspace, if `out` is staged
-    sums_offset: int
-    bias_stride: int
+    strides: tuple[Index, ...]
+    copy_box: CopyBox
+    convert_x: CopyBlock
+    residual: Staged  # a line, as pixels by filters; if it has a copy, that goes to the sums
+    out: Staged  # if it has a copy, its buffer holds the sums
+    sums: Index  # their strides there
     weights: tuple[int, int, int]  # strides along k, filters and groups
     taps_offset: int  # in the tables, which begin with the pixels' offsets
     multiply: MultiplyPatch
     relu: int
     activation: Activate
-
-
-class _Arrays(NamedTuple):
-    tables: Span
-    x: Span
-    weights: Span
-    bias: Span
-    residual: Span
-    out: Span
 
 
 @kernel
@@ -89,72 +63,64 @@ def convolve_boxes(
 ) -> None:
     """Compute `out = activation(convolve(x, w) + bias + skip)`."""
     tasks = cdiv(p.groups, p.task_groups) * p.boxes.n * p.boxes.d * p.boxes.h * p.boxes.w
-    parallel(team, tasks * p.boxes.c, _task, (p, _Arrays(tables, x, w, bias, skip, out)))
+    parallel(team, tasks * p.boxes.c, _task, (p, views(p.strides, (x, bias, skip, out)), w, tables))
 
 
 @inline
-def _task(index: int, workspace: Span, p: ConvParameters, arrays: _Arrays) -> None:
+def _task(index: int, patch: Span, p: ConvParameters, a: Views, w: Span, tables: Span) -> None:
+    """Compute a box for each block of groups. The workspace starts with the patch."""
     first, origin, box = _box_of(p, index)
     if p.cleared:
-        clear(workspace, p.cleared)
+        clear(patch, p.cleared)
     elif has_padding(p.patch, origin, box):
-        clear_padding(p.patch, View(arrays.x, p.x.strides), origin, box, workspace)
+        clear_padding(p.patch, a.x, origin, box, patch)
     end = minimum(first + p.task_groups, p.groups)
     for group in range(first, end, p.block_groups):
         groups = minimum(end - group, p.block_groups)
-        _convolve_box(p, arrays, origin, box, group, groups, workspace)
+        start, extents = (
+            index_of(origin, group * p.extents.c + origin.c),
+            index_of(box, groups * box.c),
+        )
+        bias, residual = row_of(moved(a.bias, start), 0), moved(a.residual, start)
+        out = moved(a.out, start)
+        sums = View(patch + p.out.buffer.offset, p.sums) if p.out.copy else out
+        weights = Matrix(w + group * p.weights[2], p.weights[0], p.weights[1])
+        if p.residual.copy:
+            p.copy_box(p.residual.copy, extents, residual, sums)
 
+        for pc in range(0, p.channels, p.kc):
+            kc = minimum(p.channels - pc, p.kc)
+            last, inputs = pc + kc == p.channels, index_of(origin, group * p.channels + pc)
+            gather(p.copy_box, p.convert_x, p.patch, a.x, inputs, index_of(box, groups * kc), patch)
+            ahead = _next_inputs(p, a.x, inputs, box, groups * kc)
+            next_k = 0 if last else (pc + kc) * p.taps
+            for row in range(box.h if p.by_rows else 1):
+                c = stage(p.out, _line(p.out, out, row), patch + row * p.sums.h)
+                addend = c if pc or p.residual.copy else _line(p.residual, residual, row)
+                epilogue = Epilogue(absent() if pc else bias, addend, p.relu, p.activation)
+                product = PatchProduct(
+                    groups=groups,
+                    m=_line_length(p, box),
+                    n=box.c,
+                    k=kc * p.taps,
+                    patch=patch + row * p.patch.axes[2].pitch * p.patch.strides.h,
+                    pixels=tables,
+                    taps=tables + p.taps_offset,
+                    weights=corner(weights, pc * p.taps, origin.c),
+                    c=c,
+                    epilogue=partial_epilogue(epilogue, last),
+                    patch_step=kc * p.patch.strides.c,
+                    weights_step=p.weights[2],
+                    column_step=box.c,
+                    next_weights=at(weights, next_k, origin.c),
+                    channels=kc,
+                    next_inputs=row_of(ahead, row),
+                    destination=row_of(out, row),
+                )
+                p.multiply(product)
 
-@inline
-def _convolve_box(
-    p: ConvParameters, a: _Arrays, origin: Index, box: Index, group: int, groups: int, patch: Span
-) -> None:
-    """Compute all of the sum, for a box's pixels and filters in a block of groups."""
-    first, extents = index_of(origin, group * p.extents.c + origin.c), index_of(box, groups * box.c)
-    x, out = View(a.x, p.x.strides), moved(View(a.out, p.out.strides), first)
-    sums = View(patch + p.sums_offset, p.sums.strides) if p.out.copy.loops else out
-    summing = p.sums if p.out.copy.loops else p.out
-    addend, adding = moved(View(a.residual, p.residual.strides), first), p.residual
-    if p.residual.copy.loops:
-        copy_box(p.residual.copy, extents, addend, sums)
-        addend, adding = sums, summing
-    bias = Matrix(a.bias + first.c * p.bias_stride, 0, p.bias_stride)
-    weights = Matrix(a.weights + group * p.weights[2], p.weights[0], p.weights[1])
-
-    for pc in range(0, p.channels, p.kc):
-        kc = minimum(p.channels - pc, p.kc)
-        last, inputs = pc + kc == p.channels, index_of(origin, group * p.channels + pc)
-        gather(p.x.copy, p.patch, x, inputs, index_of(box, groups * kc), patch)
-        following = index_of(origin, inputs.c + groups * kc)
-        if following.c == p.groups * p.channels:
-            following = Index(origin.n, origin.d, origin.h + box.h - 1, origin.w + box.w, 0)
-        ahead, next_k = _input_of(p, x, following), 0 if last else (pc + kc) * p.taps
-        for row in range(box.h if p.by_rows else 1):
-            epilogue = Epilogue(bias, _line(addend, adding, row), p.relu, p.activation)
-            product = PatchProduct(
-                groups=groups,
-                m=_line_length(p, box),
-                n=box.c,
-                k=kc * p.taps,
-                patch=patch + row * p.patch.axes[2].pitch * p.patch.strides.h,
-                pixels=a.tables,
-                taps=a.tables + p.taps_offset,
-                weights=corner(weights, pc * p.taps, origin.c),
-                c=_line(sums, summing, row),
-                epilogue=partial_epilogue(epilogue, last),
-                patch_step=kc * p.patch.strides.c,
-                weights_step=p.weights[2],
-                column_step=box.c,
-                next_weights=at(weights, next_k, origin.c),
-                channels=kc,
-                next_inputs=Matrix(ahead + row * x.strides.h, x.strides.w, x.strides.c),
-                destination=Matrix(out.data + row * out.strides.h, out.strides.w, out.strides.c),
-            )
-            p.multiply(product)
-        bias, addend, adding = absent(), sums, summing
-
-    if p.out.copy.loops:
-        copy_box(p.out.copy, extents, sums, out)
+        if p.out.copy:
+            p.copy_box(p.out.copy, extents, sums, out)
 
 
 @traced
@@ -170,19 +136,21 @@ def _box_of(p: ConvParameters, index: int) -> tuple[Any, Index, Index]:
 
 
 @traced
-def _line(box: View, how: StagedBox, row: int) -> Matrix:
-    """View a line of a box as pixels by filters."""
-    return Matrix(box.data + row * how.strides.h, how.pixel_stride, how.strides.c)
+def _line(operand: Staged, box: View, row: int) -> Matrix:
+    """View a line of a box where it lies, as pixels by filters."""
+    return in_place(operand, row_of(box, row).data)
 
 
 @traced
 def _line_length(p: ConvParameters, box: Index) -> Any:
-    last = dot([extent - 1 for extent in box], p.numbering)
-    return (last + p.quantum) & -p.quantum
+    return 1 + dot([extent - 1 for extent in box], p.numbering)
 
 
-@traced
-def _input_of(p: ConvParameters, x: View, output: Index) -> Span:
-    """Find roughly where an output's inputs lie."""
-    place = (i * axis.stride for i, axis in zip(output, p.patch.axes, strict=False))
-    return moved(x, index_of(place, output.c)).data
+@inline
+def _next_inputs(p: ConvParameters, x: View, origin: Index, box: Index, channels: int) -> View:
+    """Find roughly where the next patch comes from: the next channels, or else the next box."""
+    (n, d, h, w, c), axes = origin, p.patch.axes
+    c += channels
+    if c == p.groups * p.channels:
+        h, w, c = h + box.h - 1, w + box.w, 0
+    return moved(x, Index(n, d * axes[1].stride, h * axes[2].stride, w * axes[3].stride, c))

@@ -10,8 +10,7 @@ from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.compiled import Static
 from cpukernels.loops.matrix import Matrix
-from cpukernels.loops.window import WindowAxis
-from cpukernels.ops.conv.patch import clip
+from cpukernels.loops.window import WindowAxis, taps_inside
 from cpukernels.ops.conv.problem import Convolution, Index, dot, strides_of
 from cpukernels.ops.matmul.activations import activation_code
 from cpukernels.ops.matmul.microkernel import Activate
@@ -71,25 +70,19 @@ def _plane(
 @inline
 def _sum(p: NaiveParameters, x: Span, weight: Span, o: Index) -> Any:
     _, depth, height, width = p.axes
-    d, d_low, d_high = _taps_inside(depth, o.d)
-    h, h_low, h_high = _taps_inside(height, o.h)
-    w, w_low, w_high = _taps_inside(width, o.w)
+    d_tap, d, planes = taps_inside(depth, o.d)
+    h_tap, h, rows = taps_inside(height, o.h)
+    w_tap, w, columns = taps_inside(width, o.w)
     total, first = cast(0, p.element), o.c // p.filters * p.channels
     for c in range(p.channels):
-        for i in range(d_low, d_high):
-            for j in range(h_low, h_high):
-                for k in range(w_low, w_high):
+        for i in range(planes):
+            for j in range(rows):
+                for k in range(columns):
                     z, y = d + i * depth.dilation, h + j * height.dilation
                     value = _item(x, (o.n, z, y, w + k * width.dilation, first + c), p.x, p.element)
-                    total = fma(value, _item(weight, (o.c, i, j, k, c), p.weight, p.element), total)
+                    tap = o.c, d_tap + i, h_tap + j, w_tap + k, c
+                    total = fma(value, _item(weight, tap, p.weight, p.element), total)
     return total
-
-
-@traced
-def _taps_inside(axis: WindowAxis, output: int) -> tuple[Any, ...]:
-    """Give the input of an output's first tap, and the range of its taps that are not padding."""
-    start = output * axis.stride - axis.before
-    return start, *clip(start, axis.dilation, axis.taps, axis.inputs)
 
 
 @traced

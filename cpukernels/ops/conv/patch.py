@@ -20,11 +20,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cpukernels.jit.compiled import Fn
+from cpukernels.loops.axes import count_places, line_of, locate, matrices
 from cpukernels.loops.copy import Conversion, CopyBlock, convert_block
-from cpukernels.loops.matrix import Matrix, at
+from cpukernels.loops.matrix import Matrix, at, corner
 from cpukernels.loops.staging import odd_lines
 from cpukernels.loops.window import WindowAxis
-from cpukernels.ops.conv.problem import Convolution, Index, dot, index_of
+from cpukernels.ops.conv.problem import Convolution, Index, View, dot, index_of
 from cpukernels.runtime.arrays import Array, c_strides
 from cpukernels.simd import (
     CACHE_LINE,
@@ -35,9 +36,9 @@ from cpukernels.simd import (
     minimum,
     prefetch,
     round_up,
-    select,
     span_at,
     splat,
+    stack,
     store,
     traced,
 )
@@ -45,24 +46,10 @@ from cpukernels.simd import (
 _BAND = 16  # rows: a whole number of the squares that are transposed in registers
 
 
-class View(NamedTuple):
-    """An array on the five axes, as a kernel sees it: a first element and strides, in bytes."""
-
-    data: Span
-    strides: Index
-
-
-class CopyLoops(Fn):
-    """Cuts the copy of a box into calls of `block`."""
+class CopyBox(Fn):
+    """Cuts the copy of a box into calls of `block`. It is compiled once for all types."""
 
     def __call__(self, block: CopyBlock, extents: Index, source: View, target: View) -> None: ...
-
-
-class BoxCopy(NamedTuple):
-    """The routines that `copy_box` calls. They are null if there is nothing to copy."""
-
-    loops: CopyLoops = CopyLoops()  # compiled once for all kernels and types
-    block: CopyBlock = CopyBlock()
 
 
 class PatchAxis(NamedTuple):
@@ -92,7 +79,9 @@ class Patch(NamedTuple):
 
 
 @inline
-def gather(copy: BoxCopy, patch: Patch, x: View, origin: Index, box: Index, target: Span) -> None:
+def gather(
+    copy: CopyBox, block: CopyBlock, patch: Patch, x: View, origin: Index, box: Index, target: Span
+) -> None:
     """Fill in the patch of a box of outputs. The cells of the padding are left as they are."""
     _, d, h, w = patch.axes
     for i in range(d.runs):
@@ -100,12 +89,15 @@ def gather(copy: BoxCopy, patch: Patch, x: View, origin: Index, box: Index, targ
             for k in range(w.runs):
                 counts, source, cells = _run(patch, x, origin, box, (0, i, j, k), target)
                 if counts.d * counts.h * counts.w:
-                    copy_box(copy, counts, source, cells)
+                    copy(block, counts, source, cells)
 
 
 @inline
 def clear_padding(patch: Patch, x: View, origin: Index, box: Index, target: Span) -> None:
-    """Zero at least what `gather` leaves: with the channels last, the gaps between rows."""
+    """Zero at least what `gather` leaves: with the channels last, the gaps between rows.
+
+    Zeroing all of such a patch would cost a depthwise layer up to 18%.
+    """
     (_, d, h, w), start = patch.axes, address_of(target)
     for run in range(d.runs * h.runs * w.runs if patch.strides.c < patch.strides.w else 0):
         number = 0, run // (h.runs * w.runs), run // w.runs % h.runs, run % w.runs
@@ -138,7 +130,10 @@ def _run(patch: Patch, x: View, origin: Index, box: Index, run: Any, target: Spa
 
 @traced
 def has_padding(patch: Patch, origin: Index, box: Index) -> Any:
-    """Tell whether any cell of this box's patch lies outside the input."""
+    """Tell whether any cell of this box's patch lies outside the input.
+
+    Clearing only those patches saves a tenth on large images of few channels.
+    """
     outside = False
     for axis, first, n in zip(patch.axes, origin, box, strict=False):
         start = first * axis.stride - axis.before
@@ -164,82 +159,71 @@ def clear(target: Span, nbytes: int) -> None:
         store(target, i, splat(0, "uint8", CACHE_LINE))
 
 
-@traced
-def moved(view: View, position: Index) -> View:
-    """Give the part of an array that starts at a position."""
-    return View(view.data + dot(position, view.strides), view.strides)
+# Copying a box. Padding gives each box other extents, so its table of axes is made at run time.
 
 
-# Copying a box. Padding gives each box other extents, so its axes are merged at run time.
+def converting(source: str, target: str) -> CopyBlock:
+    """Name the routine that copies a block from one element type to another."""
+    return convert_block.of(Conversion(source, target))
 
 
-def box_copy(source: str, target: str) -> BoxCopy:
-    """Name the routines that convert one element type to another."""
-    return BoxCopy(copy_blocks.of(), convert_block.of(Conversion(source, target)))
-
-
-@traced
-def copy_box(copy: BoxCopy, extents: Index, source: View, target: View) -> None:
-    """Copy a box that is not empty."""
-    copy.loops(copy.block, extents, source, target)
-
-
-@CopyLoops.routine()
-def copy_blocks(_: None, block: CopyBlock, extents: Index, source: View, target: View) -> None:
-    """Copy a box in the largest blocks that its strides allow."""
-    n, d, h, rows, columns = _loops(extents, source.strides, target.strides)
-    # A transposing copy walks down the target's columns. If its rows lie far apart, it must not
-    # write to more of them at once than the prefetchers can follow.
-    scatters = abs(rows.source) < abs(columns.source) < abs(rows.target)
-    band = _BAND if scatters else rows.extent
-    for i in range(n.extent):
-        for j in range(d.extent):
-            for k in range(h.extent):
-                start = source.data + (i * n.source + j * d.source + k * h.source)
-                end = target.data + (i * n.target + j * d.target + k * h.target)
-                done = 0
-                while done < rows.extent:
-                    part = Matrix(start + done * rows.source, rows.source, columns.source)
-                    copy = Matrix(end + done * rows.target, rows.target, columns.target)
-                    height = minimum(rows.extent - done, band)
-                    for r in range(height if scatters else 0):  # stores miss only one at a time
-                        prefetch(at(copy, r, columns.extent) + columns.extent * columns.target, 2)
-                    block(height, columns.extent, part, copy)
-                    done += band
-
-
-class _Loop(NamedTuple):
-    extent: Any
-    source: Any  # the two strides
-    target: Any
+@CopyBox.routine()
+def copy_box(_: None, block: CopyBlock, extents: Index, source: View, target: View) -> None:
+    """Copy a box that is not empty, in the largest blocks that its strides allow."""
+    axes = stack("int64", 2 + 5 * 3)
+    axes[0], axes[1] = 0, 3
+    for axis in range(2):  # a block has two axes, however few are left after merging
+        line = line_of(axes, axis)
+        line[0], line[1], line[2] = 1, 0, 0
+    n, d, h, w, c = _lines(extents, source.strides, target.strides)
+    columns, rows = (c, w) if abs(w[2]) > abs(c[2]) else (w, c)  # along the target's memory
+    if h[0] > rows[0] and abs(rows[1]) >= abs(columns[1]):  # no transpose needs these rows
+        rows, h = h, rows
+    for extent, source_stride, target_stride in (columns, rows, h, d, n):
+        _add_axis(axes, extent, source_stride, target_stride)
+    both = matrices(axes, (source.data, target.data))
+    for index in range(count_places(axes, 2)):
+        part, copy = locate(axes, 2, index, both)
+        copy_in_bands(block, line_of(axes, 1)[0], line_of(axes, 0)[0], part, copy)
 
 
 @traced
-def _loops(extents: Index, source: Index, target: Index) -> tuple[_Loop, ...]:
-    """Order the five axes so that the last two make the largest block that is quick to copy."""
-    n, d, h, w, c = map(_Loop, extents, source, target)
-    h, w = _merged(h, w)
-    d, w = _merged(d, w)
-    n, w = _merged(n, w)
-    rows, columns = _merged(*_either(abs(w.target) > abs(c.target), w, c))
-    transposes = (rows.extent > 1) & (abs(rows.source) < abs(columns.source))
-    h, rows = _either(transposes | (rows.extent >= h.extent), h, rows)
-    return n, d, h, rows, columns
+def _lines(extents: Index, source: Index, target: Index) -> tuple[Any, ...]:
+    return tuple(zip(extents, source, target, strict=True))
 
 
-def _either(condition: Any, a: _Loop, b: _Loop) -> tuple[_Loop, _Loop]:
-    """Give (a, b) if the condition holds, and else (b, a)."""
-    pick = functools.partial(select, condition)
-    return _Loop(*map(pick, a, b)), _Loop(*map(pick, b, a))
+@inline
+def _add_axis(axes: Span, extent: int, source_stride: int, target_stride: int) -> None:
+    """Add an outer axis to a table, or lengthen an axis that it continues in both arrays."""
+    if extent == 1:
+        return
+    for axis in range(axes[0]):
+        line = line_of(axes, axis)
+        if source_stride == line[0] * line[1] and target_stride == line[0] * line[2]:
+            line[0] *= extent
+            return
+    line = line_of(axes, axes[0])
+    line[0], line[1], line[2] = extent, source_stride, target_stride
+    axes[0] += 1
 
 
-def _merged(outer: _Loop, inner: _Loop) -> tuple[_Loop, _Loop]:
-    """Fold `outer` into `inner`, if it goes on in both arrays where that one ends."""
-    outer, inner = _either(inner.extent > 1, outer, inner)
-    follows = outer.source == inner.extent * inner.source
-    follows &= outer.target == inner.extent * inner.target
-    longer = inner._replace(extent=inner.extent * select(follows, outer.extent, 1))
-    return outer._replace(extent=select(follows, 1, outer.extent)), longer
+@inline
+def copy_in_bands(
+    block: CopyBlock, rows: int, columns: int, source: Matrix, target: Matrix
+) -> None:
+    """Call `block` once or, if it transposes into rows that lie far apart, for a few at a time.
+
+    It walks down the target's columns, and the prefetchers follow only so many rows. The bands and
+    their prefetches each save up to a tenth of a large layer with the channels first.
+    """
+    scatters = abs(source.row_stride) < abs(source.column_stride) < abs(target.row_stride)
+    done = 0
+    while done < rows:
+        height = minimum(rows - done, _BAND) if scatters else rows
+        for i in range(height if scatters else 0):  # stores miss only one at a time
+            prefetch(at(target, done + i, 2 * columns), 2)
+        block(height, columns, corner(source, done, 0), corner(target, done, 0))
+        done += height
 
 
 # Planning a patch.

@@ -1,4 +1,4 @@
-"""A convolution as the algorithms see it: sizes, element types and strides, but no data.
+"""A convolution as the plans see it, without data, and its arrays as the kernels see them.
 
 Every problem has the five axes n, d, h, w and c. A lower rank has length 1 along d and h, and the
 channel order is only a matter of strides. A pixel is a place along the first four. The batch axis
@@ -9,9 +9,11 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from cpukernels.loops.matrix import Matrix
 from cpukernels.loops.window import WindowAxis
+from cpukernels.ops.move.contiguous import Contiguous
 from cpukernels.runtime.arrays import Result
-from cpukernels.simd import size_of, traced
+from cpukernels.simd import Span, size_of, traced
 
 
 class Index(NamedTuple):
@@ -22,9 +24,6 @@ class Index(NamedTuple):
     h: int
     w: int
     c: int
-
-
-NO_STRIDES = Index(0, 0, 0, 0, 0)  # of an absent operand, so that all of its parts are null
 
 
 @traced
@@ -64,8 +63,8 @@ def tensor(element: str, shape: Any, strides: Any, rank: int, channels_last: boo
 
 
 def strides_of(operand: Tensor | None) -> Index:
-    """Give the strides of an operand that may be absent."""
-    return operand.strides if operand else NO_STRIDES
+    """Give an operand's strides. Those of an absent one are 0, so that all its parts are null."""
+    return operand.strides if operand else Index(0, 0, 0, 0, 0)
 
 
 class Convolution(NamedTuple):
@@ -85,6 +84,7 @@ class Convolution(NamedTuple):
     out: Tensor
     bias: Tensor | None
     residual: Tensor | None
+    copies: tuple[Contiguous | None, ...]  # for `through_copies`: a bias that the tile can load
     activation: Any
     packed: bool  # whether the weight comes from `pack_conv`, and so keeps its forms
     finite: bool  # whether the weight is known to be finite
@@ -99,6 +99,12 @@ class Convolution(NamedTuple):
     def space(self) -> tuple[int, ...]:
         """The output's extents along n, d, h and w."""
         return tuple(axis.outputs for axis in self.axes)
+
+    @property
+    def strides(self) -> tuple[Index, ...]:
+        """Those of x, the bias after `copies`, the residual and the result."""
+        bias = Index(0, 0, 0, 0, self.size if self.bias else 0)
+        return self.x.strides, bias, strides_of(self.residual), self.out.strides
 
     @property
     def pixels(self) -> int:
@@ -137,3 +143,37 @@ class Convolution(NamedTuple):
         written = self.out.size + (self.residual.size if self.residual else 0)
         each_filter = self.pixels * written + (self.bias.size if self.bias else 0)
         return self.groups * (inputs + self.filters * each_filter) + self.weights * self.weight.size
+
+
+class View(NamedTuple):
+    """An array on the five axes, in a kernel: a first element and strides, in bytes."""
+
+    data: Span
+    strides: Index
+
+
+class Views(NamedTuple):
+    """All operands but the weight, which each algorithm reads in a form of its own."""
+
+    x: View
+    bias: View
+    residual: View
+    out: View
+
+
+@traced
+def views(strides: tuple[Index, ...], spans: tuple[Span, ...]) -> Views:
+    """Join `Convolution.strides` and the operands' data."""
+    return Views(*map(View, spans, strides))
+
+
+@traced
+def moved(view: View, position: Index) -> View:
+    """Give the part of an array that starts at a position."""
+    return View(view.data + dot(position, view.strides), view.strides)
+
+
+@traced
+def row_of(view: View, h: int) -> Matrix:
+    """Give a row of an image, as pixels by channels."""
+    return Matrix(view.data + h * view.strides.h, view.strides.w, view.strides.c)

@@ -11,12 +11,19 @@ from typing import NamedTuple
 from cpukernels.dispatch.algorithm import IllegalError, Run, Schedule, choose
 from cpukernels.dispatch.settings import Settings
 from cpukernels.loops.axes import merge_axes
+from cpukernels.loops.copy import CopyBlock
 from cpukernels.loops.matrix import Operand, operand
-from cpukernels.ops.conv import weights
-from cpukernels.ops.conv.patch import BoxCopy, Patch, View, box_copy, clear, gather, patch_axis
-from cpukernels.ops.conv.plan import exceeds
-from cpukernels.ops.conv.problem import Convolution, Index, Tensor, index_of, strides_of
-from cpukernels.ops.conv.weights import BIAS, FORM, OUT, RESIDUAL, X
+from cpukernels.ops.conv.patch import (
+    CopyBox,
+    Patch,
+    clear,
+    converting,
+    copy_box,
+    gather,
+    patch_axis,
+)
+from cpukernels.ops.conv.problem import Convolution, Index, Tensor, View, index_of, strides_of
+from cpukernels.ops.conv.weights import BIAS, FORM, OUT, RESIDUAL, Panels, X, with_form
 from cpukernels.ops.matmul.product import Product
 from cpukernels.ops.matmul.table import PRODUCTS
 from cpukernels.runtime.arrays import c_strides
@@ -24,7 +31,7 @@ from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.launch import Launch, sequence, temporary
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.runtime.workspace import Workspace
-from cpukernels.simd import Span, inline, native_lanes
+from cpukernels.simd import Span, inline
 
 _LARGEST_MATRIX = 4 << 30  # bytes
 _GROUP_CYCLES = 30_000  # for the steps of a group, which start with cold caches and idle threads
@@ -33,7 +40,8 @@ _GROUP_CYCLES = 30_000  # for the steps of a group, which start with cold caches
 class UnfoldParameters(NamedTuple):
     """The im2col matrix of one group, as a patch that has a run for each tap."""
 
-    copy: BoxCopy
+    copy_box: CopyBox
+    convert: CopyBlock
     patch: Patch
     x: Index
     box: Index  # all pixels of one channel
@@ -51,7 +59,8 @@ def unfold(team: Team, p: UnfoldParameters, x: Span, matrix: Span) -> None:
 
 @inline
 def _unfold_channel(c: int, _: Span, p: UnfoldParameters, x: View, matrix: Span) -> None:
-    gather(p.copy, p.patch, x, Index(0, 0, 0, 0, c), p.box, matrix + c * p.patch.strides.c)
+    target = matrix + c * p.patch.strides.c
+    gather(p.copy_box, p.convert, p.patch, x, Index(0, 0, 0, 0, c), p.box, target)
 
 
 def matrix_fits(p: Convolution) -> str | None:
@@ -64,26 +73,24 @@ def im2col(p: Convolution, settings: Settings) -> Schedule:
     row, cells = p.pixels * p.size, c_strides(p.space, p.size)
     axes = tuple(patch_axis(axis, axis.taps, axis.stride) for axis in p.axes)
     patch = Patch(axes, index_of(cells, p.taps * row), row, p.k * row)
-    b = operand(p.element, p.k, p.filters, p.size, p.k * p.size)
+    rows, b = Panels(p, 1), operand(p.element, p.k, p.filters, p.size, p.k * p.size)
     inner = _multiply(_product(p, Tensor(p.element, index_of(cells, row)), b), settings)
 
     def bind(threads: int) -> Run:
-        copy, box = box_copy(p.x.element, p.element), index_of(p.space, 1)
-        parameters = UnfoldParameters(copy, patch, p.x.strides, box, p.channels, p.reads_padding)
+        copy, box = (copy_box.of(), converting(p.x.element, p.element)), index_of(p.space, 1)
+        parameters = UnfoldParameters(*copy, patch, p.x.strides, box, p.channels, p.reads_padding)
         fill, multiply = unfold.bind(parameters, ("uint8", "uint8"), threads), inner.launch(threads)
         matrix, steps = temporary(patch.nbytes), list[Launch]()
+        others = (BIAS, p.bias), (RESIDUAL, p.residual), (OUT, p.out)
         for group in range(p.groups):
-            first, others = (
-                group * p.filters,
-                ((BIAS, p.bias), (RESIDUAL, p.residual), (OUT, p.out)),
-            )
+            first = group * p.filters
             parts = (slot.plus(first * x.strides.c) if x else None for slot, x in others)
             steps.append(fill.on(X.plus(group * p.channels * p.x.strides.c), matrix))
             steps.append(multiply.on(matrix, FORM.plus(first * p.k * p.size), *parts))
-        return weights.with_form(p, sequence(*steps), weights.rows(p), threads)
+        return with_form(p, sequence(*steps), rows.form(threads), threads)
 
     per_thread, shared = inner.workspace
-    workspace = Workspace(per_thread, shared + patch.nbytes + weights.rows_bytes(p))
+    workspace = Workspace(per_thread, shared + patch.nbytes + rows.workspace)
     cost = p.groups * (1.5 * inner.cost + patch.nbytes + _GROUP_CYCLES)
     return Schedule(cost, bind, workspace, inner.tasks, inner.layout)
 
@@ -98,28 +105,13 @@ def is_a_matrix_product(p: Convolution) -> str | None:
 
 
 def pointwise(p: Convolution, settings: Settings) -> Schedule:
-    """Multiply `x` where it lies. A stride is just a longer step from one row to the next."""
+    """Multiply `x` and the weight where they lie. A stride is a longer step from row to row."""
     steps = (stride * axis.stride for stride, axis in zip(p.x.strides, p.axes, strict=False))
     x = Tensor(p.x.element, index_of(steps, p.x.strides.c))
     b = operand(p.weight.element, p.k, p.filters, p.weight.strides.c, p.weight.strides.n)
-    ways = [_multiply(_product(p, x, b), settings)]
-    if p.packed:
-        ways.append(_with_panels(p, x, settings))
-    schedule = min(ways, key=lambda way: (exceeds(way.workspace, settings), way.cost))
+    schedule = _multiply(_product(p, x, b), settings)
     # Where the two estimates come close, the matmul, which copies less, is the quicker.
     return replace(schedule, cost=0.85 * schedule.cost)
-
-
-def _with_panels(p: Convolution, x: Tensor, settings: Settings) -> Schedule:
-    nr = settings.layout.get("matmul", "nr_vectors") * native_lanes(p.element)
-    product = _product(p, x, Operand(p.element, nr * p.size, p.k * p.size))
-    inner = _multiply(product._replace(panel=nr), settings)
-
-    def bind(threads: int) -> Run:
-        run = inner.launch(threads).on(X, FORM, BIAS, RESIDUAL, OUT)
-        return weights.with_form(p, run, weights.panels(p, nr, threads), threads)
-
-    return replace(inner, bind=bind)
 
 
 def _product(p: Convolution, x: Tensor, b: Operand) -> Product:

@@ -1,36 +1,42 @@
 """The forms in which the algorithms read a weight, and the steps that build them.
 
-    rows      contiguous, in the arithmetic's type: a row of k for each filter
-    panels    `panels[group, j // nr, i, j % nr]` is item i of the group's filter j
+Most read panels of `width` filters, in the arithmetic's type:
+
+    panels[group, j // width, i, j % width] is item i of the group's filter j
+
+With a width of 1, that is a contiguous weight.
 
 A form of a plain array is a temporary, which the first steps of every launch build. A packed
 weight keeps each of its forms from the first call that needs it.
 """
 
 import functools
+import math
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cpukernels.dispatch.algorithm import Run
+from cpukernels.dispatch.cost import threads_for
 from cpukernels.loops.axes import merge_axes
-from cpukernels.loops.copy import Conversion, CopyBlock, convert_block
-from cpukernels.loops.matrix import Matrix
 from cpukernels.loops.vectors import fold_vectors
 from cpukernels.ops.conv.naive import bind_naive
-from cpukernels.ops.conv.patch import BoxCopy, View, box_copy, clear, copy_box
-from cpukernels.ops.conv.problem import Convolution, Index, Tensor
+from cpukernels.ops.conv.patch import converting
+from cpukernels.ops.conv.problem import Convolution
+from cpukernels.ops.move.driver import schedule
+from cpukernels.ops.move.plan import ordered_axes
 from cpukernels.runtime.arrays import Array, c_strides
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.launch import STATUS, Launch, arguments, sequence, temporary
 from cpukernels.runtime.machine import machine
-from cpukernels.runtime.tasks import Team, parallel
+from cpukernels.runtime.tasks import Team
 from cpukernels.runtime.workspace import ALIGNMENT, aligned_empty
-from cpukernels.simd import Span, cdiv, inline, load, minimum, reduce_sum, round_up, splat, traced
+from cpukernels.simd import Span, cdiv, load, reduce_sum, round_up, splat, traced
 
 # An algorithm's steps take these. `with_form` supplies FORM, and only `winograd` has MARKS.
 X, WEIGHT, BIAS, RESIDUAL, OUT, FORM, MARKS = arguments(7)
+_BLOCK = 1024, 4096  # a task's rows and columns: so many that few transposed squares are cut
 
 
 class Form(NamedTuple):
@@ -38,50 +44,68 @@ class Form(NamedTuple):
 
     key: Hashable  # all that it depends on, but for the weight
     nbytes: int
-    build: Launch  # on the weight and so many bytes
+    build: Launch  # on the weight and so many bytes; it has no steps if the weight will do
 
 
-class PanelParameters(NamedTuple):
-    """Sizes for packing contiguous weights."""
+class Panels(NamedTuple):
+    """The plan of a weight's panels."""
 
-    copy: CopyBlock
-    groups: int
-    filters: int
-    k: int
-    nr: int
-    source_size: int
-    target_size: int
+    p: Convolution
+    width: int
+    across_groups: bool = False  # whether the filters of all groups count as one group's
 
+    @property
+    def filters(self) -> int:
+        return self.p.filters * (self.p.groups if self.across_groups else 1)
 
-@kernel
-def _pack_panels(team: Team, p: PanelParameters, weight: Span, panels: Span) -> None:
-    count = cdiv(p.filters, p.nr)
-    if p.filters % p.nr:
-        clear(panels, p.groups * count * p.k * p.nr * p.target_size)
-    parallel(team, p.groups * count, _pack_panel, (p, count, weight, panels))
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Groups, panels, channels, the taps along d, h and w, and filters."""
+        p, groups = self.p, 1 if self.across_groups else self.p.groups
+        taps = (axis.taps for axis in p.axes[1:])
+        return groups, cdiv(self.filters, self.width), p.channels, *taps, self.width
 
+    @property
+    def source(self) -> tuple[int, ...]:
+        """The weight's own strides along those axes."""
+        n, d, h, w, c = self.p.weight.strides
+        return self.filters * n, self.width * n, c, d, h, w, n
 
-@inline
-def _pack_panel(index: int, _: Span, p: PanelParameters, count: int, w: Span, out: Span) -> None:
-    first, row = index % count * p.nr, p.nr * p.target_size
-    start = w + (index // count * p.filters + first) * p.k * p.source_size
-    source = Matrix(start, p.source_size, p.k * p.source_size)
-    panel = Matrix(out + index * p.k * row, row, p.target_size)
-    p.copy(p.k, minimum(p.filters - first, p.nr), source, panel)
+    @property
+    def strides(self) -> tuple[int, int, int]:
+        """The panels' strides along k, the filters and the groups."""
+        row = self.p.k * self.p.size
+        return self.width * self.p.size, row, round_up(self.filters, self.width) * row
 
+    @property
+    def is_the_weight(self) -> bool:
+        """Whether the weight has this form already."""
+        if self.width > 1 or self.p.weight.element != self.p.element:
+            return False
+        return [x.strides for x in merge_axes(self.shape, self.source)] in ([], [(self.p.size,)])
 
-class CopyParameters(NamedTuple):
-    """A box, and its strides in both arrays."""
+    @property
+    def workspace(self) -> int:
+        """The bytes of the temporary."""
+        return 0 if self.p.packed or self.is_the_weight else math.prod(self.shape) * self.p.size
 
-    copy: BoxCopy
-    extents: Index
-    source: Index
-    target: Index
+    def form(self, threads: int) -> Form:
+        """Plan the copies of the whole panels, and of the last filters over a panel of zeros."""
+        p, (groups, _, *items, width) = self.p, self.shape
+        strides = c_strides(self.shape, p.size)
 
+        def copy(panels: int, filters: int, source: tuple[int, ...]) -> Launch:
+            axes = ordered_axes((groups, panels, *items, filters), source, strides)
+            plan = schedule(converting(p.weight.element, p.element), axes, _BLOCK, 1)
+            return plan.launch(threads_for(plan.cost, threads))
 
-@kernel
-def _copy_array(_: Team, p: CopyParameters, source: Span, target: Span) -> None:
-    copy_box(p.copy, p.extents, View(source, p.source), View(target, p.target))
+        (weight, target), (whole, rest) = arguments(2), divmod(self.filters, width)
+        steps = [copy(whole, width, self.source)] if whole and not self.is_the_weight else []
+        if rest:
+            zeros, last = np.zeros(width * p.weight.size, np.uint8), target.plus(whole * strides[1])
+            steps.append(copy(1, width, (0,) * 6 + (p.weight.size,)).on(zeros, last))
+            steps.append(copy(1, rest, self.source).on(weight.plus(whole * self.source[1]), last))
+        return Form((p.element, groups, width), groups * strides[0], sequence(*steps))
 
 
 @kernel
@@ -99,10 +123,8 @@ def _has_non_finite(x: Span, count: int) -> Any:
     return reduce_sum(total) != 0
 
 
-def with_form(
-    p: Convolution, run: Launch, form: Form | None, threads: int, *, checks: bool = True
-) -> Run:
-    """Supply FORM to an algorithm's steps. None stands for the weight as it is.
+def with_form(p: Convolution, run: Launch, form: Form, threads: int, *, checks: bool = True) -> Run:
+    """Supply FORM to an algorithm's steps.
 
     A weight that is not finite would turn the padding's zeros to NaN. With `checks`, a step looks
     for one, and leaves the call to `naive`, which is compiled only then.
@@ -110,11 +132,10 @@ def with_form(
     *call, marks = arguments(6)  # as the caller gives them
     if checks and p.reads_padding and not p.finite:
         detour = functools.cache(lambda: bind_naive(p, threads))
-        count = form.nbytes // p.size if form else p.weights
-        check = _check_finite.bind((count,), ("int64", p.element, *["uint8"] * 5))
+        check = _check_finite.bind((form.nbytes // p.size,), ("int64", p.element, *["uint8"] * 5))
         check = check.raising(lambda *given: detour()(*given[-5:]))
         run = sequence(check.on(STATUS, FORM, *call), run)
-    if not form:
+    if not form.build.steps:
         return run.on(*call, WEIGHT, marks)
     if not p.packed:
         built = temporary(form.nbytes)
@@ -130,73 +151,6 @@ def with_form(
     return lambda x, w, bias, residual, out, *more: function(
         x, w, bias, residual, out, kept(w, key, build), *more
     )
-
-
-def with_plain_bias(p: Convolution, run: Launch) -> Launch:
-    """Give the steps a bias that the tile can load: contiguous, in the arithmetic's type."""
-    if not p.bias or (p.bias.element == p.element and p.bias.strides.c == p.size):
-        return run
-    count = p.groups * p.filters
-    plain, convert = temporary(count * p.size), _dense(p, p.bias, Index(1, 1, 1, 1, count))
-    return sequence(convert.on(BIAS, plain), run.on(X, WEIGHT, plain, RESIDUAL, OUT, FORM, MARKS))
-
-
-def _dense(p: Convolution, source: Tensor, box: Index) -> Launch:
-    """Convert a box to a contiguous array of the arithmetic's type, with the axes n, c, d, h, w."""
-    n, c, d, h, w = c_strides((box.n, box.c, box.d, box.h, box.w), p.size)
-    copy = box_copy(source.element, p.element)
-    parameters = CopyParameters(copy, box, source.strides, Index(n, d, h, w, c))
-    return _copy_array.bind(parameters, ("uint8", "uint8"))
-
-
-def _extents(p: Convolution) -> Index:
-    return Index(p.groups * p.filters, p.axes[1].taps, p.axes[2].taps, p.axes[3].taps, p.channels)
-
-
-def _is_contiguous(p: Convolution) -> bool:
-    shape, strides = ((x.n, x.c, x.d, x.h, x.w) for x in (_extents(p), p.weight.strides))
-    return [axis.strides for axis in merge_axes(shape, strides)] in ([], [(p.weight.size,)])
-
-
-def rows(p: Convolution) -> Form | None:
-    """Make the form `rows`, unless the weight has it already."""
-    if p.weight.element == p.element and _is_contiguous(p):
-        return None
-    return Form(("rows", p.element), p.weights * p.size, _dense(p, p.weight, _extents(p)))
-
-
-def rows_bytes(p: Convolution) -> int:
-    """Count the temporaries of `rows`."""
-    ready = p.packed or (p.weight.element == p.element and _is_contiguous(p))
-    return 0 if ready else p.weights * p.size
-
-
-def panels(p: Convolution, nr: int, threads: int) -> Form:
-    """Make the form `panels`. A strided weight goes through `rows`."""
-    source = p.weight if _is_contiguous(p) else p.weight._replace(element=p.element)
-    copy = convert_block.of(Conversion(source.element, p.element))
-    parameters = PanelParameters(copy, p.groups, p.filters, p.k, nr, source.size, p.size)
-    pack = _pack_panels.bind(parameters, ("uint8", "uint8"), threads)
-    key, nbytes = ("panels", p.element, p.groups, nr), _panels_size(p, nr)
-    return derived(None if _is_contiguous(p) else rows(p), Form(key, nbytes, pack))
-
-
-def derived(first: Form | None, second: Form) -> Form:
-    """Build the second form from the first, in place of the weight."""
-    if not first:
-        return second
-    (weight, target), between = arguments(2), temporary(first.nbytes)
-    steps = first.build.on(weight, between), second.build.on(between, target)
-    return second._replace(build=sequence(*steps))
-
-
-def _panels_size(p: Convolution, nr: int) -> int:
-    return p.groups * round_up(p.filters, nr) * p.k * p.size
-
-
-def panels_bytes(p: Convolution, nr: int) -> int:
-    """Count the temporaries of `panels`."""
-    return 0 if p.packed else _panels_size(p, nr) + (not _is_contiguous(p)) * p.weights * p.size
 
 
 def packing_cycles(p: Convolution, nbytes: int) -> float:

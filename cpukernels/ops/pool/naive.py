@@ -4,7 +4,8 @@ from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.cost import fetch_cycles
 from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.compiled import Static
-from cpukernels.ops.pool.plan import Pool, PoolParameters, clip, combine, counted, finish, nothing
+from cpukernels.loops.window import taps_inside
+from cpukernels.ops.pool.plan import Pool, PoolParameters, combine, counted, finish, nothing
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.simd import Span, advance, inline
@@ -19,15 +20,15 @@ def pool_naive(team: Team, p: PoolParameters, x: Span, out: Span) -> None:
 
 
 @inline
-def _task(index: int, _: Span, p: PoolParameters, x: Span, out: Span) -> None:
+def _task(index: int, _workspace: Span, p: PoolParameters, x: Span, out: Span) -> None:
     fold, g = p
     item, c = divmod(index, g.channels)
     plane = advance(x, item * g.x.item + c * g.x.channel)
     pooled = advance(out, item * g.out.item + c * g.out.channel)
     for i in range(g.down.outputs):
-        top, rows = clip(g.down, i)
+        _, top, rows = taps_inside(g.down, i)
         for j in range(g.across.outputs):
-            left, columns = clip(g.across, j)
+            _, left, columns = taps_inside(g.across, j)
             total = nothing(fold)[0]
             for q in range(columns):
                 column = nothing(fold)[0]

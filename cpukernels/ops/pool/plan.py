@@ -16,7 +16,6 @@ from cpukernels.simd import (
     Vector,
     advance,
     cast,
-    cdiv,
     inline,
     lanes,
     load,
@@ -98,18 +97,6 @@ class Pool(NamedTuple):
 def most_cells(axis: WindowAxis) -> int:
     """The most cells of the image that a window has along an axis."""
     return min(axis.taps, axis.inputs)
-
-
-@inline
-def clip(axis: WindowAxis, window: int) -> tuple[int, int]:
-    """Find a window's first cell within the image, and the number of its cells that are."""
-    start, step, taps = window * axis.stride - axis.before, axis.dilation, axis.taps
-    if start + (taps - 1) * step >= axis.inputs:
-        taps = cdiv(axis.inputs - start, step)
-    if start < 0:
-        skipped = cdiv(-start, step)
-        return start + skipped * step, taps - skipped
-    return start, taps
 
 
 @traced

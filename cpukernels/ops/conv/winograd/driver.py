@@ -19,13 +19,13 @@ copy, and its one product is that of `implicit`: v is the patch, with a row for 
 from typing import Any, NamedTuple
 
 from cpukernels.jit.compiled import Static
-from cpukernels.loops.matrix import Matrix, absent, corner
-from cpukernels.loops.staging import Buffer, in_buffer
+from cpukernels.loops.copy import CopyBlock
+from cpukernels.loops.matrix import Matrix, absent, at, corner
+from cpukernels.loops.staging import Buffer, Staged, in_buffer, in_place, stage
 from cpukernels.loops.window import WindowAxis
-from cpukernels.ops.conv.driver import StagedBox
 from cpukernels.ops.conv.microkernel import MultiplyPatch, PatchProduct
-from cpukernels.ops.conv.patch import BoxCopy, View, clear, clip, copy_box, moved
-from cpukernels.ops.conv.problem import Index, dot
+from cpukernels.ops.conv.patch import clear, clip, copy_in_bands
+from cpukernels.ops.conv.problem import Index, View, Views, moved, views
 from cpukernels.ops.conv.winograd.guard import CheckWindows, Guard, Source, Statistics, add_filters
 from cpukernels.ops.conv.winograd.scheme import Scheme
 from cpukernels.ops.conv.winograd.transforms import (
@@ -64,17 +64,16 @@ class WinogradParameters(NamedTuple):
     rows: int  # of each product, for each tile
     k: int
     kc: int
-    weight: Index  # its strides
     statistics: tuple[int, ...]  # the offsets in `u` of their three parts
-    x: StagedBox
-    out: StagedBox
-    residual: StagedBox
+    weight: Index  # its strides
+    strides: tuple[Index, ...]
+    x: Staged  # as rows by columns of pixels, each a dilation from the next
+    residual: Staged  # if it has a copy, that goes to the result
+    out: Staged
     zeros_bytes: int  # the workspace starts with zeros, and then as many bytes of sink
     norms: int  # the offset of those of mc tiles
     v: Buffer  # tiles by elements
     sums: Buffer
-    x_buffer: Buffer  # rows by columns of pixels
-    out_buffer: Buffer
     inputs: TransformInputs
     multiply: MultiplyPatch
     outputs: TransformOutputs
@@ -84,13 +83,10 @@ class WinogradParameters(NamedTuple):
 
 
 class _Arrays(NamedTuple):
-    tables: Span  # the offsets in `v` of the rows of mc tiles, and then of the items of k
-    x: Span
-    weight: Span
+    views: Views
+    weight: View
     u: Span
-    bias: Span
-    residual: Span
-    out: Span
+    tables: Span  # the offsets in `v` of the rows of mc tiles, and then of the items of k
     marks: Span  # a byte for each tile, for each task's groups
 
 
@@ -109,7 +105,8 @@ def convolve_winograd(
 ) -> None:
     """Compute `out = activation(convolve(x, weight) + bias + residual)`, in one of the passes."""
     tasks = cdiv(p.filters, p.nc) * cdiv(p.tiles, p.mc) * cdiv(p.groups, p.sharing)
-    parallel(team, tasks, _task, (p, _Arrays(tables, x, weight, u, bias, residual, out, marks)))
+    operands = views(p.strides, (x, bias, residual, out))
+    parallel(team, tasks, _task, (p, _Arrays(operands, View(weight, p.weight), u, tables, marks)))
 
 
 @inline
@@ -137,7 +134,7 @@ def _convolve(
     clear(workspace + p.norms, p.mc * p.size)
     _transform_inputs(p, a, start, end, group * p.channels, groups * p.channels, workspace)
     if not p.direct and _skip(a.marks, 1, start, end) == end:
-        return  # the second pass will do them all
+        return  # the second pass will do them all: stopping here saves a fifth
     for j in range(first, last, p.block):
         filters = minimum(last - j, p.block)
         for g in range(groups):
@@ -159,11 +156,11 @@ def _transform_inputs(
             d = o.d * depth.stride + tap * depth.dilation - depth.before
             first = Index(o.n, d, o.h - height.before, o.w - width.before, o.c)
             rows = p.n, height.inputs if 0 <= d < depth.inputs else 0
-            x = _region(p, a.x, p.x.strides, first, rows, ((count - 1) * p.m + p.n, width.inputs))
-            if p.x.copy.loops:
-                copy = _buffered(x, workspace, p.x_buffer)
-                _copy(p.x.copy, channels, x, p.x.strides.c, copy, p.size)
-                x = copy
+            columns = (count - 1) * p.m + p.n, width.inputs
+            pixels = _region(p, p.x, a.views.x, first, rows, columns)
+            x = _staged(p.x, pixels, workspace)
+            if p.x.copy:
+                _copy(p.x.copy, channels, pixels, a.views.x.strides.c, x, p.size)
             part = Matrix(v.data + tap * tap_bytes, v.row_stride, v.column_stride)
             p.inputs(count, channels, x, workspace, part, guard)
         tile += count
@@ -208,29 +205,30 @@ def _multiply(
 def _transform_outputs(
     p: WinogradParameters, a: _Arrays, start: int, end: int, c: int, filters: int, workspace: Span
 ) -> None:
-    bias = a.bias + c * p.size if address_of(a.bias) else workspace  # which starts with zeros
-    residual = a.residual if address_of(a.residual) else workspace  # its strides are 0
-    (_, depth, height, width), sink, tile = p.axes, workspace + p.zeros_bytes, start
-    x, weight = View(a.x, p.x.strides), View(a.weight, p.weight)
-    source = Source(depth, height, width, p.channels, p.filters, x, weight)
+    (x, bias, residual, out), (_, depth, height, width) = a.views, p.axes
+    # The zeros at the start of the workspace stand in for an absent operand, whose strides are 0.
+    shift = bias.data + c * p.size if address_of(bias.data) else workspace
+    residual = residual if address_of(residual.data) else View(workspace, residual.strides)
+    source = Source(depth, height, width, p.channels, p.filters, x, a.weight)
+    sink, tile = workspace + p.zeros_bytes, start
     while tile < end:
         o, count = _run_at(p, tile, end, c)
         rows, columns = (p.m, height.outputs), (count * p.m, width.outputs)
-        out = _region(p, a.out, p.out.strides, o, rows, columns)
-        result = _buffered(out, workspace, p.out_buffer) if p.out.copy.loops else out
-        addend = _region(p, residual, p.residual.strides, o, rows, columns)
-        if p.residual.copy.loops:
-            _copy(p.residual.copy, filters, addend, p.residual.strides.c, result, p.size)
+        pixels = _region(p, p.out, out, o, rows, columns)
+        result = _staged(p.out, pixels, workspace)
+        addend = _region(p, p.residual, residual, o, rows, columns)
+        if p.residual.copy:
+            _copy(p.residual.copy, filters, addend, residual.strides.c, result, p.size)
             addend = result
         guard = _guard(p, a, workspace, start, tile, c)
-        others = OutputOperands(bias, addend, p.relu, workspace, sink, guard, p.check, source, o)
+        others = OutputOperands(shift, addend, p.relu, workspace, sink, guard, p.check, source, o)
         sums = corner(in_buffer(p.sums, workspace), tile - start, 0)
         p.outputs(count, filters, sums, result, others)
         for i in range(result.bottom if p.activation else 0):
             line = Matrix(result.data + i * result.row_stride, result.column_stride, p.size)
             p.activation(result.right, filters, line)
-        if p.out.copy.loops:
-            _copy(p.out.copy, filters, result, p.size, out, p.out.strides.c)
+        if p.out.copy:
+            _copy(p.out.copy, filters, result, p.size, pixels, out.strides.c)
         tile += count
 
 
@@ -248,27 +246,25 @@ def _run_at(p: WinogradParameters, tile: int, end: int, c: int) -> tuple[Index, 
 
 
 @traced
-def _region(p: Any, data: Span, strides: Index, first: Index, rows: Any, columns: Any) -> Region:
+def _region(p: Any, staged: Staged, array: View, first: Index, rows: Any, columns: Any) -> Region:
     """View pixels from `first` on. `rows` and `columns` are (how many to take, how many exist)."""
-    height, width = p.axes[2].dilation, p.axes[3].dilation
-    bounds = *clip(first.h, height, *rows), *clip(first.w, width, *columns)
-    return Region(data + dot(first, strides), strides.h * height, strides.w * width, *bounds)
+    bounds = *clip(first.h, p.axes[2].dilation, *rows), *clip(first.w, p.axes[3].dilation, *columns)
+    return Region._make([*in_place(staged, moved(array, first).data), *bounds])
 
 
 @traced
-def _buffered(region: Region, workspace: Span, buffer: Buffer) -> Region:
-    return Region._make([*in_buffer(buffer, workspace), *region[3:]])
+def _staged(staged: Staged, region: Region, workspace: Span) -> Region:
+    """Give the region where the transforms find it: in the buffer, if there is one."""
+    return Region._make([*stage(staged, Matrix(*region[:3]), workspace), *region[3:]])
 
 
 @inline
-def _copy(copy: BoxCopy, count: int, a: Region, a_step: int, b: Region, b_step: int) -> None:
-    """Copy `count` channels of the pixels within bounds, from a to b."""
-    first = Index(0, 0, a.top, a.left, 0)
-    extents = Index(1, 1, a.bottom - a.top, a.right - a.left, count)
-    if extents.h and extents.w:
-        source = View(a.data, Index(0, 0, a.row_stride, a.column_stride, a_step))
-        target = View(b.data, Index(0, 0, b.row_stride, b.column_stride, b_step))
-        copy_box(copy, extents, moved(source, first), moved(target, first))
+def _copy(copy: CopyBlock, count: int, a: Region, a_step: int, b: Region, b_step: int) -> None:
+    """Copy `count` channels of the pixels within bounds from a to b. The steps are a channel's."""
+    for i in range(a.top, a.bottom):
+        source = Matrix(at(a, i, a.left), a_step, a.column_stride)
+        target = Matrix(at(b, i, a.left), b_step, b.column_stride)
+        copy_in_bands(copy, count, a.right - a.left, source, target)
 
 
 @traced
@@ -326,10 +322,8 @@ def _transform_panel(index: int, _: Span, p: WeightParameters, panels: Span, u: 
     taps, out = panels + index * k * square * p.nr, u + index * k * p.scheme.n * p.scheme.n * p.nr
     for c in range(p.channels):
         for d in range(p.depth):
-            source, row = (
-                taps + (c * p.depth + d) * square * p.nr,
-                out + (d * p.channels + c) * p.nr,
-            )
+            source = taps + (c * p.depth + d) * square * p.nr
+            row = out + (d * p.channels + c) * p.nr
             for j in range(0, p.nr, p.scheme.lanes):
                 weight_tile(p.scheme, source + j, p.nr, row + j, k * p.nr)
     group, panel = divmod(index, p.panels)

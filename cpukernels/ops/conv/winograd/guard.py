@@ -24,8 +24,7 @@ from typing import Any, NamedTuple
 
 from cpukernels.jit.compiled import Fn
 from cpukernels.loops.window import WindowAxis
-from cpukernels.ops.conv.patch import View
-from cpukernels.ops.conv.problem import Index, dot
+from cpukernels.ops.conv.problem import Index, View, dot
 from cpukernels.ops.conv.winograd.scheme import Scheme, load_channels
 from cpukernels.simd import (
     Span,

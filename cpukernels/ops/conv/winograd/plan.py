@@ -13,15 +13,25 @@ from cpukernels.dispatch.algorithm import Run, Schedule, function_of
 from cpukernels.dispatch.cost import L2_BYTES, MEMORY_BYTES
 from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.compiled import Static
-from cpukernels.loops.staging import Arena, Buffer, odd_lines
+from cpukernels.loops.staging import Arena, Buffer, Staged, odd_lines
 from cpukernels.loops.tasks import even_block
-from cpukernels.ops.conv import weights
-from cpukernels.ops.conv.driver import StagedBox
 from cpukernels.ops.conv.microkernel import Stencil, convolve_tiles
-from cpukernels.ops.conv.patch import box_copy, outer_sums
+from cpukernels.ops.conv.patch import converting, outer_sums
 from cpukernels.ops.conv.plan import copy_cycles, exceeds, tile_cycles, tile_for
 from cpukernels.ops.conv.problem import Convolution, Index, Tensor, strides_of, tensor
-from cpukernels.ops.conv.weights import BIAS, FORM, MARKS, OUT, RESIDUAL, WEIGHT, Form, X
+from cpukernels.ops.conv.weights import (
+    BIAS,
+    FORM,
+    MARKS,
+    OUT,
+    RESIDUAL,
+    WEIGHT,
+    Form,
+    Panels,
+    X,
+    packing_cycles,
+    with_form,
+)
 from cpukernels.ops.conv.winograd.driver import (
     WeightParameters,
     WinogradParameters,
@@ -33,8 +43,10 @@ from cpukernels.ops.conv.winograd.scheme import Scheme
 from cpukernels.ops.conv.winograd.transforms import input_tiles, output_tiles
 from cpukernels.ops.matmul.activations import activation_code
 from cpukernels.ops.matmul.microkernel import Tile
+from cpukernels.ops.move.contiguous import through_copies
 from cpukernels.runtime.arrays import Array
 from cpukernels.runtime.cached import cached_property
+from cpukernels.runtime.launch import arguments, sequence, temporary
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import cdiv, round_up
@@ -96,7 +108,7 @@ class Blocking:
 
     @cached_property
     def sharing(self) -> int:
-        """The groups in a task: enough that it reads and writes a run of each pixel."""
+        """The groups in a task: enough to touch a run of each pixel, which gains 20% or more."""
         p = self.p
         fitting = _RUN_BYTES // (max(p.channels, p.filters) * p.size)
         return min(max(fitting, 1), p.groups) if self.nc == p.filters else 1
@@ -136,7 +148,7 @@ class Blocking:
 
     @cached_property
     def workspace(self) -> Workspace:
-        panels = weights.panels_bytes(self.p, self.tile.nr)
+        panels = Panels(self.p, self.tile.nr).workspace
         return Workspace(self.buffers[-1], panels and panels + self.statistics[-1])
 
     def _moving_cycles(self) -> float:
@@ -165,7 +177,7 @@ class Blocking:
         waiting = 0.8 * reading * min(reading / multiplying, 1)
         task = self._moving_cycles() + multiplying + waiting + 500
         tasks = cdiv(p.groups, self.sharing) * cdiv(p.filters, self.nc) * cdiv(self.tiles, self.mc)
-        packing = weights.packing_cycles(p, 2 * self.workspace.shared)
+        packing = packing_cycles(p, 2 * self.workspace.shared)
         return cdiv(tasks, threads) * task + packing + 3000
 
 
@@ -198,12 +210,13 @@ def _bind(b: Blocking, threads: int) -> Run:
     """Join the passes in Python, so that only data that need the second one pay to compile it."""
     p, count, nr = b.p, b.tiles * cdiv(b.p.groups, b.sharing), b.tile.nr
     sizes = p.groups, cdiv(p.filters, nr), p.filters, p.channels, p.axes[1].taps, nr
-    parameters = WeightParameters(
-        Static(b.scheme), *sizes, tuple(x // p.size for x in b.statistics)
-    )
+    statistics = tuple(x // p.size for x in b.statistics)
+    parameters = WeightParameters(Static(b.scheme), *sizes, statistics)
     transform = transform_weights.bind(parameters, (p.element, p.element), threads)
-    panels = weights.panels(p, nr, threads)
-    u = weights.derived(panels, Form((b.scheme, p.groups, nr), b.statistics[-1], transform))
+    panels = Panels(p, nr).form(threads)
+    (source, target), between = arguments(2), temporary(panels.nbytes)
+    steps = sequence(panels.build.on(source, between), transform.on(between, target))
+    u = Form((b.scheme, p.groups, nr), b.statistics[-1], steps)
     first_pass = _bind_pass(b, u, threads)
 
     @functools.cache
@@ -227,13 +240,15 @@ def _bind(b: Blocking, threads: int) -> Run:
 
 def _bind_pass(b: Blocking, form: Form, threads: int) -> Callable[..., None]:
     """Make a function of (x, weight, bias, residual, out, marks)."""
-    p, scheme, (zeros, norms, (v, sums, *buffers), nbytes) = b.p, b.scheme, b.buffers
+    p, scheme, (zeros, norms, (v, sums, inputs, outputs), nbytes) = b.p, b.scheme, b.buffers
 
-    def staged(operand: Tensor | None, *, writes: bool = False) -> StagedBox:
+    def staged(operand: Tensor | None, buffer: Buffer, *, writes: bool = False) -> Staged:
+        _, _, h, w, _ = strides_of(operand)
+        steps = h * p.axes[2].dilation, w * p.axes[3].dilation
         if operand is None or b.is_ready(operand):
-            return StagedBox(strides_of(operand))
+            return Staged(*steps)
         kinds = (p.element, operand.element) if writes else (operand.element, p.element)
-        return StagedBox(operand.strides, 0, box_copy(*kinds))
+        return Staged(*steps, converting(*kinds), buffer)
 
     # The offsets in `v` of the products' rows, and of the items of k.
     tiles, channels = np.arange(b.mc) * v.row_stride, np.arange(p.channels) * p.size
@@ -247,7 +262,7 @@ def _bind_pass(b: Blocking, form: Form, threads: int) -> Callable[..., None]:
         sums = Buffer(sums.offset, scheme.m**2 * sums.row_stride, sums.row_stride)
     sizes = p.axes, p.groups, p.channels, p.filters, p.size, scheme.m, scheme.n, *b.grid, b.tiles
     blocks = b.mc, b.nc, b.sharing, b.block, b.tile.nr, *products
-    operands = staged(p.x), staged(p.out, writes=True), staged(p.residual)
+    operands = staged(p.x, inputs), staged(p.residual, outputs), staged(p.out, outputs, writes=True)
     routines = (
         input_tiles.of(scheme._replace(masked=p.channels % scheme.lanes > 0)),
         convolve_tiles.of(Stencil(b.tile, "filters")),
@@ -255,12 +270,11 @@ def _bind_pass(b: Blocking, form: Form, threads: int) -> Callable[..., None]:
         sum_windows.of(SourceTypes(scheme._replace(direct=False), p.x.element, p.weight.element)),
         *activation_code(p.activation, p.element),
     )
-    weight, workspace = (p.weight.strides, b.statistics[:3]), (zeros, norms, v, sums, *buffers)
-    parameters = WinogradParameters._make(
-        [*sizes, *blocks, *weight, *operands, *workspace, *routines]
-    )
+    arrays = b.statistics[:3], p.weight.strides, p.strides, *operands, zeros, norms, v, sums
+    parameters = WinogradParameters._make([*sizes, *blocks, *arrays, *routines])
     run = convolve_winograd.bind(parameters, ["uint8"] * 8, threads, Workspace(nbytes))
     tables = np.concatenate([outer_sums(rows), outer_sums(items)])
-    run = weights.with_plain_bias(p, run.on(tables, X, WEIGHT, FORM, BIAS, RESIDUAL, OUT, MARKS))
+    run = run.on(tables, X, WEIGHT, FORM, BIAS, RESIDUAL, OUT, MARKS)
+    run = through_copies(run, p.copies, threads)
     # In the first pass, a weight that is not finite marks every tile.
-    return function_of(weights.with_form(p, run, form, threads, checks=scheme.direct))
+    return function_of(with_form(p, run, form, threads, checks=scheme.direct))
