@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from cpukernels.formats.block import Blocks, Format, Group
 from cpukernels.formats.interleave import interleave
 from cpukernels.jit.tracing import loop
-from cpukernels.loops.matrix import Matrix, at, corner
+from cpukernels.loops.matrix import Matrix, corner
 from cpukernels.loops.vectors import prefetch_range
 from cpukernels.ops.matmul.microkernel import (
     Accumulators,
@@ -34,7 +34,6 @@ from cpukernels.ops.matmul.microkernel import (
 from cpukernels.ops.matmul.prefetch import Prefetcher
 from cpukernels.ops.matmul.quantized.weights import LANES, WIDTH, Entry
 from cpukernels.simd import (
-    CACHE_LINE,
     CORE,
     Span,
     address_of,
@@ -57,7 +56,6 @@ from cpukernels.simd.pages import PAGE, prefetch_next_window
 
 MOST_ROWS = 128  # whose sums take 16 KiB of L1 at most
 _CELLS = 2 * MOST_ROWS * WIDTH  # the sums, and as many again for a method's own use
-_ROW_BYTES = 4 * WIDTH + CACHE_LINE  # of a panel in C, where it may start within a line
 _ROWS = 4  # taken together, for enough independent chains
 
 
@@ -106,7 +104,7 @@ def multiply_quantized(
     blocks = cdiv(k, format.size)
     row_bytes = blocks * format.nbytes if tile.packed else cdiv(k * format.nbytes, format.size)
     ahead = 0 if tile.packed else WIDTH * row_bytes  # all of its rows are read at once
-    stride, pace = m * tile.record, tile.height // max(blocks, 1) + 1
+    stride = m * tile.record
     for j in range(0, n, WIDTH):
         codes, columns = entry.codes + j * row_bytes, minimum(n - j, WIDTH)
         if format.affine:
@@ -122,9 +120,6 @@ def multiply_quantized(
                 fetched = codes + ahead + b * WIDTH * format.nbytes
                 _add_block(tile, interleaved, fetched, scales, rows, records, stride, sums)
                 records += format.groups * stride
-                if tile.height > 1:  # or else finishing waits for memory, row after row
-                    for row in range(i + b * pace, i + minimum((b + 1) * pace, rows)):
-                        prefetch_range(at(block.c, row, j), _ROW_BYTES, 0, 2)
             totals, part = Matrix(view(sums, "uint8"), 4 * WIDTH, 4), operands_at(block, i, j)
             if columns == WIDTH:
                 finish_sums(tile.of_c, rows, columns, totals, part)
@@ -157,7 +152,8 @@ def _add_block(tile: QuantizedTile, block: Span, fetched: int, scales: Span, *ro
 def _prefetch_group(tile: QuantizedTile, codes: Span) -> None:
     """Prefetch as many bytes as a group has. The gains are those on Zen 5."""
     if tile.height == 1 and tile.packed and not CORE.follows_many_rows:
-        prefetch_range(codes, tile.group_bytes, PAGE)  # 20% over the window
+        # One stream into L1: 20%. It leads by over a block, whose fields are read in any order.
+        prefetch_range(codes, tile.group_bytes, WIDTH * tile.format.nbytes + PAGE)
     else:
         prefetch_next_window(address_of(codes), tile.group_bytes)
     if tile.height > 1 and tile.packed:  # the next group, from L2 into L1: 17%
