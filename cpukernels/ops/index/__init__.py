@@ -1,1 +1,1 @@
-"""Gather, scatter and segment reductions. To learn how they work, read `plan.py` first."""
+"""Gather, scatter and segment reductions. Read `plan.py` first, and then `driver.py`."""

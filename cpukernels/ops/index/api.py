@@ -3,7 +3,7 @@
 import math
 import sys
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,16 +12,16 @@ from cpukernels.dispatch.algorithm import Algorithm, Run, numpy_fallback
 from cpukernels.dispatch.deferring import call_numpy, defers
 from cpukernels.dispatch.family import Family
 from cpukernels.formats.quantized import Quantized
-from cpukernels.ops.index.cells import (
+from cpukernels.ops.index.compress import analyse_compress, by_positions, is_one_line, streaming
+from cpukernels.ops.index.driver import bind_check, schedule
+from cpukernels.ops.index.gather import (
     indices_are_contiguous,
     lanes,
     naive,
     panels,
-    table_is_not_packed,
+    rows,
     table_is_packed,
 )
-from cpukernels.ops.index.compress import analyse_compress, by_positions, is_one_line, streaming
-from cpukernels.ops.index.driver import bind_check
 from cpukernels.ops.index.plan import (
     Indexed,
     Pairing,
@@ -30,11 +30,11 @@ from cpukernels.ops.index.plan import (
     by_cells,
     by_slices,
     check_integers,
-    check_reduce,
+    rows_are_contiguous,
+    table_is_not_packed,
 )
 from cpukernels.ops.index.quantized import take_quantized
-from cpukernels.ops.index.rows import rows, rows_are_contiguous
-from cpukernels.ops.index.scatter import Scatter, analyse_scatter, checked
+from cpukernels.ops.index.scatter import Scatter, cell_update, checked, row_update
 from cpukernels.ops.index.segments import (
     Segments,
     buckets,
@@ -52,16 +52,18 @@ from cpukernels.runtime.arrays import (
     c_strides,
     either,
     element_of,
+    overlaps_itself,
     result_for,
+    stretched,
 )
 from cpukernels.runtime.dtypes import kind_of
 from cpukernels.runtime.options import checked_axis, whole_number
 from cpukernels.simd import ELEMENTS, size_of
 
 _GATHERS = (
-    Algorithm("rows", rows, legal=rows_are_contiguous),
-    Algorithm("lanes", lanes, legal=indices_are_contiguous),
-    Algorithm("naive", naive, legal=table_is_not_packed),
+    Algorithm("rows", partial(schedule, rows), rows_are_contiguous),
+    Algorithm("lanes", partial(schedule, lanes), indices_are_contiguous),
+    Algorithm("naive", partial(schedule, naive), table_is_not_packed),
 )
 
 
@@ -76,22 +78,18 @@ def _widened(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return dtype if dtype.itemsize > 2 else np.dtype(np.float32)
 
 
-def _gather_packed(x: Array, indices: Array, out: Any, shape: tuple[int, int]) -> Indexed:
-    """`x` holds the panels of a weight that has this shape."""
-    pairing = by_slices(shape, x.strides[:2], indices, 0)
+def _analyse_take(x: Array, indices: Array, out: Any, axis: int, packed: Any) -> Indexed:
+    """If `packed` is a shape, `x` holds the panels of a weight that has it."""
+    check_integers("take", "indices", indices, TypeError, kinds="iub")
+    if not packed:
+        x = np.atleast_1d(x)
+        axis = checked_axis("take", axis, x.ndim)
+        return _gather("take", x, indices, axis, by_slices(x.shape, x.strides, indices, axis), out)
+    pairing = by_slices(packed, x.strides[:2], indices, 0)
     result = result_for("take", pairing.shape, _widened(x.dtype), out)
-    axes, bounds = pairing.axes(result.strides), bounds_of("take", indices, 0, shape[0])
+    axes, bounds = pairing.axes(result.strides), bounds_of("take", indices, 0, packed[0])
     elements = element_of(x.dtype) or "", result.dtype.name
     return Indexed((result,), axes, bounds, x.strides[0], *elements, panel=x.shape[2])
-
-
-def _analyse_take(x: Array, indices: Array, out: Any, axis: int, packed: Any) -> Indexed:
-    check_integers("take", "indices", indices, TypeError, kinds="iub")
-    if packed:
-        return _gather_packed(x, indices, out, packed)
-    x = np.atleast_1d(x)
-    axis = checked_axis("take", axis, x.ndim)
-    return _gather("take", x, indices, axis, by_slices(x.shape, x.strides, indices, axis), out)
 
 
 def _analyse_along(x: Array, indices: Array, out: Any, axis: int) -> Indexed:
@@ -114,7 +112,7 @@ def _numpy_take(p: Indexed) -> Run:
     return launch
 
 
-_PANELS = Algorithm("panels", panels, legal=table_is_packed)
+_PANELS = Algorithm("panels", partial(schedule, panels), table_is_packed)
 TAKE = Family(
     "take", _analyse_take, _PANELS, *_GATHERS, numpy_fallback(_numpy_take), any_strides=True
 )
@@ -185,20 +183,18 @@ def take(
         indices = as_indices(indices, "take")
     if axis is not None and type(axis) is not int:
         axis = whole_number("take", "axis", axis)
-    table = a
+    table, arguments = a, (a, indices, axis)
     if isinstance(a, (Quantized, PackedQuantized)):
         if len(a.shape) > 1 and axis in (0, -len(a.shape)):
-            return _take_quantized((a, indices, axis), out, algo)
+            return _take_quantized(arguments, out, algo)
         table = dequantize(a) if isinstance(a, Quantized) else np.asarray(a)
     elif isinstance(a, PackedLinear):
         if axis in (0, -2):
-            return TAKE.run((a.panels, indices), (0, a.shape), out, algo, (a, indices, axis))
+            return TAKE.run((a.panels, indices), (0, a.shape), out, algo, arguments)
         table = np.asarray(a, _widened(a.dtype))
     if axis is None:
-        return TAKE.run(
-            (as_array(table, "take").reshape(-1), indices), (0, None), out, algo, (a, indices, axis)
-        )
-    return TAKE.run((table, indices), (axis, None), out, algo, (a, indices, axis))
+        table, axis = as_array(table, "take").reshape(-1), 0
+    return TAKE.run((table, indices), (axis, None), out, algo, arguments)
 
 
 @TAKE_ALONG_AXIS.operator
@@ -262,11 +258,9 @@ def take_along_axis(
 COMPRESS = Family(
     "compress",
     analyse_compress,
-    Algorithm("stream", streaming, legal=is_one_line),
-    Algorithm("rows", partial(by_positions, rows), legal=lambda p: rows_are_contiguous(p.typical)),
-    Algorithm(
-        "lanes", partial(by_positions, lanes), legal=lambda p: indices_are_contiguous(p.typical)
-    ),
+    Algorithm("stream", streaming, is_one_line),
+    Algorithm("rows", partial(by_positions, rows), lambda p: rows_are_contiguous(p.typical)),
+    Algorithm("lanes", partial(by_positions, lanes), lambda p: indices_are_contiguous(p.typical)),
     Algorithm("naive", partial(by_positions, naive)),
     numpy_fallback(lambda p: partial(np.compress, axis=p.axis)),
     any_strides=True,
@@ -337,17 +331,46 @@ def compress(
     array = as_array(a, "compress")
     if array.ndim != 1 and (axis is None or not array.ndim):
         array = array.reshape(-1)
-    along = (
-        0
-        if axis is None
-        else checked_axis("compress", whole_number("compress", "axis", axis), array.ndim)
-    )
+    along = 0 if axis is None else whole_number("compress", "axis", axis)
+    along = checked_axis("compress", along, array.ndim)
     mask = _as_mask(condition, along, array.shape[along])
     result = COMPRESS.run((mask, array), (along,), None, algo, (condition, a, axis))
     return result if out is None else _copy_into(out, result)
 
 
 Reduce = Literal["sum", "max", "min", "assign"]
+
+
+def _check_reduce(op: str, reduce: Any, choices: tuple[str, ...]) -> None:
+    if not isinstance(reduce, str) or reduce not in choices:
+        raise ValueError(f"{op}: reduce must be one of {choices}, got {reduce!r}")
+
+
+def _analyse_scatter(
+    op: str, target: Array, indices: Array, values: Array, _: None, reduce: str, axis: int
+) -> Scatter:
+    _check_reduce(op, reduce, get_args(Reduce))
+    axis = checked_axis(op, axis, target.ndim)
+    check_integers(op, "indices", indices)
+    if target.size and overlaps_itself(target):
+        raise ValueError(f"{op}: target overlaps itself, with strides {target.strides}")
+    pair = by_slices if op == "scatter" else partial(by_cells, op)
+    pairing = pair(target.shape, target.strides, indices, axis)
+    dense = stretched(f"{op}: values", values, pairing.shape)
+    bounds, step = bounds_of(op, indices, axis, target.shape[axis]), target.strides[axis]
+    element, source = (element_of(each.dtype) or "uint8" for each in (target, values))
+    update = Indexed((), pairing.axes(dense), bounds, step, element, source, reduce)
+    problem = Scatter(update, update.flops, update.bytes, element_of(target.dtype) is None)
+    if reduce != "sum" or ELEMENTS[element].register == element:
+        return problem
+
+    strides = c_strides(target.shape, 4)
+    shadow, wide = pair(target.shape, strides, indices, axis), (bounds, strides[axis], "float32")
+    back = bounds, step, element, "float32"
+    widen = Indexed((), shadow.axes(pairing.table), *wide, element, "assign", dense_step=step)
+    update = Indexed((), shadow.axes(dense), *wide, source, "sum")
+    narrow = Indexed((), pairing.axes(shadow.table), *back, "assign", dense_step=strides[axis])
+    return problem._replace(update=update, copies=(widen, narrow), shadow=target.size)
 
 
 def _numpy_scatter(p: Scatter) -> Run:
@@ -371,9 +394,9 @@ def _numpy_scatter(p: Scatter) -> Run:
 SCATTER, SCATTER_ALONG_AXIS = (
     Family(
         op,
-        partial(analyse_scatter, op),
-        Algorithm("rows", partial(checked, rows), legal=lambda p: rows_are_contiguous(p.update)),
-        Algorithm("naive", partial(checked, naive)),
+        partial(_analyse_scatter, op),
+        Algorithm("rows", partial(checked, row_update), lambda p: rows_are_contiguous(p.update)),
+        Algorithm("naive", partial(checked, cell_update)),
         numpy_fallback(_numpy_scatter),
         any_strides=True,
     )
@@ -514,7 +537,7 @@ def _types(values: Array, reduce: str) -> tuple[str, str, np.dtype[Any]]:
 
 
 def _analyse_segments(values: Array, ids: Array, out: Any, segments: int, reduce: str) -> Segments:
-    check_reduce("segment_reduce", reduce, ("sum", "mean", "max", "min"))
+    _check_reduce("segment_reduce", reduce, ("sum", "mean", "max", "min"))
     check_integers("segment_reduce", "segment_ids", ids)
     if not values.ndim or ids.shape != values.shape[:1]:
         shapes = f"values has shape {values.shape} and segment_ids {ids.shape}"
@@ -536,9 +559,9 @@ def _analyse_segments(values: Array, ids: Array, out: Any, segments: int, reduce
 SEGMENT_REDUCE = Family(
     "segment_reduce",
     _analyse_segments,
-    Algorithm("table", partial(through_table, rows), legal=lambda p: rows_are_contiguous(p.update)),
-    Algorithm("buckets", buckets, legal=rows_of_values_are_contiguous),
-    Algorithm("naive", partial(through_table, naive)),
+    Algorithm("table", partial(through_table, row_update), lambda p: rows_are_contiguous(p.update)),
+    Algorithm("buckets", buckets, rows_of_values_are_contiguous),
+    Algorithm("naive", partial(through_table, cell_update)),
     any_strides=True,
 )
 
@@ -593,10 +616,5 @@ def segment_reduce(
         segment_ids = as_indices(segment_ids, "segment_reduce")
     if type(num_segments) is not int:
         num_segments = whole_number("segment_reduce", "num_segments", num_segments)
-    return SEGMENT_REDUCE.run(
-        (values, segment_ids),
-        (num_segments, reduce),
-        out,
-        algo,
-        (values, segment_ids, num_segments, reduce),
-    )
+    arrays, options = (values, segment_ids), (num_segments, reduce)
+    return SEGMENT_REDUCE.run(arrays, options, out, algo, arrays + options)

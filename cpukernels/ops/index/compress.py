@@ -13,32 +13,21 @@ import numpy as np
 from cpukernels.dispatch.algorithm import Run, Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.compiled import Static
-from cpukernels.loops.axes import Axis, axes_table, merge_axes
-from cpukernels.loops.vectors import AHEAD
-from cpukernels.ops.index.driver import IndexSchedule, bind_blocks
-from cpukernels.ops.index.plan import Bounds, Indexed, bits_of
-from cpukernels.runtime.arrays import Array, Result, c_strides, element_of
+from cpukernels.loops.axes import axes_table
+from cpukernels.loops.copy import bits
+from cpukernels.ops.index.driver import Propose, bind_blocks, schedule
+from cpukernels.ops.index.plan import Indexed, gather_at
+from cpukernels.runtime.arrays import Array, Result, element_of, result_for
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.results import new_array
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.runtime.workspace import Workspace
-from cpukernels.simd import (
-    Span,
-    cdiv,
-    inline,
-    iota,
-    load,
-    minimum,
-    native_lanes,
-    prefetch,
-    size_of,
-    traced,
-)
+from cpukernels.simd import Span, cdiv, inline, iota, load, minimum, native_lanes, traced
 from cpukernels.simd.compress import count_true, lowest_bit, mask_bits, store_packed
 
 CHUNK = 1 << 15
 _WORD = 64  # conditions that make one integer of bits
-_SPARSE = 32  # with less than one in so many kept, most cache lines of the source are not needed
+_SPARSE = 32  # with less than one in so many kept, go bit by bit: at 1% that is twice as fast
 
 
 class Packing(NamedTuple):
@@ -50,10 +39,6 @@ class Packing(NamedTuple):
     @property
     def lanes(self) -> int:
         return min(native_lanes(self.element), 16)
-
-    @property
-    def ahead(self) -> int:
-        return AHEAD // size_of(self.element)
 
 
 class _Line(NamedTuple):
@@ -86,7 +71,6 @@ def count_chunks(team: Team, line: _Line, condition: Span, starts: Span) -> None
 def _items(packing: Packing, x: Span, i: int) -> Any:
     if packing.positions:
         return iota("int64", packing.lanes) + i
-    prefetch(x + (i + packing.ahead))
     return load(x, i, lanes=packing.lanes)
 
 
@@ -104,16 +88,15 @@ def _pack_chunk(
     n, room = starts[chunk], starts[chunk + 1]
     if (room - n) * _SPARSE > end - i:
         while i + packing.lanes <= end and n + packing.lanes <= room:
-            prefetch(out + (n + packing.ahead))
             kept = load(condition, i, lanes=packing.lanes)
             n += store_packed(out, n, _items(packing, x, i), kept)
             i += packing.lanes
     while i < end:
         whole = i + _WORD <= end
-        bits = mask_bits(load(condition, i, lanes=_WORD)) if whole else int(condition[i])
-        while bits and n < room:
-            out[n] = _item(packing, x, i + lowest_bit(bits))
-            n, bits = n + 1, bits & (bits - 1)
+        word = mask_bits(load(condition, i, lanes=_WORD)) if whole else int(condition[i])
+        while word and n < room:
+            out[n] = _item(packing, x, i + lowest_bit(word))
+            n, word = n + 1, word & (word - 1)
         i += _WORD if whole else 1
 
 
@@ -160,12 +143,9 @@ class Selection(NamedTuple):
 
     def gather(self, kept: int) -> Indexed:
         """The gather of so many slices, by a list of their positions."""
-        shape, element = self.result_shape(kept), element_of(self.dtype) or "uint8"
-        table = [0 if axis == self.axis else step for axis, step in enumerate(self.strides)]
-        positions = [8 * (axis == self.axis) for axis in range(len(shape))]
-        axes = merge_axes(shape, table, positions, c_strides(shape, self.dtype.itemsize), least=2)
-        bounds = Bounds("compress", self.axis, self.length, "int64", (Axis(kept, (0, 8, 0)),))
-        return Indexed((), axes, bounds, self.strides[self.axis], element, element)
+        positions = tuple(8 * (axis == self.axis) for axis in range(len(self.shape)))
+        result = result_for("compress", self.result_shape(kept), self.dtype)
+        return gather_at("compress", self, self.axis, positions, result)
 
     @property
     def typical(self) -> Indexed:
@@ -188,33 +168,27 @@ def is_one_line(p: Selection) -> str | None:
 
 def streaming(p: Selection, _: Settings) -> Schedule:
     """Plan `stream`."""
-    packing = Packing(bits_of(element_of(p.dtype) or ""), positions=False)
+    packing = Packing(bits(p.dtype.itemsize).source, positions=False)
 
     def bind(threads: int) -> Run:
         pack, shape = bind_stream(packing, p.dtype, p.length, threads), p.result_shape(-1)
         return pack if len(shape) == 1 else lambda condition, x: pack(condition, x).reshape(shape)
 
-    return Schedule(
-        p.bytes / 12, bind, tasks=cdiv(p.length, CHUNK), layout={"lanes": packing.lanes}
-    )
+    tasks = cdiv(p.length, CHUNK)
+    return Schedule(p.bytes / 12, bind, tasks=tasks, layout={"lanes": packing.lanes})
 
 
-def by_positions(
-    gather: Callable[[Indexed, Settings], IndexSchedule], p: Selection, settings: Settings
-) -> Schedule:
+def by_positions(propose: Propose, p: Selection, _: Settings) -> Schedule:
     """Plan to list the positions that are kept, and gather them."""
-    typical = gather(p.typical, settings)
+    typical, (routine, kinds, cost) = schedule(propose, p.typical), propose(p.typical)
 
     def bind(threads: int) -> Run:
         listers = threads if p.length > 2 * CHUNK else 1
         list_kept = bind_stream(Packing("int64", positions=True), np.int64, p.length, listers)
         # Extents and strides are linear in the number kept, so a new one needs no new plan.
         two, three = (axes_table(p.gather(kept).axes) for kept in (2, 3))
-        walk, none, each = (
-            bind_blocks(p.typical, typical.routine, threads),
-            3 * two - 2 * three,
-            three - two,
-        )
+        none, each = 3 * two - 2 * three, three - two
+        walk = bind_blocks(p.typical, routine.of(kinds), threads)
 
         def launch(condition: Array, x: Array) -> Array:
             positions = list_kept(condition, None)
@@ -225,4 +199,4 @@ def by_positions(
         return launch
 
     workspace = Workspace(shared=8 * p.length)
-    return Schedule(typical.cost + p.length + 3000, bind, workspace, typical.tasks, typical.layout)
+    return Schedule(cost + p.length + 3000, bind, workspace, typical.tasks, typical.layout)

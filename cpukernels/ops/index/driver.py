@@ -7,11 +7,12 @@ A scatter's tasks never write the same cell, and each takes its updates in the o
 indices. So it needs no atomics, and gives the bits that one thread gives.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.cost import threads_for
+from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.compiled import Fn, Routine
 from cpukernels.loops.axes import (
     Axes,
@@ -27,6 +28,7 @@ from cpukernels.loops.axes import (
 )
 from cpukernels.loops.matrix import Matrix, at
 from cpukernels.loops.tasks import parallel_range, task_count
+from cpukernels.loops.vectors import AHEAD
 from cpukernels.ops.index.plan import INDICES, TABLE, Bounds, Indexed, Kinds
 from cpukernels.runtime.arrays import Array
 from cpukernels.runtime.kernel import kernel
@@ -40,6 +42,7 @@ from cpukernels.simd import (
     cdiv,
     inline,
     load,
+    minimum,
     native_lanes,
     splat,
     traced,
@@ -48,6 +51,7 @@ from cpukernels.simd import (
 from cpukernels.simd.compress import any_true
 
 _FEWEST_COLUMNS = 256  # in a task: a part of a row is then wider than a vector or a cache line
+_MOST_AHEAD = 16  # rows; a core has about that many misses under way
 # What the tasks share out: an inner axis, the outer ones, or the positions in a scatter's table.
 _COLUMNS, _ROWS, _ITEMS, _POSITIONS = range(4)
 
@@ -135,9 +139,15 @@ def wrapped(index: Value, length: int) -> Any:
 
 
 @traced
-def position_at(element: str, cells: Cells, i: int, j: int, lookup: Lookup) -> Any:
+def position_at(kinds: Kinds, cells: Cells, i: int, j: int, lookup: Lookup) -> Any:
     """Where along the indexed axis cell (i, j) goes."""
-    return wrapped(at(cells.indices, i, j, element)[0], lookup.length)
+    return wrapped(at(cells.indices, i, j, kinds.indices)[0], lookup.length)
+
+
+@traced
+def is_wrong(kinds: Kinds, cells: Cells, i: int, j: int, lookup: Lookup) -> Any:
+    """Whether the index of cell (i, j) is out of range."""
+    return is_outside(position_at(kinds, cells, i, j, lookup), lookup.length)
 
 
 @traced
@@ -146,9 +156,15 @@ def fail(lookup: Lookup) -> None:
     atomic_store(view(lookup.status, "int64"), 0, 1)
 
 
+@inline
+def rows_ahead(row_bytes: int) -> int:
+    """How many rows early to prefetch."""
+    return minimum(AHEAD // row_bytes + 1, _MOST_AHEAD)
+
+
 @VisitBlock.routine()
 def check_block(kinds: Kinds, rows: int, columns: int, cells: Cells, lookup: Lookup) -> None:
-    """Check the indices, and read nothing else."""
+    """Check the indices, and read nothing else. Vectors save a fifth of a scatter of cells."""
     whole = columns & -kinds.lanes if cells.indices.column_stride == kinds.index_size else 0
     for i in range(rows):
         row, failed = at(cells.indices, i, 0, kinds.indices), splat(False, "bool", kinds.lanes)
@@ -158,7 +174,7 @@ def check_block(kinds: Kinds, rows: int, columns: int, cells: Cells, lookup: Loo
         if any_true(failed):
             fail(lookup)
         for j in range(whole, columns):
-            if is_outside(position_at(kinds.indices, cells, i, j, lookup), lookup.length):
+            if is_wrong(kinds, cells, i, j, lookup):
                 fail(lookup)
 
 
@@ -196,9 +212,8 @@ def bind_blocks(p: Indexed, routine: VisitBlock, threads: int) -> Launch:
         _COLUMNS: cdiv(p.columns.extent, max(min(most[_COLUMNS], threads), 1)),
         _POSITIONS: cdiv(p.bounds.length, threads),
     }[split]
-    parameters = IndexParameters(
-        routine, split, max(grain, 1), p.bounds.length, p.step, p.dense_step
-    )
+    meaning = p.bounds.length, p.step, p.dense_step
+    parameters = IndexParameters(routine, split, max(grain, 1), *meaning)
     launch = visit_blocks.bind(parameters, ("int64", *["uint8"] * 4), threads)
     return launch.on(*arguments(4), STATUS).raising(refuse)
 
@@ -211,28 +226,30 @@ def bind_check(bounds: Bounds, threads: int) -> Launch:
     return launch.on(axes_table(p.axes), None, *arguments(1), None)
 
 
-@dataclass
-class IndexSchedule(Schedule):
-    """A schedule with its routine, for `compress` to run on other axes."""
+class Method(NamedTuple):
+    """An algorithm's part in a gather or a scatter."""
 
-    routine: VisitBlock = field(default_factory=VisitBlock)
+    routine: Routine[VisitBlock]
+    kinds: Kinds
+    cost: float
 
 
-def schedule(p: Indexed, routine: Routine[VisitBlock], kinds: Kinds, cost: float) -> IndexSchedule:
-    """Run a routine over all cells. The launch takes (table, indices, dense).
+Propose = Callable[[Indexed], Method]
+
+
+def schedule(propose: Propose, p: Indexed, _: Settings | None = None) -> Schedule:
+    """Run an algorithm's routine over all cells. The launch takes (table, indices, dense).
 
     A gather checks as it goes, which is enough for a result that the caller has not yet seen. A
     scatter's indices must have been checked: one that is out of range belongs to no task.
     """
-    (axes, most), visit = _splits(p), routine.of(kinds)
+    (axes, most), (routine, kinds, cost) = _splits(p), propose(p)
 
     def bind(threads: int) -> Launch:
         table, indices, dense = arguments(3)
         is_seen = any(result.in_out or not p.cells for result in p.results)
         check = bind_check(p.bounds, threads).on(indices) if is_seen else None
-        return sequence(
-            check, bind_blocks(p, visit, threads).on(axes_table(axes), table, indices, dense)
-        )
+        visit = bind_blocks(p, routine.of(kinds), threads)
+        return sequence(check, visit.on(axes_table(axes), table, indices, dense))
 
-    tasks = max(1, *most.values())
-    return IndexSchedule(cost, bind, tasks=tasks, layout={"lanes": kinds.lanes}, routine=visit)
+    return Schedule(cost, bind, tasks=max(1, *most.values()), layout={"lanes": kinds.lanes})

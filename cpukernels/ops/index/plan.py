@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cpukernels.loops.axes import Axes, Axis, merge_axes, volume
+from cpukernels.loops.copy import bits
 from cpukernels.runtime.arrays import Array, Result, as_array, broadcast_strides, element_of
 from cpukernels.simd import native_lanes, size_of
 
@@ -116,9 +117,31 @@ class Indexed(NamedTuple):
         return self.cells * sizes + indices * size_of(self.bounds.element)
 
 
-def bits_of(element: str) -> str:
-    """The type to move an element as: data that is only moved needs code for its size alone."""
-    return f"uint{8 * size_of(element)}"
+def gather_at(op: str, x: Any, axis: int, positions: tuple[int, ...], result: Result) -> Indexed:
+    """Describe a gather by int64 positions, with these strides, that a kernel of ours has found.
+
+    `x` is anything that has the table's shape, strides and dtype.
+    """
+    table = [0 if i == axis else stride for i, stride in enumerate(x.strides)]
+    axes = merge_axes(result.shape, table, positions, result.strides, least=2)
+    own = tuple(each for each in axes if each.strides[INDICES])
+    bounds, element = Bounds(op, axis, x.shape[axis], "int64", own), element_of(x.dtype) or "uint8"
+    return Indexed((), axes, bounds, x.strides[axis], element, element)
+
+
+def table_is_not_packed(p: Indexed) -> str | None:
+    """`naive` is legal for any plain array."""
+    return "the table is a packed weight" if p.panel else None
+
+
+def rows_are_contiguous(p: Indexed) -> str | None:
+    """`rows` is legal if one index serves a row, which is contiguous in both arrays."""
+    table, indices, dense = p.columns.strides
+    if indices:
+        return "the index changes along the last axis"
+    if (table, dense) != (size_of(p.table_element), size_of(p.dense_element)):
+        return "the rows are not contiguous"
+    return table_is_not_packed(p)
 
 
 class Kinds(NamedTuple):
@@ -130,7 +153,9 @@ class Kinds(NamedTuple):
     reduce: str = ""
     lanes: int = 1
     row_bytes: int = 0  # if they are known
-    level: int = 1  # of the cache that source rows are prefetched into
+    streams: bool = False  # whether the result bypasses the caches
+    panel: int = 0  # as in `Indexed`
+    mean: bool = False  # whether a segment's sum is divided by its count
 
     @property
     def index_size(self) -> int:
@@ -149,7 +174,7 @@ def kinds_of(p: Indexed, lanes: int = 0) -> Kinds:
     """The types for a problem. Values that are only moved are moved as bits."""
     table, dense = p.table_element, p.dense_element
     if p.reduce in ("", "assign") and table == dense:
-        table = dense = bits_of(table)
+        table, dense = bits(size_of(table))
     widest = min(max(native_lanes(table), native_lanes(dense)), 2 * native_lanes(table))
     return Kinds(p.bounds.element, table, dense, p.reduce, lanes or widest)
 
@@ -173,9 +198,3 @@ def check_integers(
     """Raise the error that NumPy's counterpart of the operator raises."""
     if x.dtype.kind not in kinds:
         raise error(f"{op}: {name} has dtype {x.dtype}, expected integers")
-
-
-def check_reduce(op: str, reduce: Any, choices: tuple[str, ...]) -> None:
-    """Raise unless `reduce` is one of the choices."""
-    if not isinstance(reduce, str) or reduce not in choices:
-        raise ValueError(f"{op}: reduce must be one of {choices}, got {reduce!r}")

@@ -1,100 +1,152 @@
-"""A scatter as its algorithms see it, and the steps around them: the check and the shadow."""
+"""The algorithms of a scatter, and the steps around them: the check and the shadow.
 
-from collections.abc import Callable
-from typing import NamedTuple
+`naive` updates one cell for each index. In `rows`, one index updates a whole contiguous row, while
+the same part of a later one is prefetched.
+"""
+
+from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
-from cpukernels.ops.index.cells import naive
-from cpukernels.ops.index.driver import bind_check
-from cpukernels.ops.index.plan import (
-    Indexed,
-    Pairing,
-    bounds_of,
-    by_cells,
-    by_slices,
-    check_integers,
-    check_reduce,
+from cpukernels.loops.axes import is_outside
+from cpukernels.loops.matrix import at
+from cpukernels.loops.vectors import for_vectors, prefetch_range
+from cpukernels.ops.index.driver import (
+    Cells,
+    Lookup,
+    Method,
+    Propose,
+    VisitBlock,
+    bind_check,
+    position_at,
+    rows_ahead,
+    schedule,
 )
-from cpukernels.ops.index.rows import rows_are_contiguous
-from cpukernels.runtime.arrays import (
-    Array,
-    Result,
-    c_strides,
-    element_of,
-    overlaps_itself,
-    stretched,
-)
+from cpukernels.ops.index.plan import Indexed, Kinds, kinds_of, rows_are_contiguous
+from cpukernels.runtime.arrays import Result
 from cpukernels.runtime.launch import Launch, arguments, sequence, temporary
-from cpukernels.runtime.options import checked_axis
 from cpukernels.runtime.workspace import Workspace
-from cpukernels.simd import ELEMENTS
+from cpukernels.simd import (
+    ALL,
+    ELEMENTS,
+    Span,
+    Value,
+    advance,
+    cast,
+    load,
+    maximum,
+    minimum,
+    prefetch,
+    stack,
+    store,
+    traced,
+)
 
-_REDUCTIONS = ("sum", "max", "min", "assign")
+_CHUNK = 1024  # indices that a task sifts at a time
+
+
+@VisitBlock.routine()
+def scatter_naive(kinds: Kinds, rows: int, columns: int, cells: Cells, lookup: Lookup) -> None:
+    """`table[i, j, indices[i, j]] += dense[i, j]`, or another reduction."""
+    for i in range(rows):
+        for j in range(columns):
+            if _is_mine(kinds, cells, i, j, lookup):
+                target, source = _operands(kinds, cells, i, j, lookup)
+                target[0] = _combined(kinds.reduce, target[0], source[0])
+
+
+@VisitBlock.routine()
+def scatter_rows(kinds: Kinds, rows: int, columns: int, cells: Cells, lookup: Lookup) -> None:
+    """Update the rows that this task owns.
+
+    Listing them first spares a mispredicted branch: two threads are up to 1.4 times as fast for it.
+    """
+    mine, ahead = stack("int64", _CHUNK), 2 * rows_ahead(columns * kinds.dense_size)
+    for first in range(0, rows, _CHUNK):
+        count = 0
+        for i in range(first, minimum(first + _CHUNK, rows)):
+            mine[count] = i
+            count += _is_mine(kinds, cells, i, 0, lookup)
+        for n in range(count):
+            target, source = _operands(kinds, cells, mine[n], 0, lookup)
+            later = _operands(kinds, cells, mine[minimum(n + ahead, count - 1)], 0, lookup)
+            combine_row(kinds, columns, target, source, later[0], later[1])
+
+
+@traced
+def _is_mine(kinds: Kinds, cells: Cells, i: int, j: int, lookup: Lookup) -> Any:
+    position = position_at(kinds, cells, i, j, lookup)
+    return ~is_outside(position - lookup.low, lookup.high - lookup.low)
+
+
+@traced
+def _operands(kinds: Kinds, cells: Cells, i: int, j: int, lookup: Lookup) -> tuple[Span, Span]:
+    """Find the table's cell that an index names, and its update."""
+    position = position_at(kinds, cells, i, j, lookup)
+    target = advance(at(cells.table, i, j, kinds.table), position * lookup.step)
+    return target, advance(at(cells.dense, i, j, kinds.dense), position * lookup.dense_step)
+
+
+@traced
+def combine_row(
+    kinds: Kinds, columns: int, target: Span, source: Span, next_target: Any, next_source: Span
+) -> None:
+    """Update a contiguous row, and meanwhile fetch a later update's. `next_target` may be None."""
+
+    def fetch(j: int, count: int) -> None:
+        if next_target is not None:
+            prefetch_range(next_target + j, count * kinds.size)
+        prefetch(next_source + j)
+
+    def step(j: int, live: Any) -> None:
+        if live is ALL:
+            fetch(j, kinds.lanes)
+        old, new = (load(each, j, live, lanes=kinds.lanes) for each in (target, source))
+        store(target, j, _combined(kinds.reduce, old, new), live)
+
+    for_vectors(columns, kinds.lanes, step)
+    fetch(columns - 1, 1)
+
+
+@traced
+def _combined(reduce: str, old: Value, new: Value) -> Any:
+    """Combine an update with a cell, or vectors of them. float64 on either side is kept."""
+    element = "float64" if new.element == "float64" else old.element
+    old, new = cast(old, element), cast(new, element)
+    if reduce == "sum":
+        return old | new if ELEMENTS[element].kind == "b" else old + new
+    return new if reduce == "assign" else (maximum if reduce == "max" else minimum)(old, new)
+
+
+def cell_update(p: Indexed) -> Method:
+    """Propose `naive`: about three cycles a cell."""
+    return Method(scatter_naive, kinds_of(p, lanes=1), 3 * (p.cells + p.rows) + p.bytes / 8)
+
+
+def row_update(p: Indexed) -> Method:
+    """Propose `rows`."""
+    return Method(scatter_rows, kinds_of(p), 16 * p.rows + p.bytes / 8)
 
 
 class Scatter(NamedTuple):
     """Sums into a 16-bit target go through a float32 shadow of it, to be rounded only once.
 
-    `widen` and `narrow` copy the cells that the indices name; the rest is never touched.
+    The copies to it and back move the cells that the indices name; the rest is never touched.
     """
 
     update: Indexed
     flops: int
     bytes: int
     exotic: bool
-    widen: Indexed | None = None
-    narrow: Indexed | None = None
+    copies: tuple[Indexed, ...] = ()
     shadow: int = 0  # cells
     results: tuple[Result, ...] = ()
 
 
-def analyse_scatter(
-    op: str, target: Array, indices: Array, values: Array, _: None, reduce: str, axis: int
-) -> Scatter:
-    """Check a call of `scatter` or `scatter_along_axis`."""
-    check_reduce(op, reduce, _REDUCTIONS)
-    axis = checked_axis(op, axis, target.ndim)
-    check_integers(op, "indices", indices)
-    if target.size and overlaps_itself(target):
-        raise ValueError(f"{op}: target overlaps itself, with strides {target.strides}")
-
-    def paired(strides: tuple[int, ...]) -> Pairing:
-        if op == "scatter":
-            return by_slices(target.shape, strides, indices, axis)
-        return by_cells(op, target.shape, strides, indices, axis)
-
-    pairing = paired(target.strides)
-    shape = pairing.shape
-    dense = stretched(f"{op}: values", values, shape)
-    bounds, step = bounds_of(op, indices, axis, target.shape[axis]), target.strides[axis]
-    element, source = (element_of(each.dtype) or "uint8" for each in (target, values))
-    update = Indexed((), pairing.axes(dense), bounds, step, element, source, reduce)
-    problem = Scatter(update, update.flops, update.bytes, element_of(target.dtype) is None)
-    if reduce != "sum" or ELEMENTS[element].register == element:
-        return problem
-
-    strides = c_strides(target.shape, 4)
-    shadow, wide = paired(strides), (bounds, strides[axis], "float32")
-    back = (bounds, step, element, "float32", "assign")
-    return problem._replace(
-        widen=Indexed((), shadow.axes(pairing.table), *wide, element, "assign", dense_step=step),
-        update=Indexed((), shadow.axes(dense), *wide, source, "sum"),
-        narrow=Indexed((), pairing.axes(shadow.table), *back, dense_step=strides[axis]),
-        shadow=target.size,
-    )
-
-
-def checked(
-    algorithm: Callable[[Indexed, Settings], Schedule], p: Scatter, settings: Settings
-) -> Schedule:
+def checked(propose: Propose, p: Scatter, _: Settings) -> Schedule:
     """Plan an algorithm, after the check of the indices and within any shadow."""
-    update = algorithm(p.update, settings)
-    copies = [
-        (naive if rows_are_contiguous(each) else algorithm)(each, settings)
-        for each in (p.widen, p.narrow)
-        if each
-    ]
+    update = schedule(propose, p.update)
+    copies = [schedule(cell_update if rows_are_contiguous(x) else propose, x) for x in p.copies]
 
     def bind(threads: int) -> Launch:
         target, indices, values = arguments(3)
