@@ -171,11 +171,7 @@ def sort(
     >>> ck.sort([2.0, np.nan, 0.0, -0.0, -1.0])
     array([-1.,  0., -0.,  2., nan])
     """
-    if kind is not None or stable is not None:
-        _check_kind("sort", kind, stable)
-    if x is not ABSENT:
-        a = either("sort", "a", a, x)
-    return _run(SORT, (a, axis, kind, descending, stable), out, algo)
+    return _run(SORT, a, x, (axis, kind, descending, stable), out, algo)
 
 
 @ARGSORT.operator
@@ -223,15 +219,15 @@ def argsort(
     >>> ck.argsort([3, 1, 3, 2], descending=True)
     array([0, 2, 3, 1])
     """
+    return _run(ARGSORT, a, x, (axis, kind, descending, stable), out, algo)
+
+
+def _run(family: Family[Rows], a: Any, x: Any, options: Any, out: Any, algo: Any) -> Array:
+    op, (axis, kind, descending, stable) = family.op, options
     if kind is not None or stable is not None:
-        _check_kind("argsort", kind, stable)
-    if x is not ABSENT:
-        a = either("argsort", "a", a, x)
-    return _run(ARGSORT, (a, axis, kind, descending, stable), out, algo)
-
-
-def _run(family: Family[Rows], arguments: tuple[Any, ...], out: Any, algo: Any) -> Array:
-    op, (x, axis, _, descending, _) = family.op, arguments
+        _check_kind(op, kind, stable)
+    x = a if x is ABSENT else either(op, "a", a, x)
+    arguments = x, axis, kind, descending, stable
     if axis is None:
         if defers(op, (x,)):
             return call_numpy(op, out, algo, arguments)

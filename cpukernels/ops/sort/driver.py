@@ -16,7 +16,16 @@ from cpukernels.loops.matrix import Matrix, corner
 from cpukernels.loops.staging import Arena, Buffer, Staged, in_buffer, stage, stage_out
 from cpukernels.loops.tasks import block_count, block_of, parallel_range, tiling
 from cpukernels.ops.sort import keys
-from cpukernels.ops.sort.keys import LOSSY, STATS, Batch, Encoding, Order, Pass, SortWords
+from cpukernels.ops.sort.keys import (
+    EVERY_RANK,
+    LOSSY,
+    STATS,
+    Batch,
+    Encoding,
+    Order,
+    Pass,
+    SortWords,
+)
 from cpukernels.ops.sort.plan import (
     PASS_BYTES,
     Rows,
@@ -104,7 +113,7 @@ def sort_words(p: SortParameters, batch: Batch) -> None:
     """Sort the batch's words, unless `encode` has done it all."""
     words, n = corner(batch.words, 0, batch.start), batch.stop - batch.start
     with when(p.sort.present):
-        p.sort(batch.rows, n, words, p.order.tag_bits, batch.scratch)
+        p.sort(batch.rows, n, words, p.order.tag_bits, EVERY_RANK, batch.scratch)
 
 
 @traced

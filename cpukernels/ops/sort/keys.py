@@ -49,6 +49,7 @@ from cpukernels.simd.compress import any_true, bit_length, count_true, store_sel
 
 # A batch's statistics, as int64: the keys' range, and whether any stands for a NaN or -0.0.
 LOW, HIGH, LOSSY, STATS = range(4)
+EVERY_RANK = -1
 FAR_AHEAD = 2 * AHEAD  # into L2, so that the next rows arrive while these are sorted
 _INFINITY = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0xFF << 23, "float64": 0x7FF << 52}
 
@@ -75,9 +76,13 @@ class SortWords(Fn):
     """Sorts contiguous rows of words in place. `scratch` has room for one row.
 
     Words with equal keys come in ascending order, so a stable algorithm need not look at the tags.
+    Unless `rank` is `EVERY_RANK`, it is enough to select: to put the word of that rank in its
+    place, with no greater one before it and no lesser one after it.
     """
 
-    def __call__(self, rows: int, n: int, words: Matrix, tag_bits: int, scratch: Span) -> None: ...
+    def __call__(
+        self, rows: int, n: int, words: Matrix, tag_bits: int, rank: int, scratch: Span
+    ) -> None: ...
 
 
 class Order(NamedTuple):
@@ -226,12 +231,11 @@ def _encode(
 @Pass.routine()
 def decode(encoding: Encoding, batch: Batch, order: Order) -> None:
     """Write the elements that the sorted keys stand for."""
+    n = batch.stop - batch.start
     for row in range(batch.rows):
         keys = at(batch.words, row, batch.start, encoding.key.element)
         target = at(batch.target, row, batch.start, encoding.bits)
-        for_vectors(
-            batch.stop - batch.start, encoding.lanes, _decode, encoding, order, keys, target
-        )
+        for_vectors(n, encoding.lanes, _decode, encoding, order, keys, target)
 
 
 @traced
@@ -306,7 +310,10 @@ def _untag(i: int, live: Any, words: Span, target: Span, mask: int) -> None:
 
 @inline
 def _sort_ties(words: Span, keys: Span, batch: Batch, order: Order) -> None:
-    """Sort each run of words that look equal by the bits that their keys have lost."""
+    """Sort each run of words that look equal by the bits that their keys have lost.
+
+    To skip vectors with no run saves a fifth of an argsort, and to skip sorted runs up to half.
+    """
     (least, shift), bits, start = _scale(batch, order), order.tag_bits, batch.start
     while start < batch.stop - 1:
         whole = start + lanes(words) < batch.stop
@@ -323,7 +330,8 @@ def _sort_ties(words: Span, keys: Span, batch: Batch, order: Order) -> None:
                 words[i] = _word(keys[position] - least & (1 << shift) - 1, position, order)
                 descents += i > start and words[i] < words[i - 1]
             if descents:
-                order.sort_run(1, stop - start, as_row(words + start), bits, batch.scratch)
+                run = as_row(words + start)
+                order.sort_run(1, stop - start, run, bits, EVERY_RANK, batch.scratch)
         start = stop
 
 

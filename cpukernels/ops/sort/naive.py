@@ -28,7 +28,9 @@ def merge_sort(words: Span, n: int, scratch: Span) -> None:
 
 
 @SortWords.routine()
-def merge_rows(word: Word, rows: int, n: int, words: Matrix, _: int, scratch: Span) -> None:
+def merge_rows(
+    word: Word, rows: int, n: int, words: Matrix, _bits: int, _rank: int, scratch: Span
+) -> None:
     """Sort one row after the other."""
     for row in range(rows):
         merge_sort(at(words, row, 0, word.element), n, view(scratch, word.element))

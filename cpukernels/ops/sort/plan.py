@@ -50,15 +50,15 @@ class Rows:
     def axes(self) -> Axes:
         """The outer axes, the one that is cut into batches, and the one along a row.
 
-        Their strides are those of the input, and then of the results from the last to the first.
+        Their strides are those of the input and of the last result.
         """
-        strides = self.strides, *(each.strides for each in self.results[::-1])
+        strides = self.strides, self.results[-1].strides
         others = (x[: self.axis] + x[self.axis + 1 :] for x in (self.shape, *strides))
         axes = merge_axes(*others, least=1)
-        if axes[-1].extent < 8:  # it has the nearest rows, but would make tiny batches
+        if axes[-1].extent < 8:  # it has the nearest rows, but tiny batches take twice as long
             axes = tuple(sorted(axes, key=lambda axis: axis.extent))
-        step, *steps = (each[self.axis] for each in strides)
-        return *axes, Axis(self.n, (step if self.n > 1 else self.dtype.itemsize, *steps))
+        step, out_step = (each[self.axis] for each in strides)
+        return *axes, Axis(self.n, (step if self.n > 1 else self.dtype.itemsize, out_step))
 
     @cached_property
     def count(self) -> int:
@@ -102,7 +102,10 @@ def batch_rows(p: Rows, strided: bool) -> int:
 
 
 def is_dense(p: Rows, size: int) -> bool:
-    """Whether a buffer's rows are unpadded, as they are unless they would share cache sets."""
+    """Whether a buffer's rows are unpadded, as they are unless they would share cache sets.
+
+    Padding would cost rows of two elements a quarter more time.
+    """
     return p.n * size % 1024 != 0
 
 

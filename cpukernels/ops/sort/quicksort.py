@@ -7,7 +7,8 @@ scratch. Neither overtakes the reading, so the source may be either of the two:
     scratch  | . . . . . . |          | 5 8 9 . . . |       on their way to the dots at home
 
 Both sides keep their order. A piece whose keys are all equal is therefore in order, tags and all,
-and one test serves sorted, constant and few-valued input.
+and one test serves sorted, constant and few-valued input. To select, as `topk` does, is to leave
+unsorted every piece that does not hold the wanted rank.
 """
 
 import math
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.sort.bitonic import REGISTERS, longest_row, network_cycles, sort_vectors
 from cpukernels.ops.sort.driver import Method
-from cpukernels.ops.sort.keys import Encoding, SortWords, Word, copy_words
+from cpukernels.ops.sort.keys import EVERY_RANK, Encoding, SortWords, Word, copy_words
 from cpukernels.ops.sort.naive import merge_sort
 from cpukernels.simd import (
     ALL,
@@ -40,7 +41,7 @@ from cpukernels.simd import (
 )
 from cpukernels.simd.compress import lowest_bit, mask_bits, store_packed, store_selected
 
-MAX_DEPTH = 64  # of partitions: over twice what a billion random words need on average
+_MAX_DEPTH = 64  # of partitions: over twice what a billion random words need on average
 _LARGE = 2048  # words that repay a larger sample
 
 
@@ -48,7 +49,7 @@ class Limits(NamedTuple):
     """The words, and the depth at which merge sort takes over from bad pivots."""
 
     word: Word
-    depth: int = MAX_DEPTH
+    depth: int = _MAX_DEPTH
 
     @property
     def leaf(self) -> int:
@@ -57,22 +58,23 @@ class Limits(NamedTuple):
 
 @SortWords.routine()
 def quicksort_rows(
-    limits: Limits, rows: int, n: int, words: Matrix, tag_bits: int, spare: Span
+    limits: Limits, rows: int, n: int, words: Matrix, tag_bits: int, rank: int, spare: Span
 ) -> None:
     """Sort each row's pieces from the right. Those that wait lie side by side on the left."""
     scratch = view(spare, limits.word.element)
-    starts, depths = stack("int64", MAX_DEPTH), stack("int64", MAX_DEPTH)
+    starts, depths = stack("int64", _MAX_DEPTH), stack("int64", _MAX_DEPTH)
     for number in range(rows):
         row = at(words, number, 0, limits.word.element)
         source, start, stop, depth, waiting = row, 0, n, 0, 0
         while True:
             home, count = row + start, stop - start
-            descent = first_descent(source, count) if count > limits.leaf else 0
-            if count <= limits.leaf:
+            wanted = rank == EVERY_RANK or start <= rank < stop
+            descent = first_descent(source, count) if wanted and count > limits.leaf else count
+            if wanted and count <= limits.leaf:
                 _sort_in_registers(limits.word, source, home, count)
             elif descent < count and depth < limits.depth:
                 starts[waiting], depths[waiting] = start, depth + 1
-                limit = choose_limit(source, count, descent, tag_bits)
+                limit = _choose_limit(source, count, descent, tag_bits)
                 start += partition(source, count, limit, home, scratch)
                 source, depth, waiting = scratch, depth + 1, waiting + 1
                 continue
@@ -108,7 +110,7 @@ def _distance(start: Span, stop: Span) -> Any:
 
 
 @inline
-def choose_limit(words: Span, n: int, descent: int, tag_bits: int) -> int:
+def _choose_limit(words: Span, n: int, descent: int, tag_bits: int) -> int:
     """Choose a limit between two keys, with words on both sides."""
     pivot = _remedian(words, n // 27, 27) if n > _LARGE else _remedian(words, n // 9, 9)
     # The descent shows two keys. The pivot's equals go to the side that might otherwise be empty.

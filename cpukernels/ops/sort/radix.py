@@ -13,7 +13,9 @@ _DIGITS = 1 << _DIGIT_BITS
 
 
 @SortWords.routine()
-def radix_rows(word: Word, rows: int, n: int, words: Matrix, tag_bits: int, scratch: Span) -> None:
+def radix_rows(
+    word: Word, rows: int, n: int, words: Matrix, tag_bits: int, _rank: int, scratch: Span
+) -> None:
     """Sort by the digits of each key's excess over the least, so a small range takes few passes."""
     for row in range(rows):
         home = at(words, row, 0, word.element)

@@ -4,7 +4,7 @@ Elements that beat a threshold join a pool. When it is full, selection leaves th
 worst is the new threshold. In a random row few vectors ever pass it. `select` is the limiting case
 of a pool that holds the whole row.
 
-The values of `topk` are picked from the input afterwards, whichever algorithm found the positions.
+The values of `topk` are gathered afterwards, whichever algorithm found the positions.
 """
 
 import math
@@ -12,15 +12,20 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
+from cpukernels.dispatch.cost import threads_for
 from cpukernels.dispatch.settings import Settings
-from cpukernels.jit.compiled import Fn, Static
+from cpukernels.jit.compiled import Fn
 from cpukernels.loops.axes import count_places, line_of, locate, matrices
 from cpukernels.loops.matrix import Matrix, at, corner
 from cpukernels.loops.staging import Arena, Staged, stage_in
 from cpukernels.loops.vectors import AHEAD
+from cpukernels.ops.index.driver import schedule
+from cpukernels.ops.index.gather import naive
+from cpukernels.ops.index.plan import gather_at
 from cpukernels.ops.sort.bitonic import longest_row
 from cpukernels.ops.sort.driver import bind_rows, parallel_batches
 from cpukernels.ops.sort.keys import (
+    EVERY_RANK,
     HIGH,
     LOW,
     Batch,
@@ -37,14 +42,7 @@ from cpukernels.ops.sort.keys import (
     untag,
 )
 from cpukernels.ops.sort.plan import Rows, batch_rows, staged_source
-from cpukernels.ops.sort.quicksort import (
-    MAX_DEPTH,
-    choose_limit,
-    first_descent,
-    partition,
-    partition_cycles,
-    quicksort,
-)
+from cpukernels.ops.sort.quicksort import partition_cycles, quicksort
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.launch import Launch, arguments, sequence
 from cpukernels.runtime.tasks import Team, parallel, shared_workspace
@@ -71,7 +69,6 @@ _LEAF = longest_row(Word("int64"))
 _SLACK = 32  # entries past the last candidate that whole vectors may read or write
 _LEAST_PIECE = 1 << 15  # elements that repay another thread
 _MAX_PIECES = 64
-_PICKS_PER_THREAD = 10_000
 
 
 class Candidates(NamedTuple):
@@ -196,7 +193,7 @@ def _append(pool: Candidates, count: int, i: int, keys: Vector, taken: Vector) -
 def _keep_best(p: SearchParameters, pool: Candidates, count: int) -> int:
     """Leave k candidates in the pool, and return the worst one's key. The earlier wins a tie."""
     copy_words(pool.keys, pool.words, count)
-    _quickselect(p, pool, count)
+    p.order.sort_run(1, count, as_row(pool.words), 0, p.k - 1, view(pool.scratch, "uint8"))
     worst, ties, kept = pool.words[p.k - 1], 0, 0
     for i in range(p.k):
         ties += pool.words[i] == worst
@@ -210,23 +207,6 @@ def _keep_best(p: SearchParameters, pool: Candidates, count: int) -> int:
 
 
 @inline
-def _quickselect(p: SearchParameters, pool: Candidates, count: int) -> None:
-    """Bring the k least words to the front, the greatest of them last."""
-    start, stop, scratch = 0, count, view(pool.scratch, "uint8")
-    for _ in range(MAX_DEPTH):
-        words, n = pool.words + start, stop - start
-        if n <= _LEAF:
-            break
-        descent = first_descent(words, n)
-        if descent == n:
-            return
-        low = partition(words, n, choose_limit(words, n, descent, 0), words, pool.scratch)
-        copy_words(pool.scratch, words + low, n - low)
-        start, stop = (start, start + low) if p.k <= start + low else (start + low, stop)
-    p.order.sort_run(1, stop - start, as_row(pool.words + start), 0, scratch)
-
-
-@inline
 def _write_best(p: SearchParameters, pool: Candidates, count: int, out: Matrix) -> None:
     """Write the positions of the best k, the best first: an argsort of the keys."""
     low = high = pool.keys[0]
@@ -237,7 +217,7 @@ def _write_best(p: SearchParameters, pool: Candidates, count: int, out: Matrix) 
     scratch, stats = view(pool.scratch, "uint8"), view(pool.cells, "uint8")
     batch = Batch(1, 0, count, keys, keys, words, words, scratch, stats)
     p.tag(batch, order)
-    order.sort_run(1, count, words, order.tag_bits, scratch)
+    order.sort_run(1, count, words, order.tag_bits, EVERY_RANK, scratch)
     p.untag(batch, order)
     for i in range(p.k):
         at(out, 0, i, "int64")[0] = pool.positions[pool.words[i]]
@@ -265,36 +245,13 @@ def _pool_bytes(capacity: int) -> int:
     return 8 * (4 * (capacity + _SLACK) + _SLACK)
 
 
-class PickParameters(NamedTuple):
-    """How many elements each row gives, and the unsigned type that they are copied as."""
-
-    k: int
-    bits: Static[str]
-    batch_rows: int = 16
-
-
-@kernel
-def pick(team: Team, p: PickParameters, axes: Span, x: Span, indices: Span, values: Span) -> None:
-    """Copy the elements at each row's indices."""
-    parallel_batches(team, p, axes, (x, indices, values), _pick_batch)
-
-
-@inline
-def _pick_batch(p: PickParameters, rows: int, n: int, operands: Any, _: Span) -> None:
-    x, indices, values = operands
-    for row in range(rows):
-        for i in range(p.k):
-            at(values, row, i, p.bits)[0] = at(x, row, at(indices, row, i, "int64")[0], p.bits)[0]
-
-
 def with_values(p: Rows, positions: Schedule) -> Schedule:
     """Turn a schedule that finds the positions into one that gives the values too."""
 
     def bind(threads: int) -> Launch:
         x, values, indices = arguments(3)
-        pickers = min(threads, p.count * p.kept // _PICKS_PER_THREAD + 1)
-        parameters = PickParameters(p.kept, Static(p.source.element))
-        copy = bind_rows(pick, p, parameters, Workspace(), pickers, "uint8")
+        picking = schedule(naive, gather_at("topk", p, p.axis, p.results[1].strides, p.results[0]))
+        copy = picking.launch(threads_for(picking.cost, threads))
         return sequence(positions.launch(threads).on(x, indices), copy.on(x, indices, values))
 
     return replace(positions, bind=bind)
