@@ -6,6 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cpukernels as ck
+from cpukernels.ops.sort import quicksort
+from cpukernels.ops.sort.keys import Word
 from tests.ops.sort.inputs import (
     PATTERNS,
     arrays_and_axes,
@@ -95,3 +97,11 @@ def test_values_agree_with_pytorch():
 def test_bad_arguments_are_named(changes, error, message):
     with pytest.raises(error, match=f"topk: .*{message}"):
         ck.topk(**{"x": np.ones((2, 3), "f4"), "k": 1} | changes)
+
+
+def test_merge_sort_takes_over_a_selection_with_bad_pivots(monkeypatch):
+    shallow = quicksort.Limits(Word("int64"), depth=2)
+    monkeypatch.setattr(quicksort, "Limits", lambda _: shallow)
+    with ck.config(workspace_limit=1 << 31):  # so that no other test meets these plans
+        for k in (1, 3_000, 9_998):
+            check_topk(random_values(9_999, "f4"), k, algos=["select"])
