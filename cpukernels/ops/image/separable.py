@@ -3,14 +3,14 @@
 Every pixel is converted once and filtered along its row once. One routine serves both directions.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.compiled import Fn
 from cpukernels.ops.image.driver import Row, Strips, prefetch_group, schedule
 from cpukernels.ops.image.plan import Blur, Kind, add_tap, base_of, finish_sum
-from cpukernels.simd import TARGET, Span, Vector, load, select, splat, store, traced, view, when
+from cpukernels.simd import TARGET, Span, load, select, splat, stack, store, traced, view, when
 
 # Up to these, a filter's length is a constant in its code. That saves 16 to 23% at 7 taps.
 _UNROLLED_TAPS = 13 if TARGET.registers >= 32 else 9
@@ -61,7 +61,7 @@ def filter_line(
 ) -> None:
     """Add up the taps of a group of items at a time."""
     kind, length = how.kind, how.length if how.length else taps.length
-    factors, start = view(weights, kind.arithmetic), view(source, kind.arithmetic)
+    factors, start = _held(how, view(weights, kind.arithmetic)), view(source, kind.arithmetic)
     for j in range(0, items, kind.group):
         total = splat(0, kind.arithmetic, kind.group)
         base = base_of(_tap(kind, taps, start + j, length // 2))
@@ -72,7 +72,16 @@ def filter_line(
 
 
 @traced
-def _tap(kind: Kind, taps: Taps, start: Span, k: int) -> Vector:
+def _held(how: Filter, weights: Span) -> Span:
+    """Copy a known number of weights to where no store can reach them, and so into registers."""
+    held = stack(how.kind.arithmetic, how.length) if how.length else weights
+    for k in range(how.length):
+        held[k] = weights[k]
+    return held
+
+
+@traced
+def _tap(kind: Kind, taps: Taps, start: Span, k: int) -> Any:
     place = taps.first + k
     place = select(place < taps.length, place, place - taps.length)
     return load(start, place * taps.step, lanes=kind.group)
