@@ -228,6 +228,9 @@ def _parameters(s: Strategy) -> tuple[AttentionParameters, Workspace]:
         strides = (size, rows * size) if s.transposed else (cells(columns) // rows * size, size)
         return Buffer(arena.take(cells(columns) * size), *strides)
 
+    def step(tile: Tile) -> tuple[Attend, Buffer]:
+        return s.routine.of(tile), q._replace(column_stride=tile.nr * size) if s.transposed else q
+
     def cache_layout(x: Strided | None) -> CacheLayout:
         staged, wanted = Staged(), s.tiles[0].b_element
         if x and s.converts(x):  # its strides come with each call
@@ -267,10 +270,9 @@ def _parameters(s: Strategy) -> tuple[AttentionParameters, Workspace]:
         splits=splits,
         panel_bytes=panel_bytes,
         query_cells=cells(depth),
-        q=q,
         state=state,
         grand=grand,
-        attend=tuple(map(s.routine.of, s.tiles)),
+        steps=tuple(map(step, s.tiles)),
         mask=mask,
         scores=panel_matrix(block + overhang),
         caches=tuple(map(cache_layout, (p.k, p.k_rotary, p.v))),
