@@ -15,7 +15,7 @@ and many pack it into panels first.
 
 from typing import Any, NamedTuple
 
-from cpukernels.jit.compiled import load_record, store_record
+from cpukernels.jit.compiled import Fn, load_record, store_record
 from cpukernels.loops.axes import is_outside
 from cpukernels.loops.matrix import Matrix, absent, at, corner
 from cpukernels.loops.staging import Staged
@@ -40,11 +40,28 @@ class Batch(NamedTuple):
     rows: int
 
 
+class RunGemm(Fn):
+    """`gemm` by address, so that it is compiled once and not into each stage."""
+
+    def __call__(
+        self, g: Gemm, m: int, n: int, k: int, block: Operands, ahead: Lookahead, workspace: Span
+    ) -> None: ...
+
+
+@RunGemm.routine()
+def run_gemm(
+    _: None, g: Gemm, m: int, n: int, k: int, block: Operands, ahead: Lookahead, workspace: Span
+) -> None:
+    """Run the five loops."""
+    gemm(g, m, n, k, block, ahead, workspace)
+
+
 class BatchGemm(NamedTuple):
     """One way to multiply a batch by a weight, so many columns at a time."""
 
     a: Staged  # a quantized weight needs the batch packed, which is done once for all columns
     gemm: Gemm
+    run: RunGemm
     columns: int
     pace: tuple[int, int, int]  # from `lookahead_pace`, for a batch of a single sliver
 
@@ -127,7 +144,7 @@ def multiply_columns(
     """
     width, stride, step = way.pace
     ahead = Lookahead(following, 0, width, stride, cdiv(step, cdiv(m, way.gemm.mr)))
-    gemm(way.gemm, m, n, k, block, ahead, workspace)
+    way.run(way.gemm, m, n, k, block, ahead, workspace)
 
 
 @inline

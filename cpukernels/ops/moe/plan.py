@@ -42,6 +42,7 @@ from cpukernels.ops.moe.grouped import (
     batches_bytes,
     find_starts,
     multiply_groups,
+    run_gemm,
 )
 from cpukernels.ops.move.contiguous import Contiguous, copied_bytes, through_copies
 from cpukernels.runtime.arrays import Array, Result
@@ -149,7 +150,7 @@ class Choice(NamedTuple):
 def _batch_gemm(s: Strategy) -> BatchGemm:
     """Take the packing of A out of `gemm`, which would repeat it for every few columns."""
     g, _ = gemm_parameters(s)
-    return BatchGemm(g.a, g._replace(a=Staged()), s.nc, lookahead_pace(s, 1, s.nc))
+    return BatchGemm(g.a, g._replace(a=Staged()), run_gemm.of(), s.nc, lookahead_pace(s, 1, s.nc))
 
 
 # The algorithms
