@@ -331,8 +331,9 @@ def compress(
     array = as_array(a, "compress")
     if array.ndim != 1 and (axis is None or not array.ndim):
         array = array.reshape(-1)
-    along = 0 if axis is None else whole_number("compress", "axis", axis)
-    along = checked_axis("compress", along, array.ndim)
+    along = 0
+    if axis is not None:
+        along = checked_axis("compress", whole_number("compress", "axis", axis), array.ndim)
     mask = _as_mask(condition, along, array.shape[along])
     result = COMPRESS.run((mask, array), (along,), None, algo, (condition, a, axis))
     return result if out is None else _copy_into(out, result)

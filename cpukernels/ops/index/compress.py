@@ -111,9 +111,9 @@ def bind_stream(
 ) -> Callable[[Array, Array | None], Array]:
     """A function from `length` contiguous bools, and as many items, to those that are kept."""
     chunks, element = cdiv(length, CHUNK), packing.element
-    count = count_chunks.bind(_Line(Static(None), length, chunks), ("bool", "int64"), threads)
-    line = _Line(Static(packing), length, chunks)
-    pack = pack_chunks.bind(line, ("bool", "int64", element, element), threads)
+    counted, packed = (_Line(Static(each), length, chunks) for each in (None, packing))
+    count = count_chunks.bind(counted, ("bool", "int64"), threads).function
+    pack = pack_chunks.bind(packed, ("bool", "int64", element, element), threads).function
 
     def launch(condition: Array, x: Array | None) -> Array:
         starts = np.empty(chunks + 1, np.int64)
@@ -188,7 +188,7 @@ def by_positions(propose: Propose, p: Selection, _: Settings) -> Schedule:
         # Extents and strides are linear in the number kept, so a new one needs no new plan.
         two, three = (axes_table(p.gather(kept).axes) for kept in (2, 3))
         none, each = 3 * two - 2 * three, three - two
-        walk = bind_blocks(p.typical, routine.of(kinds), threads)
+        walk = bind_blocks(p.typical, routine.of(kinds), threads).function
 
         def launch(condition: Array, x: Array) -> Array:
             positions = list_kept(condition, None)

@@ -232,8 +232,10 @@ def _run(family: Family[Rows], a: Any, x: Any, options: Any, out: Any, algo: Any
         if defers(op, (x,)):
             return call_numpy(op, out, algo, arguments)
         x, axis = as_array(x, op).reshape(-1), 0
-    descending = descending is not None and flag(op, "descending", descending)
-    return family.run((x,), (whole_number(op, "axis", axis), descending), out, algo, arguments)
+    if type(axis) is not int or type(descending) is not bool:
+        descending = descending is not None and flag(op, "descending", descending)
+        axis = whole_number(op, "axis", axis)
+    return family.run((x,), (axis, descending), out, algo, arguments)
 
 
 def _check_kind(op: str, kind: Any, stable: Any) -> None:
