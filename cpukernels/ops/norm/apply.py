@@ -5,13 +5,14 @@ Likewise a weight is a scalar if it does not vary in the vectors' direction, and
 """
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 from cpukernels.jit.tracing import loop
 from cpukernels.loops.axes import Axis
 from cpukernels.loops.matrix import Matrix, at
 from cpukernels.loops.vectors import AHEAD, for_wide_vectors, write_vector
-from cpukernels.ops.norm.formulas import Formula, canonical
+from cpukernels.ops.norm.formulas import Formula
 from cpukernels.ops.reduce.driver import FinishRows, Operands, Progress, State, Terms, VisitBlock
 from cpukernels.ops.reduce.fold import Ending, finish_vector, plane, prefetch_vector, store_planes
 from cpukernels.ops.reduce.problem import BIAS, WEIGHT, Elements, LoopCost, Method, Rows, Writer
@@ -25,6 +26,7 @@ from cpukernels.simd import (
     fma,
     load,
     native_lanes,
+    select,
     size_of,
     traced,
 )
@@ -118,9 +120,12 @@ def _write(
         y = y * weight if bias is None else fma(y, weight, bias)
     elif bias is not None:
         y += bias
+    # One kind of NaN, or its sign would depend on the loop that writes it, and so on addresses.
+    # That costs up to 4% in cache, and a branch that only NaN takes costs no less.
+    y = select(y != y, math.nan, y)
     out = at(block.out, row, column, how.elements.out)
     prefetch_vector(out, y.lanes, None if how.streams else ahead[1])
-    write_vector(out, canonical(y), live, how.streams or None)
+    write_vector(out, y, live, how.streams or None)
 
 
 def _load(how: Application, span: Span, live: Any) -> Vector:

@@ -24,15 +24,6 @@ class Formula(NamedTuple):
     cycles: float  # for each vector
 
 
-@traced
-def canonical(y: Vector) -> Vector:
-    """Make all NaNs the same. That costs a norm in cache up to 4%, and a branch costs no less.
-
-    Otherwise a NaN's sign would depend on the loop that writes it, and so on the result's address.
-    """
-    return select(y != y, math.nan, y)
-
-
 def _gain(reducer: Reducer, squares: Vector, scale: Vector, terms: Terms) -> Any:
     """Compute `1 / sqrt(variance + eps)`, in the units of the scaled row."""
     wide = cast(scale, "float64")

@@ -3,6 +3,7 @@
 `online` reads a row only twice, but has to compute each exponential in both passes.
 """
 
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,7 +13,6 @@ from cpukernels.loops.axes import Axis
 from cpukernels.loops.compensated import compensated_add
 from cpukernels.loops.matrix import at
 from cpukernels.loops.vectors import AHEAD
-from cpukernels.ops.norm.formulas import canonical
 from cpukernels.ops.reduce.driver import Operands, Progress, State, VisitBlock
 from cpukernels.ops.reduce.fold import fold_row, prefetch_vector
 from cpukernels.ops.reduce.plan import LONGEST_STAGED, schedule
@@ -71,9 +71,12 @@ def softmax_rows(
             total += reduce_sum(_tail(x, i, columns - i, peak))
         inverse = cast(1 / total, kind.element)
         for i in range(0, whole, kind.wide):
-            store(out, i, canonical(load(out, i, lanes=kind.wide) * inverse))
+            store(out, i, load(out, i, lanes=kind.wide) * inverse)
         for i in range(whole, columns, kind.lanes):  # quicker than reading back a masked store
-            store(out, i, canonical(_tail(x, i, columns - i, peak) * inverse), columns - i)
+            store(out, i, _tail(x, i, columns - i, peak) * inverse, columns - i)
+        if total != total:  # the one kind of NaN that the other norms write
+            for i in range(columns):
+                out[i] = math.nan
 
 
 class Peak(Maximum):

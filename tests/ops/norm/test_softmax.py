@@ -116,3 +116,11 @@ def test_three_pass_takes_strided_rows_that_fit_one_block(length):
         out = np.empty(x.shape, "f4")
         assert ("three_pass" in legal_algorithms(ck.softmax, x, out=out)) == (length <= 4096)
         check(ck.softmax, x, arrange_out=guarded, **softmax_family("softmax", x, -1, "float32"))
+
+
+def test_every_algorithm_writes_the_same_nan():
+    x = np.zeros((2, 300), "f4")
+    x[0, 5], x[1, 299] = -np.nan, np.inf
+    expected = np.full_like(x, np.nan).tobytes()
+    for algo in ck.algorithms(ck.softmax):
+        assert ck.softmax(x, algo=algo).tobytes() == expected
