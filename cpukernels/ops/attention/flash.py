@@ -66,7 +66,7 @@ def attend_flash(tile: Tile, given: SoftmaxStep) -> None:
         _cap_and_mask(tile, step)
     decay = stack(tile.element, tile.nr)
     store(decay, 0, _online_softmax(tile, step))
-    whole = step.values.width - step.values.width % tile.mr
+    whole = step.values.width - step.values.width % _period(tile)
     for first in range(-step.skipped, step.length, _DEPTH):
         start, end = _part(step, first)
         for d in range(0, whole, tile.mr):
@@ -214,6 +214,12 @@ def _with_fixed_strides(tile: Tile, step: SoftmaxStep) -> SoftmaxStep:
     strides = tile.b_size, tile.nr * tile.b_size
     queries, scores = (Matrix(matrix.data, *strides) for matrix in (step.queries, step.scores))
     return step._replace(queries=queries, scores=scores)
+
+
+@traced
+def _period(tile: Tile) -> int:
+    """Leave the edge whole tiles, if one more will do: on AVX2, 24 + 8 is 5% faster than 30 + 2."""
+    return tile.mr * (2 if tile.mr % tile.m_edge.mr and not 2 * tile.mr % tile.m_edge.mr else 1)
 
 
 @traced
