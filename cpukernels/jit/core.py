@@ -20,6 +20,7 @@ class Core(NamedTuple):
     packs_colliding_rows: bool
     l2_slowdown: float
     prefetches_gathers: bool
+    prefetches_transposed: bool
     prefetches_for_one_query: bool
 
 
