@@ -32,7 +32,7 @@ def interleave_block(
         rows, columns, source, target = columns, rows, flipped(source), flipped(target)
     whole = columns & -how.lanes if rows == how.channels else 0
     for j in range(0, whole, how.lanes):
-        shuffle_pixels(how, corner(source, 0, j), corner(target, 0, j), 2 * AHEAD)
+        _shuffle_pixels(how, corner(source, 0, j), corner(target, 0, j))
     j = whole
     while j < columns:
         for i in range(rows):
@@ -41,15 +41,12 @@ def interleave_block(
 
 
 @traced
-def shuffle_pixels(
-    how: Interleave, source: Matrix, target: Matrix, ahead: int | None = None
-) -> None:
-    """Move a vector of each channel, and prefetch the interleaved side so many bytes `ahead`."""
+def _shuffle_pixels(how: Interleave, source: Matrix, target: Matrix) -> None:
+    """Move a vector of each channel, and prefetch the interleaved side."""
     packed, planar = (source, target) if how.splits else (target, source)
     pieces = [at(packed, 0, 0, how.word) + c * how.lanes for c in range(how.channels)]
     lines = [at(planar, c, 0, how.word) for c in range(how.channels)]
-    if ahead is not None:
-        prefetch_range(pieces[0], how.channels * how.lanes * size_of(how.word), ahead)
+    prefetch_range(pieces[0], how.channels * how.lanes * size_of(how.word), 2 * AHEAD)
     sources, targets = (pieces, lines) if how.splits else (lines, pieces)
     shuffle = deinterleave if how.splits else interleave
     for span, x in zip(targets, shuffle([load(s, lanes=how.lanes) for s in sources]), strict=True):

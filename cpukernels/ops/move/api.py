@@ -7,25 +7,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cpukernels.dispatch.algorithm import Algorithm, Run, choose, numpy_fallback
+from cpukernels.dispatch.algorithm import Algorithm, Run, numpy_fallback
 from cpukernels.dispatch.deferring import call_numpy, defers
 from cpukernels.dispatch.family import Family
-from cpukernels.dispatch.settings import Settings
-from cpukernels.ops.move.join import Join, Piece, one_by_one, pieces_are_rows, rows
-from cpukernels.ops.move.plain import blocked, naive, runs, runs_are_long
+from cpukernels.ops.move.contiguous import COPIES, Strided
+from cpukernels.ops.move.join import Join, one_by_one, pieces_are_rows, rows
 from cpukernels.ops.move.plan import Copy, copy_of
-from cpukernels.ops.move.shuffled import has_few_channels, shuffled
-from cpukernels.ops.move.tiled import holds_a_square, rows_are_long, streamed, tiled
 from cpukernels.runtime.arrays import (
     ABSENT,
     Array,
     as_array,
-    c_strides,
     either,
     element_of,
     result_for,
 )
-from cpukernels.runtime.launch import Launch
 from cpukernels.runtime.options import checked_axis, whole_number
 
 
@@ -46,23 +41,9 @@ def _numpy_transpose(p: Copy) -> Run:
     return lambda x, out: np.copyto(out, x.transpose(p.permutation))
 
 
-COPIES = (
-    Algorithm("runs", runs, legal=runs_are_long),
-    Algorithm("tiled", tiled, legal=holds_a_square),
-    Algorithm("streamed", streamed, legal=rows_are_long),
-    Algorithm("shuffled", shuffled, legal=has_few_channels),
-    Algorithm("blocked", blocked),
-    Algorithm("naive", naive),
-)
 TRANSPOSE = Family(
     "transpose", _analyse_transpose, *COPIES, numpy_fallback(_numpy_transpose), any_strides=True
 )
-
-
-def contiguous_copy(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> Launch:
-    """A launch that copies such an array to a C-contiguous one, as a step of another operator."""
-    copy = copy_of(shape, strides, c_strides(shape, itemsize), itemsize)
-    return choose("transpose", COPIES, copy, Settings(), None, 1)[1].launch(1)
 
 
 @TRANSPOSE.operator
@@ -148,7 +129,7 @@ def _analyse_concatenate(*arguments: Any) -> Join:
         raise type(error)(f"concatenate: arrays have dtypes {names}, with no common one") from None
     converted = [each for each in dtypes if each != dtype]
     exotic = dtype.hasobject or any(not (element_of(x) and element_of(dtype)) for x in converted)
-    pieces = tuple(Piece(x.shape, x.strides, x.dtype) for x in arrays)
+    pieces = tuple(Strided(x.shape, x.strides, x.dtype) for x in arrays)
     return Join((result_for("concatenate", shape, dtype, out),), pieces, axis, exotic)
 
 

@@ -90,10 +90,8 @@ def schedule(
     height = min(even_block(rows, most[0], least[0]), rows)
     width = min(even_block(columns, most[1], least[1]), columns)
     bands = volume(axes[:-2]) * cdiv(axes[-1].extent, width)
-    blocks, workspace = (
-        bands * cdiv(rows, height),
-        Workspace((height + 2 * least[0]) * spare_per_row),
-    )
+    blocks = bands * cdiv(rows, height)
+    workspace = Workspace((height + 2 * least[0]) * spare_per_row)
 
     def bind(threads: int) -> Launch:
         cut = height

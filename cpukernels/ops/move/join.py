@@ -15,11 +15,11 @@ import numpy as np
 from cpukernels.dispatch.algorithm import Algorithm, Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.compiled import load_record
-from cpukernels.loops.axes import Axis, merge_axes
-from cpukernels.loops.copy import Conversion, copy_bytes
+from cpukernels.loops.axes import merge_axes, volume
+from cpukernels.loops.copy import copy_bytes
 from cpukernels.loops.tasks import parallel_range
-from cpukernels.ops.move.contiguous import conversion
-from cpukernels.ops.move.plan import CYCLES_PER_BYTE, Copy, copy_of, ordered_axes
+from cpukernels.ops.move.contiguous import Strided, plan_copy
+from cpukernels.ops.move.plan import CYCLES_PER_BYTE, Copy
 from cpukernels.runtime.arrays import Result, c_strides
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.launch import ADDRESSES, Launch, Slot, sequence
@@ -70,19 +70,11 @@ def _task(
         row, k = (row, k + 1) if k + 1 < p.pieces else (row + 1, 0)
 
 
-class Piece(NamedTuple):
-    """One of the arrays."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: np.dtype[Any]
-
-
 class Join(NamedTuple):
     """A concatenation. Without an `axis`, the pieces are flattened."""
 
     results: tuple[Result, ...]
-    pieces: tuple[Piece, ...]
+    pieces: tuple[Strided, ...]
     axis: int | None
     exotic: bool
 
@@ -95,23 +87,21 @@ class Join(NamedTuple):
         arrays: tuple[Any, ...] = (*self.pieces, *self.results)
         return sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays)
 
-    def length(self, piece: Piece) -> int:
+    def length(self, piece: Strided) -> int:
         """What a piece adds to the result's axis."""
         return math.prod(piece.shape) if self.axis is None else piece.shape[self.axis]
 
 
-def _runs(p: Join, piece: Piece) -> tuple[int, int] | None:
+def _runs(p: Join, piece: Strided) -> tuple[int, int] | None:
     """The stride between a piece's runs and their bytes, if those two numbers describe it."""
     axis, itemsize = p.axis or 0, piece.dtype.itemsize
     outer = merge_axes(piece.shape[:axis], piece.strides[:axis])
-    inner = merge_axes((*piece.shape[axis:], itemsize), (*piece.strides[axis:], 1)) or [
-        Axis(1, (1,))
-    ]
+    inner = merge_axes((*piece.shape[axis:], itemsize), (*piece.strides[axis:], 1))
     if 0 in piece.shape or not itemsize:
         return 0, 0
-    if len(outer) > 1 or len(inner) > 1 or inner[0].strides != (1,):
+    if len(outer) > 1 or any(each.strides != (1,) for each in inner) or len(inner) > 1:
         return None
-    return outer[0].strides[0] if outer else 0, inner[0].extent
+    return outer[0].strides[0] if outer else 0, volume(inner)
 
 
 def pieces_are_rows(p: Join) -> str | None:
@@ -119,7 +109,7 @@ def pieces_are_rows(p: Join) -> str | None:
     result, kinds = p.results[0], set(p.pieces)
     if any(piece.dtype != result.dtype for piece in kinds):
         return "the dtypes differ"
-    if _runs(p._replace(axis=None), Piece(result.shape, result.strides, result.dtype)) is None:
+    if _runs(p._replace(axis=None), Strided(result.shape, result.strides, result.dtype)) is None:
         return "out is not C-contiguous"
     if any(_runs(p, piece) is None for piece in kinds):
         return "an array is not contiguous from the axis on, or has uneven strides before it"
@@ -142,27 +132,17 @@ def rows(p: Join, _: Settings) -> Schedule:
     return Schedule(cost, bind, tasks=cdiv(nbytes, PAGE))
 
 
-def _copy(copies: Sequence[Algorithm[Copy]], p: Join, x: Piece, settings: Settings) -> Schedule:
-    """The cheapest way for one piece, among those that need no workspace."""
-    result = p.results[0]
-    strides = c_strides(x.shape, result.strides[0]) if p.axis is None else result.strides
-    if x.dtype != result.dtype:
-        kinds = Conversion(x.dtype.name, result.dtype.name)
-        return conversion(kinds, ordered_axes(x.shape, x.strides, strides))
-    copy = copy_of(x.shape, x.strides, strides, x.dtype.itemsize)
-    offers = (each.schedule(copy, settings) for each in copies if not each.legal(copy))
-    return min((each for each in offers if not any(each.workspace)), key=lambda each: each.cost)
-
-
-def one_by_one(copies: Sequence[Algorithm[Copy]], p: Join, settings: Settings) -> Schedule:
+def one_by_one(copies: Sequence[Algorithm[Copy]], p: Join, _: Settings) -> Schedule:
     """Plan a step for each piece, by one of `copies`. Pieces that are alike share their plan."""
-    counts = Counter(p.pieces)
-    plans = {piece: _copy(copies, p, piece, settings) for piece in counts}
+    counts, result, plans = Counter(p.pieces), p.results[0], {}
+    for x in counts:
+        strides = c_strides(x.shape, result.strides[0]) if p.axis is None else result.strides
+        plans[x] = plan_copy(x, Strided(x.shape, strides, result.dtype), copies)
 
     def bind(threads: int) -> Launch:
         launches = {piece: plan.launch(threads) for piece, plan in plans.items()}
         starts = accumulate(map(p.length, p.pieces), initial=0)
-        out, stride = Slot(len(p.pieces)), p.results[0].strides[p.axis or 0]
+        out, stride = Slot(len(p.pieces)), result.strides[p.axis or 0]
         steps = (
             launches[x].on(Slot(i), out.plus(next(starts) * stride)) for i, x in enumerate(p.pieces)
         )

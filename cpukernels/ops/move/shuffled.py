@@ -3,24 +3,13 @@
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.loops.axes import Axes
-from cpukernels.loops.interleave import Interleave, shuffle_pixels
-from cpukernels.loops.matrix import Matrix, corner
-from cpukernels.ops.move.driver import MoveBlock, schedule
+from cpukernels.loops.interleave import Interleave, interleave_block
+from cpukernels.ops.move.driver import schedule
 from cpukernels.ops.move.plan import CYCLES_PER_BYTE, FROM, TO, Copy, crossing, swaps_words
-from cpukernels.simd import TARGET, Span, minimum
+from cpukernels.simd import TARGET
 
 _MOST = 4  # channels; the shuffles grow with the square of their number
 _BLOCK = 1 << 14  # bytes of each channel
-
-
-@MoveBlock.routine()
-def shuffle_block(
-    how: Interleave, _rows: int, columns: int, source: Matrix, target: Matrix, _size: int, _: Span
-) -> None:
-    """Shuffle a block whose rows are channels. The last vector overlaps the one before."""
-    for column in range(0, columns, how.lanes):
-        j = minimum(column, columns - how.lanes)
-        shuffle_pixels(how, corner(source, 0, j), corner(target, 0, j))
 
 
 def _channels_last_but_one(p: Copy) -> tuple[Axes, bool]:
@@ -42,8 +31,8 @@ def has_few_channels(p: Copy) -> str | None:
 
 
 def shuffled(p: Copy, _: Settings) -> Schedule:
-    """Plan `shuffled`, whose every load and store is a whole vector."""
+    """Plan `shuffled`, which loads and stores a whole vector of each channel."""
     axes, splits = _channels_last_but_one(p)
     how = Interleave(f"uint{8 * p.size}", axes[-2].extent, splits)
     most, cycles = (_MOST, _BLOCK // p.size), 1.4 * CYCLES_PER_BYTE * p.size
-    return schedule(shuffle_block.of(how), axes, most, cycles, least=(1, how.lanes))
+    return schedule(interleave_block.of(how), axes, most, cycles, least=(1, how.lanes))

@@ -13,12 +13,12 @@ from cpukernels.formats import quantized
 from cpukernels.formats.affine import CODES, Grid
 from cpukernels.formats.quantized import Quantized, check_real, grid_for, grid_of, whole
 from cpukernels.formats.table import format_named
-from cpukernels.ops.move.api import contiguous_copy
+from cpukernels.ops.move.contiguous import Strided, contiguous, plan_copy, through_copies
 from cpukernels.ops.quantize.scaling import divisors, readable, scales_for, value_range
 from cpukernels.ops.quantize.stream import Recoding, schedule
 from cpukernels.runtime.arrays import Array, element_of, result_for
 from cpukernels.runtime.dtypes import FLOATS, as_dtype
-from cpukernels.runtime.launch import Launch, arguments, sequence, temporary
+from cpukernels.runtime.launch import Launch, arguments
 from cpukernels.runtime.options import flag
 from cpukernels.simd import native_lanes
 from cpukernels.simd.minifloat import FLOAT8
@@ -45,16 +45,12 @@ def _analyse_convert(x: Array, out: Any, dtype: np.dtype[Any], saturate: bool) -
     high = _LARGEST[dtype.name] if saturate else math.inf
     result = result_for("convert", x.shape, dtype, out, contiguous=True)
     source, target = arguments(2)
-    layout, copied = (x.shape, x.strides, x.itemsize), temporary(x.nbytes)
-    only_copies, is_contiguous = x.dtype == dtype and not saturate, x.flags.c_contiguous
+    given, copy = Strided(x.shape, x.strides, x.dtype), contiguous(x, x.dtype.name)
 
     def adapt(launch: Launch) -> Launch:
-        if only_copies:  # even NaN keeps its bits
-            return contiguous_copy(*layout)
-        if is_contiguous:
-            return launch.on(source, None, None, target)
-        copy = contiguous_copy(*layout).on(source, copied)
-        return sequence(copy, launch.on(copied, None, None, target))
+        if given.dtype == dtype and not saturate:  # even NaN keeps its bits
+            return plan_copy(given, given._replace(strides=result.strides)).launch(1)
+        return through_copies(launch.on(source, None, None, target), [copy], 1)
 
     return Recoding((result,), x.shape, x.dtype.name, dtype.name, -high, high, adapt=adapt)
 
