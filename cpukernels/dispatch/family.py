@@ -24,7 +24,7 @@ from cpukernels.dispatch.algorithm import (
 from cpukernels.dispatch.deferring import call_numpy, defers
 from cpukernels.dispatch.profiling import record
 from cpukernels.dispatch.settings import Settings, changed_settings, current_settings
-from cpukernels.dispatch.shortcuts import Shortcut, Shortcuts, hazards_of
+from cpukernels.dispatch.shortcuts import Shortcut, Shortcuts, hazards_of, results_of
 from cpukernels.dispatch.signature import OPERATORS, Request, Signature, signature_of
 from cpukernels.dispatch.tunings import Key, key_for, store
 from cpukernels.runtime.arrays import Array, Result, as_out, element_of, intake, same_view
@@ -47,7 +47,7 @@ class _Bound(NamedTuple):
     call: Call
     algo: str
     launch: Run
-    result: Result | None  # if there is just one, and it has axes
+    results: tuple[Result, ...]
 
 
 def public(function: F) -> F:
@@ -185,21 +185,20 @@ class Family(Generic[P]):
         call = _allocating(function_of(launch), results)
         if out is not None:
             call = self._into_out(call, results[0].in_out, options, request.algo)
-        only = results[0] if len(results) == 1 and results[0].shape else None
-        return _remember(self._calls, key, _Bound(call, plan.algo, launch, only))
+        return _remember(self._calls, key, _Bound(call, plan.algo, launch, results))
 
     def _add_shortcut(self, key: Any, bound: _Bound, inputs: Inputs, out: Any, result: Any) -> None:
         """Let compiled code repeat a call whose arrays needed no converting."""
         if not all(x is None or element_of(x.dtype) for x in (out, *inputs)):
             return
-        launch, make, hazards = bound.launch, None, None
-        if bound.result and (out is None or bound.result.in_out):
+        launch, results, hazards = bound.launch, None, None
+        if out is None:
+            results = results_of(bound.results)
+        elif bound.results[0].in_out:
+            hazards = hazards_of(inputs, out, self._in_place)
+        if len(bound.results) == 1 and (results or hazards):
             launch = self.narrowed(launch, *inputs, result)
-            if out is None:
-                make = maker(bound.result)
-            else:
-                hazards = hazards_of(inputs, out, self._in_place)
-        shortcut = Shortcut(bound.call, function_of(launch), make, hazards)
+        shortcut = Shortcut(bound.call, function_of(launch), results, hazards)
         _remember(self._shortcuts.table, key, shortcut)
 
     def _into_out(self, call: Call, in_out: bool, options: tuple[Any, ...], algo: Any) -> Call:

@@ -8,16 +8,18 @@ Hashing the context would be a third of a small call, and it is mostly the very 
 time. So before the table stands a list of recent calls, which compares only their addresses.
 """
 
+import math
 import struct
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cpukernels.dispatch.settings import SETTINGS
-from cpukernels.runtime.arrays import Array
+from cpukernels.runtime.arrays import Array, Result, c_strides
 from cpukernels.runtime.objects import (
     Builtin,
+    array_or_scalar,
     axes_of,
     call_object,
     data_of,
@@ -25,37 +27,56 @@ from cpukernels.runtime.objects import (
     is_writeable,
     items_of,
     length_of,
+    new_array,
     new_bytes,
     new_tuple,
+    numpy_api,
     release,
     retain,
     type_of,
     words_of,
 )
 from cpukernels.runtime.pool import pool
+from cpukernels.runtime.results import RECYCLED
 from cpukernels.runtime.tasks import THREADS
 from cpukernels.simd import Span, address_of, cast, inline, span_at, stack
 from cpukernels.simd.calls import call_c
 
 _ROOM, _LARGEST = 400, 3 + 2 * 64  # words in a fingerprint, and for an array with 64 axes
-_MOST_ARRAYS = 64  # inputs and a result
+_MOST_INPUTS, _MOST_ARRAYS = 63, 128  # with the results
 _SLOT_BITS = 8
 _MIX = 0x5851F42D4C957F2D  # any odd number with well-mixed bits
 
 
 class Shortcut(NamedTuple):
-    """How to repeat a call. With `make` or `hazards`, it is `launch(*inputs, result)`."""
+    """How to repeat a call. With `results` or `hazards`, it is `launch(*inputs, *results)`."""
 
     call: Callable[..., Any]  # of the inputs, `out` and the public arguments; it serves every case
     launch: Callable[..., Any]
-    make: Callable[[], Array] | None  # a new result
+    results: bytes | None  # the new arrays; see `results_of`
     hazards: bytes | None  # for `out`; see `hazards_of`
 
 
-_CALL, _LAUNCH, _MAKE, _HAZARDS = range(4)
+_CALL, _LAUNCH, _RESULTS, _HAZARDS = range(4)
 _INPUTS, _OPTIONS, _OUT, _ALGO, _PUBLIC, _SHORTCUT_KEY, _MISSED_COUNT = range(7)
 _GET, _RECENT, _MISSED, _JOB_SLOT, _NDARRAY, _TUPLE, _NONE, _SETTINGS, _KEY, _TYPE_ERROR = range(10)
+_API = 10
 _KNOWN, _SHORTCUT = range(2)  # in a recent call's entry
+
+
+def results_of(results: Sequence[Result]) -> bytes | None:
+    """Describe new arrays, unless one is so large that `runtime/results.py` has to make it.
+
+    Their number comes first. Each has its dtype, whether it is not in C order, its rank, its shape
+    and its strides. The caller keeps the dtypes alive.
+    """
+    words = [len(results)]
+    for shape, dtype, strides, _ in results:
+        if math.prod(shape) * dtype.itemsize >= RECYCLED.start:
+            return None
+        permuted = strides != c_strides(shape, dtype.itemsize)
+        words += [id(dtype), permuted, len(shape), *shape, *strides]
+    return struct.pack(f"{len(words)}q", *words)
 
 
 def hazards_of(inputs: tuple[Any, ...], out: Array, in_place: Container[int]) -> bytes:
@@ -86,7 +107,7 @@ def _fingerprint(state: Span, given: Span, words: Span) -> int:
     inputs, options, used = given[_INPUTS], given[_OPTIONS], 1
     if type_of(inputs) != state[_TUPLE] or type_of(options) != state[_TUPLE]:
         return 0
-    if length_of(inputs) >= _MOST_ARRAYS:
+    if length_of(inputs) > _MOST_INPUTS:
         return 0
     words[0] = span_at(data_of(state[_JOB_SLOT], 0), "int64")[THREADS]
     for position in range(length_of(inputs) + 1):
@@ -175,25 +196,55 @@ def _is_free(out: int, inputs: int, hazards: Span, none: int) -> bool:
 
 
 @inline
-def _take(shortcut: Span, given: Span, none: int) -> int:
-    inputs, out = given[_INPUTS], given[_OUT]
-    arrays, hazards = stack("int64", _MOST_ARRAYS), shortcut[_HAZARDS]
-    if shortcut[_MAKE] != none:
-        result = call_object(shortcut[_MAKE])
-    elif hazards != none and _is_free(out, inputs, words_of(hazards), none):
-        result = retain(out)
+def _allocate(api: Span, results: Span, arrays: Span) -> int:
+    """Make the arrays that `results_of` describes, up to the first that fails. Count them."""
+    each = results + 1
+    for i in range(results[0]):
+        rank, shape = each[2], each + 3
+        arrays[i] = new_array(api, each[0], rank, shape, each[1] * address_of(shape + rank))
+        if not arrays[i]:
+            return i
+        each = shape + 2 * rank
+    return results[0]
+
+
+@inline
+def _returned(api: Span, results: Span, count: int) -> int:
+    """Trade the references to the results for the one result, or for a tuple of them."""
+    if count == 1:
+        return array_or_scalar(api, results[0])
+    together = call_c("PyTuple_New", count)
+    for i in range(count):
+        each = array_or_scalar(api, results[i]) if together else results[i]
+        if together and each:
+            items_of(together)[i] = each
+        else:
+            release(together if together else each)
+            together = 0
+    return together
+
+
+@inline
+def _take(state: Span, shortcut: Span, given: Span) -> int:
+    inputs, out, none, api = given[_INPUTS], given[_OUT], state[_NONE], words_of(state[_API])
+    arrays, count = stack("int64", _MOST_ARRAYS), length_of(inputs)
+    for i in range(count):
+        arrays[i] = items_of(inputs)[i]
+    if shortcut[_RESULTS] != none:
+        wanted = words_of(shortcut[_RESULTS])[0]
+        made = _allocate(api, words_of(shortcut[_RESULTS]), arrays + count)
+    elif shortcut[_HAZARDS] != none and _is_free(out, inputs, words_of(shortcut[_HAZARDS]), none):
+        wanted, made, arrays[count] = 1, 1, retain(out)
     else:
         arrays[0], arrays[1], arrays[2] = inputs, out, given[_PUBLIC]
         return call_object(shortcut[_CALL], address_of(arrays), 3)
-    if not result:
-        return 0
-    count = length_of(inputs)
-    for i in range(count):
-        arrays[i] = items_of(inputs)[i]
-    arrays[count] = result
-    launched = call_object(shortcut[_LAUNCH], address_of(arrays), count + 1)
-    release(launched if launched else result)
-    return result if launched else 0
+    done = call_object(shortcut[_LAUNCH], address_of(arrays), count + made) if made == wanted else 0
+    if not (done and made):  # a run without results returns its own
+        for i in range(made):
+            release(arrays[count + i])
+        return done
+    release(done)
+    return out if out != none else _returned(api, arrays + count, made)
 
 
 @Builtin
@@ -205,7 +256,7 @@ def _run(state: int, arguments: int, count: int) -> int:
     entry, key = _find(own, given)
     if entry:
         shortcut = items_of(items_of(entry)[_SHORTCUT])
-        result = _take(shortcut, given, own[_NONE])
+        result = _take(own, shortcut, given)
         release(entry)
     elif call_c("PyErr_Occurred"):  # such as Ctrl-C, while an option's own `__hash__` ran
         result = 0
@@ -238,7 +289,7 @@ class Shortcuts:
         A call that is not in the table goes to `missed` with one more argument: its key, or None.
         """
         constants = pool.job_slot, np.ndarray, tuple, None, SETTINGS, "shortcut_key", TypeError
-        return _run.bind(self.table.get, self._recent, missed, *constants)
+        return _run.bind(self.table.get, self._recent, missed, *constants, numpy_api())
 
     def clear(self) -> None:
         self.table.clear()

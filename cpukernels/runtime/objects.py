@@ -14,6 +14,8 @@ tuple's items are read in place.
 import ctypes
 import functools
 import operator
+import struct
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +30,7 @@ _HEADER = object.__basicsize__ // 8  # words; the last is the object's type
 _DATA, _RANK, _SHAPE, _STRIDES, _BASE, _DTYPE, _FLAGS = range(_HEADER, _HEADER + 7)
 _WRITEABLE = 0x400
 _FASTCALL = 0x80
+_RETURN, _NEW_FROM_DESCR = 76, 94  # in the table of `__multiarray_api.h`
 _ITEMS, _CHARACTERS = tuple.__basicsize__, bytes.__basicsize__ - 1  # bytes from the object
 
 
@@ -153,6 +156,27 @@ def new_bytes(words: Span, count: int) -> int:
 def call_object(function: int, arguments: int = 0, count: int = 0) -> int:
     """A new reference to the result, or 0 after an exception. `arguments` is a C array."""
     return call_c("PyObject_Vectorcall", function, arguments, count, 0)
+
+
+@functools.cache
+def numpy_api() -> bytes:
+    """The addresses that `new_array` needs: the type, and two functions of NumPy's C interface."""
+    get = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_int64), ctypes.py_object, ctypes.c_char_p)
+    capsule = sys.modules["numpy._core._multiarray_umath"]._ARRAY_API
+    table = get(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)
+    return struct.pack("3q", id(np.ndarray), table[_NEW_FROM_DESCR], table[_RETURN])
+
+
+@traced
+def new_array(api: Span, dtype: int, rank: int, shape: Span, strides: int) -> int:
+    """An unset array, or 0 after an exception. `strides` is an address, or 0 for C order."""
+    return call_c(api[1], api[0], retain(dtype), rank, address_of(shape), strides, 0, 0, 0)
+
+
+@traced
+def array_or_scalar(api: Span, array: int) -> int:
+    """Trade the reference to an array without axes for its element. Any other stays."""
+    return call_c(api[2], array)
 
 
 class _MethodDef(ctypes.Structure):
