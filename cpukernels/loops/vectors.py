@@ -59,21 +59,25 @@ def for_wide_vectors(
 
     A wide step is several registers, whose chains of instructions overlap. In a long row the first
     starts where `aligned` reaches a cache line: NumPy's arrays begin within a line, and a vector
-    that straddles two costs both. The head and the tail come first, and share their code.
+    that straddles two costs both. The head and the tail share their code.
 
         | head | wide      | wide      | tail |
     """
     count, size = cast(count, "int64"), size_of(aligned.element)
     head = (-address_of(aligned) & CACHE_LINE - 1) >> size.bit_length() - 1
     start = select(count >= max(_WORTH_ALIGNING * wide, CACHE_LINE // size), head, 0)
-    end, past_head = start + ((count - start) & -wide), (start + lanes - 1) & -lanes
+    end = start + ((count - start) & -wide)
 
-    def masked(k: Any, _: None) -> None:
-        j = select(k < past_head, k, k - past_head + end)
-        step(j, minimum(select(k < past_head, start, count) - j, lanes), *arguments)
+    def one_end(is_tail: Any, _: None) -> None:
+        low, high = select(is_tail > 0, end, 0), select(is_tail > 0, count, start)
 
-    loop(0, past_head + count - end, lanes, masked, None, short=True)
-    loop(start, end, wide, lambda j, _: step(j, ALL, *arguments), None)
+        def masked(j: Any, _: None) -> None:
+            step(j, minimum(high - j, lanes), *arguments)
+
+        loop(low, high, lanes, masked, None, short=True)
+        loop(high, end, wide, lambda j, _: step(j, ALL, *arguments), None)  # none after the tail
+
+    loop(0, 2, 1, one_end, None, short=True)
 
 
 @traced
