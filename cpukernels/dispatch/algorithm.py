@@ -170,7 +170,7 @@ def choose(
         threads = min(
             threads, (settings.workspace_limit - workspace.shared) // workspace.per_thread
         )
-    costs = {name: x if isinstance(x, str) else float(x.cost) for name, x in proposals.items()}
+    costs = {name: x if isinstance(x, str) else 1.0 * x.cost for name, x in proposals.items()}
     work = problem.flops, problem.bytes, workspace.total(threads)
     return Plan(op, algo, dict(schedule.layout), costs, *work, threads), schedule
 

@@ -3,6 +3,9 @@
 Costs are its cycles. They rank algorithms, and predict time only roughly.
 """
 
+import math
+import operator
+
 from cpukernels.runtime.machine import machine
 
 FMAS = 2  # a cycle, each on a whole vector
@@ -28,4 +31,18 @@ def fetch_cycles(nbytes: float, footprint: float) -> float:
 
 def threads_for(cycles: float, most: int) -> int:
     """Give the number of threads that so much work repays: at least 1, and up to `most`."""
-    return max(min(most, int(cycles // CYCLES_PER_THREAD)), 1)
+    if most <= 1 or cycles < 2 * CYCLES_PER_THREAD:
+        return 1
+    return most if cycles >= most * CYCLES_PER_THREAD else math.floor(cycles / CYCLES_PER_THREAD)
+
+
+def coarse(n: int) -> int:
+    """Round up to 12, 16, 24, 32, 48 and so on. Up to 8, a count stays as it is.
+
+    A choice that is made for coarse sizes serves all the sizes that round alike. It is then no part
+    of the recording that `symbolic.py` makes, which gets short and has few branches.
+    """
+    if n <= 8:
+        return operator.index(n)
+    power = 1 << (n - 1).bit_length()
+    return power if n > 3 * power // 4 else 3 * power // 4

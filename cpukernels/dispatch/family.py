@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter, is_
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -23,11 +24,30 @@ from cpukernels.dispatch.algorithm import (
 )
 from cpukernels.dispatch.deferring import call_numpy, defers
 from cpukernels.dispatch.profiling import record
+from cpukernels.dispatch.replay import grown, template_of
 from cpukernels.dispatch.settings import Settings, changed_settings, current_settings
-from cpukernels.dispatch.shortcuts import Shortcut, Shortcuts, hazards_of, results_of
+from cpukernels.dispatch.shortcuts import (
+    Path,
+    ShapeClass,
+    Shortcut,
+    Shortcuts,
+    hazards_of,
+    replan,
+    results_of,
+)
 from cpukernels.dispatch.signature import OPERATORS, Request, Signature, signature_of
+from cpukernels.dispatch.symbolic import Recording, StandIn
 from cpukernels.dispatch.tunings import Key, key_for, store
-from cpukernels.runtime.arrays import Array, Result, as_out, element_of, intake, same_view
+from cpukernels.runtime.arrays import (
+    Array,
+    Result,
+    as_out,
+    element_of,
+    has_whole_strides,
+    intake,
+    same_view,
+)
+from cpukernels.runtime.launch import Launch, encode, launcher, pack_words
 from cpukernels.runtime.pool import pool
 from cpukernels.runtime.results import maker
 
@@ -37,6 +57,8 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 _REMEMBERED = 2048  # calls in a family; a model has a few hundred
+# Recording a plan takes as long as making a few, so a class must earn its further paths.
+_FREE_ATTEMPTS, _SHAPES_PER_ATTEMPT, _TREE_BYTES = 32, 2, 4 << 20
 _describe = attrgetter("shape", "strides", "dtype", "dtype.char")  # "l" may equal "q"
 _families: "weakref.WeakSet[Family[Any]]" = weakref.WeakSet()
 
@@ -93,8 +115,7 @@ class Family(Generic[P]):
     def plan(self, problem: P, settings: Settings, request: Request) -> tuple[Plan, Schedule]:
         """A stored tuning's choice, or else the cost model's. A given layout overrules tunings."""
         op, algo, threads = self.op, request.algo, settings.threads or pool.threads
-        tunable = op in store().ops and not (settings.reproducible or settings.chosen_layout)
-        key = self._tuning_key(request, settings) if tunable else None
+        key = self._tuning_key(request, settings) if self._is_tunable(settings) else None
         if tuning := key and store().find(key, algorithms(OPERATORS[op])):
             steered = replace(settings, chosen_layout=tuning.layout)
             wanted = tuning.algo if algo is None else algo
@@ -102,6 +123,9 @@ class Family(Generic[P]):
                 plan, schedule = choose(op, self.table, problem, steered, wanted, threads)
                 return replace(plan, tuned=True), schedule
         return choose(op, self.table, problem, settings, algo, threads)
+
+    def _is_tunable(self, settings: Settings) -> bool:
+        return self.op in store().ops and not (settings.reproducible or settings.chosen_layout)
 
     def _tuning_key(self, request: Request, settings: Settings) -> Key | None:
         signature = signature_of(request, settings)
@@ -131,7 +155,7 @@ class Family(Generic[P]):
 
         A mistake so compiles nothing.
         """
-        result = self._run_slowly(inputs, options, out, algo, arguments, None)
+        result = self._run_slowly(inputs, options, out, algo, arguments, None, None)
         self.run = self._shortcuts.runner(self._run_slowly)
         return result
 
@@ -142,6 +166,7 @@ class Family(Generic[P]):
         out: Any,
         algo: Any,
         arguments: Any,
+        class_key: Any,
         shortcut_key: Any,
     ) -> Any:
         op, strides, settings = self.op, self._any_strides, current_settings()
@@ -160,8 +185,10 @@ class Family(Generic[P]):
         result = bound.call(inputs, target, arguments)
         if settings.logs:
             record(settings, request, bound.algo, inputs, start)
-        elif shortcut_key and not wrapped and all(map(is_, (*given, out), (*inputs, target))):
+        elif shortcut_key and not wrapped and _are_as_given((*given, out), (*inputs, target)):
             self._add_shortcut(shortcut_key, bound, inputs, out, result)
+            if class_key and isinstance(bound.launch, Launch):
+                self._add_path(class_key, inputs, options, request)
         return result if out is None else out
 
     def _bound(
@@ -188,18 +215,58 @@ class Family(Generic[P]):
         return _remember(self._calls, key, _Bound(call, plan.algo, launch, results))
 
     def _add_shortcut(self, key: Any, bound: _Bound, inputs: Inputs, out: Any, result: Any) -> None:
-        """Let compiled code repeat a call whose arrays needed no converting."""
-        if not all(x is None or element_of(x.dtype) for x in (out, *inputs)):
-            return
-        launch, results, hazards = bound.launch, None, None
-        if out is None:
-            results = results_of(bound.results)
-        elif bound.results[0].in_out:
-            hazards = hazards_of(inputs, out, self._in_place)
-        if len(bound.results) == 1 and (results or hazards):
+        """Let compiled code repeat a call."""
+        launch, words = bound.launch, self._results_and_hazards(bound.results, inputs, out)
+        results, hazards = (None if each is None else pack_words(each) for each in words)
+        if len(bound.results) == 1 and words != (None, None):
             launch = self.narrowed(launch, *inputs, result)
         shortcut = Shortcut(bound.call, function_of(launch), results, hazards)
         _remember(self._shortcuts.table, key, shortcut)
+
+    def _results_and_hazards(self, results: Any, inputs: Inputs, out: Any) -> tuple[Any, Any]:
+        if out is None:
+            return results_of(results), None
+        return None, hazards_of(inputs, out, self._in_place) if results[0].in_out else None
+
+    def _add_path(self, key: Any, inputs: Inputs, options: Inputs, request: Request) -> None:
+        """Record this call's plan for its class, from the class's second shape on."""
+        classes, settings = self._shortcuts.classes, current_settings()
+        if key not in classes:
+            _remember(classes, key, ShapeClass(b"", (), np.zeros(1, np.int64), 0))
+            return
+        tree, paths, served, attempts = classes[key]
+        is_repaid = attempts < _FREE_ATTEMPTS + served[0] // _SHAPES_PER_ATTEMPT
+        if is_repaid and len(tree) < _TREE_BYTES and not self._is_tunable(settings):
+            recording = Recording()
+            # The plain plan has been made, so an error only shows what a recording cannot follow.
+            with suppress(AttributeError, OverflowError, RecursionError, TypeError):
+                path = self.record(recording, inputs, options, request)
+                tree, paths = grown(tree, recording.instructions, len(paths)), (*paths, path)
+            recording.close()
+            classes[key] = ShapeClass(tree, paths, served, attempts + 1)
+
+    def record(
+        self, recording: Recording, given: Inputs, options: Inputs, request: Request
+    ) -> Path:
+        """Check and plan a call again, with symbols for its extents, strides and floats."""
+
+        def stand_in(x: Array) -> Any:
+            axes = zip(x.shape, x.strides, strict=True)
+            return StandIn(
+                ((recording.given(n), recording.given(step)) for n, step in axes), x.dtype
+            )
+
+        out, *inputs = (x if x is None else stand_in(x) for x in (request.out, *given))
+        options = tuple(recording.given(x) if type(x) is float else x for x in options)
+        if not self._any_strides and not all(x is None or has_whole_strides(x) for x in inputs):
+            raise TypeError("an input has to be copied")
+        problem = self._analyse(*inputs, out, *options)
+        plan, schedule = self.plan(problem, current_settings(), request)
+        steps = schedule.launch(plan.threads).steps
+        words = *self._results_and_hazards(problem.results, tuple(inputs), out), encode(steps)
+        templates: Any = (None if x is None else template_of(recording, x) for x in words)
+        keeping = partial(replan, steps, problem.results)  # the constants and the dtypes
+        return Path(keeping, launcher(None, keeping), *templates)
 
     def _into_out(self, call: Call, in_out: bool, options: tuple[Any, ...], algo: Any) -> Call:
         """Write straight into `out` where that is safe, and else through a new array."""
@@ -224,6 +291,11 @@ class Family(Generic[P]):
             if shares and not (position in self._in_place and same_view(x, out)):
                 return True
         return False
+
+
+def _are_as_given(given: Inputs, arrays: Inputs) -> bool:
+    """Whether no array needed converting, and all have dtypes that a shortcut tells apart."""
+    return all(map(is_, given, arrays)) and all(x is None or element_of(x.dtype) for x in arrays)
 
 
 def _remember(memory: dict[Any, T], key: Any, value: T) -> T:

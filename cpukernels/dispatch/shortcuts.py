@@ -5,17 +5,19 @@ context: options, `algo`, settings and threads. The fingerprint tells apart the 
 kernels, but not two exotic ones.
 
 Hashing the context would be a third of a small call, and it is mostly the very same objects each
-time. So before the table stands a list of recent calls, which compares only their addresses.
+time. So before the table stands a list of recent calls, which compares only their addresses. Behind
+it stand the classes of shapes, from which `replay.py` derives the shortcut for a new one.
 """
 
 import math
-import struct
 from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from cpukernels.dispatch.replay import Template, completed, follow
 from cpukernels.dispatch.settings import SETTINGS
+from cpukernels.dispatch.symbolic import LARGEST, MOST_REGISTERS
 from cpukernels.runtime.arrays import Array, Result, c_strides
 from cpukernels.runtime.objects import (
     Builtin,
@@ -24,6 +26,7 @@ from cpukernels.runtime.objects import (
     call_object,
     data_of,
     dtype_word,
+    float_of,
     is_writeable,
     items_of,
     length_of,
@@ -57,14 +60,44 @@ class Shortcut(NamedTuple):
     hazards: bytes | None  # for `out`; see `hazards_of`
 
 
+class Path(NamedTuple):
+    """A `Shortcut` for many shapes, whose launch takes the program first."""
+
+    call: Callable[..., Any]
+    launch: Callable[..., Any]
+    results: Template | None
+    hazards: Template | None
+    program: Template
+
+
+class ShapeClass(NamedTuple):
+    """The recordings of a class."""
+
+    tree: bytes
+    paths: tuple[Path, ...]
+    served: Array  # counts the shapes that it has served
+    attempts: int  # to record a path
+
+
+class Replan(Exception):
+    """Sends a call on to Python, from a `Path` that cannot see it through."""
+
+
+def replan(*_: Any) -> None:
+    """Serve as a path's `call`, and as its handler of faults: these need the exact plan."""
+    raise Replan
+
+
+_PROGRAM, _PATH_FIELDS = 4, 5  # in a `Path`
 _CALL, _LAUNCH, _RESULTS, _HAZARDS = range(4)
-_INPUTS, _OPTIONS, _OUT, _ALGO, _PUBLIC, _SHORTCUT_KEY, _MISSED_COUNT = range(7)
+_INPUTS, _OPTIONS, _OUT, _ALGO, _PUBLIC, _CLASS_KEY, _SHORTCUT_KEY, _MISSED_COUNT = range(8)
 _GET, _RECENT, _MISSED, _JOB_SLOT, _NDARRAY, _TUPLE, _NONE, _SETTINGS, _KEY, _TYPE_ERROR = range(10)
-_API = 10
+_API, _GET_CLASS, _FLOAT, _REPLAN = range(10, 14)
+_TREE, _PATHS, _SERVED = range(3)  # in a `ShapeClass`
 _KNOWN, _SHORTCUT = range(2)  # in a recent call's entry
 
 
-def results_of(results: Sequence[Result]) -> bytes | None:
+def results_of(results: Sequence[Result]) -> list[int] | None:
     """Describe new arrays, unless one is so large that `runtime/results.py` has to make it.
 
     Their number comes first. Each has its dtype, whether it is not in C order, its rank, its shape
@@ -76,10 +109,10 @@ def results_of(results: Sequence[Result]) -> bytes | None:
             return None
         permuted = strides != c_strides(shape, dtype.itemsize)
         words += [id(dtype), permuted, len(shape), *shape, *strides]
-    return struct.pack(f"{len(words)}q", *words)
+    return words
 
 
-def hazards_of(inputs: tuple[Any, ...], out: Array, in_place: Container[int]) -> bytes:
+def hazards_of(inputs: tuple[Any, ...], out: Array, in_place: Container[int]) -> list[int]:
     """For each input, the distances from its address to `out`'s at which the two may overlap.
 
     Three words: the distances lie strictly between the first two, and the third says whether
@@ -93,12 +126,16 @@ def hazards_of(inputs: tuple[Any, ...], out: Array, in_place: Container[int]) ->
             start, end = _reach(x)
             alike = (x.dtype, x.shape, x.strides) == (out.dtype, out.shape, out.strides)
             words += [start - high, end - low, alike and position in in_place]
-    return struct.pack(f"{len(words)}q", *words)
+    return words
 
 
 def _reach(x: Array) -> tuple[int, int]:
-    low, high = np.lib.array_utils.byte_bounds(x)
-    return low - x.ctypes.data, high - x.ctypes.data
+    """The offsets of an array's lowest byte, and of the one past its highest."""
+    ends = [
+        ((extent - 1) * stride, stride < 0)
+        for extent, stride in zip(x.shape, x.strides, strict=True)
+    ]
+    return sum(n for n, back in ends if back), sum(n for n, back in ends if not back) + x.itemsize
 
 
 @inline
@@ -150,39 +187,100 @@ def _holds(some_bytes: int, words: Span, count: int) -> bool:
 
 
 @inline
-def _find(state: Span, given: Span) -> tuple[int, int]:
-    """New references to the call's entry among the recent ones, and to its key if that was made.
+def _class_key(state: Span, given: Span, key: Span, registers: Span) -> tuple[int, int]:
+    """Move the extents, strides and floats from a call's key to registers, in this order.
 
-    Either may be 0. With no entry, an exception may be pending.
+    Give a new reference to what is left of the key, or 0, and the number of registers in use.
+    """
+    words, kept, count, used, i = words_of(key[0]), stack("int64", _ROOM), 1, 1, 1
+    kept[0], registers[0] = words[0], -0.0
+    while 8 * i < length_of(key[0]):
+        named = 3 if words[i] == state[_NDARRAY] else 1  # a type, and perhaps a dtype and a rank
+        sizes = 2 * words[i + 2] if named == 3 else 0
+        for j in range(named):
+            kept[used + j] = words[i + j]
+        for j in range(sizes):
+            registers[count + j] = words[i + named + j]
+        i, used, count = i + named + sizes, used + named, count + sizes
+    options = call_c("PyTuple_New", length_of(given[_OPTIONS]))
+    for j in range(length_of(options) if options else 0):
+        option = items_of(given[_OPTIONS])[j]
+        if type_of(option) == state[_FLOAT]:
+            registers[count], count, option = float_of(option), count + 1, state[_FLOAT]
+        items_of(options)[j] = retain(option)
+    return new_tuple(new_bytes(kept, used), options, retain(key[2]), retain(key[3])), count
+
+
+@inline
+def _derive(state: Span, given: Span, key: Span) -> tuple[int, int]:
+    """New references to a shortcut for a new shape, and to its class's key. Either may be 0."""
+    registers, parts = stack("float64", MOST_REGISTERS), stack("int64", _PATH_FIELDS)
+    parts[0], count = _class_key(state, given, key, registers)
+    class_key, number = parts[0], -1
+    known = call_object(state[_GET_CLASS], address_of(parts), 1) if class_key else 0
+    fits = known != 0 and known != state[_NONE] and length_of(items_of(known)[_TREE]) > 0
+    for i in range(count):
+        fits = fits and abs(registers[i]) < LARGEST
+    if fits:
+        number = follow(words_of(items_of(known)[_TREE]), registers, count)
+    if number < 0:
+        release(known)
+        return 0, class_key
+    span_at(data_of(items_of(known)[_SERVED], 0), "int64")[0] += 1
+    path = items_of(items_of(items_of(known)[_PATHS])[number])
+    for i in range(_RESULTS, _PATH_FIELDS):
+        parts[i] = retain(path[i]) if path[i] == state[_NONE] else completed(path[i], registers)
+    launch = call_c("PyMethod_New", path[_LAUNCH], parts[_PROGRAM]) if parts[_PROGRAM] else 0
+    shortcut = new_tuple(retain(path[_CALL]), launch, parts[_RESULTS], parts[_HAZARDS])
+    release(parts[_PROGRAM])
+    release(known)
+    return shortcut, class_key
+
+
+@inline
+def _find(state: Span, given: Span) -> tuple[int, int, int]:
+    """New references to the call's entry among the recent ones, its key and its class's key.
+
+    Any may be 0. With no entry, an exception may be pending.
     """
     words, found = stack("int64", _ROOM), stack("int64", 1)
     arrays = _fingerprint(state, given, words)
     if not arrays:
-        return 0, 0
+        return 0, 0, 0
     call_c("PyContextVar_Get", state[_SETTINGS], 0, address_of(found))
     settings, options, algo = found[0], given[_OPTIONS], given[_ALGO]
     used, slot = _with_addresses(words, arrays, given, settings)
     entry = call_c("PySequence_GetItem", state[_RECENT], slot)
     if entry != state[_NONE] and _holds(items_of(entry)[_KNOWN], words, used):
         release(settings)
-        return entry, 0
+        return entry, 0, 0
     release(entry)
     name = call_c("PyObject_GetAttr", settings, state[_KEY])
     found[0] = key = new_tuple(new_bytes(words, arrays), retain(options), retain(algo), name)
-    shortcut, entry = call_object(state[_GET], address_of(found), 1) if key else 0, 0
-    if shortcut and shortcut != state[_NONE]:
+    shortcut, entry, class_key = call_object(state[_GET], address_of(found), 1) if key else 0, 0, 0
+    if shortcut == state[_NONE]:
+        release(shortcut)
+        shortcut, class_key = _derive(state, given, items_of(key))
+    if shortcut:
         # An entry keeps its objects alive, so that no others get their addresses.
         known = new_bytes(words, used)
-        entry = new_tuple(known, retain(shortcut), retain(options), retain(algo), retain(settings))
+        entry = new_tuple(known, shortcut, retain(options), retain(algo), retain(settings))
         if entry:
             call_c("PyList_SetItem", state[_RECENT], slot, retain(entry))
-    elif not shortcut and cast(call_c("PyErr_ExceptionMatches", state[_TYPE_ERROR]), "int32"):
-        call_c("PyErr_Clear")  # an option is unhashable, which the checks will name
+    elif _caught(state[_TYPE_ERROR]):  # an option is unhashable, which the checks will name
         release(key)
         key = 0
-    release(shortcut)
     release(settings)
-    return entry, key
+    return entry, key, class_key
+
+
+@inline
+def _caught(kind: int) -> bool:
+    """Clear a pending exception of this kind. Return whether there was one."""
+    matches = cast(call_c("PyErr_ExceptionMatches", kind), "int32") != 0
+    if matches:
+        call_c("PyErr_Clear")
+    return matches
 
 
 @inline
@@ -253,27 +351,28 @@ def _run(state: int, arguments: int, count: int) -> int:
         call_c("PyErr_BadArgument")
         return 0
     own, given = items_of(state), span_at(arguments, "int64")
-    entry, key = _find(own, given)
+    entry, key, class_key = _find(own, given)
+    result = 0
     if entry:
-        shortcut = items_of(items_of(entry)[_SHORTCUT])
-        result = _take(own, shortcut, given)
+        result = _take(own, items_of(items_of(entry)[_SHORTCUT]), given)
         release(entry)
-    elif call_c("PyErr_Occurred"):  # such as Ctrl-C, while an option's own `__hash__` ran
-        result = 0
-    else:
+    # Any other exception stays, such as Ctrl-C while an option's own `__hash__` ran.
+    if not result and (not call_c("PyErr_Occurred") or _caught(own[_REPLAN])):
         longer = stack("int64", _MISSED_COUNT)
         for i in range(count):
             longer[i] = given[i]
+        longer[_CLASS_KEY] = class_key if class_key and not entry else own[_NONE]
         longer[_SHORTCUT_KEY] = key if key else own[_NONE]
         result = call_object(own[_MISSED], address_of(longer), _MISSED_COUNT)
     if key:
         release(key)
+        release(class_key)
     return result
 
 
 @_run.twin
 def _run_in_python(state: tuple[Any, ...], *arguments: Any) -> Any:
-    return state[_MISSED](*arguments, None)
+    return state[_MISSED](*arguments, None, None)
 
 
 class Shortcuts:
@@ -281,16 +380,20 @@ class Shortcuts:
 
     def __init__(self) -> None:
         self.table: dict[Any, Shortcut] = {}
+        self.classes: dict[Any, ShapeClass] = {}
         self._recent: list[Any] = [None] * (1 << _SLOT_BITS)
 
     def runner(self, missed: Callable[..., Any]) -> Callable[..., Any]:
         """A function of (inputs, options, out, algo, the public arguments).
 
-        A call that is not in the table goes to `missed` with one more argument: its key, or None.
+        A call that is not in the table goes to `missed` with two more arguments: its class's key
+        and its own. Either may be None.
         """
         constants = pool.job_slot, np.ndarray, tuple, None, SETTINGS, "shortcut_key", TypeError
-        return _run.bind(self.table.get, self._recent, missed, *constants, numpy_api())
+        more = numpy_api(), self.classes.get, float, Replan
+        return _run.bind(self.table.get, self._recent, missed, *constants, *more)
 
     def clear(self) -> None:
         self.table.clear()
+        self.classes.clear()
         self._recent[:] = [None] * len(self._recent)

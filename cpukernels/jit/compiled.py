@@ -3,8 +3,8 @@
 import atexit
 import functools
 import gc
+import operator
 import os
-import struct
 import sys
 import typing
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,7 +12,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
-import numpy as np
 from numba.core import types
 
 from cpukernels.jit.compiler import COMPILER_LOCK, Caller, MachineCode
@@ -98,9 +97,9 @@ class Fn:
         return lambda function: Routine(function, fastmath, cls)
 
 
-def freeze(parameters: tuple[Any, ...]) -> tuple[Any, bytes]:
+def freeze(parameters: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
     """A named tuple's outline, which decides the machine code, and its numbers, which do not."""
-    numbers: list[bytes] = []
+    numbers: list[Any] = []
 
     def outline(item: Any) -> Any:
         if isinstance(item, Static):
@@ -108,10 +107,10 @@ def freeze(parameters: tuple[Any, ...]) -> tuple[Any, bytes]:
         if isinstance(item, tuple):
             return (type(item), *map(outline, item))
         is_float = isinstance(item, float)
-        numbers.append(struct.pack("d" if is_float else "q", item))
+        numbers.append(item if isinstance(item, int | float) else operator.index(item))
         return float if is_float else type(item) if isinstance(item, Fn) else int
 
-    return outline(parameters), b"".join(numbers)
+    return outline(parameters), tuple(numbers)
 
 
 def _numba_type(outline: Any) -> Any:
@@ -129,9 +128,9 @@ def _numba_type(outline: Any) -> Any:
     return {int: types.int64, float: types.float64, Span: SpanType("uint8")}[outline]
 
 
-def records(items: Sequence[tuple[Any, ...]]) -> Any:
-    """Lay named tuples of one kind end to end in an array, for `load_record`."""
-    return np.frombuffer(freeze(tuple(items))[1], np.int64)
+def records(items: Sequence[tuple[Any, ...]]) -> tuple[Any, ...]:
+    """Lay named tuples of one kind end to end in a table of words, for `load_record`."""
+    return freeze(tuple(items))[1]
 
 
 def _record_pointer(table: Span, index: Any, numba_type: Any) -> Any:

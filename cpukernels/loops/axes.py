@@ -12,11 +12,9 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from cpukernels.jit.tracing import loop, once_if
 from cpukernels.loops.matrix import Matrix
-from cpukernels.runtime.arrays import Array
+from cpukernels.runtime.launch import Table
 from cpukernels.simd import Span, Value, advance, cast, divide, traced
 
 
@@ -47,10 +45,10 @@ def volume(axes: Iterable[Axis]) -> int:
     return math.prod(axis.extent for axis in axes)
 
 
-def axes_table(axes: Sequence[Axis]) -> Array:
+def axes_table(axes: Sequence[Axis]) -> Table:
     """The axes as a kernel reads them."""
     words = [word for extent, strides in reversed(axes) for word in (extent, *strides)]
-    return np.array([len(axes), len(words) // max(len(axes), 1), *words], np.int64)
+    return len(axes), len(words) // max(len(axes), 1), *words
 
 
 @traced

@@ -14,7 +14,7 @@ launch and calls the function that `raising` has named.
 import functools
 import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -40,6 +40,7 @@ from cpukernels.simd import Span, address_of, inline, maximum, minimum, round_up
 from cpukernels.simd.calls import call_c
 
 MOST_SLOTS = 16  # of one kernel
+Table = tuple[Any, ...]  # ints and floats of 8 bytes each, which a launch carries within itself
 
 
 @dataclass(eq=False)
@@ -50,7 +51,7 @@ class _Temporary:
 class Slot(NamedTuple):
     """Where one of a step's arrays lies: so many bytes past a base."""
 
-    base: int | str | _Temporary | Array | None  # an int is a position among the call's arguments
+    base: int | str | _Temporary | Table | Array | None  # an int counts the call's arguments
     offset: int = 0
 
     def plus(self, nbytes: int) -> "Slot":
@@ -77,7 +78,7 @@ class Step(NamedTuple):
     """One kernel, ready to run."""
 
     entry: int  # the address of its code
-    parameters: bytes
+    parameters: Table
     slots: tuple[Slot, ...]
     threads: int
     workspace: Workspace
@@ -90,8 +91,8 @@ class Launch:
     def __init__(self, *steps: Step) -> None:
         self.steps = steps
 
-    def on(self, *given: Slot | Array | None) -> "Launch":
-        """The same steps on these slots, constant arrays or None, in place of their arguments."""
+    def on(self, *given: Slot | Table | Array | None) -> "Launch":
+        """The same steps on these slots, tables, constant arrays or None, for their arguments."""
         slots = [each if isinstance(each, Slot) else Slot(each) for each in given]
 
         def rewired(slot: Slot) -> Slot:
@@ -109,15 +110,8 @@ class Launch:
     @cached_property
     def function(self) -> Callable[..., None]:
         """A builtin that runs it on arrays, or None for those that are absent."""
-        program = _encode(self.steps)
-        nbytes, workers = struct.unpack_from("2q", program, 8 * _NBYTES)
-
-        def prepare() -> Block:
-            pool.spawn(workers)
-            return borrow(nbytes)
-
         fault = functools.partial(_raise_fault, self.steps)  # which keeps the constants alive
-        return _launch.bind(program, prepare, fault, per_thread, "block", None)
+        return launcher(pack_words(encode(self.steps)), fault)
 
     def __call__(self, *arrays: Array | None) -> None:
         self.function(*arrays)
@@ -128,19 +122,28 @@ def sequence(*launches: Launch | None) -> Launch:
     return Launch(*(step for each in launches if each for step in each.steps))
 
 
-# A program is int64 words: a header, and then each step with its slots and its parameters.
+# A program is int64 words: a header, each step with its slots and parameters, and the tables.
 # A slot is the number of a base and an offset. The call's arguments follow the other bases.
-_ARGUMENTS, _STEPS, _NBYTES, _WORKERS, _SLOT, _HEADER = range(6)
+_ARGUMENTS, _STEPS, _NBYTES, _WORKERS, _SLOT, _STEP_WORDS, _HEADER = range(7)
 _ENTRY, _SLOTS, _WORDS, _TEAM, _STEP_HEADER = 0, 1, 2, 3, 8
 _SHARED, _PRIVATE, _TEAM_WORDS = 2, 3, 5  # within a `Team`
-_ZERO, _WORKSPACE, _STATUS, _ADDRESSES, _FIRST_ARGUMENT = range(5)
+_ZERO, _WORKSPACE, _STATUS, _ADDRESSES, _TABLES, _FIRST_ARGUMENT = range(6)
 _STACKED_ARGUMENTS = 124  # the bases of more lie at the start of the workspace
 _MOST_POINTERS, _STACKED_BASES = 2 + MOST_SLOTS, _FIRST_ARGUMENT + _STACKED_ARGUMENTS
 _PROGRAM, _PREPARE, _FAULT, _PER_THREAD, _BLOCK, _NONE = range(6)  # the builtin's state
 
 
-def _encode(steps: tuple[Step, ...]) -> bytes:
-    """The temporaries come first in the workspace. Behind them, each step has it to itself."""
+def pack_words(words: Sequence[Any]) -> bytes:
+    """Write each number as an int64 or a float64."""
+    return struct.pack("".join(["d" if isinstance(x, float) else "q" for x in words]), *words)
+
+
+def encode(steps: tuple[Step, ...]) -> list[Any]:
+    """Give a program's words.
+
+    The temporaries come first in the workspace. Behind them, each step has it to itself.
+    """
+    tables: list[Any] = []
     bases = [slot.base for step in steps for slot in step.slots]
     count, offsets = max((x + 1 for x in bases if type(x) is int), default=0), {}
     start = round_up(8 * (_FIRST_ARGUMENT + count), ALIGNMENT) * (count > _STACKED_ARGUMENTS)
@@ -155,22 +158,35 @@ def _encode(steps: tuple[Step, ...]) -> bytes:
                 return _STATUS if name == "status" else _ADDRESSES, slot.offset
             case _Temporary():
                 return _WORKSPACE, offsets[slot.base] + slot.offset
+            case tuple(table):
+                tables.extend(table)
+                return _TABLES, 8 * (len(tables) - len(table)) + slot.offset
             case np.ndarray():
                 return _ZERO, slot.base.ctypes.data + slot.offset
         return _ZERO, 0
 
-    parts, nbytes = list[bytes](), start
+    parts, nbytes = list[Any](), start
     for entry, parameters, slots, threads, workspace, _ in steps:
         private, shared = (round_up(each, ALIGNMENT) for each in workspace)
         nbytes = max(nbytes, start + shared + threads * private)
         if nbytes > sys.maxsize:
             raise MemoryError(f"the call needs {nbytes:,} bytes of workspace")
         team = pool.job_slot_address, threads, start, start + shared, private
-        step = entry, len(slots), len(parameters) // 8, *team, *(x for s in slots for x in words(s))
-        parts += struct.pack(f"{len(step)}q", *step), parameters
+        step = entry, len(slots), len(parameters), *team, *(x for s in slots for x in words(s))
+        parts += *step, *parameters
     workers = max((step.threads - 1 for step in steps), default=0)
-    header = struct.pack("5q", count, len(steps), nbytes, workers, pool.job_slot_address)
-    return b"".join((header, *parts))
+    return [count, len(steps), nbytes, workers, pool.job_slot_address, len(parts), *parts, *tables]
+
+
+def _prepare(program: bytes) -> Block:
+    nbytes, workers = struct.unpack_from("2q", program, 8 * _NBYTES)
+    pool.spawn(workers)
+    return borrow(nbytes)
+
+
+def launcher(program: bytes | None, fault: Callable[[bytes], Any]) -> Callable[..., None]:
+    """A builtin that runs a program on arrays. With None, its first argument is the program."""
+    return _launch.bind(program, _prepare, fault, per_thread, "block", None)
 
 
 def _raise_fault(steps: tuple[Step, ...], report: bytes) -> Callable[..., None]:
@@ -187,6 +203,7 @@ def _run_steps(program: Span, bases: Span) -> int:
     """Run until a step sets the status, and return the number of the last one. It needs no GIL."""
     pointers, team = stack("int64", _MOST_POINTERS), stack("int64", _TEAM_WORDS)
     step, number = program + _HEADER, 0
+    bases[_TABLES] = address_of(step + program[_STEP_WORDS])
     for number in range(program[_STEPS]):  # noqa: B007
         for i in range(_TEAM_WORDS):
             team[i] = step[_TEAM + i]
@@ -208,7 +225,10 @@ def _run_steps(program: Span, bases: Span) -> int:
 def _launch(state: int, arrays: int, count: int) -> int:
     """Run a program without the GIL. Python is asked only for more workspace or more workers."""
     own = items_of(state)
-    program, words, block, start = words_of(own[_PROGRAM]), stack("int64", 3), 0, 0
+    source, words, block, start = own + _PROGRAM, stack("int64", 3), 0, 0
+    if source[0] == own[_NONE]:
+        source, arrays, count = span_at(arrays, "int64"), arrays + 8, count - 1
+    program = words_of(source[0])
     if count < program[_ARGUMENTS]:
         call_c("PyErr_BadArgument")
         return 0
@@ -217,7 +237,7 @@ def _launch(state: int, arrays: int, count: int) -> int:
         fits = block != 0 and words_of(items_of(block)[1])[1] >= program[_NBYTES]
         if block and not (fits and span_at(program[_SLOT], "int64")[SPAWNED] >= program[_WORKERS]):
             release(block)
-            block = call_object(own[_PREPARE])
+            block = call_object(own[_PREPARE], address_of(source), 1)
         if not block:
             return 0
         start = words_of(items_of(block)[1])[0]
@@ -247,8 +267,11 @@ def _launch_in_python(state: tuple[Any, ...], *arrays: Any) -> None:
     program, status = np.frombuffer(state[_PROGRAM], np.int64), np.zeros(1, np.int64)
     if len(arrays) < program[_ARGUMENTS]:
         raise TypeError(f"the launch takes {program[_ARGUMENTS]} arrays, got {len(arrays)}")
-    block, bases = state[_PREPARE](), np.zeros(_FIRST_ARGUMENT + len(arrays), np.int64)
-    places = None, block.array, status, bases[_FIRST_ARGUMENT:], *arrays
+    block, bases = (
+        state[_PREPARE](state[_PROGRAM]),
+        np.zeros(_FIRST_ARGUMENT + len(arrays), np.int64),
+    )
+    places = None, block.array, status, bases[_FIRST_ARGUMENT:], None, *arrays
     bases[:] = [0 if x is None else x.ctypes.data for x in places]
     number = _RUN_STEPS.entry_point(int, int)(program.ctypes.data, bases.ctypes.data)
     if status[0]:

@@ -48,6 +48,7 @@ def offsets_hold() -> bool:
     return (
         all(field(x, _HEADER - 1) == id(type(x)) for x in (array, pair, text))
         and all(field(x, _HEADER) == len(x) for x in (pair, text))
+        and field(0.3, _HEADER, ctypes.c_double) == 0.3
         and field(pair, _ITEMS // 8) == id(array)
         and ctypes.string_at(id(text) + _CHARACTERS, len(text)) == text
         and field(array, _DATA) == array.ctypes.data
@@ -88,6 +89,12 @@ def items_of(a_tuple: int) -> Span:
 def words_of(some_bytes: int) -> Span:
     """The contents of a `bytes`."""
     return span_at(some_bytes + _CHARACTERS, "int64")
+
+
+@traced
+def float_of(x: int) -> float:
+    """The value of a `float`."""
+    return _field(x, _HEADER, "float64")
 
 
 @traced

@@ -10,6 +10,7 @@ from threadpoolctl import threadpool_limits
 
 import cpukernels as ck
 from cpukernels.dispatch.shortcuts import Shortcut, Shortcuts, hazards_of
+from cpukernels.runtime.launch import pack_words
 from cpukernels.simd import ELEMENTS
 
 
@@ -48,7 +49,7 @@ def test_out_is_written_directly_only_if_it_lies_apart(step, out_step, in_place)
     x = memory[30::step][:4]
     for start in range(10, 50):
         out, known, launched = memory[start::out_step][:4], Shortcuts(), []
-        hazards = hazards_of((None, x), out, [1 + i for i in in_place])
+        hazards = pack_words(hazards_of((None, x), out, [1 + i for i in in_place]))
         launch = lambda *arrays, into=launched: into.append(arrays)  # noqa: E731
         known.table[key_of((None, x), out)] = Shortcut(lambda *_: 0, launch, None, hazards)
         run = known.runner(None)

@@ -39,7 +39,7 @@ def test_merged_axes_visit_every_place_of_each_operand(shape, arrange, arrange_o
     x = arrange(np.arange(np.prod(shape), dtype=np.uint8).reshape(shape))
     out = arrange_out(np.full(shape, 255, np.uint8))
     axes = merge_axes(shape, x.strides, out.strides)
-    copy_by_places.bind(Sizes(), ("int64", "uint8", "uint8"))(axes_table(axes), x, out)
+    copy_by_places.bind(Sizes(), ("int64", "uint8", "uint8"))(np.array(axes_table(axes)), x, out)
     np.testing.assert_array_equal(out, x)
 
 

@@ -61,7 +61,7 @@ def test_eight_threads_share_a_packed_weight_from_its_first_use():
 def test_no_call_runs_the_shortcut_that_another_thread_puts_in_its_place():
     """More calls than slots, and a table that is emptied. It tells most without a GIL."""
     known = Shortcuts()
-    run = known.runner(lambda inputs, options, out, algo, public, key: learn(key, len(inputs[0])))
+    run = known.runner(lambda inputs, *others: learn(others[-1], len(inputs[0])))
 
     def learn(key, size):
         known.table[key] = Shortcut(lambda *_: size, None, None, None)

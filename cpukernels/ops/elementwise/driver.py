@@ -6,8 +6,6 @@ They see only bytes, and so are compiled once for all formulas and dtypes.
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.jit.compiled import Fn, load_record, records, store_record
 from cpukernels.loops.axes import Axis, axes_table, locate, matrices
@@ -156,10 +154,10 @@ def _bind(
 ) -> Launch:
     """Make the launch for the operands from `first` on. Its first argument holds the constants."""
     operands = range(first, first + len(staged))
-    axes = np.array([axes_table([Axis(n, (s[k],)) for n, s in p.axes]) for k in operands])
-    parameters = parameters._replace(table_words=axes.shape[1])
+    axes = [axes_table([Axis(n, (s[k],)) for n, s in p.axes]) for k in operands]
+    parameters = parameters._replace(table_words=len(axes[0]))
     launch = map_blocks.bind(parameters, ("int64", "int64", "int64", "uint8"), threads, workspace)
-    return launch.on(axes, records(staged), ADDRESSES.plus(8 * (1 + first)), *arguments(1))
+    return launch.on(sum(axes, ()), records(staged), ADDRESSES.plus(8 * (1 + first)), *arguments(1))
 
 
 def _exponent_checks(p: Map) -> list[Launch]:

@@ -143,7 +143,8 @@ def streamed(p: Map, settings: Settings) -> Schedule:
     """Plan `streamed`. Arm's cores notice by themselves when whole lines are being written."""
     plan = vector(p, settings, streams=True)
     # Pages that come fresh from the system have just been zeroed, and so are in the cache.
-    in_use_before = p.results[0].in_out or p.size * p.itemsizes[-1] in RECYCLED
+    nbytes = p.size * p.itemsizes[-1]
+    in_use_before = p.results[0].in_out or RECYCLED.start <= nbytes < RECYCLED.stop
     pays = TARGET.is_x86 and in_use_before and outgrows_caches(p.bytes)
     plan.cost *= 0.7 if pays else 1.5
     return plan

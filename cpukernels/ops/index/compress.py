@@ -186,7 +186,7 @@ def by_positions(propose: Propose, p: Selection, _: Settings) -> Schedule:
         listers = threads if p.length > 2 * CHUNK else 1
         list_kept = bind_stream(Packing("int64", positions=True), np.int64, p.length, listers)
         # Extents and strides are linear in the number kept, so a new one needs no new plan.
-        two, three = (axes_table(p.gather(kept).axes) for kept in (2, 3))
+        two, three = (np.array(axes_table(p.gather(kept).axes), np.int64) for kept in (2, 3))
         none, each = 3 * two - 2 * three, three - two
         walk = bind_blocks(p.typical, routine.of(kinds), threads).function
 

@@ -1,0 +1,99 @@
+"""A shape that a class serves gets just what the full checks and a plan of its own would give."""
+
+import contextlib
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import cpukernels as ck
+from cpukernels.dispatch.family import Family, forget_plans
+from tests.support.calls import OPERATORS, arguments, bits
+
+# A new shape of these is planned only now and then.
+SERVED = ["add", "sum", "softmax", "sort", "transpose"]
+
+
+def outcome(name, given, *, planned):
+    """What a call writes or raises. One that is profiled takes no shortcut."""
+    copies = {
+        k: x.copy()
+        if name.startswith(("scatter", "paged_app")) and isinstance(x, np.ndarray)
+        else x
+        for k, x in given.items()
+    }
+    with ck.profile() if planned else contextlib.nullcontext():
+        try:
+            return bits(name, copies)
+        except (ValueError, IndexError) as error:
+            return type(error), str(error)
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """Lists the calls that reach Python."""
+    made, bound = [], Family._bound
+    monkeypatch.setattr(Family, "_bound", lambda *given: made.append(1) or bound(*given))
+    return made
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_bits_do_not_depend_on_the_shapes_that_came_before(name):
+    forget_plans(name)
+    for n in (3, 3, 5, 4, 7, 6, 11, 10, 9):
+        given = arguments(name, n)
+        assert outcome(name, given, planned=False) == outcome(name, given, planned=True)
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_a_class_refuses_what_the_checks_refuse(name):
+    """Each array in turn loses the end of an axis."""
+    for n in (3, 3, 5, 4, 6):
+        given = arguments(name, n)
+        outcome(name, given, planned=False)
+    for key, x in given.items():
+        for axis in range(x.ndim if isinstance(x, np.ndarray) else 0):
+            short = given | {key: np.delete(x, -1, axis)}
+            assert outcome(name, short, planned=False) == outcome(name, short, planned=True)
+
+
+shapes = st.lists(st.sampled_from([0, 1, 2, 3, 17]), min_size=2, max_size=2)
+
+
+@given(st.lists(st.tuples(shapes, shapes, shapes), min_size=8, max_size=8))
+def test_broadcasting_and_out_are_checked_for_any_shapes(calls):
+    for a, b, c in calls:
+        x, y, out = np.ones(a, "f4"), np.full(b, 2, "f4"), np.zeros(c, "f4")
+        try:
+            np.add(x, y, out=out.copy())
+        except ValueError:
+            with pytest.raises(ValueError, match="add: "):
+                ck.add(x, y, out=out)
+            assert not out.any()
+        else:
+            assert (ck.add(x, y, out=out) == 3).all()
+
+
+@pytest.mark.parametrize("name", SERVED)
+def test_most_new_shapes_are_not_planned(name, plans):
+    forget_plans(name)
+    for n in range(100, 200):
+        bits(name, arguments(name, n))
+    assert 0 < len(plans) < 20
+
+
+def test_out_may_overlap_an_input_of_a_new_shape():
+    forget_plans("negative")
+    for n in range(20, 40):
+        memory = np.arange(2 * n, dtype="f4")
+        start = n if n < 30 else 1
+        ck.negative(memory[:n], out=memory[start : start + n])
+        assert memory[start : start + n].tolist() == [*range(0, -n, -1)]
+
+
+def test_a_fault_at_a_new_shape_raises_its_own_error():
+    for n in range(20, 30):
+        ck.power(np.ones(n, int), np.ones(n, int))
+    with pytest.raises(ValueError, match="negative integer powers are not allowed, got -7"):
+        ck.power(np.ones(31, int), np.full(31, -7))
