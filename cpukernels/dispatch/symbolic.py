@@ -112,6 +112,27 @@ def pinned(x: Any) -> Any:
     return value_of(x)
 
 
+def _sign_bits(x: int) -> int:
+    """-1 if `x` is negative and else 0, by arithmetic rather than a comparison."""
+    x = _resolved(x)
+    return x // int(LARGEST) if type(x) is Symbolic and abs(x.value) < LARGEST else -(x < 0)
+
+
+def exceeds(a: int, b: int) -> int:
+    """`a > b` as 1 or 0 with no guard: both outcomes share a path, and unused it costs nothing."""
+    return -_sign_bits(b - a)
+
+
+def smaller(a: int, b: int) -> int:
+    """`min` with no guard, for integers of which either is often the smaller."""
+    return a - (b - a) * _sign_bits(b - a)
+
+
+def larger(a: int, b: int) -> int:
+    """`max` with no guard; see `smaller`."""
+    return b + (b - a) * _sign_bits(b - a)
+
+
 def _binary(function: Callable[..., Any], follow: Callable[..., Any]) -> tuple[Any, Any]:
     """Make an operator's method and its reflection. `follow` is for a number that may vary."""
 

@@ -13,6 +13,8 @@ from tests.support.calls import OPERATORS, arguments, bits
 
 # A new shape of these is planned only now and then.
 SERVED = ["add", "sum", "softmax", "sort", "transpose"]
+SERVED += ["var", "argmax", "cumsum", "log_softmax", "layer_norm", "rms_norm", "argsort", "topk"]
+SERVED += ["sample", "take", "take_along_axis", "scatter", "segment_reduce"]
 
 
 def outcome(name, given, *, planned):
@@ -81,6 +83,36 @@ def test_most_new_shapes_are_not_planned(name, plans):
     for n in range(100, 200):
         bits(name, arguments(name, n))
     assert 0 < len(plans) < 20
+
+
+ROWS = np.random.default_rng(0).standard_normal((3, 400), dtype="f4")
+VARYING = {  # a row's length, or a float
+    "mean": lambda n: ck.mean(ROWS[:, :n], 1),
+    "softmax": lambda n: ck.softmax(ROWS[:, :n]),
+    "layer_norm": lambda n: ck.layer_norm(ROWS[:, :n], ROWS[0, :n], eps=1 / n),
+    "rms_norm": lambda n: ck.rms_norm(ROWS, eps=1 / n),
+    "sort": lambda n: ck.sort(ROWS[:, :n]),
+    "topk": lambda n: ck.topk(ROWS[:, :n], 4)[1],
+    "sample": lambda n: ck.sample(ROWS, temperature=n / 99, top_p=n / 400, min_p=1 / n, rng=n),
+    "take": lambda n: ck.take(ROWS[:, :n], np.array([2, 0]), 0),
+}
+
+
+@pytest.mark.parametrize("name", VARYING)
+def test_a_new_length_or_float_is_seldom_planned(name, plans):
+    forget_plans(name)
+    results = {n: VARYING[name](n) for n in range(300, 360)}
+    assert 0 < len(plans) < 6
+    with ck.profile():
+        assert all(VARYING[name](n).tobytes() == x.tobytes() for n, x in results.items())
+
+
+@pytest.mark.parametrize("eps", [-1e-9, np.inf, np.nan])
+def test_a_class_refuses_a_wrong_float(eps):
+    for n in range(1, 5):
+        ck.rms_norm(ROWS, eps=1 / n)
+    with pytest.raises(ValueError, match="eps must be finite"):
+        ck.rms_norm(ROWS, eps=eps)
 
 
 def test_out_may_overlap_an_input_of_a_new_shape():

@@ -1,5 +1,6 @@
 """A replayed recording against plain Python."""
 
+import itertools
 import math
 import operator
 import struct
@@ -9,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cpukernels.dispatch.replay import follow, grown, template_of
-from cpukernels.dispatch.symbolic import MOST_REGISTERS, Recording
+from cpukernels.dispatch.symbolic import MOST_REGISTERS, Recording, exceeds, larger, smaller
 from cpukernels.jit.compiled import Native
 from cpukernels.simd import span_at
 
@@ -69,6 +70,17 @@ def test_a_tree_gives_the_planners_numbers_and_never_forgets_a_path(steps, calls
             tree = grown(tree, recording.instructions, len(templates) - 1)
         assert replayed(tree, templates, numbers) == expected
     assert all(replayed(tree, templates, x) == planner(steps, x) for x in calls)
+
+
+def test_one_path_serves_both_outcomes_of_a_comparison_without_a_guard():
+    recording = Recording()
+    a, b, _ = map(recording.given, (2, 3, 0))
+    templates = [(template_of(recording, [smaller(a, b), larger(a, b), exceeds(a, b)]), "qqq")]
+    tree = grown(b"", recording.instructions, 0)
+    for x, y in itertools.product((-(2**50), -1, 0, 1, 7, 2**50), repeat=2):
+        expected = [min(x, y), max(x, y), x > y]
+        assert replayed(tree, templates, (x, y, 0)) == expected
+        assert [smaller(x, y), larger(x, y), exceeds(x, y)] == expected
 
 
 def test_a_number_too_large_to_be_exact_is_left_to_python():

@@ -82,7 +82,7 @@ def _analyse_take(x: Array, indices: Array, out: Any, axis: int, packed: Any) ->
     """If `packed` is a shape, `x` holds the panels of a weight that has it."""
     check_integers("take", "indices", indices, TypeError, kinds="iub")
     if not packed:
-        x = np.atleast_1d(x)
+        x = x if x.ndim else x[None]
         axis = checked_axis("take", axis, x.ndim)
         return _gather("take", x, indices, axis, by_slices(x.shape, x.strides, indices, axis), out)
     pairing = by_slices(packed, x.strides[:2], indices, 0)
@@ -554,7 +554,7 @@ def _analyse_segments(values: Array, ids: Array, out: Any, segments: int, reduce
     axes = by_slices(shape, strides, ids, 0).axes(values.strides)
     bounds = bounds_of("segment_reduce", ids, 0, segments)
     update = Indexed((), axes, bounds, strides[0], total, element, reduce.replace("mean", "sum"))
-    return Segments((result,), update, len(ids), ids.strides[0], reduce == "mean")
+    return Segments((result,), update, ids.shape[0], ids.strides[0], reduce == "mean")
 
 
 SEGMENT_REDUCE = Family(

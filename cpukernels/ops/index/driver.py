@@ -8,11 +8,13 @@ indices. So it needs no atomics, and gives the bits that one thread gives.
 """
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.cost import threads_for
 from cpukernels.dispatch.settings import Settings
+from cpukernels.dispatch.symbolic import larger
 from cpukernels.jit.compiled import Fn, Routine
 from cpukernels.loops.axes import (
     Axes,
@@ -252,4 +254,5 @@ def schedule(propose: Propose, p: Indexed, _: Settings | None = None) -> Schedul
         visit = bind_blocks(p, routine.of(kinds), threads)
         return sequence(check, visit.on(axes_table(axes), table, indices, dense))
 
-    return Schedule(cost, bind, tasks=max(1, *most.values()), layout={"lanes": kinds.lanes})
+    tasks = reduce(larger, most.values(), 1)
+    return Schedule(cost, bind, tasks=tasks, layout={"lanes": kinds.lanes})

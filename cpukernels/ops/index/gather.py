@@ -45,8 +45,6 @@ from cpukernels.simd.stream import finish_streams, stream
 _LANES = 8
 _CELLS_AHEAD = AHEAD // 8
 _LINES_AHEAD = 24
-# Rows of so many bytes are copied by code for their length: a loop takes up to half again as long.
-_UNROLLED = {*range(129), 256, 512}
 
 
 @VisitBlock.routine()
@@ -177,8 +175,9 @@ def lanes(p: Indexed) -> Method:
 def rows(p: Indexed) -> Method:
     """Propose `rows`, which moves the widest power of two that a row holds, up to a cache line."""
     nbytes = max(p.columns.extent * p.columns.strides[TABLE], 1)
-    kinds = kinds_of(p, lanes=min(1 << nbytes.bit_length() - 1, CACHE_LINE))._replace(
-        row_bytes=nbytes if nbytes in _UNROLLED else 0,
+    unrolled = nbytes <= 128 or nbytes in (256, 512)  # a loop takes up to half again as long
+    kinds = kinds_of(p, lanes=1 << min(nbytes, CACHE_LINE).bit_length() - 1)._replace(
+        row_bytes=nbytes if unrolled else 0,
         streams=nbytes >= AHEAD and outgrows_caches(p.bytes),  # 1.1 to 1.6 times as fast
     )
     return Method(gather_rows, kinds, 5 * p.rows + p.bytes / 8)

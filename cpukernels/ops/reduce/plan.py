@@ -7,12 +7,13 @@ axis that blocks run along. An operand that the vectors cannot reach is staged, 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Algorithm, Schedule
 from cpukernels.dispatch.cost import CALL, L2_BYTES
 from cpukernels.dispatch.settings import Settings
+from cpukernels.dispatch.symbolic import exceeds, larger, smaller
 from cpukernels.loops.axes import Axes, Axis, axes_table
 from cpukernels.loops.copy import CopyBlock, bits, convert_block
 from cpukernels.loops.interleave import Interleave, interleave_block
@@ -87,25 +88,25 @@ class Strategy:
         fitting, width = _BAND_BYTES // (max(p.length, 1) * p.sizes[X]), 1
         if self.method == "along":
             run_bytes = max(first.axes[-1].extent, first.block) * p.sizes[X]
-            width = min(machine().l1 * 2 // 3 // run_bytes, _WIDEST_ALONG)
-            width = min(width, fitting) if p.writer else width
+            width = smaller(machine().l1 * 2 // 3 // run_bytes, _WIDEST_ALONG)
+            width = smaller(width, fitting) if p.writer else width
             width = max(width, 16 if self.staged else 1)  # the side of a transposed square
         elif self.method == "across":
             fitting = fitting // 256 * 256 if len(self.passes) > 1 else _WIDEST
-            width = _WIDEST_STAGED if self.staged else min(max(fitting, 256), _WIDEST)
-        return max(min(round_up(width, p.group), self.kept[-1].extent), 1)
+            width = _WIDEST_STAGED if self.staged else smaller(larger(fitting, 256), _WIDEST)
+        return smaller(round_up(width, p.group), self.kept[-1].extent or 1)
 
     @cached_property
     def segment(self) -> int:
         """The columns in a segment, which is whole blocks."""
         if self.p.writer and self.p.writer.whole_rows:
             return max(self.p.length, 1)
-        least = max(_SEGMENT[self.method], cdiv(self.p.length, _MOST_SEGMENTS))
+        least = larger(_SEGMENT[self.method], cdiv(self.p.length, _MOST_SEGMENTS))
         return round_up(least, self.reading.block) if self.reading else least
 
     @property
     def segments(self) -> int:
-        return cdiv(self.p.length, self.segment) or 1
+        return cdiv(self.p.length or 1, self.segment)
 
     def bands(self, width: int) -> int:
         if 0 in self.p.results[0].shape:
@@ -120,7 +121,7 @@ class Strategy:
     def workspace(self) -> Workspace:
         """A task's states and one pass's buffers; and, for a split call, every segment's state."""
         shared = self.bands(self.width) * self.segments * driver.PLANES * self.pitch
-        return Workspace(max(self._staging(each)[1] for each in self.passes), shared)
+        return Workspace(reduce(larger, (self._staging(each)[1] for each in self.passes)), shared)
 
     @property
     def layout(self) -> dict[str, Any]:
@@ -167,7 +168,7 @@ class Strategy:
 
         p, reducer, band = self.p, self.reducer, self.kept[-1]
         reading = writing = PassParameters()
-        merge, finish, count = driver.MergeStates(), driver.FinishRows(), float(p.length * p.group)
+        merge, finish, count = driver.MergeStates(), driver.FinishRows(), 1.0 * p.length * p.group
         if self.reading and reducer:
             how = fold.Fold(reducer, p.elements.x, along=self.method == "along")
             routine = fold.fold_along if how.along else fold.fold_across
@@ -186,7 +187,7 @@ class Strategy:
             segments=self.segments,
             split=split,
             pitch=self.pitch,
-            on_stack=not split and self.workspace.per_thread <= driver.STACK_BYTES,
+            on_stack=not split and exceeds(driver.STACK_BYTES + 1, self.workspace.per_thread),
             reading=reading,
             writing=writing,
             terms=driver.Terms(count, max(count - p.ddof, 0.0), p.eps, p.group),
@@ -200,14 +201,16 @@ def schedule(method: Method, p: Rows, settings: Settings) -> Schedule:
     """Plan a method's best strategy. Threads share out bands or, if those are few, segments."""
     s = best_strategy(p, method, settings)
     bands, (private, shared) = s.bands(s.width), s.workspace
-    whole = Workspace(private if private > driver.STACK_BYTES else 0)
-    may_split = bool(s.reading) and method != "naive" and s.segments > 1 and shared <= _SPLIT_BYTES
+    whole = Workspace(private * exceeds(private, driver.STACK_BYTES))
+    may_split = 0
+    if s.reading and method != "naive":
+        may_split = exceeds(s.segments, 1) * (1 - exceeds(shared, _SPLIT_BYTES))
     # Threads may cut a band at multiples of this: never within a strip, a group or a shuffle.
     unit = math.lcm(64, p.group) if method == "across" else s.width if s.staged else 1
 
     def bind(threads: int) -> Launch:
-        few = 0 < 2 * bands < task_count(threads)
-        width, split, extent = s.width, few and may_split, s.kept[-1].extent
+        few = threads > 1 and 0 < 2 * bands < task_count(threads)
+        width, split, extent = s.width, few and bool(may_split), s.kept[-1].extent
         if few and not split:  # make the number of bands a multiple of the threads
             parts = round_up(cdiv(extent, width), threads)
             width = min(round_up(cdiv(extent, parts), unit), width)
@@ -218,8 +221,9 @@ def schedule(method: Method, p: Rows, settings: Settings) -> Schedule:
         launch = driver.reduce_rows.bind(parameters, spans, threads, workspace)
         return launch.on(axes_table(s.kept), *tables, *inputs, *[None] * (3 - p.inputs), out)
 
-    tasks = max(p.rows // unit, bands * (s.segments if may_split else 1))
-    return Schedule(s.cost, bind, s.workspace if may_split else whole, tasks, s.layout)
+    tasks = larger(p.rows // unit, bands * larger(s.segments * may_split, 1))
+    most = Workspace(larger(whole.per_thread, private * may_split), shared * may_split)
+    return Schedule(s.cost, bind, most, tasks, s.layout)
 
 
 def best_strategy(p: Rows, method: Method, settings: Settings) -> Strategy:
@@ -286,10 +290,10 @@ def _pass(
         block = min(block, LONGEST_STAGED)
     if len(sizes) == 1 and isinstance(copies[X].static, Interleave) and not join:
         block = min(block, _INTERLEAVED_COLUMNS)
-    if stride <= _DENSE_BYTES:
-        block = max(block, min(loop.dense_bytes // (stride or 1), loop.dense_block))
-    block = max(min(block, length if joined else run.extent), 1)
-    blocks, rows = cdiv(length, block), max(min(band.extent, 256), 1)
+    if loop.dense_block and stride <= _DENSE_BYTES:
+        block = larger(block, smaller(loop.dense_bytes // (stride or 1), loop.dense_block))
+    block = smaller(block or 1, (length if joined else run.extent) or 1)
+    blocks, rows = cdiv(length, block), smaller(band.extent or 1, 256)
     if method == "along":
         cycles = blocks * (cdiv(block, loop.lanes) * loop.cycles + loop.end_cycles)
     else:

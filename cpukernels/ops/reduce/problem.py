@@ -105,10 +105,13 @@ class Rows:
 
     def streams_along(self, vectors: Axis) -> bool:
         """Tell whether to bypass the caches, which makes a large norm 1.5 times as fast."""
+        if not outgrows_caches(self.bytes):
+            return False
         size, is_float = self.sizes[OUT], self.elements.out in ("float32", "float64")
         in_lines = vectors.strides[OUT] == size and vectors.extent >= _LONG_LINE
-        mapped = self.results[0].in_out or self.rows * self.length * size in RECYCLED
-        return is_float and in_lines and mapped and outgrows_caches(self.bytes)
+        nbytes = self.rows * self.length * size
+        mapped = self.results[0].in_out or RECYCLED.start <= nbytes < RECYCLED.stop
+        return is_float and in_lines and mapped
 
 
 def reduction(

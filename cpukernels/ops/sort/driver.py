@@ -31,6 +31,7 @@ from cpukernels.ops.sort.plan import (
     Rows,
     batch_rows,
     is_dense,
+    rough_log2,
     sort_cost,
     staged_source,
 )
@@ -205,7 +206,7 @@ def by_batches(propose: Callable[[Encoding, int], Method]) -> Callable[[Rows, Se
         word, rows, arena = p.encoding.word, batch_rows(p, p.strided), Arena()
         method = propose(p.encoding, p.n)
         parameters, workspace = sort_parameters(p, method, rows, arena), Workspace(arena.nbytes)
-        passes_beyond_l2 = math.log2(max(4 * p.n * word.size / machine().l2, 1))
+        passes_beyond_l2 = max(rough_log2(p.n) + math.log2(4 * word.size / machine().l2), 0)
         cost = sort_cost(p, method.cycles + passes_beyond_l2 * word.size / PASS_BYTES)
         bind = partial(bind_rows, sort_batches, p, parameters, workspace)
         return Schedule(cost, bind, workspace, p.count, {"word": word.element, "batch_rows": rows})

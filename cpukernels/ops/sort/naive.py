@@ -1,10 +1,9 @@
 """`naive`: the textbook's merge sort, a word at a time, to show what the rest buys."""
 
-import math
-
 from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.sort.driver import Method
 from cpukernels.ops.sort.keys import Encoding, SortWords, Word, copy_words
+from cpukernels.ops.sort.plan import rough_log2
 from cpukernels.simd import Span, inline, minimum, view
 
 
@@ -38,4 +37,4 @@ def merge_rows(
 
 def naive(encoding: Encoding, n: int) -> Method:
     """Propose merge sort, in which every second comparison is a mispredicted branch."""
-    return Method(merge_rows.of(encoding.word), 12 * math.log2(n + 1) + 20)
+    return Method(merge_rows.of(encoding.word), 12 * rough_log2(n) + 20)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cpukernels.dispatch.symbolic import smaller
 from cpukernels.loops.axes import Axes, Axis, merge_axes, volume
 from cpukernels.loops.matrix import Operand
 from cpukernels.loops.staging import Arena, Staged
@@ -98,7 +99,7 @@ def batch_rows(p: Rows, strided: bool) -> int:
     row_bytes = max(p.n, 1) * p.dtype.itemsize
     sharing = min(CACHE_LINE // p.dtype.itemsize, _STRIDED_BYTES // row_bytes) if strided else 1
     rows = max(_BATCH_BYTES // row_bytes, sharing, 1)
-    return max(min(1 << rows.bit_length() - 1, p.axes[-2].extent), 1)
+    return smaller(1 << rows.bit_length() - 1, p.axes[-2].extent or 1)
 
 
 def is_dense(p: Rows, size: int) -> bool:
@@ -114,6 +115,13 @@ def staged_source(p: Rows, rows: int, arena: Arena) -> Staged:
     if p.source.has_contiguous_rows:
         return Staged()
     return arena.input(p.source, p.source.element, rows, p.n, dense=is_dense(p, p.source.size))
+
+
+def rough_log2(n: int) -> float:
+    """Join the logarithms of powers of two by straight lines, which a recording can follow."""
+    n = max(n, 1)
+    bits = (n - 1).bit_length()
+    return bits - 2 + n * (2 / (1 << bits))
 
 
 def sort_cost(p: Rows, cycles: float) -> float:

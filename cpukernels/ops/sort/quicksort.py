@@ -19,6 +19,7 @@ from cpukernels.ops.sort.bitonic import REGISTERS, longest_row, network_cycles, 
 from cpukernels.ops.sort.driver import Method
 from cpukernels.ops.sort.keys import EVERY_RANK, Encoding, SortWords, Word, copy_words
 from cpukernels.ops.sort.naive import merge_sort
+from cpukernels.ops.sort.plan import rough_log2
 from cpukernels.simd import (
     ALL,
     TARGET,
@@ -160,7 +161,7 @@ def quicksort(encoding: Encoding, n: int) -> Method:
     """Propose quicksort. Narrow keys run out of values before the pieces fit a network."""
     word, key_bits = encoding.word, encoding.key_bits
     leaf = min(longest_row(word), max(1 << (n - 1).bit_length(), 2 * word.lanes))
-    levels = math.log2(max(1.4 * n / leaf, 1))  # a network is about 70% full
+    levels = max(rough_log2(n) + math.log2(1.4 / leaf), 0)  # a network is about 70% full
     leaves = 1.4 * network_cycles(word, leaf) * max(leaf / max(n, 1), 1) + 100 / leaf
     cycles = min(levels, key_bits + 1) * partition_cycles(word) + leaves * (levels < key_bits)
     return Method(quicksort_rows.of(Limits(word)), cycles)

@@ -41,7 +41,7 @@ from cpukernels.ops.sort.keys import (
     tag_bits,
     untag,
 )
-from cpukernels.ops.sort.plan import Rows, batch_rows, staged_source
+from cpukernels.ops.sort.plan import Rows, batch_rows, rough_log2, staged_source
 from cpukernels.ops.sort.quicksort import partition_cycles, quicksort
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.launch import Launch, arguments, sequence
@@ -280,7 +280,9 @@ def _schedule(p: Rows, capacity: int) -> Schedule:
         return bind_rows(loops, p, parameters, workspace, threads)
 
     # Each filling of the pool reads on until capacity / k times as much of the row has been seen.
-    fillings = 1 + (math.log(p.n / capacity) / math.log(capacity / k) if p.n > capacity else 0)
+    fillings = 1.0
+    if p.n > capacity:
+        fillings += (rough_log2(p.n) - rough_log2(capacity)) / math.log2(capacity / k)
     pooling = fillings * (100 + capacity * (5 * partition_cycles(word) + 3))
     scanning = p.n * (8 / encoding.lanes + strided)
     cost = p.count * (scanning + pooling + k * (method.cycles + 4))
