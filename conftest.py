@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import cpukernels as ck
-from cpukernels.dispatch.family import forget_plans
+from cpukernels.dispatch.family import Family, forget_plans
 from cpukernels.dispatch.signature import OPERATORS
 
 
@@ -31,3 +31,11 @@ def tunings(tmp_path, monkeypatch):
     yield tmp_path / "tunings"
     for op in OPERATORS:
         forget_plans(op)
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """Lists the calls that reach Python."""
+    made, bound = [], Family._bound
+    monkeypatch.setattr(Family, "_bound", lambda *given: made.append(1) or bound(*given))
+    return made

@@ -2,7 +2,7 @@
 
 import time
 import weakref
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -36,7 +36,7 @@ from cpukernels.dispatch.shortcuts import (
     results_of,
 )
 from cpukernels.dispatch.signature import OPERATORS, Request, Signature, signature_of
-from cpukernels.dispatch.symbolic import Recording, StandIn
+from cpukernels.dispatch.symbolic import Recording, StandIn, pinned
 from cpukernels.dispatch.tunings import Key, key_for, store
 from cpukernels.runtime.arrays import (
     Array,
@@ -135,18 +135,15 @@ class Family(Generic[P]):
         """What is common to the calls that share this one's plan."""
         return signature
 
+    def shared_sizes(self, inputs: Inputs) -> Iterator[int]:
+        """Yield the inputs' extents and strides, as far as `shared_signature` keeps them."""
+        for x in inputs:
+            yield from () if x is None else x.shape + x.strides
+
     def forget(self) -> None:
         """Plan every call anew."""
         self._calls.clear()
         self._shortcuts.clear()
-
-    def outline(self, inputs: Inputs) -> tuple[Any, ...]:
-        """All of the inputs that a plan depends on."""
-        return tuple(x is None or _describe(x) for x in inputs)
-
-    def narrowed(self, launch: Run, *arrays: Array | None) -> Run:
-        """A launch that need only serve inputs and a result with these shapes and strides."""
-        return launch
 
     def _run_first(
         self, inputs: Inputs, options: tuple[Any, ...], out: Any, algo: Any, arguments: Any
@@ -186,7 +183,7 @@ class Family(Generic[P]):
         if settings.logs:
             record(settings, request, bound.algo, inputs, start)
         elif shortcut_key and not wrapped and _are_as_given((*given, out), (*inputs, target)):
-            self._add_shortcut(shortcut_key, bound, inputs, out, result)
+            self._add_shortcut(shortcut_key, bound, inputs, out)
             if class_key and isinstance(bound.launch, Launch):
                 self._add_path(class_key, inputs, options, request)
         return result if out is None else out
@@ -199,7 +196,7 @@ class Family(Generic[P]):
         request: Request,
         settings: Settings,
     ) -> _Bound:
-        arrays = self.outline(inputs), out is None or _describe(out)
+        arrays = tuple(x is None or _describe(x) for x in (*inputs, out))
         key = options, request.algo, settings.key, pool.threads, arrays
         with suppress(TypeError):  # the checks below will name what is unhashable
             if known := self._calls.get(key):
@@ -214,13 +211,11 @@ class Family(Generic[P]):
             call = self._into_out(call, results[0].in_out, options, request.algo)
         return _remember(self._calls, key, _Bound(call, plan.algo, launch, results))
 
-    def _add_shortcut(self, key: Any, bound: _Bound, inputs: Inputs, out: Any, result: Any) -> None:
+    def _add_shortcut(self, key: Any, bound: _Bound, inputs: Inputs, out: Any) -> None:
         """Let compiled code repeat a call."""
-        launch, words = bound.launch, self._results_and_hazards(bound.results, inputs, out)
+        words = self._results_and_hazards(bound.results, inputs, out)
         results, hazards = (None if each is None else pack_words(each) for each in words)
-        if len(bound.results) == 1 and words != (None, None):
-            launch = self.narrowed(launch, *inputs, result)
-        shortcut = Shortcut(bound.call, function_of(launch), results, hazards)
+        shortcut = Shortcut(bound.call, function_of(bound.launch), results, hazards)
         _remember(self._shortcuts.table, key, shortcut)
 
     def _results_and_hazards(self, results: Any, inputs: Inputs, out: Any) -> tuple[Any, Any]:
@@ -230,13 +225,13 @@ class Family(Generic[P]):
 
     def _add_path(self, key: Any, inputs: Inputs, options: Inputs, request: Request) -> None:
         """Record this call's plan for its class, from the class's second shape on."""
-        classes, settings = self._shortcuts.classes, current_settings()
+        classes = self._shortcuts.classes
         if key not in classes:
             _remember(classes, key, ShapeClass(b"", (), np.zeros(1, np.int64), 0))
             return
         tree, paths, served, attempts = classes[key]
         is_repaid = attempts < _FREE_ATTEMPTS + served[0] // _SHAPES_PER_ATTEMPT
-        if is_repaid and len(tree) < _TREE_BYTES and not self._is_tunable(settings):
+        if is_repaid and len(tree) < _TREE_BYTES:
             recording = Recording()
             # The plain plan has been made, so an error only shows what a recording cannot follow.
             with suppress(AttributeError, OverflowError, RecursionError, TypeError):
@@ -260,8 +255,13 @@ class Family(Generic[P]):
         options = tuple(recording.given(x) if type(x) is float else x for x in options)
         if not self._any_strides and not all(x is None or has_whole_strides(x) for x in inputs):
             raise TypeError("an input has to be copied")
+        settings = current_settings()
+        if self._is_tunable(settings):  # all calls on the path must have this one's tuning key
+            of_out = () if out is None else out.shape + out.strides
+            for number in (*self.shared_sizes(tuple(inputs)), *of_out, *options):
+                pinned(number)
         problem = self._analyse(*inputs, out, *options)
-        plan, schedule = self.plan(problem, current_settings(), request)
+        plan, schedule = self.plan(problem, settings, request)
         steps = schedule.launch(plan.threads).steps
         words = *self._results_and_hazards(problem.results, tuple(inputs), out), encode(steps)
         templates: Any = (None if x is None else template_of(recording, x) for x in words)

@@ -8,13 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cpukernels as ck
-from cpukernels.dispatch.family import Family, forget_plans
+from cpukernels.dispatch.family import forget_plans
 from tests.support.calls import OPERATORS, arguments, bits
 
 # A new shape of these is planned only now and then.
 SERVED = ["add", "sum", "softmax", "sort", "transpose"]
 SERVED += ["var", "argmax", "cumsum", "log_softmax", "layer_norm", "rms_norm", "argsort", "topk"]
 SERVED += ["sample", "take", "take_along_axis", "scatter", "segment_reduce"]
+SERVED += ["attention", "paged_attention", "paged_append", "rope"]
 
 
 def outcome(name, given, *, planned):
@@ -30,14 +31,6 @@ def outcome(name, given, *, planned):
             return bits(name, copies)
         except (ValueError, IndexError) as error:
             return type(error), str(error)
-
-
-@pytest.fixture
-def plans(monkeypatch):
-    """Lists the calls that reach Python."""
-    made, bound = [], Family._bound
-    monkeypatch.setattr(Family, "_bound", lambda *given: made.append(1) or bound(*given))
-    return made
 
 
 @pytest.mark.parametrize("name", OPERATORS)

@@ -76,6 +76,36 @@ def test_a_tuning_serves_a_growing_cache_up_to_the_next_power_of_two(tunings):
             assert (plan.tuned, plan.layout["key_block"] == 40) == (tuned, tuned)
 
 
+def test_a_tuned_cache_grows_without_planning_and_keeps_its_tuning(tunings, plans):
+    q, cache = random_values((2, 1, 16), np.float32), random_values((2, 300, 16), np.float32, 1)
+    kv, lengths = cache[:, :200], range(100, 300)
+    keep(ck.attention, q, kv, kv, use="naive", section="attention", values={"key_block": 40})
+    plans.clear()
+    results = [ck.attention(q, cache[:, :n], cache[:, :n]) for n in lengths]
+    assert len(plans) <= 2 + 3  # the first calls, and then one for each bucket
+    for n, result in zip(lengths, results, strict=True):
+        algo = "naive" if 128 < n <= 256 else "decode"
+        assert (result == ck.attention(q, cache[:, :n], cache[:, :n], algo=algo)).all()
+
+
+@pytest.mark.parametrize("order", [(48, 49, 50, 51), (48, 50, 51, 49)])
+def test_a_class_neither_hides_a_tuning_nor_lends_it_to_other_calls(tunings, order):
+    """The calls differ in a float, or in the number of rows."""
+    x = random_values((2, 60, 16), np.float32)
+    for call in (lambda n: (x[:, :n], 0.25), lambda n: (x, 1 / n)):
+        (q, scale), values = call(50), {"key_block": 40}
+        keep(ck.attention, q, x, x, scale=scale, use="naive", section="attention", values=values)
+        for n in order:
+            (q, scale), algo = call(n), "naive" if n == 50 else "flash"
+            wanted = ck.attention(q, x, x, scale=scale, algo=algo)
+            assert (ck.attention(q, x, x, scale=scale) == wanted).all()
+    keep(ck.matmul, A[:50], B)
+    for n in order:
+        with ck.profile():  # which takes no shortcut
+            wanted = ck.matmul(A[:n], B)
+        assert (ck.matmul(A[:n], B) == wanted).all()
+
+
 @pytest.mark.parametrize(
     "damage",
     [

@@ -1,24 +1,22 @@
 """`attention`, `paged_attention`, `paged_append` and `mla_attention`: their checks and tables."""
 
-from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cpukernels.dispatch.algorithm import Algorithm, Schedule
+from cpukernels.dispatch.algorithm import Algorithm
 from cpukernels.dispatch.family import Family
-from cpukernels.dispatch.settings import Settings
+from cpukernels.dispatch.symbolic import pinned
 from cpukernels.ops.attention.decode import decode, few_queries
 from cpukernels.ops.attention.driver import UNBOUNDED, Scoring
 from cpukernels.ops.attention.flash import flash
-from cpukernels.ops.attention.growing import Growing, GrowingFamily, Late, argument, bucket
+from cpukernels.ops.attention.growing import GrowingFamily, argument, bucket
 from cpukernels.ops.attention.mla import Mla, expanded, latent
 from cpukernels.ops.attention.naive import naive
 from cpukernels.ops.attention.pages import Append, Paging, append
-from cpukernels.ops.attention.plan import Attention, PageTable, geometry_of
+from cpukernels.ops.attention.plan import Attention, PageTable
 from cpukernels.runtime.arrays import (
     Array,
     as_array,
@@ -32,17 +30,10 @@ from cpukernels.runtime.options import flag, real_number, whole_between
 
 _SMALLEST, _LARGEST = 2.0**-126, 2.0**126  # of a softcap: it and its reciprocal are normal float32s
 
-
-def _growing(plan: Callable[..., Schedule], p: Attention, settings: Settings) -> Schedule:
-    """Plan an algorithm, and have its launch given the geometry of each call."""
-    core = plan(p, settings)
-    return replace(core, bind=lambda threads: Growing(core.launch(threads), geometry_of(p)))
-
-
 ALGORITHMS = (
-    Algorithm("flash", partial(_growing, flash)),
-    Algorithm("decode", partial(_growing, decode), legal=few_queries, reproducible=False),
-    Algorithm("naive", partial(_growing, naive), reproducible=False, reference=True),
+    Algorithm("flash", flash),
+    Algorithm("decode", decode, legal=few_queries, reproducible=False),
+    Algorithm("naive", naive, reproducible=False, reference=True),
 )
 
 
@@ -72,6 +63,17 @@ def _scoring(op: str, causal: Any, scale: Any, window: Any, softcap: Any) -> tup
 _USUAL_SCORING = tuple(_scoring("attention", causal, None, None, None) for causal in (False, True))
 
 
+def _within(capacity: int, scoring: Scoring) -> Scoring:
+    """Cut a window to the most keys that there can be, which keeps sums with it small."""
+    return scoring._replace(left=min(scoring.left, capacity))
+
+
+def _pin(*sizes: int) -> None:
+    """Plan for these sizes alone. A model does not vary them, and replay then has little to do."""
+    for size in sizes:
+        pinned(size)
+
+
 def _check_groups(op: str, heads: int, kv_heads: int) -> None:
     """Raise unless each key head serves the same number of query heads."""
     if heads % kv_heads if kv_heads else heads:
@@ -88,28 +90,33 @@ def _check_mask(mask: Array, scores: tuple[int, ...]) -> None:
         )
 
 
-def _analyse_dense(q: Array, k: Array, v: Array, mask: Any, out: Any, *scoring: Any) -> Attention:
+def _analyse_dense(q: Array, k: Array, v: Array, mask: Any, out: Any, *options: Any) -> Attention:
     dtype = common_float("attention", q=q, k=k, v=v)
-    mismatch = ValueError(
-        f"attention: q, k and v have shapes {q.shape}, {k.shape} and {v.shape}, expected "
-        "(..., Hq, Lq, D), (..., Hkv, Lk, D) and (..., Hkv, Lk, Dv)"
-    )
     rank = max(q.ndim, k.ndim, v.ndim)
-    if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1]:
-        raise mismatch
     shapes = [(1,) * (max(rank, 3) - x.ndim) + x.shape for x in (q, k, v)]
-    extents = [set(axis) - {1} or {1} for axis in zip(*(x[:-3] for x in shapes), strict=True)]
-    if shapes[1][-3:-1] != shapes[2][-3:-1] or any(len(each) > 1 for each in extents):
-        raise mismatch
+    batch = [
+        next((n for n in axis if n != 1), 1) for axis in zip(*(x[:-3] for x in shapes), strict=True)
+    ]
+    if not (
+        min(q.ndim, k.ndim, v.ndim) >= 2
+        and q.shape[-1] == k.shape[-1]
+        and shapes[1][-3:-1] == shapes[2][-3:-1]
+        and all(broadcasts_to(x[:-3], tuple(batch)) for x in shapes)
+    ):
+        raise ValueError(
+            f"attention: q, k and v have shapes {q.shape}, {k.shape} and {v.shape}, expected "
+            "(..., Hq, Lq, D), (..., Hkv, Lk, D) and (..., Hkv, Lk, Dv)"
+        )
+    _pin(shapes[0][-3], shapes[1][-3], q.shape[-1], v.shape[-1])
     _check_groups("attention", shapes[0][-3], shapes[1][-3])
-    rows = (*(each.pop() for each in extents), *shapes[0][-3:-1])[1 - rank :]
+    rows, keys = (*batch, *shapes[0][-3:-1])[1 - rank :], k.shape[-2]
     if mask is not None:
-        _check_mask(mask, (*rows, k.shape[-2]))
-    result = result_for("attention", (*rows, v.shape[-1]), dtype, out)
-    lengths = Late(1, "shape", -2), k.shape[-2], bucket(k.shape[-2])
-    arrays = argument(0, q), argument(1, k, grows=True), argument(2, v, grows=True)
-    entries = None if mask is None else argument(3, mask, grows=True)
-    return Attention((result,), Scoring(*scoring), *lengths, *arrays, argument(4, result), entries)
+        _check_mask(mask, (*rows, keys))
+    result, capacity = result_for("attention", (*rows, v.shape[-1]), dtype, out), bucket(keys)
+    scoring = _within(capacity, Scoring(*options))
+    arrays = argument(0, q), argument(1, k), argument(2, v), argument(4, result)
+    entries = None if mask is None else argument(3, mask)
+    return Attention((result,), scoring, keys, capacity, *arrays, entries)
 
 
 ATTENTION = GrowingFamily(
@@ -191,15 +198,20 @@ def attention(
 def _match_axes(op: str, **arrays: tuple[Array, str]) -> dict[str, int]:
     """Check arrays against axis names, such as "B H L D", and return the length of each name."""
     lengths: dict[str, tuple[int, str]] = {}
+
+    def mismatch(name: str, detail: str = "") -> ValueError:
+        x, pattern = arrays[name]
+        expected = f"expected ({', '.join(pattern.split())}){detail}"
+        return ValueError(f"{op}: {name} has shape {x.shape}, {expected}")
+
     for name, (x, pattern) in arrays.items():
         axes = pattern.split()
-        problem = f"{op}: {name} has shape {x.shape}, expected ({', '.join(axes)})"
         if x.ndim != len(axes):
-            raise ValueError(problem)
+            raise mismatch(name)
         for axis, length in zip(axes, x.shape, strict=True):
             expected, source = lengths.setdefault(axis, (length, name))
             if length != expected:
-                raise ValueError(f"{problem} with {axis} = {expected} as in {source}")
+                raise mismatch(name, f" with {axis} = {expected} as in {source}")
     return {axis: length for axis, (length, _) in lengths.items()}
 
 
@@ -215,7 +227,7 @@ def _check_paging(op: str, page_size: int, **indices: Array) -> None:
 def _analyse_paged(
     q: Array, k: Array, v: Array, page_table: Array, lengths: Array, out: Any, *options: Any
 ) -> Attention:
-    op, scoring = "paged_attention", Scoring(*options)
+    op = "paged_attention"
     dtype = common_float(op, q=q, k_pages=k, v_pages=v)
     n = _match_axes(
         op,
@@ -225,14 +237,16 @@ def _analyse_paged(
         page_table=(page_table, "B n"),
         lengths=(lengths, "B"),
     )
+    _pin(n["Hq"], n["Hkv"], n["D"], n["Dv"], n["page_size"])
     _check_groups(op, n["Hq"], n["Hkv"])
     _check_paging(op, size := n["page_size"], page_table=page_table, lengths=lengths)
     result = result_for(op, (*q.shape[:-1], n["Dv"]), dtype, out)
-    paging = Paging(n["B"], n["P"], size, bucket(n["n"]), n["Lq"] + scoring.left, 0)
-    table = PageTable(paging, argument(3, page_table, grows=True), argument(4, lengths))
-    keys = Late(3, "shape", 1), n["n"] * size, paging.width * size
+    width = bucket(n["n"])
+    scoring = _within(width * size, Scoring(*options))
+    paging = Paging(n["B"], n["P"], size, width, n["Lq"] + scoring.left, 0)
+    table = PageTable(paging, argument(3, page_table), argument(4, lengths))
     arrays = argument(0, q), argument(1, k), argument(2, v), argument(5, result)
-    return Attention((result,), scoring, *keys, *arrays, table=table)
+    return Attention((result,), scoring, n["n"] * size, width * size, *arrays, table=table)
 
 
 PAGED = GrowingFamily(
@@ -394,16 +408,16 @@ def _analyse_mla(*arguments: Any) -> Mla:
         "w_uv": (w_uv, "H Dv C"),
     }
     dtype = common_float(op, **{name: x for name, (x, _) in given.items()})
-    n, scoring = _match_axes(op, **given), Scoring(*options)
+    n = _match_axes(op, **given)
+    _pin(n["H"], n["D"], n["R"], n["C"], n["Dv"])
+    capacity = bucket(n["Lk"])
+    scoring = _within(capacity, Scoring(*options))
     if scoring.scale is None:
         scoring = scoring._replace(scale=max(n["D"] + n["R"], 1) ** -0.5)
     result = result_for(op, (*q.shape[:-1], n["Dv"]), dtype, out)
-    shared, k_rotary = (
-        argument(i, arguments[i], grows=True).permuted(0, None, 1, 2) for i in (2, 3)
-    )
-    lengths = Late(2, "shape", 1), n["Lk"], bucket(n["Lk"])
+    shared, k_rotary = (argument(i, arguments[i]).permuted(0, None, 1, 2) for i in (2, 3))
     arrays = argument(0, q), shared, shared, argument(6, result)
-    core = Attention((), scoring, *lengths, *arrays, None, argument(1, q_rope), k_rotary)
+    core = Attention((), scoring, n["Lk"], capacity, *arrays, None, argument(1, q_rope), k_rotary)
     nbytes = sum(x.nbytes for x, _ in given.values()) + core.out.nbytes
     return Mla((result,), core, argument(4, w_uk), argument(5, w_uv), nbytes)
 

@@ -15,6 +15,7 @@ from typing import Any
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.dispatch.symbolic import pinned
 from cpukernels.jit.tracing import once_if
 from cpukernels.loops.matrix import Matrix, at, corner
 from cpukernels.loops.tasks import even_block
@@ -230,7 +231,7 @@ def few_queries(p: Attention) -> str | None:
 def decode(p: Attention, settings: Settings) -> Schedule:
     """Plan `decode`. One task takes all the queries of a key head, and a share of its keys."""
     most_rows = TARGET.registers // 4
-    queries = even_block(p.queries, most_rows)
+    queries = pinned(even_block(p.queries, most_rows))
     heads = even_block(p.group, most_rows // queries)
     rows, lanes = heads * queries, native_lanes(p.element)
     whole = p.v.shape[-1] // lanes  # vectors in a value; what the tile leaves over is slower

@@ -15,6 +15,7 @@ from typing import Any
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.cost import FMAS
 from cpukernels.dispatch.settings import Settings
+from cpukernels.dispatch.symbolic import pinned
 from cpukernels.loops.matrix import Matrix, at, corner, flipped
 from cpukernels.loops.vectors import prefetch_range
 from cpukernels.ops.attention import softmax
@@ -264,8 +265,8 @@ def flash(p: Attention, settings: Settings, *, one_tile: bool = False) -> Schedu
     queries = max(min(p.queries, widest), 1)
     heads = max(min(widest // queries, p.group), 1)
     tile = _panel_tile(p, settings, heads * queries)
-    rest = 0 if one_tile else p.queries % queries
-    tiles = tile, _panel_tile(p, settings, rest) if rest else tile
+    rest = (p.queries - 1) % queries + 1  # in the last panel
+    tiles = tile, tile if one_tile or p.queries <= widest else _panel_tile(p, settings, rest)
     fitting = min(machine().l2 // 2 // (max(p.widths, 1) * size_of(p.element)), 1024)
     query_block = settings.layout.get("attention", "query_block", fitting)
     s = Strategy(p, attend_flash, tiles, heads, queries, query_block, _KEY_BLOCK, transposed=True)
@@ -281,4 +282,4 @@ def _panel_tile(p: Attention, settings: Settings, rows: int) -> Tile:
     layout, vectors = settings.layout, max(cdiv(rows, native_lanes(p.element)), 1)
     widest = layout.get("matmul", "nr_vectors")
     mr = layout.get("matmul", "narrow_mr" if vectors < widest else "mr")
-    return Tile(p.element, p.element, mr, min(vectors, widest))
+    return Tile(p.element, p.element, mr, pinned(min(widest, vectors)))

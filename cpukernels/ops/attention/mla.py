@@ -9,25 +9,24 @@ way, and what is cheaper depends on whether there are few queries or many:
 Either is one launch: two matrix products and an attention, with two temporaries between them.
 """
 
-import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from cpukernels.dispatch.algorithm import Algorithm, Run, Schedule, choose
+from cpukernels.dispatch.algorithm import Schedule, choose
 from cpukernels.dispatch.settings import Settings
-from cpukernels.loops.axes import Axis
+from cpukernels.dispatch.symbolic import value_of
 from cpukernels.loops.matrix import operand
 from cpukernels.ops.attention.decode import decode, few_queries
 from cpukernels.ops.attention.flash import flash
-from cpukernels.ops.attention.growing import Growing, Strided
-from cpukernels.ops.attention.plan import CYCLES_PER_BYTE, Attention, geometry_of
+from cpukernels.ops.attention.growing import Strided
+from cpukernels.ops.attention.plan import CYCLES_PER_BYTE, Attention
 from cpukernels.ops.matmul.product import Product, batch_axes
 from cpukernels.ops.matmul.table import PRODUCTS
 from cpukernels.runtime.arrays import Result, c_strides
 from cpukernels.runtime.launch import Launch, sequence, temporary
 from cpukernels.runtime.pool import pool
-from cpukernels.simd import native_lanes, round_up, size_of
+from cpukernels.simd import native_lanes, size_of
 
 
 class Mla(NamedTuple):
@@ -65,7 +64,7 @@ class Mla(NamedTuple):
         """The arithmetic of the cheaper form."""
         each = 2 * self.given.items * self.weights
         latent = self.in_latent_space().flops + each * self.given.queries
-        return min(latent, self.with_own_keys().flops + each * self.given.keys)
+        return min(value_of(latent), value_of(self.with_own_keys().flops + each * self.given.keys))
 
 
 def _fastest(p: Attention, settings: Settings, *, one_tile: bool = False) -> Schedule:
@@ -84,32 +83,23 @@ def latent(p: Mla, settings: Settings, attend: Callable[..., Schedule] = _fastes
     def projection(x: Strided, weights: Strided, y: Strided) -> tuple[Strided, ...]:
         return x.permuted(*order), weights, y.permuted(*order)
 
-    def bind(threads: int) -> Run:
+    def bind(threads: int) -> Launch:
         queries = projection(p.given.q, p.w_uk.permuted(0, None, 1, 2), a.q)
         results = projection(a.out, p.w_uv.permuted(0, None, 2, 1), p.given.out)
         into, back = _products((queries, results), a.element, settings)
-        return Growing(sequence(into, core.launch(threads), back), geometry_of(a))
+        return sequence(into, core.launch(threads), back)
 
     return _with_products(p, replace(core, bind=bind), a.queries, a.q, a.out)
 
 
 def expanded(p: Mla, settings: Settings) -> Schedule:
-    """Plan `expanded`: form each head's keys and values. Each length has products of its own."""
+    """Plan `expanded`: form each head's keys and values."""
     a = p.with_own_keys()
     core = _fastest(a, settings, one_tile=True)  # with few queries, the products take the time
 
-    def bind(threads: int) -> Run:
-        attend = core.launch(threads)
-        usual = settings.chosen_layout is None and settings.workspace_limit is None
-
-        @functools.lru_cache(maxsize=64)
-        def for_cache(shape: tuple[int, ...], strides: tuple[int, ...]) -> Launch:
-            cache = p.given.k._replace(shape=shape, strides=strides).permuted(0, None, 1, 2)
-            each = [(cache, w.permuted(0, 2, 1), x) for w, x in ((p.w_uk, a.k), (p.w_uv, a.v))]
-            return sequence(*_products(each, a.element, settings, by_class=usual), attend)
-
-        at = a.length.position
-        return Growing(lambda *x: for_cache(x[at].shape, x[at].strides), geometry_of(a))
+    def bind(threads: int) -> Launch:
+        each = [(p.given.k, w.permuted(0, 2, 1), x) for w, x in ((p.w_uk, a.k), (p.w_uv, a.v))]
+        return sequence(*_products(each, a.element, settings), core.launch(threads))
 
     return _with_products(p, replace(core, bind=bind), a.typical_keys, a.k, a.v)
 
@@ -120,43 +110,18 @@ def _temporary(element: str, shape: tuple[int, ...]) -> Strided:
 
 
 def _products(
-    operands: Iterable[tuple[Strided, ...]],
-    element: str,
-    settings: Settings,
-    by_class: bool = False,
+    operands: Iterable[tuple[Strided, ...]], element: str, settings: Settings
 ) -> Iterator[Launch]:
-    """Make the steps of each `c = a @ b`, with the cheapest of matmul's algorithms.
-
-    Pricing them all is half the time of a new length. `by_class` does it once for similar ones.
-    """
+    """Make the steps of each `c = a @ b`, with the cheapest of matmul's algorithms."""
     threads = settings.threads or pool.threads
-
-    @functools.cache  # keys and values are often equally wide, and planning is slow
-    def launch(p: Product) -> Launch:
-        table = _cheapest(_representative(p)) if by_class else PRODUCTS
-        plan, schedule = choose("matmul", table, p, settings, None, threads)
-        return schedule.launch(plan.threads)
-
     for a, b, c in operands:
         (m, k), n = a.shape[-2:], b.shape[-1]
         shapes = zip((a, b, c), ((m, k), (k, n), (m, n)), strict=True)
         x, y, z = (operand(each.element, *shape, *each.strides[-2:]) for each, shape in shapes)
         outer = ((each.shape[:-2], each.strides[:-2]) for each in (a, b, c))
         p = Product((), m, n, k, element, x, y, z, batch_axes(c.shape[:-2], *outer, ((), ())))
-        yield launch(p.folded()).on(a.slot, b.slot, None, None, c.slot)
-
-
-def _representative(p: Product) -> Product:
-    """Round the rows up by at most a quarter, and forget how far apart a batch's items lie."""
-    batch = tuple(Axis(extent, tuple(map(bool, strides))) for extent, strides in p.batch)
-    return p._replace(m=round_up(p.m, 1 << max(p.m.bit_length() - 3, 0)), batch=batch)
-
-
-@functools.lru_cache(maxsize=256)
-def _cheapest(p: Product) -> list[Algorithm[Product]]:
-    """Narrow matmul's table to the winner, which is legal for fewer rows too."""
-    name = choose("matmul", PRODUCTS, p, Settings(), None, 1)[0].algo
-    return [each for each in PRODUCTS if each.name == name]
+        plan, schedule = choose("matmul", PRODUCTS, p.folded(), settings, None, threads)
+        yield schedule.launch(plan.threads).on(a.slot, b.slot, None, None, c.slot)
 
 
 def _with_products(p: Mla, core: Schedule, rows: int, *temporaries: Strided) -> Schedule:

@@ -6,8 +6,6 @@ each sequence: a mark, which is its length or start, and then the entries. Unuse
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.cost import MEMORY_BYTES
 from cpukernels.dispatch.settings import Settings
@@ -16,7 +14,7 @@ from cpukernels.loops.matrix import Matrix, corner
 from cpukernels.ops.attention.growing import Strided
 from cpukernels.runtime.arrays import Array, Result
 from cpukernels.runtime.kernel import kernel
-from cpukernels.runtime.launch import STATUS, Launch, arguments, sequence, temporary
+from cpukernels.runtime.launch import STATUS, Launch, Slot, sequence, temporary
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.simd import Span, advance, cast, cdiv, inline, maximum, minimum, size_of, traced
 
@@ -65,7 +63,9 @@ def mark_and_pages(copy: Span, width: int, item: int) -> tuple[Any, Span]:
     return line[0], line + 1
 
 
-def check_table(op: str, name: str, p: Paging, entries: Strided, marks: Strided) -> Launch:
+def check_table(
+    op: str, name: str, p: Paging, entries: Strided, marks: Strided, copy: Slot
+) -> Launch:
     """Make the launch of `copy_table`, which raises at a fault. The marks are called `name`."""
 
     def fault(status: int, _sizes: Any, page_table: Array, given: Array, *_: Any) -> None:
@@ -79,7 +79,8 @@ def check_table(op: str, name: str, p: Paging, entries: Strided, marks: Strided)
         raise ValueError(f"{op}: {name}[{item}] is {given[item]}, {expected}")
 
     launch = copy_table.bind(p, ("int64", entries.element, marks.element, "int64", "int64"))
-    return launch.on(*arguments(4), STATUS).raising(fault)
+    sizes = entries.shape[1], *entries.strides, *marks.strides
+    return launch.on(sizes, entries.slot, marks.slot, copy, STATUS).raising(fault)
 
 
 class AppendParameters(NamedTuple):
@@ -145,10 +146,7 @@ def append(p: Append, _: Settings) -> Schedule:
         return launch.on(table, new.slot, pages.slot)
 
     def bind(threads: int) -> Launch:
-        sizes = np.array([p.paging.width, *entries.strides, *starts.strides], np.int64)
-        check = check_table("paged_append", "starts", p.paging, entries, starts)
-        check = check.on(sizes, entries.slot, starts.slot, table)
-        steps = sequence(check, copy(k, k_pages, threads), copy(v, v_pages, threads))
-        return steps.on(None, *arguments(6))  # nothing grows, so there is no geometry
+        check = check_table("paged_append", "starts", p.paging, entries, starts, table)
+        return sequence(check, copy(k, k_pages, threads), copy(v, v_pages, threads))
 
     return Schedule(p.bytes / MEMORY_BYTES, bind, tasks=heads)

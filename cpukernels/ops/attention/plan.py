@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cpukernels.dispatch.algorithm import Schedule
-from cpukernels.dispatch.cost import L2_BYTES, MEMORY_BYTES
+from cpukernels.dispatch.cost import L2_BYTES, MEMORY_BYTES, coarse
 from cpukernels.dispatch.settings import Settings
+from cpukernels.dispatch.symbolic import value_of
 from cpukernels.jit.compiled import Routine, Static
 from cpukernels.loops.copy import Conversion, CopyBlock, convert_block
 from cpukernels.loops.matrix import Operand
@@ -21,19 +22,18 @@ from cpukernels.ops.attention.driver import (
     Splits,
     parallel_attention,
 )
-from cpukernels.ops.attention.growing import GEOMETRY, Late, Strided
+from cpukernels.ops.attention.growing import Strided
 from cpukernels.ops.attention.pages import Paging, check_table
 from cpukernels.ops.attention.softmax import STATISTICS, Attend
 from cpukernels.ops.matmul.microkernel import Tile
-from cpukernels.runtime.arrays import Result, broadcast_strides
-from cpukernels.runtime.launch import Launch, sequence, temporary
+from cpukernels.runtime.arrays import Array, Result, broadcast_strides
+from cpukernels.runtime.launch import Launch, Slot, Table, sequence, temporary
 from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import CACHE_LINE, ELEMENTS, cdiv, round_up, size_of
 
 CYCLES_PER_BYTE = (1 / L2_BYTES + 1 / MEMORY_BYTES) / 2  # a cache may lie in either
 _ENOUGH_TASKS = 32  # a context is split until there are this many, whatever the thread count
 _TASK_CYCLES = 400
-_TABLE_SIZES = 4  # words that `copy_table` reads: the width and three strides
 
 
 class PageTable(NamedTuple):
@@ -49,9 +49,8 @@ class Attention(NamedTuple):
 
     results: tuple[Result, ...]
     scoring: Scoring
-    length: Late  # the number of keys, or the width of the page table
-    keys: int  # only for `explain`: a plan serves all lengths with the same `capacity`
-    capacity: int
+    keys: int
+    capacity: int  # the `bucket` of the keys, from which all choices are made
     q: Strided
     k: Strided
     v: Strided
@@ -102,18 +101,18 @@ class Attention(NamedTuple):
     @property
     def typical_keys(self) -> int:
         """Give the length that costs assume: one in the middle of those that the plan serves."""
-        return max(self.capacity * 3 // 4, min(self.queries, self.capacity))
+        return max(self.capacity * 3 // 4, min(coarse(self.queries), self.capacity))
 
     def reach(self, keys: int) -> int:
         """Count how many of so many keys some query can see."""
         return min(keys, self.queries + self.scoring.left)
 
-    def pairs(self, keys: int) -> int:
+    def pairs(self, queries: int, keys: int) -> int:
         """Count the pairs of a query and a key within the window, in one head."""
 
         def at_most(distance: int) -> int:
             """Pairs whose key lies at most so far after the query: a sum of clamped ramps."""
-            ends = keys + distance, keys + distance - self.queries
+            ends = keys + distance, keys + distance - queries
             ramps = (max(n, 0) * (n + 1) - max(n - keys, 0) * (n - keys + 1) for n in ends)
             return (next(ramps) - next(ramps)) // 2
 
@@ -121,11 +120,13 @@ class Attention(NamedTuple):
 
     @property
     def flops(self) -> int:
-        return 2 * self.items * self.kv_heads * self.group * self.pairs(self.keys) * self.widths
+        pairs = self.pairs(value_of(self.queries), value_of(self.keys))  # only `explain` asks
+        return 2 * self.items * self.kv_heads * self.group * pairs * self.widths
 
     @property
     def bytes(self) -> int:
-        cache = self.items * self.kv_heads * self.reach(self.keys) * self.key_bytes
+        keys = min(value_of(self.keys), value_of(self.queries) + self.scoring.left)
+        cache = self.items * self.kv_heads * keys * self.key_bytes
         return cache + sum(x.nbytes for x in (self.q, self.out, self.mask) if x)
 
 
@@ -193,8 +194,8 @@ def schedule(s: Strategy, cycles: float, settings: Settings) -> Schedule:
 
 
 def _cost(s: Strategy, cycles: float) -> float:
-    p, length = s.problem, s.problem.typical_keys
-    keys = min(p.pairs(length) / max(p.queries, 1) + s.panel_queries / 2, length)
+    p, length, queries = s.problem, s.problem.typical_keys, coarse(s.problem.queries)
+    keys = min(p.pairs(queries, length) / max(queries, 1) + coarse(s.panel_queries) / 2, length)
     converting = sum(s.converts(cache) for cache in (p.k, p.v)) * p.widths / 8
     reading = p.reach(length) * (p.key_bytes * CYCLES_PER_BYTE + converting)
     passes = cdiv(s.panels, s.task_panels)
@@ -233,7 +234,7 @@ def _parameters(s: Strategy) -> tuple[AttentionParameters, Workspace]:
 
     def cache_layout(x: Strided | None) -> CacheLayout:
         staged, wanted = Staged(), s.tiles[0].b_element
-        if x and s.converts(x):  # its strides come with each call
+        if x and s.converts(x):  # its strides are in the table of axes
             width = _in_lines(x.shape[-1], wanted)
             staged = arena.input(Operand(x.element, 0, 0), wanted, block, width, dense=True)
         return CacheLayout(x.shape[-1] if x else 0, arena.take(8 * block), staged)
@@ -285,37 +286,44 @@ def _parameters(s: Strategy) -> tuple[AttentionParameters, Workspace]:
     return parameters, Workspace(arena.nbytes, states * splits.row_stride)
 
 
-def geometry_of(p: Attention) -> list[int | Late]:
-    """List what the launch reads at each call: a page table's sizes, and then a table of axes."""
+def _axes_table(p: Attention) -> Table:
+    """Lay out the arrays' strides as `Call.axes` describes."""
     rank = max(len(p.out.shape), 3)
     strides = [broadcast_strides(x.shape, x.strides, rank) if x else (0,) * rank for x in p.arrays]
-    extents = (*p.out.shape[:-3], 0, p.length, 0)  # the kernel's parameters have the others
+    extents = (*p.out.shape[:-3], 0, p.keys, 0)  # the kernel's parameters have the others
     lines: list[Any] = list(zip(extents, *strides, strict=True))[::-1]
     pages = [0] * len(lines[0])
-    sizes: list[int | Late] = [0] * _TABLE_SIZES
     if p.table:  # the caches' outermost axis is no batch
         is_cache = [False, *(x is p.k or x is p.v for x in p.arrays)]
         pages = [word * own for word, own in zip(lines[3], is_cache, strict=True)]
         lines[3] = [word - own for word, own in zip(lines[3], pages, strict=True)]
-        sizes = [p.length, *p.table.entries.strides, *p.table.lengths.strides]
     lines.insert(3, pages)
-    return [*sizes, len(lines), len(pages), *chain(*lines)]
+    return len(lines), len(pages), *chain(*lines)
+
+
+@functools.cache
+def _positions(rows: int, element: str) -> Array:
+    """Tabulate each row's query within a panel. Line `i` is for panels of `i + 1` queries."""
+    return (np.arange(_in_lines(rows, element)) % np.arange(1, rows + 1)[:, None]).astype(element)
 
 
 def _bind(s: Strategy, threads: int) -> Launch:
-    """Make the launch, which takes the geometry and then the operator's arrays."""
+    """Make the launch, which takes the operator's arrays."""
     p, check, table = s.problem, None, None
     if p.table:
-        paging, entries, lengths = p.table
-        table, check = temporary(paging.nbytes), check_table("paged_attention", "lengths", *p.table)
-        check = check.on(GEOMETRY, entries.slot, lengths.slot, table)
+        table = temporary(p.table.paging.nbytes)
+        check = check_table("paged_attention", "lengths", *p.table, table)
     if not p.out.nbytes:
         return sequence(check)
     if threads > 1 and s.transposed:  # several tasks a thread let fast cores make up for slow ones
         blocks = cdiv(4 * threads, p.items * p.kv_heads * s.splits)
         s = s._replace(query_block=min(s.task_panels, cdiv(s.panels, blocks)) * s.panel_rows)
     parameters, workspace = _parameters(s)
-    positions = [row % s.panel_queries for row in range(_in_lines(s.panel_rows, p.element))]
+    positions = _positions(s.panel_rows, p.element)
     run = parallel_attention.bind(parameters, ("int64",) * 2 + ("uint8",) * 8, threads, workspace)
-    constants = GEOMETRY.plus(8 * _TABLE_SIZES), table, np.array(positions, p.element)
+    constants = (
+        _axes_table(p),
+        table,
+        Slot(positions).plus((s.panel_queries - 1) * positions.strides[0]),
+    )
     return sequence(check, run.on(*constants, *(x.slot if x else None for x in p.arrays)))

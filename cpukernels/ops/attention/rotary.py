@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from cpukernels.dispatch.algorithm import Algorithm, Schedule
 from cpukernels.dispatch.family import Family
+from cpukernels.dispatch.symbolic import pinned
 from cpukernels.jit.compiled import Static
 from cpukernels.loops.axes import Axes, Axis, axes_table, locate, matrices, merge_axes, volume
 from cpukernels.loops.matrix import Matrix, Operand, at, corner
@@ -209,7 +210,7 @@ def _analyse(
     if positions.shape not in shapes:
         expected = " or ".join(map(str, shapes[:2]))
         raise ValueError(f"rope: positions has shape {positions.shape}, expected {expected}")
-    turned = width if turned is None else turned
+    turned = pinned(width) if turned is None else turned
     if turned % 2 or turned > width:
         expected = f"expected an even number of at most x's {width} columns"
         raise ValueError(f"rope: rotary_dim, by default all columns, is {turned}, {expected}")
@@ -221,7 +222,7 @@ def _analyse(
     result = result_for("rope", x.shape, dtype, out)
     *outer, rows, columns = map(Axis, x.shape, zip(x.strides, result.strides, strict=True))
     axes = (*merge_axes(x.shape[:-2], x.strides[:-2], result.strides[:-2]), rows, columns)
-    own = positions.ndim == 2 and len(positions) != 1  # whether each sequence has its own
+    own = positions.ndim == 2 and positions.shape[0] != 1  # whether each sequence has its own
     sequences, heads = volume(outer[:own]), volume(outer[own:])
     tasks = tiling(sequences, length, heads, _TASK_POSITIONS, _TASK_HEADS)
     given = _operand(positions), None if inv_freq is None else _operand(inv_freq)

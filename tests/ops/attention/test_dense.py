@@ -285,19 +285,27 @@ def test_workspace_does_not_grow_with_the_length_and_can_be_limited():
 
 
 @pytest.mark.parametrize("grow", [np.asarray, np.copy], ids=["sliced", "concatenated"])
-def test_a_growing_cache_is_planned_once_for_each_doubling(monkeypatch, grow):
-    plans, choose = [], family.choose
-    monkeypatch.setattr(family, "choose", lambda *args: plans.append(args) or choose(*args))
+def test_a_growing_cache_is_planned_once_for_each_doubling(plans, grow):
+    family.forget_plans("attention")
     (q, k, v), mask = inputs(4, 1, 1, 1024, 24), np.arange(4096).reshape(4, 1, -1) % 7 > 0
     for n in range(257, 1025, 13):
         arguments, options = (q, grow(k[:, :n]), grow(v[:, :n])), {"mask": grow(mask[..., :n])}
         expected, bound = attention_and_bound(*arguments, np.dtype("f4"), **options)
         assert_within(ck.attention(*arguments, **options), expected, bound)
-    assert len(plans) <= 2
+    assert len(plans) <= 2 + 2  # the first calls, and then one for each bucket
     with pytest.raises(ValueError, match="shapes"):
         ck.attention(q, k[:, :1000], v[:, :999], mask=mask[..., :1000])
     with pytest.raises(ValueError, match="mask has shape"):
         ck.attention(q, k[:, :1000], v[:, :1000], mask=mask[..., :999])
+
+
+def test_a_new_scale_or_softcap_is_not_planned(plans):
+    arrays = inputs(4, 2, 3, 50, 24)
+    for i in range(1, 20):
+        options = {"scale": 1 / i, "softcap": 0.5 * i}
+        expected, bound = attention_and_bound(*arrays, np.dtype("f4"), **options)
+        assert_within(ck.attention(*arrays, **options), expected, bound)
+    assert len(plans) <= 3
 
 
 def test_a_plan_depends_on_the_bucket_alone():

@@ -4,7 +4,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cpukernels as ck
-from cpukernels.ops.attention import mla
 from tests.ops.attention.reference import attention_and_bound
 from tests.support.checks import assert_same_bits_on_any_threads, check
 from tests.support.strategies import arrangements, random_values, sizes
@@ -75,15 +74,13 @@ def test_a_growing_cache_with_more_sequences_than_queries(grow):
         check_mla([q, q_rope, grow(latent[:, :n]), grow(k_rope[:, :n]), *weights])
 
 
-def test_new_lengths_of_the_expanded_form_seldom_price_all_of_matmuls_algorithms(monkeypatch):
-    tables, choose = [], mla.choose
-    monkeypatch.setattr(mla, "choose", lambda *args: tables.append(args[1]) or choose(*args))
+@pytest.mark.parametrize("algo", ["latent", "expanded"])
+def test_new_lengths_are_seldom_planned(plans, algo):
     q, q_rope, latent, k_rope, *weights = inputs(2, 2, 1, 128, dv=16)
-    for n in range(113, 129):
+    for n in range(97, 129):
         cache = latent[:, :n].copy(), k_rope[:, :n].copy()
-        ck.mla_attention(q, q_rope, *cache, *weights, algo="expanded")
-    assert len(tables) >= 16
-    assert sum(len(table) > 1 for table in tables) <= 1
+        ck.mla_attention(q, q_rope, *cache, *weights, algo=algo)
+    assert len(plans) <= 16
 
 
 def test_decoding_stays_in_the_latent_space_and_prefill_expands():
