@@ -16,6 +16,7 @@ SERVED = ["add", "sum", "softmax", "sort", "transpose"]
 SERVED += ["var", "argmax", "cumsum", "log_softmax", "layer_norm", "rms_norm", "argsort", "topk"]
 SERVED += ["sample", "take", "take_along_axis", "scatter", "segment_reduce"]
 SERVED += ["attention", "paged_attention", "paged_append", "rope"]
+SERVED += ["matmul", "linear"]
 
 
 def outcome(name, given, *, planned):

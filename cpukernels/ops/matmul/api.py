@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from cpukernels.dispatch.algorithm import Run, numpy_fallback, refusing
 from cpukernels.dispatch.deferring import call_numpy, defers
 from cpukernels.dispatch.family import Family
+from cpukernels.dispatch.symbolic import StandIn
 from cpukernels.formats.quantized import Quantized
 from cpukernels.loops.matrix import Operand, operand
 from cpukernels.ops.matmul.activations import Activation, activation_key, check_activation
@@ -218,7 +219,8 @@ def _analyse_quantized(x: Array, _table: Array, *rest: Any) -> QuantizedProduct:
     """The weight counts as being of x's float type, or else as float32. Sums are float32."""
     *others, layout = rest
     is_float = ELEMENTS[common_dtype("linear", x=x).name].kind == "f"
-    stand_in = np.broadcast_to(np.zeros((), x.dtype if is_float else np.float32), layout.shape)
+    dtype = x.dtype if is_float else np.dtype(np.float32)
+    stand_in: Any = StandIn(((extent, 0) for extent in layout.shape), dtype)
     p = _analyse_linear(x, stand_in, *others, None)  # type: ignore[call-arg]
     return QuantizedProduct(p._replace(element="float32", b=TABLE, panel=WIDTH), layout)
 

@@ -72,7 +72,7 @@ def many_tiny_products(p: Product) -> str | None:
     """`batched` is legal for a batch of tiny, plain products with contiguous rows."""
     if not p.batch:
         return "there is no batch"
-    if max(p.m, p.n, p.k) > _TINY:
+    if any(side > _TINY for side in (p.m, p.n, p.k)):
         return f"a side is longer than {_TINY}"
     if p.bias or p.residual or p.activation or p.panel:
         return "it has no bias, residual, activation or packed weight"
@@ -83,12 +83,12 @@ def many_tiny_products(p: Product) -> str | None:
 
 def batched(p: Product, settings: Settings) -> Schedule:
     """Plan `batched`. The tile is one vector wide, or half of one if that holds a whole row."""
-    lanes = native_lanes(p.element)
-    width = lanes // 2 if p.n <= lanes // 2 and lanes >= 8 else lanes
-    mr = 4 if p.m <= 4 else settings.layout.get("matmul", "narrow_mr")
-    tile = Tile(p.element, p.element, mr, 1, clamped=True, masked=p.n % width > 0, width=width)
+    lanes, near = native_lanes(p.element), p.nominal
+    width = lanes // 2 if near.n <= lanes // 2 and lanes >= 8 else lanes
+    mr = 4 if near.m <= 4 else settings.layout.get("matmul", "narrow_mr")
 
     def bind(threads: int) -> Launch:
+        tile = Tile(p.element, p.element, mr, 1, clamped=True, masked=p.n % width > 0, width=width)
         batch = TinyParameters(
             Static(tile), p.m, p.n, p.k, p.items, *map(unstaged, (p.a, p.b, p.c))
         )
@@ -96,6 +96,6 @@ def batched(p: Product, settings: Settings) -> Schedule:
         a, b, _bias, _residual, c = arguments(5)
         return launch.on(axes_table(p.batch), a, b, c)
 
-    tiles = cdiv(p.m, mr) * cdiv(p.n, width)
-    cost = p.items * (10 + tiles * (2 * mr + p.k * max(0.7 * mr, 4)))
-    return Schedule(cost, bind, tasks=p.items, layout={"mr": mr, "nr": width})
+    tiles = cdiv(near.m, mr) * cdiv(near.n, width)
+    cost = near.items * (10 + tiles * (2 * mr + near.k * max(0.7 * mr, 4)))
+    return Schedule(cost, bind, tasks=near.items, layout={"mr": mr, "nr": width})

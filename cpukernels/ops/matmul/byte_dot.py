@@ -14,7 +14,6 @@ So a packed row of A ends with `sum(a - s)`, and a packed panel of B with each c
 
 from typing import Any, NamedTuple
 
-from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.cost import MEMORY_BYTES
 from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.tracing import loop
@@ -33,7 +32,7 @@ from cpukernels.ops.matmul.microkernel import (
     store_tile,
 )
 from cpukernels.ops.matmul.pack import load_padded
-from cpukernels.ops.matmul.plan import Strategy, Variant, fitted, schedule
+from cpukernels.ops.matmul.plan import Priced, Strategy, Variant, fitted
 from cpukernels.ops.matmul.prefetch import Prefetcher
 from cpukernels.ops.matmul.product import Product
 from cpukernels.ops.matmul.quantized.microkernel import finish_sums
@@ -225,7 +224,7 @@ def bytes_into_int32(p: Product) -> str | None:
     return "it needs int8 or uint8 operands, and sums of at most 32 bits"
 
 
-def byte_dot(p: Product, settings: Settings) -> Schedule:
+def byte_dot(p: Product, settings: Settings) -> Priced:
     """Plan `byte_dot`, with blocks as in `packed` for items a quarter or half the size."""
     padded = round_up(max(p.k, 1), _RUN)
     shifts = Shifts(_shift_of_a(p.a.element), _shift_of_b(p.b.element))
@@ -240,4 +239,4 @@ def byte_dot(p: Product, settings: Settings) -> Schedule:
     )
     is_strided = not (p.b.has_contiguous_rows or p.b.has_contiguous_columns)
     copying = p.m * (padded / 16 + 60) + padded * round_up(p.n, _NR) / (1 if is_strided else 8)
-    return schedule(s, p.items * (multiplying + copying + 300) + p.bytes / MEMORY_BYTES, settings)
+    return s, p.items * (multiplying + copying + 300) + p.bytes / MEMORY_BYTES

@@ -1,6 +1,5 @@
 """`naive` and `blocked`: ordinary loops left to the compiler, to show what the rest buys."""
 
-from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.loops.matrix import at
 from cpukernels.ops.matmul.microkernel import (
@@ -11,7 +10,7 @@ from cpukernels.ops.matmul.microkernel import (
     load_row,
     operands_at,
 )
-from cpukernels.ops.matmul.plan import Strategy, Variant, fitted, schedule
+from cpukernels.ops.matmul.plan import Priced, Strategy, Variant, fitted
 from cpukernels.ops.matmul.prefetch import Prefetcher
 from cpukernels.ops.matmul.product import Product
 from cpukernels.simd import cast, minimum, native_lanes, splat, stack
@@ -69,16 +68,16 @@ def naive_cycles(s: Strategy) -> float:
     return 2 * s.product.flops + s.product.bytes
 
 
-def naive(p: Product, settings: Settings) -> Schedule:
+def naive(p: Product, settings: Settings) -> Priced:
     """Plan `naive`."""
     s = fitted(naive_strategy(p), settings)
-    return schedule(s, naive_cycles(s), settings)
+    return s, naive_cycles(s)
 
 
-def blocked(p: Product, settings: Settings) -> Schedule:
+def blocked(p: Product, settings: Settings) -> Priced:
     """Plan `blocked`. A 128 by 256 block of B fits any L2, and is copied if it is strided."""
     copy = not p.b.has_contiguous_rows
     tile = Tile(p.element, p.element if copy else p.b.element, 1, _NC // native_lanes(p.element))
     strategy = Strategy(p, _BLOCKED, tile, 256, 128, tile.nr, pack_b=copy)
     cost = p.flops / 4 + p.items * 20 * p.m * p.k + 2 * p.bytes
-    return schedule(fitted(strategy, settings), cost, settings)
+    return fitted(strategy, settings), cost

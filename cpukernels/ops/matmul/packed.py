@@ -4,11 +4,10 @@
 that a copy would not be repaid.
 """
 
-from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.ops.matmul.blocking import cache_blocks, depth, tile_for
 from cpukernels.ops.matmul.microkernel import Tile
-from cpukernels.ops.matmul.plan import TILES, Strategy, cheapest, orientations
+from cpukernels.ops.matmul.plan import TILES, Priced, Strategy, best, orientations
 from cpukernels.ops.matmul.product import Product
 from cpukernels.ops.matmul.streams import in_streams
 from cpukernels.runtime.machine import machine
@@ -16,11 +15,11 @@ from cpukernels.simd import CORE, TARGET, size_of
 from cpukernels.simd.pages import PAGE
 
 
-def packed(p: Product, settings: Settings) -> Schedule:
+def packed(p: Product, settings: Settings) -> Priced:
     """Pack B into panels that stay in L2, and A too if reading it in place would be slow."""
     if p.panel:
-        return cheapest(prepacked(p, settings), settings)
-    return cheapest([pack_blocks(each, settings) for each in orientations(p)], settings)
+        return best(prepacked(p, settings), settings)
+    return best([pack_blocks(each, settings) for each in orientations(p)], settings)
 
 
 def pack_blocks(p: Product, settings: Settings) -> Strategy:
@@ -84,10 +83,10 @@ def rows_of_b_are_contiguous(p: Product) -> str | None:
     return None
 
 
-def direct(p: Product, settings: Settings) -> Schedule:
+def direct(p: Product, settings: Settings) -> Priced:
     """Run the tile on the operands where they are."""
     usable = (each for each in orientations(p) if each.b.has_contiguous_rows)
-    return cheapest([unpacked(each, settings) for each in usable], settings)
+    return best([unpacked(each, settings) for each in usable], settings)
 
 
 def unpacked(p: Product, settings: Settings) -> Strategy:

@@ -1,13 +1,14 @@
 """Planning a product: a strategy, its cost, and its parameters for `gemm.py`.
 
-An algorithm proposes some strategies. `cheapest` fits each to the product, prices it, and gives
-dispatch the schedule of the best.
+An algorithm proposes some strategies, and `best` fits each to the product and prices it. All of
+that is done for the *nominal* product, whose sizes are rounded up, and is remembered. Only `bind`
+sees the exact sizes and strides, so a recording of the plan is short and serves many shapes.
 """
 
 import functools
 import math
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.cost import CALL, fetch_cycles, tile_step
@@ -19,16 +20,19 @@ from cpukernels.loops.matrix import Operand
 from cpukernels.loops.staging import Arena, Buffer, Staged, odd_lines, unstaged
 from cpukernels.loops.tasks import even_block, task_count, tiling
 from cpukernels.ops.matmul.activations import activation_code
+from cpukernels.ops.matmul.blocking import depth
 from cpukernels.ops.matmul.gemm import BatchParameters, Gemm, parallel_gemm
 from cpukernels.ops.matmul.microkernel import MicroKernel, micro_kernel
 from cpukernels.ops.matmul.pack import copy_panels, panel_strides
 from cpukernels.ops.matmul.prefetch import ENDLESS
-from cpukernels.ops.matmul.product import Product
+from cpukernels.ops.matmul.product import Product, rounded
 from cpukernels.runtime.launch import Launch, arguments
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.workspace import ALIGNMENT, Workspace
 from cpukernels.simd import CACHE_LINE, CORE, cdiv, native_lanes, round_up, size_of
 from cpukernels.simd.pages import PAGE
+
+T = TypeVar("T")
 
 _CLAIM = 16_000  # multiplications in the time that it takes to claim a task
 _STAGE_BYTES = 1 << 20  # the most of C that a task sums in the workspace
@@ -75,6 +79,9 @@ class Strategy(NamedTuple):
         if self.staged or _converts_bias(p):
             return min(max(_STAGE_BYTES // (self.mc * size * self.nc), 1) * self.nc, p.n)
         return p.n
+
+
+Priced = tuple[Strategy, float]  # fitted to its product, and with its cost
 
 
 def _converts_bias(p: Product) -> bool:
@@ -202,15 +209,10 @@ def cycles(s: Strategy) -> float:
     return p.items * (copying + overlapped + blocks * CALL)
 
 
-def best(strategies: Iterable[Strategy], settings: Settings) -> tuple[Strategy, float]:
+def best(strategies: Iterable[Strategy], settings: Settings) -> Priced:
     """The cheapest strategy, fitted to its product, and its cost."""
     ready = (fitted(each, settings) for each in strategies)
     return min(((each, cycles(each)) for each in ready), key=lambda pair: pair[1])
-
-
-def cheapest(strategies: Iterable[Strategy], settings: Settings) -> Schedule:
-    """Give the schedule of the cheapest strategy."""
-    return schedule(*best(strategies, settings), settings)
 
 
 def orientations(p: Product) -> tuple[Product, ...]:
@@ -251,14 +253,32 @@ def gemm_parameters(s: Strategy, alignment: int = 0) -> tuple[Gemm, int]:
     return Gemm(s.mc, s.kc, nc, *steps, kernel, a, b, c, bias, residual), arena.nbytes
 
 
-def _cut(s: Strategy, threads: int) -> tuple[int, int, int]:
+def _resized(s: Strategy, p: Product, settings: Settings) -> Strategy:
+    """Even out a nominal strategy's blocks over the exact product. None of them grows."""
+    p = p if p.swapped == s.product.swapped else p.transposed()
+    kc = s.kc
+    if s.variant is TILES:  # the others have blocks of k that suit their own loops
+        kc = max(p.k, 1) if p.k <= kc else depth(p, settings, kc)
+    mc, nc = even_block(p.m, s.mc, s.tile.mr), even_block(p.n, s.nc, s.tile.nr)
+    return s._replace(product=p, mc=mc, kc=kc, nc=nc)
+
+
+def _cut(s: Strategy, exact: Strategy, threads: int) -> tuple[int, int, int]:
     """The items, rows and columns of a task."""
-    p, (mr, nr) = s.product, (s.tile.mr, s.tile.nr)
-    items, rows, columns = max(p.items, 1), s.mc, round_up(max(s.task_columns, 1), nr)
+    p, (mr, nr) = exact.product, (s.tile.mr, s.tile.nr)
+    columns = round_up(s.task_columns, nr)
     if threads == 1:
-        return items, p.m, columns
-    if items >= 4 * threads:
-        return cdiv(items, task_count(threads)), rows, columns
+        return p.items, round_up(p.m, mr), columns
+    if p.items >= 4 * threads:
+        return cdiv(p.items, task_count(threads)), exact.mc, columns
+    down, across = _grid(s, rounded(cdiv(p.m, mr)) * mr, rounded(cdiv(p.n, nr)) * nr, threads)
+    return 1, round_up(cdiv(p.m, down), mr), round_up(cdiv(p.n, across), nr)
+
+
+@functools.lru_cache(maxsize=1024)
+def _grid(s: Strategy, m: int, n: int, threads: int) -> tuple[int, int]:
+    """How many tasks to make down and across an m by n result."""
+    items, (mr, nr) = s.product.items, (s.tile.mr, s.tile.nr)
 
     def slowest_thread(grid: tuple[int, int]) -> float:
         """The slowest thread's multiplications a step of k, with more for each packed element.
@@ -267,25 +287,29 @@ def _cut(s: Strategy, threads: int) -> tuple[int, int, int]:
         are so few rows that memory sets the pace.
         """
         height, width = grid
-        tasks = items * cdiv(p.m, height) * cdiv(p.n, width)
+        tasks = items * cdiv(m, height) * cdiv(n, width)
         width += 8 * nr * s.aligns_b  # each row of B starts a new stream, and has two ragged ends
         of_a, of_b = s.variant.fetching
         fetching = of_a * height * s.pack_a + of_b * width + 8 * height * cdiv(width, s.nc)
-        return (cdiv(tasks, threads) + (p.m > 2) / 6) * (height * width + fetching + _CLAIM / s.kc)
+        rounds = cdiv(tasks, threads) + (s.product.m > 2) / 6
+        return rounds * (height * width + fetching + _CLAIM / s.kc)
 
     def sizes(n: int, most: int, multiple: int) -> set[int]:
         fewest = cdiv(n, most)
         counts = range(fewest, fewest + 4 * threads, cdiv(threads, 4))
         return {round_up(cdiv(n, count), multiple) for count in counts}
 
-    grids = ((h, w) for h in sizes(p.m, rows, mr) for w in sizes(p.n, columns, nr))
-    return 1, *min(grids, key=slowest_thread)
+    widths = sizes(n, round_up(s.task_columns, nr), nr)
+    height, width = min(((h, w) for h in sizes(m, s.mc, mr) for w in widths), key=slowest_thread)
+    return cdiv(m, height), cdiv(n, width)
 
 
 def lookahead_pace(s: Strategy, rows: int, columns: int) -> tuple[int, int, int]:
     """The pace at which the next block of B has just arrived when one of this size is done."""
+    if not s.reads_ahead:
+        return ENDLESS, 0, 0
     b, tiles = s.product.b, cdiv(rows, s.tile.mr) * cdiv(columns, s.tile.nr)
-    step = cdiv(columns * b.size, tiles) if s.reads_ahead else 0
+    step = cdiv(columns * b.size, tiles)
     if s.product.panel or b.row_stride == columns * b.size:
         return ENDLESS, 0, step
     # A row that starts within a cache line touches one more.
@@ -293,13 +317,19 @@ def lookahead_pace(s: Strategy, rows: int, columns: int) -> tuple[int, int, int]
     return width * b.size + CACHE_LINE, stride, step + cdiv(step * CACHE_LINE, width * b.size)
 
 
-def bind(s: Strategy, settings: Settings, threads: int, last_k: int | None = None) -> Launch:
-    """Make the launch, which takes (a, b, bias, residual, c)."""
-    p = s.product
+def bind(
+    s: Strategy, p: Product, settings: Settings, threads: int, last_k: int | None = None
+) -> Launch:
+    """Make the launch of a nominal strategy for `p`. It takes (a, b, bias, residual, c)."""
     if not p.items * p.m * p.n:
         return Launch()
-    g, nbytes = gemm_parameters(s, settings.layout.get("matmul", "alignment"))
-    items, rows, columns = _cut(s, threads)
+    exact = _resized(s, p, settings)
+    p, (g, nbytes) = exact.product, gemm_parameters(s, settings.layout.get("matmul", "alignment"))
+    operands = {"a": p.a, "b": p.b, "c": p.c, "bias": p.bias, "residual": p.residual}
+    staged: Any = {name: Staged(*x[1:], *getattr(g, name)[2:]) for name, x in operands.items() if x}
+    nc = exact.nc if g.nc == s.nc else g.nc  # which is then one panel
+    g = g._replace(mc=exact.mc, kc=exact.kc, nc=nc, **staged)
+    items, rows, columns = _cut(s, exact, threads)
     relu, activation = activation_code(p.activation, p.element)
     parameters = BatchParameters(
         gemm=g,
@@ -311,7 +341,7 @@ def bind(s: Strategy, settings: Settings, threads: int, last_k: int | None = Non
         relu=relu,
         activation=activation,
         align=s.tile.lanes * p.b.size - 1 if s.aligns_b else 0,
-        pace=lookahead_pace(s, min(rows, s.mc, p.m), min(columns, g.nc)),
+        pace=lookahead_pace(exact, min(rows, g.mc), min(columns, g.nc)),
     )
     launch = parallel_gemm.bind(parameters, ("int64", *["uint8"] * 5), threads, Workspace(nbytes))
     x, y, *others = arguments(5)
@@ -325,9 +355,36 @@ def describe(s: Strategy) -> dict[str, Any]:
     return {"kernel": s.variant.name, **blocks, **choices}
 
 
-def schedule(s: Strategy, cost: float, settings: Settings) -> Schedule:
-    """Hand a strategy to dispatch."""
-    p = s.product
-    tasks = p.items * cdiv(p.m, s.tile.mr) * cdiv(p.n, s.tile.nr)
-    launch = functools.partial(bind, s, settings)
-    return Schedule(cost, launch, Workspace(gemm_parameters(s)[1]), tasks, describe(s))
+def layout_for(s: Strategy, p: Product, settings: Settings) -> dict[str, Any]:
+    """Describe a nominal strategy as it would run `p`, if `explain` is asking."""
+    return describe(_resized(s, p, settings) if settings.explaining else s)
+
+
+@functools.lru_cache(maxsize=1024)
+def _memory(_nominal: Product, _settings_key: str) -> dict[Any, Any]:
+    return {}
+
+
+def remembered(plan: Callable[..., T], p: Product, settings: Settings, *more: Any) -> T:
+    """Give `plan(p.nominal, settings, *more)`, which is worked out once."""
+    memory, key = _memory(p.nominal, settings.key), (plan, *more)
+    if key not in memory:
+        memory[key] = plan(p.nominal, settings, *more)
+    return memory[key]
+
+
+def _proposal(
+    p: Product, settings: Settings, propose: Callable[..., Priced], *more: Any
+) -> tuple[Strategy, float, Workspace, int]:
+    s, cost = propose(p, settings, *more)
+    tasks = p.items * cdiv(s.product.m, s.tile.mr) * cdiv(s.product.n, s.tile.nr)
+    return s, cost, Workspace(gemm_parameters(s)[1]), tasks
+
+
+def schedule(
+    propose: Callable[..., Priced], p: Product, settings: Settings, *more: Any
+) -> Schedule:
+    """Hand dispatch the strategy that `propose(p.nominal, settings, *more)` gives."""
+    s, cost, workspace, tasks = remembered(_proposal, p, settings, propose, *more)
+    launch = functools.partial(bind, s, p, settings)
+    return Schedule(cost, launch, workspace, tasks, layout_for(s, p, settings))

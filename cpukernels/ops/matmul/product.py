@@ -1,11 +1,19 @@
 """A product as the algorithms see it: sizes, element types and strides, but no data."""
 
+import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from cpukernels.dispatch.cost import coarse
 from cpukernels.loops.axes import Axes, Axis, merge_axes, volume
 from cpukernels.loops.matrix import Operand
 from cpukernels.runtime.arrays import Result, broadcast_strides
-from cpukernels.simd import ELEMENTS
+from cpukernels.runtime.cached import cached_property
+from cpukernels.simd import CACHE_LINE, ELEMENTS, TARGET
+from cpukernels.simd.pages import PAGE
+
+_EXACT = 16  # up to here, it matters much which tile divides a side
+_ALIGNMENTS = sorted({TARGET.vector_bytes, CACHE_LINE, PAGE // 2, PAGE})  # that strategies ask for
 
 
 def arithmetic_for(result: str, k: int) -> str:
@@ -25,9 +33,52 @@ def batch_axes(shape: tuple[int, ...], *arrays: Any) -> Axes:
     return merge_axes(shape, *strides)
 
 
-class Product(NamedTuple):
-    """`c = activation(a @ b + bias + residual)`, with `a` m by k and `b` k by n, over a batch."""
+def rounded(n: int) -> int:
+    """Round up to 20, 24, 28, 32, 40 and so on: half the steps of `coarse`."""
+    if n <= _EXACT:
+        return operator.index(n)
+    step = 1 << (n - 1).bit_length() - 3
+    return operator.index((n + (step - 1)) // step) * step
 
+
+def _nominal_side(n: int, rounding: Callable[[int], int]) -> int:
+    """Round a side of C, but leave it ragged: 63 columns cost much more than 64."""
+    if n <= _EXACT:
+        return operator.index(n)
+    near = rounding(n)
+    return near if n == near else near - 1
+
+
+def _alignment(stride: int) -> int:
+    found = 1
+    for each in _ALIGNMENTS:
+        if stride % each:
+            break
+        found = each
+    return found
+
+
+def _nominal_stride(stride: int) -> int:
+    """Round a stride, but leave it no better aligned."""
+    if stride < 0:
+        return -_nominal_stride(-stride)
+    if (near := rounded(stride)) <= _EXACT:
+        return near
+    alignment = _alignment(stride)
+    return near if _alignment(near) == alignment else near - alignment
+
+
+def _nominal_input(x: Operand) -> Operand:
+    return Operand(x.element, _nominal_stride(x.row_stride), _nominal_stride(x.column_stride))
+
+
+def _nominal_output(x: Operand) -> Operand:
+    """Of C, a bias or a residual, only this counts: whether a stride is 0, an item, or neither."""
+    steps = (x.size if step == x.size else PAGE if step else 0 for step in x[1:])
+    return Operand(x.element, *steps)
+
+
+class _Fields(NamedTuple):
     results: tuple[Result, ...]
     m: int
     n: int
@@ -43,6 +94,30 @@ class Product(NamedTuple):
     panel: int = 0  # `nr`, if `pack_linear` has packed B
     swapped: bool = False  # whether `a` and `b` stand for the caller's second and first array
     exotic: bool = False
+
+
+class Product(_Fields):
+    """`c = activation(a @ b + bias + residual)`, with `a` m by k and `b` k by n, over a batch."""
+
+    @cached_property
+    def nominal(self) -> "Product":
+        """The product that is planned in place of all those of about this size.
+
+        No side is shorter, and just the same axes are contiguous, so its strategies serve them all.
+        Rows vary most from call to call, and so take the longest steps.
+        """
+        return self._replace(
+            results=(),
+            m=_nominal_side(self.m, coarse),
+            n=_nominal_side(self.n, rounded),
+            k=rounded(self.k),
+            a=_nominal_input(self.a),
+            b=_nominal_input(self.b),
+            c=_nominal_output(self.c),
+            batch=self.batch and (Axis(coarse(self.items), (PAGE,) * 4),),
+            bias=self.bias and _nominal_output(self.bias),
+            residual=self.residual and _nominal_output(self.residual),
+        )
 
     @property
     def items(self) -> int:

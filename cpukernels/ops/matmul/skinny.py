@@ -9,7 +9,6 @@ Two micro-kernels serve them beside the usual one: `multiply_sweep` if B's rows 
 
 from typing import Any
 
-from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.cost import L2_BYTES, UNALIGNED_L2_BYTES, tile_step
 from cpukernels.dispatch.settings import Settings
 from cpukernels.loops.matrix import at, flipped, present
@@ -29,7 +28,7 @@ from cpukernels.ops.matmul.microkernel import (
     zeros,
 )
 from cpukernels.ops.matmul.packed import pack_blocks, prepacked, streaming_tiles
-from cpukernels.ops.matmul.plan import TILES, Strategy, Variant, cheapest
+from cpukernels.ops.matmul.plan import TILES, Priced, Strategy, Variant, best
 from cpukernels.ops.matmul.prefetch import Prefetcher
 from cpukernels.ops.matmul.product import Product
 from cpukernels.runtime.machine import machine
@@ -189,19 +188,19 @@ def few_columns(p: Product) -> str | None:
     return None if p.n <= THIN else f"the result has more than {THIN} columns"
 
 
-def gemv(p: Product, settings: Settings) -> Schedule:
+def gemv(p: Product, settings: Settings) -> Priced:
     """Plan a vector times a matrix, or a matrix times a vector."""
     return skinny(p if p.m == 1 else p.transposed(), settings)
 
 
-def tall(p: Product, settings: Settings) -> Schedule:
+def tall(p: Product, settings: Settings) -> Priced:
     """Plan many rows by a few columns."""
     return skinny(p.transposed(), settings)
 
 
-def skinny(p: Product, settings: Settings) -> Schedule:
+def skinny(p: Product, settings: Settings) -> Priced:
     """Plan a few rows by many columns."""
-    return cheapest(thin_strategies(p, settings), settings)
+    return best(thin_strategies(p, settings), settings)
 
 
 def thin_strategies(p: Product, settings: Settings) -> list[Strategy]:

@@ -11,7 +11,15 @@ from cpukernels.dispatch.settings import Settings
 from cpukernels.loops.axes import Axis
 from cpukernels.loops.matrix import Operand, operand
 from cpukernels.ops.matmul.packed import pack_blocks, unpacked
-from cpukernels.ops.matmul.plan import best, bind, describe, gemm_parameters, orientations
+from cpukernels.ops.matmul.plan import (
+    Strategy,
+    best,
+    bind,
+    gemm_parameters,
+    layout_for,
+    orientations,
+    remembered,
+)
 from cpukernels.ops.matmul.product import Product
 from cpukernels.ops.matmul.skinny import THIN, thin_strategies
 from cpukernels.runtime.launch import Launch, arguments, sequence, temporary
@@ -35,38 +43,54 @@ def small_result(p: Product) -> str | None:
     return None if p.k > 1 else "there is no inner dimension to split"
 
 
-def split_k(p: Product, settings: Settings) -> Schedule:
-    """Plan `split_k`. The slices depend on the shape alone, and so the bits on no thread count."""
+def _phases(p: Product, most_slices: int) -> tuple[Product, Product]:
+    """The product of the slices, and their sum."""
     m, n, size = p.m, p.n, size_of(p.element)
-    wanted = min(m * n * p.k // _SLICE_WORK, p.k // 1024, _PARTIAL_BYTES // (m * n * size))
-    length = cdiv(p.k, max(min(wanted, _MOST_SLICES), 2))
+    length = cdiv(p.k, most_slices)
     length = round_up(length, 64) if length > 64 else length  # keep the slices' alignment
-    slices, last_k = cdiv(p.k, length), (p.k - 1) % length + 1
+    slices = cdiv(p.k, length)
 
     along_k = Axis(slices, (length * p.a.column_stride, length * p.b.row_stride, m * n * size, 0))
     partial = operand(p.element, m, n, n * size, size)
     first = Product((), m, n, length, p.element, p.a, p.b, partial, (along_k,))
+
+    along_m = Axis(m, (0, n * size, p.c.row_stride, p.residual.row_stride if p.residual else 0))
+    ones, stacked = Operand(p.element, 0, 0), Operand(p.element, m * n * size, size)
+    return first, p._replace(m=1, k=slices, a=ones, b=stacked, batch=(along_m,))
+
+
+def _propose(p: Product, settings: Settings) -> tuple[int, Strategy, Strategy, float, Workspace]:
+    """The most slices, a strategy for each phase, and what they cost."""
+    cells, size = p.m * p.n, size_of(p.element)
+    wanted = min(cells * p.k // _SLICE_WORK, p.k // 1024, _PARTIAL_BYTES // (cells * size))
+    most_slices = max(min(wanted, _MOST_SLICES), 2)
+    first, second = _phases(p, most_slices)
     strategies = [pack_blocks(each, settings) for each in orientations(first)]
     for each in orientations(first):
         strategies += thin_strategies(each, settings) if each.m <= THIN else []
     multiply, cost = best(strategies, settings)
-
-    along_m = Axis(m, (0, n * size, p.c.row_stride, p.residual.row_stride if p.residual else 0))
-    ones, stacked = Operand(p.element, 0, 0), Operand(p.element, m * n * size, size)
-    second = p._replace(m=1, k=slices, a=ones, b=stacked, batch=(along_m,))
-    add, add_cost = best([unpacked(second, settings)], settings)
-
-    def bind_both(threads: int) -> Launch:
-        a, b, bias, residual, c = arguments(5)
-        partials, one = temporary(slices * m * n * size), np.ones(1, p.element)
-        return sequence(
-            bind(multiply, settings, threads, last_k).on(a, b, None, None, partials),
-            bind(add, settings, 1).on(one, partials, bias, residual, c),
-        )
+    add, add_cost = best([unpacked(second._replace(k=most_slices), settings)], settings)
 
     per_thread = max(gemm_parameters(each)[1] for each in (multiply, add))
-    workspace = Workspace(per_thread, shared=slices * m * n * size)
+    workspace = Workspace(per_thread, shared=most_slices * cells * size)
     # Costs are for one core. Where nothing else can use a second, that is worth a tenth more work.
-    discount = 0.9 if max(m, n) <= THIN and wanted >= 2 else 1.1
-    layout = describe(multiply) | {"slices": slices}
-    return Schedule(discount * (cost + add_cost + 10_000), bind_both, workspace, slices, layout)
+    discount = 0.9 if max(p.m, p.n) <= THIN and wanted >= 2 else 1.1
+    return most_slices, multiply, add, discount * (cost + add_cost + 10_000), workspace
+
+
+def split_k(p: Product, settings: Settings) -> Schedule:
+    """Plan `split_k`. The slices depend on the shape alone, and so the bits on no thread count."""
+    most_slices, multiply, add, cost, workspace = remembered(_propose, p, settings)
+
+    def bind_both(threads: int) -> Launch:
+        (first, second), (a, b, bias, residual, c) = _phases(p, most_slices), arguments(5)
+        last_k = p.k - (first.items - 1) * first.k
+        partials, one = temporary(first.items * second.b.row_stride), np.ones(1, p.element)
+        return sequence(
+            bind(multiply, first, settings, threads, last_k).on(a, b, None, None, partials),
+            bind(add, second, settings, 1).on(one, partials, bias, residual, c),
+        )
+
+    first = _phases(p, most_slices)[0] if settings.explaining else multiply.product
+    layout = layout_for(multiply, first, settings) | {"slices": first.items}
+    return Schedule(cost, bind_both, workspace, most_slices, layout)

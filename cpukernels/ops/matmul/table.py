@@ -8,6 +8,7 @@ from cpukernels.ops.matmul.batched import batched, many_tiny_products
 from cpukernels.ops.matmul.byte_dot import byte_dot, bytes_into_int32
 from cpukernels.ops.matmul.ladder import blocked, naive, weight_is_not_packed
 from cpukernels.ops.matmul.packed import direct, packed, rows_of_b_are_contiguous
+from cpukernels.ops.matmul.plan import schedule
 from cpukernels.ops.matmul.quantized.float_dot import FLOAT_DOT
 from cpukernels.ops.matmul.quantized.integer_dot import codes_are_integers, integer_dot
 from cpukernels.ops.matmul.quantized.plan import schedule_quantized
@@ -21,17 +22,18 @@ from cpukernels.ops.matmul.skinny import (
 )
 from cpukernels.ops.matmul.split_k import small_result, split_k
 
+_LADDER: dict[str, Any] = {"legal": weight_is_not_packed, "reproducible": False, "reference": True}
 PRODUCTS = (
-    Algorithm("gemv", gemv, legal=one_side_is_a_vector),
-    Algorithm("direct", direct, legal=rows_of_b_are_contiguous),
-    Algorithm("skinny", skinny, legal=few_rows),
-    Algorithm("tall", tall, legal=few_columns),
-    Algorithm("packed", packed),
+    Algorithm("gemv", partial(schedule, gemv), legal=one_side_is_a_vector),
+    Algorithm("direct", partial(schedule, direct), legal=rows_of_b_are_contiguous),
+    Algorithm("skinny", partial(schedule, skinny), legal=few_rows),
+    Algorithm("tall", partial(schedule, tall), legal=few_columns),
+    Algorithm("packed", partial(schedule, packed)),
     Algorithm("split_k", split_k, legal=small_result, reproducible=False),
     Algorithm("batched", batched, legal=many_tiny_products),
-    Algorithm("byte_dot", byte_dot, legal=bytes_into_int32),
-    Algorithm("blocked", blocked, legal=weight_is_not_packed, reproducible=False, reference=True),
-    Algorithm("naive", naive, legal=weight_is_not_packed, reproducible=False, reference=True),
+    Algorithm("byte_dot", partial(schedule, byte_dot), legal=bytes_into_int32),
+    Algorithm("blocked", partial(schedule, blocked), **_LADDER),
+    Algorithm("naive", partial(schedule, naive), **_LADDER),
 )
 
 # Those of `linear` for a quantised weight.

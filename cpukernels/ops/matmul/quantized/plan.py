@@ -15,7 +15,7 @@ from cpukernels.jit.compiled import Routine
 from cpukernels.loops.copy import Conversion, CopyBlock
 from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.matmul.pack import load_padded
-from cpukernels.ops.matmul.plan import Strategy, Variant, fitted, schedule
+from cpukernels.ops.matmul.plan import Priced, Strategy, Variant, fitted, schedule
 from cpukernels.ops.matmul.product import Product
 from cpukernels.ops.matmul.quantized.microkernel import MOST_ROWS, QuantizedTile, multiply_quantized
 from cpukernels.ops.matmul.quantized.weights import LANES, QuantizedLayout
@@ -114,8 +114,12 @@ def quantized_cycles(method: Method, m: int, layout: QuantizedLayout) -> float:
     return layout.nbytes / MEMORY_BYTES + (m * k * cdiv(n, LANES) + 1) * method.cycles
 
 
+def _propose(p: Product, settings: Settings, method: Method, layout: QuantizedLayout) -> Priced:
+    p = p._replace(n=layout.shape[0], k=layout.shape[1])  # which no call can vary
+    cost = max(p.items, 1) * quantized_cycles(method, p.m, layout)
+    return quantized_strategy(method, p, layout, settings), cost
+
+
 def schedule_quantized(method: Method, problem: QuantizedProduct, settings: Settings) -> Schedule:
     """Plan `integer_dot` or `float_dot`."""
-    p, layout, _ = problem
-    cost = max(p.items, 1) * quantized_cycles(method, p.m, layout)
-    return schedule(quantized_strategy(method, p, layout, settings), cost, settings)
+    return schedule(_propose, problem.product, settings, method, problem.layout)
