@@ -161,6 +161,23 @@ def test_a_16_bit_result_is_summed_in_a_small_workspace(m, n, k):
             assert ck.explain(ck.matmul, a, b.T, algo=algo).workspace < 4.5 * 2**20, algo
 
 
+@pytest.mark.parametrize("side", "mnk")
+@pytest.mark.parametrize("algo", [None, "packed", "split_k"])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_nominal_plan_serves_every_size_that_rounds_to_it(side, algo, threads):
+    """Small integers make each sum exact. A strided result is summed in the workspace."""
+    values = np.random.default_rng(0).integers(-4, 5, 1 << 17).astype("f4")
+    for size in (*range(2, 132), *range(500, 1100, 37)):
+        m, n, k = ({"m": 37, "n": 50, "k": 90} | {side: size}).values()
+        a, b = values[: m * k].reshape(m, k), values[-k * n :].reshape(k, n)
+        wide = np.zeros((m + 1, 2 * n), "f4")
+        with ck.config(threads=threads):
+            assert np.array_equal(ck.matmul(a, b, algo=algo), a @ b)
+            ck.matmul(a, b, wide[:m, ::2], algo=algo)
+        assert np.array_equal(wide[:m, ::2], a @ b)
+        assert np.count_nonzero(wide) == np.count_nonzero(a @ b)
+
+
 def test_broadcast_operands():
     row, column = random_values((1, 40), "f4"), random_values((40, 1), "f4", 1)
     check_matmul(np.broadcast_to(row, (30, 40)), np.broadcast_to(column, (40, 70)))
