@@ -13,6 +13,7 @@ from tests.support.calls import OPERATORS, arguments, bits
 
 # A new shape of these is planned only now and then.
 SERVED = ["add", "sum", "softmax", "sort", "transpose"]
+SERVED += ["clip", "where"]
 SERVED += ["var", "argmax", "cumsum", "log_softmax", "layer_norm", "rms_norm", "argsort", "topk"]
 SERVED += ["sample", "take", "take_along_axis", "scatter", "segment_reduce"]
 SERVED += ["attention", "paged_attention", "paged_append", "rope"]

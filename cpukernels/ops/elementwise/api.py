@@ -5,6 +5,7 @@ hold for float32 and float64 alike. All activations but `relu` turn integers int
 """
 
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any, Literal, Protocol, TypeVar
 
@@ -12,6 +13,7 @@ import numpy as np
 from numpy import ndarray
 from numpy.typing import ArrayLike
 
+from cpukernels.ops.elementwise.formula import refined
 from cpukernels.ops.elementwise.symbols import clip_step
 from cpukernels.ops.elementwise.table import Elementwise, on_arrays
 from cpukernels.runtime.arrays import Array
@@ -67,7 +69,7 @@ def unary(name: str, doc: str, op: str = "") -> Unary:
     def function(x: ArrayLike, out: Array | None = None, *, algo: str | None = None) -> Any:
         if type(x) is ndarray:
             return family.run((None, x), plain, out, algo, (x,))
-        return family.apply(op, (x,), out, algo)
+        return family.apply(op, (x,), out, algo, (x,))
 
     return _publish(family, function, "x : array_like\n    Of any shape.", doc)
 
@@ -81,7 +83,10 @@ def binary(name: str, doc: str) -> Binary:
     ) -> Any:
         if type(x1) is ndarray and type(x2) is ndarray:
             return family.run((None, x1, x2), plain, out, algo, (x1, x2))
-        return family.apply(name, (x1, x2), out, algo)
+        both = x1, x2
+        return family.apply(
+            refined(name, both)[0] if name == "power" else name, both, out, algo, both
+        )
 
     operands = (
         "x1, x2 : array_like\n    Broadcast together. A Python scalar takes the other's dtype."
@@ -257,7 +262,7 @@ _SWIGLU_OF_ARRAYS = on_arrays("swiglu", 2)
 def _variant(op: str, approximate: Any) -> str:
     if not isinstance(approximate, str) or approximate not in ("none", "tanh"):
         raise ValueError(f"{op}: approximate must be 'none' or 'tanh', got {approximate!r}")
-    return op if approximate == "none" else op + "_tanh"
+    return op if approximate == "none" else sys.intern(op + "_tanh")
 
 
 @GELU.operator
@@ -321,7 +326,7 @@ def swiglu(
     """
     if type(gate) is ndarray and type(up) is ndarray:
         return SWIGLU.run((None, gate, up), _SWIGLU_OF_ARRAYS, out, algo, (gate, up))
-    return SWIGLU.apply("swiglu", (gate, up), out, algo)
+    return SWIGLU.apply("swiglu", (gate, up), out, algo, (gate, up))
 
 
 @GEGLU.operator
@@ -455,8 +460,10 @@ def where(
     >>> ck.where([True, False], [1.0, np.nan], 0)
     array([1., 0.])
     """
-    result = WHERE.apply("where", (condition, x, y), out, algo)
-    return np.asarray(result) if issubclass(type(result), np.generic) else result  # as in NumPy
+    operands = condition, x, y
+    result = WHERE.apply("where", operands, out, algo, operands)
+    is_scalar = type(result) is not ndarray and issubclass(type(result), np.generic)
+    return np.asarray(result) if is_scalar else result  # as in NumPy
 
 
 @MASKED_FILL.operator
@@ -493,4 +500,4 @@ def masked_fill(
     >>> ck.masked_fill(np.float32([1, 2]), [False, True], -np.inf)
     array([  1., -inf], dtype=float32)
     """
-    return MASKED_FILL.apply("masked_fill", (x, mask, value), out, algo)
+    return MASKED_FILL.apply("masked_fill", (x, mask, value), out, algo, (x, mask, value))

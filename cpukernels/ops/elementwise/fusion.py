@@ -18,6 +18,7 @@ from cpukernels.ops.elementwise.formula import Formula, Node, constant_kind, for
 from cpukernels.ops.elementwise.plan import broadcast
 from cpukernels.ops.elementwise.program import packer, typing_of
 from cpukernels.ops.elementwise.purity import VALUES, Reach
+from cpukernels.ops.elementwise.repeats import Repeat, repeater
 from cpukernels.ops.elementwise.symbols import (
     ARRAY,
     Operand,
@@ -27,7 +28,7 @@ from cpukernels.ops.elementwise.symbols import (
     operand_of,
 )
 from cpukernels.ops.elementwise.table import Elementwise, dtype_of
-from cpukernels.runtime.arrays import Array, as_array, as_out, result_for, same_view
+from cpukernels.runtime.arrays import Array, as_array, as_out, element_of, result_for, same_view
 
 _PLAIN = (str, int, float)
 
@@ -61,6 +62,7 @@ class Fused:
                 self._clashes = inspect.signature(function).parameters.keys() & {"out", "algo"}
         self._family = Elementwise(self.__name__)
         self._latest: Trace | None = None
+        self._repeat: Callable[..., Any] | None = None  # of the arguments, `out` and `algo`
 
     def __repr__(self) -> str:
         return f"<fused function {self.__name__}>"
@@ -77,6 +79,9 @@ class Fused:
         return ".".join([*path, name]) if scope.get(name) is self else (fuse, (self._function,))
 
     def __call__(self, /, *args: Any, out: Any = None, algo: Any = None, **keywords: Any) -> Any:
+        repeat = self._repeat
+        if repeat and not keywords and (result := repeat(args, out, algo)) is not None:
+            return result
         if self._clashes:
             self._check_keywords(out=out, algo=algo)
         arrays: list[Array] = []
@@ -103,7 +108,7 @@ class Fused:
             else:
                 given.append(operand_of(kind, array.ndim > 0))
                 arrays.append(array)
-        trace = self.trace(given, (*keywords,), arrays)
+        before, trace = self._latest, self.trace(given, (*keywords,), arrays)
         _, _, _, formula, constants, captured, returns_tuple, records = trace
         arrays += captured
         dtypes = (*map(dtype_of, arrays),)
@@ -112,7 +117,17 @@ class Fused:
         if out is not None and len(formula.results) > 1:
             return self._into_several(formula, record, arrays, out, algo)
         result = self._family.run((record, *arrays), (formula,), out, algo, None)
+        if trace is self._latest and not (returns_tuple or keywords or captured or self._clashes):
+            again = repeater()  # which so compiles in the first call
+            if trace is before and all(map(element_of, dtypes)):
+                self._repeat = functools.partial(again, self._repeat_of(trace, args, record))
         return (result,) if returns_tuple and len(formula.results) == 1 else result
+
+    def _repeat_of(self, trace: Trace, args: tuple[Any, ...], record: Array | None) -> Repeat:
+        pairs = zip(args, trace.arguments, strict=True)
+        models = tuple(np.empty(0, x.dtype) if known is ARRAY else known for x, known in pairs)
+        reach = tuple(trace.reach.probes), tuple(trace.reach.values)
+        return Repeat(models, *reach, record, (trace.formula,), self._family.run)
 
     def _check_keywords(self, **ours: Any) -> None:
         for name, value in ours.items():

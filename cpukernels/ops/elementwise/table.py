@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,11 @@ from cpukernels.ops.elementwise.formula import (
     constant_kind,
     evaluate_with_numpy,
     one_step,
-    refined,
 )
 from cpukernels.ops.elementwise.naive import naive
 from cpukernels.ops.elementwise.plan import MAX_OPERANDS, Map, analyse
-from cpukernels.ops.elementwise.program import packer
+from cpukernels.ops.elementwise.program import packer, typing_of
+from cpukernels.ops.elementwise.scalars import Recipe, applier, recipe_for
 from cpukernels.ops.elementwise.symbols import Symbol, record
 from cpukernels.ops.elementwise.vector import (
     buffered,
@@ -27,7 +28,8 @@ from cpukernels.ops.elementwise.vector import (
     streamed,
     vector,
 )
-from cpukernels.runtime.arrays import as_array, overrides
+from cpukernels.runtime.arrays import as_array, element_of, overrides
+from cpukernels.runtime.cached import cached_property
 
 dtype_of = operator.attrgetter("dtype")
 
@@ -76,6 +78,13 @@ def _check_labels(op: str, x: Any, operands: tuple[Any, ...]) -> None:
             raise TypeError(f"{op}: {came}; align them, or pass their values")
 
 
+def _are_plain(operands: tuple[Any, ...], dtypes: list[Any]) -> bool:
+    """Whether all arrays came as ndarrays, with dtypes that a recipe's key tells apart."""
+    return sum(type(x) is np.ndarray for x in operands) == len(dtypes) and all(
+        map(element_of, dtypes)
+    )
+
+
 class Elementwise(Family[Map]):
     """A family whose option is a formula. Its first input is the packed constants, or None."""
 
@@ -84,24 +93,14 @@ class Elementwise(Family[Map]):
         inputs = range(1, 1 + MAX_OPERANDS)
         super().__init__(op, problem, *MAPS, optional=(0,), in_place=inputs, any_strides=True)
         self._options: dict[Any, tuple[Any, ...]] = {}
+        self._recipes: dict[Any, Recipe | None] = {}
+        # Runs one of `OPERATIONS` on a tuple of array-likes and scalars or, within `fuse`, records
+        # it. It also takes `out`, `algo` and the operator's own arguments.
+        self.apply: Callable[[str, tuple[Any, ...], Any, Any, Any], Any] = self._apply_slowly
 
-    def apply(
-        self, op: str, operands: tuple[Any, ...], out: Any, algo: Any, arguments: Any = None
+    def _apply_slowly(
+        self, op: str, operands: Any, out: Any, algo: Any, arguments: Any, recipe_key: Any = None
     ) -> Any:
-        """Run one of `OPERATIONS` on array-likes and scalars or, within `fuse`, record it.
-
-        `arguments` are the operator's own, where those are not just the operands.
-        """
-        options, arguments = self._options.get(op), arguments or operands
-        for x in operands:
-            if type(x) is not np.ndarray:
-                return self._apply_to_any(op, operands, out, algo, arguments)
-        if options is None:
-            options = self._options[op] = on_arrays(op, len(operands))
-        return self.run((None, *operands), options, out, algo, arguments)
-
-    def _apply_to_any(self, op: str, operands: Any, out: Any, algo: Any, arguments: Any) -> Any:
-        op, operands = refined(op, operands)
         arrays, constants, key = [], [], [op]
         for x in operands:
             if type(x) is Symbol:
@@ -119,5 +118,17 @@ class Elementwise(Family[Map]):
         options = self._options.get(tuple(key))
         if options is None:
             options = self._options[tuple(key)] = (one_step(op, key[1:]),)
-        pack = constants and packer(self.op, *options, *map(dtype_of, arrays))
-        return self.run((pack(constants) if pack else None, *arrays), options, out, algo, arguments)
+        dtypes = [*map(dtype_of, arrays)]
+        packed = packer(self.op, *options, *dtypes)(constants) if constants else None
+        result = self.run((packed, *arrays), options, out, algo, arguments)
+        if not recipe_key:
+            self.apply = self._applier
+        elif recipe_key not in self._recipes and _are_plain(operands, dtypes):
+            program, _ = typing_of(self.op, options[0], dtypes)
+            self._recipes[recipe_key] = recipe_for(op, options, program, constants)
+        return result
+
+    @cached_property
+    def _applier(self) -> Callable[..., Any]:
+        """It is made after a call has succeeded, so that a mistake compiles nothing."""
+        return applier(self._recipes, self.run, self._apply_slowly)

@@ -1,6 +1,6 @@
 """`transpose` and `concatenate`: their checks and their tables of algorithms."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,9 +10,12 @@ from numpy.typing import ArrayLike
 from cpukernels.dispatch.algorithm import Algorithm, Run, numpy_fallback
 from cpukernels.dispatch.deferring import call_numpy, defers
 from cpukernels.dispatch.family import Family
+from cpukernels.dispatch.settings import current_settings
+from cpukernels.dispatch.tunings import store
 from cpukernels.ops.move.contiguous import COPIES, Strided
 from cpukernels.ops.move.join import Join, one_by_one, pieces_are_rows, rows
 from cpukernels.ops.move.plan import Copy, copy_of
+from cpukernels.ops.move.ragged import MOST_PLANNED, joiner
 from cpukernels.runtime.arrays import (
     ABSENT,
     Array,
@@ -95,9 +98,6 @@ def transpose(
     return TRANSPOSE.run((array,), (axes,), target, algo, (a, axes))
 
 
-_MOST_REMEMBERED = 64  # arrays; what is remembered of a call grows with their number
-
-
 def _joined_shape(arrays: Sequence[Array], axis: int) -> tuple[int, ...]:
     first = arrays[0].shape
     before, after = first[:axis], first[axis + 1 :]
@@ -140,17 +140,28 @@ def _numpy_concatenate(p: Join) -> Run:
     return run
 
 
-_new_family = partial(
-    Family,
-    "concatenate",
-    _analyse_concatenate,
-    Algorithm("rows", rows, legal=pieces_are_rows),
-    Algorithm("pieces", partial(one_by_one, COPIES)),
-    Algorithm("naive", partial(one_by_one, COPIES[-1:])),
-    numpy_fallback(_numpy_concatenate),
-    any_strides=True,
-)
-CONCATENATE: Family[Join] = _new_family()
+class _Joins(Family[Join]):
+    """A family with a way around its plans, which opens once a call has succeeded untuned."""
+
+    unplanned: Callable[..., Array | None] | None = None
+
+    def __init__(self) -> None:
+        super().__init__(
+            "concatenate",
+            _analyse_concatenate,
+            Algorithm("rows", rows, legal=pieces_are_rows),
+            Algorithm("pieces", partial(one_by_one, COPIES)),
+            Algorithm("naive", partial(one_by_one, COPIES[-1:])),
+            numpy_fallback(_numpy_concatenate),
+            any_strides=True,
+        )
+
+    def forget(self) -> None:
+        super().forget()
+        self.unplanned = None
+
+
+CONCATENATE = _Joins()
 
 
 @CONCATENATE.operator
@@ -189,6 +200,14 @@ def concatenate(
         if not (indexed and np.iterable(arrays)):
             raise TypeError(f"concatenate: arrays must be a sequence, got {type(arrays).__name__}")
     inputs = tuple(arrays)
-    options = (axis if axis is None else whole_number("concatenate", "axis", axis),)
-    family = CONCATENATE if len(inputs) <= _MOST_REMEMBERED else _new_family()
-    return family.run(inputs, options, out, algo, (arrays, axis))
+    along = axis if axis is None or type(axis) is int else whole_number("concatenate", "axis", axis)
+    join, settings = CONCATENATE.unplanned, current_settings()
+    is_plain = algo is None and not (settings.explaining or settings.logs)
+    if join and is_plain and (result := join(inputs, along, out)) is not None:
+        return result
+    # What a family remembers of a call grows with the number of arrays.
+    family = CONCATENATE if len(inputs) <= MOST_PLANNED else _Joins()
+    result = family.run(inputs, (along,), out, algo, (arrays, axis))
+    if not join and is_plain and "concatenate" not in store().ops:
+        CONCATENATE.unplanned = joiner()
+    return result

@@ -27,8 +27,8 @@ from cpukernels.runtime.tasks import Team
 from cpukernels.simd import Span, cdiv, inline, minimum, span_at
 from cpukernels.simd.pages import PAGE
 
-_CYCLES_PER_RUN = 10
-_CYCLES_PER_STEP = 2000
+CYCLES_PER_RUN = 10
+CYCLES_PER_STEP = 2000
 _GAPS = 1.25  # what it costs that each piece passes over the result, leaving gaps
 
 
@@ -40,27 +40,39 @@ class _Runs(NamedTuple):
     size: int
 
 
-class JoinParameters(NamedTuple):
-    """The number of `_Runs`, and bytes of the result."""
+class _Totals(NamedTuple):
+    """A table's first line: the number of `_Runs` that follow, and bytes of the result."""
 
     pieces: int
     row_bytes: int
     bytes: int
 
 
+class JoinParameters(NamedTuple):
+    """The sizes are all in the table, so that one launch serves any pieces."""
+
+    grain: int = PAGE
+
+
 @kernel
 def join_rows(team: Team, p: JoinParameters, table: Span, addresses: Span, out: Span) -> None:
     """Fill the result from its start to its end. A task is some pages of it."""
-    parallel_range(team, p.bytes, _task, (p, table, addresses, out), PAGE)
+    totals = load_record(table, 0, _Totals)
+    parallel_range(team, totals.bytes, _task, (totals, table, addresses, out), p.grain)
+
+
+def rows_launch(threads: int) -> Launch:
+    """Bind `join_rows`."""
+    return join_rows.bind(JoinParameters(), ("int64", "int64", "uint8"), threads)
 
 
 @inline
 def _task(
-    done: int, end: int, _: Span, p: JoinParameters, table: Span, addresses: Span, out: Span
+    done: int, end: int, _: Span, p: _Totals, table: Span, addresses: Span, out: Span
 ) -> None:
     (row, skip), k = divmod(done, p.row_bytes), 0
     while done < end:
-        position, stride, size = load_record(table, k, _Runs)
+        position, stride, size = load_record(table, 1 + k, _Runs)
         if skip < size:
             count = minimum(size - skip, end - done)
             copy_bytes(span_at(addresses[position] + row * stride + skip), out + done, count)
@@ -123,12 +135,11 @@ def rows(p: Join, _: Settings) -> Schedule:
     def bind(threads: int) -> Launch:
         runs = {piece: _runs(p, piece) or (0, 0) for piece in set(p.pieces)}
         table = [_Runs(i, *runs[piece]) for i, piece in enumerate(p.pieces) if runs[piece][1]]
-        parameters = JoinParameters(len(table), sum(each.size for each in table), nbytes)
-        launch = join_rows.bind(parameters, ("int64", "int64", "uint8"), threads)
-        return launch.on(np.array(table, np.int64), ADDRESSES, Slot(count))
+        totals = _Totals(len(table), sum(each.size for each in table), nbytes)
+        return rows_launch(threads).on(np.array([totals, *table], np.int64), ADDRESSES, Slot(count))
 
     copies = count * math.prod(p.results[0].shape[: p.axis or 0])
-    cost = nbytes * CYCLES_PER_BYTE + copies * _CYCLES_PER_RUN
+    cost = nbytes * CYCLES_PER_BYTE + copies * CYCLES_PER_RUN
     return Schedule(cost, bind, tasks=cdiv(nbytes, PAGE))
 
 
@@ -148,5 +159,5 @@ def one_by_one(copies: Sequence[Algorithm[Copy]], p: Join, _: Settings) -> Sched
         )
         return sequence(*steps)
 
-    cost = sum(counts[x] * (_GAPS * plan.cost + _CYCLES_PER_STEP) for x, plan in plans.items())
+    cost = sum(counts[x] * (_GAPS * plan.cost + CYCLES_PER_STEP) for x, plan in plans.items())
     return Schedule(cost, bind, tasks=max(plan.tasks for plan in plans.values()))

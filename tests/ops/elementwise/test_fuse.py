@@ -338,3 +338,17 @@ def test_rounding_has_numpys_bits(dtype):
 def test_every_other_element_is_read_up_to_the_last_and_no_further(dtype, columns):
     x = guarded(random_values((3, 2 * columns - 1), dtype))[:, ::2]
     np.testing.assert_array_equal(ck.add(x, x, algo="buffered"), x + x)
+
+
+def test_a_repeated_call_still_notices_every_change():
+    shift = 1
+
+    def plain(x, scale):
+        return x * scale + shift
+
+    fused, x = ck.fuse(plain), np.float32([1, 2])
+    calls = (x, 0.0), (x, -0.0), (x.astype("f8"), -0.0), (x[0, ...], 2), (x, x), (x, 2)
+    for shift in (-0.0, 3):
+        for a, scale in calls[:: 1 if shift == 0 else -1]:
+            for _ in range(3):
+                assert fused(a, scale).tobytes() == plain(a, scale).tobytes()

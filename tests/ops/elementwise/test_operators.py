@@ -1,5 +1,6 @@
 import pickle
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -377,3 +378,53 @@ def test_streaming_is_right_at_any_distance_within_a_page(distance):
     ck.negative(x, out=out, algo="streamed")
     assert (out == -x).all()
     assert np.count_nonzero(memory) == 2 * 2999
+
+
+SCALARS = [
+    *(0, 1, True, 0.0, -0.0, 1.0, 0.1, 1e-45, 3.5e38, np.inf, np.nan, -1, 2, 127, 128, 256, -129),
+    *(2**24 + 1, 2**53 + 2**29 + 1, 2**63 - 1, 2**63, -(2**63) - 1, 10**400),
+    *(np.float64(0.1), np.float32(0.1), np.int8(-3), np.uint64(2**63), np.uint64(5)),
+]
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i1", "u8", "?"])
+def test_a_scalar_is_converted_as_numpy_does_whatever_came_before(dtype):
+    x, mask = np.zeros(2, dtype), np.array([False, True])
+
+    def outcome(function, *arguments):
+        try:
+            return function(*arguments).tobytes()
+        except (OverflowError, ValueError, RuntimeWarning) as error:
+            return type(error)
+
+    for value in SCALARS * 3:
+        expected = outcome(lambda each: np.array([0, np.array(each, dtype)], dtype), value)
+        if not isinstance(value, np.generic) or x.dtype.kind == "f":
+            assert outcome(ck.masked_fill, x, mask, value) == expected, value
+
+
+def test_known_kinds_of_scalars_are_packed_in_compiled_code(monkeypatch):
+    x = np.float32([-4, 0.5, 9])
+    for _ in range(2):
+        ck.clip(x, 0, 1.0)
+    monkeypatch.setattr("cpukernels.ops.elementwise.table.packer", None)
+    assert ck.clip(x, -3, 2.5).tolist() == [-3, 0.5, 2.5]
+
+
+def test_threads_do_not_see_each_others_scalars():
+    x = np.ones(20_000, "f4")
+
+    def is_right(value):
+        return all((ck.multiply(x, value) == value).all() for _ in range(200))
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(is_right, (1.5, 2.5, 3.5, 4.5)))
+
+
+def test_a_negative_exponent_is_refused_after_positive_ones():
+    x = np.arange(3)
+    for exponent in (5, 6, 7):
+        assert ck.power(x, exponent).tolist() == [0, 1, 2**exponent]
+    with pytest.raises(ValueError, match="got -5"):
+        ck.power(x, -5)

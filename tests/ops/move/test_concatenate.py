@@ -116,3 +116,70 @@ def test_bad_arguments_are_named_and_nothing_is_written(changes, error, message)
     with pytest.raises(error, match=f"concatenate: .*{message}"):
         ck.concatenate(**arguments)
     assert not arguments["out"].any()
+
+
+def ragged(count, axis=0, dtype="f4"):
+    shapes = (
+        [3 + i % 7 * (1 - i % 2 * 2) // 2 if k == axis else 3 for k in range(3)]
+        for i in range(count)
+    )
+    return [guarded(random_bits(tuple(shape), dtype, i)) for i, shape in enumerate(shapes)]
+
+
+@pytest.fixture
+def unplanned(monkeypatch):
+    """Makes any call that reaches the family fail."""
+    ck.concatenate([X, X])
+    monkeypatch.setattr("cpukernels.ops.move.api._analyse_concatenate", None)
+    monkeypatch.setattr(ck.concatenate._family, "run", None)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f4", "c16"])
+@pytest.mark.parametrize("axis", [0, 1, -1, None])
+@pytest.mark.parametrize("count", [1, 6, 300])
+def test_ragged_arrays_need_no_plan(count, axis, dtype, unplanned):
+    arrays = ragged(count, (axis or 0) % 3, dtype)
+    arrays = [x[::-1] for x in arrays] if axis == 1 else arrays
+    expected = np.concatenate(arrays, axis)
+    out = guarded(np.zeros(expected.shape, dtype))
+    assert ck.concatenate(arrays, axis, out) is out
+    for result in (out, ck.concatenate(arrays, axis)):
+        assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
+        assert result.tobytes() == expected.tobytes()
+
+
+def test_a_large_ragged_result_is_shared_among_threads(unplanned):
+    arrays = [np.full(n * 2000, n, "f4") for n in range(100)]
+    with ck.config(threads=3):
+        np.testing.assert_array_equal(ck.concatenate(arrays), np.concatenate(arrays), strict=True)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda x: x.astype("f8"),
+        lambda x: x.astype(">f4"),
+        lambda x: x[:, ::-1],
+        lambda x: np.repeat(x, 2, 0)[::2],
+        np.ndarray.tolist,
+    ],
+)
+def test_one_unusual_array_among_many_is_noticed(spoil):
+    arrays = [np.arange(3 * n, dtype="f4").reshape(n, 3) for n in range(70)]
+    ck.concatenate(arrays)
+    arrays[-1] = spoil(arrays[-1])
+    np.testing.assert_array_equal(ck.concatenate(arrays), np.concatenate(arrays), strict=True)
+
+
+def test_many_arrays_are_checked_explained_and_profiled():
+    arrays = ragged(70)
+    out = ck.concatenate(arrays)
+    assert ck.explain(ck.concatenate, arrays).algo == "rows"
+    with ck.profile() as p:
+        ck.concatenate(arrays)
+    assert len(p.calls) == 1
+    with pytest.raises(ValueError, match=r"arrays\[70\] has shape \(2, 3, 4\)"):
+        ck.concatenate([*arrays, np.ones((2, 3, 4), "f4")])
+    out.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        ck.concatenate(arrays, out=out)
