@@ -1,10 +1,11 @@
-"""`make run`: a few products, checked against NumPy and timed beside it."""
+"""`make run`: a few products and a ragged workload, checked against NumPy and timed beside it."""
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
 from cpukernels.bench.cases.matmul import product_case
 from cpukernels.bench.measure.case import OURS, Case, measure
+from cpukernels.bench.ragged import ragged_case
 from cpukernels.bench.report.tables import tables
 from cpukernels.dispatch.settings import get_num_threads
 from cpukernels.jit.compiled import compile_listeners
@@ -26,7 +27,8 @@ def _cases() -> list[Case]:
     group = "matmul float32 (M x N x K)"
     cases = [product_case(group, "float32", size, with_torch=False) for size in _SHAPES]
     cases.append(product_case(group, "float32", (8, 8, 8), batch=1000, with_torch=False))
-    return [*cases, product_case("matmul float16", "float16", (256, 256, 256), with_torch=False)]
+    cases.append(product_case("matmul float16", "float16", (256, 256, 256), with_torch=False))
+    return [*cases, *(ragged_case(op, with_torch=False) for op in ("matmul", "softmax", "add"))]
 
 
 def main() -> None:
