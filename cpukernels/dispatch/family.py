@@ -24,19 +24,15 @@ from cpukernels.dispatch.algorithm import (
 )
 from cpukernels.dispatch.deferring import call_numpy, defers
 from cpukernels.dispatch.profiling import record
-from cpukernels.dispatch.replay import grown, template_of
 from cpukernels.dispatch.settings import Settings, changed_settings, current_settings
 from cpukernels.dispatch.shortcuts import (
-    Path,
-    ShapeClass,
     Shortcut,
     Shortcuts,
     hazards_of,
-    replan,
     results_of,
 )
 from cpukernels.dispatch.signature import OPERATORS, Request, Signature, signature_of
-from cpukernels.dispatch.symbolic import Recording, StandIn, pinned
+from cpukernels.dispatch.symbolic import pinned
 from cpukernels.dispatch.tunings import Key, key_for, store
 from cpukernels.runtime.arrays import (
     Array,
@@ -47,7 +43,7 @@ from cpukernels.runtime.arrays import (
     intake,
     same_view,
 )
-from cpukernels.runtime.launch import Launch, encode, launcher, pack_words
+from cpukernels.runtime.launch import Launch, encode, pack_words
 from cpukernels.runtime.pool import pool
 from cpukernels.runtime.results import maker
 
@@ -57,8 +53,6 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 _REMEMBERED = 2048  # calls in a family; a model has a few hundred
-# Recording a plan takes as long as making a few, so a class must earn its further paths.
-_FREE_ATTEMPTS, _SHAPES_PER_ATTEMPT, _TREE_BYTES = 32, 2, 4 << 20
 _describe = attrgetter("shape", "strides", "dtype", "dtype.char")  # "l" may equal "q"
 _families: "weakref.WeakSet[Family[Any]]" = weakref.WeakSet()
 
@@ -185,7 +179,8 @@ class Family(Generic[P]):
         elif shortcut_key and not wrapped and _are_as_given((*given, out), (*inputs, target)):
             self._add_shortcut(shortcut_key, bound, inputs, out)
             if class_key and isinstance(bound.launch, Launch):
-                self._add_path(class_key, inputs, options, request)
+                planner = partial(self._plan_words, request)
+                self._shortcuts.classes.learn(class_key, planner, (out, *inputs), options)
         return result if out is None else out
 
     def _bound(
@@ -223,50 +218,19 @@ class Family(Generic[P]):
             return results_of(results), None
         return None, hazards_of(inputs, out, self._in_place) if results[0].in_out else None
 
-    def _add_path(self, key: Any, inputs: Inputs, options: Inputs, request: Request) -> None:
-        """Record this call's plan for its class, from the class's second shape on."""
-        classes = self._shortcuts.classes
-        if key not in classes:
-            _remember(classes, key, ShapeClass(b"", (), np.zeros(1, np.int64), 0))
-            return
-        tree, paths, served, attempts = classes[key]
-        is_repaid = attempts < _FREE_ATTEMPTS + served[0] // _SHAPES_PER_ATTEMPT
-        if is_repaid and len(tree) < _TREE_BYTES:
-            recording = Recording()
-            # The plain plan has been made, so an error only shows what a recording cannot follow.
-            with suppress(AttributeError, OverflowError, RecursionError, TypeError):
-                path = self.record(recording, inputs, options, request)
-                tree, paths = grown(tree, recording.instructions, len(paths)), (*paths, path)
-            recording.close()
-            classes[key] = ShapeClass(tree, paths, served, attempts + 1)
-
-    def record(
-        self, recording: Recording, given: Inputs, options: Inputs, request: Request
-    ) -> Path:
-        """Check and plan a call again, with symbols for its extents, strides and floats."""
-
-        def stand_in(x: Array) -> Any:
-            axes = zip(x.shape, x.strides, strict=True)
-            return StandIn(
-                ((recording.given(n), recording.given(step)) for n, step in axes), x.dtype
-            )
-
-        out, *inputs = (x if x is None else stand_in(x) for x in (request.out, *given))
-        options = tuple(recording.given(x) if type(x) is float else x for x in options)
+    def _plan_words(self, request: Request, arrays: list[Any], options: list[Any]) -> Inputs:
+        """Check and plan a call on `out` and the inputs, as a `Planner` of `classes.py`."""
+        out, inputs, settings = arrays[0], tuple(arrays[1:]), current_settings()
         if not self._any_strides and not all(x is None or has_whole_strides(x) for x in inputs):
             raise TypeError("an input has to be copied")
-        settings = current_settings()
         if self._is_tunable(settings):  # all calls on the path must have this one's tuning key
             of_out = () if out is None else out.shape + out.strides
-            for number in (*self.shared_sizes(tuple(inputs)), *of_out, *options):
+            for number in (*self.shared_sizes(inputs), *of_out, *options):
                 pinned(number)
         problem = self._analyse(*inputs, out, *options)
         plan, schedule = self.plan(problem, settings, request)
-        steps = schedule.launch(plan.threads).steps
-        words = *self._results_and_hazards(problem.results, tuple(inputs), out), encode(steps)
-        templates: Any = (None if x is None else template_of(recording, x) for x in words)
-        keeping = partial(replan, steps, problem.results)  # the constants and the dtypes
-        return Path(keeping, launcher(None, keeping), *templates)
+        results, steps = problem.results, schedule.launch(plan.threads).steps
+        return (results, steps), *self._results_and_hazards(results, inputs, out), encode(steps)
 
     def _into_out(self, call: Call, in_out: bool, options: tuple[Any, ...], algo: Any) -> Call:
         """Write straight into `out` where that is safe, and else through a new array."""

@@ -1,8 +1,7 @@
 """Replaying a recorded plan in compiled code, for a shape that has never been seen.
 
-A *class* is the calls with the same dtypes, ranks and options, apart from options that are floats.
-Its recordings form a tree, since two planners' runs are alike up to the first guard that they pass
-differently. A guard that fails jumps to its alternative, and if it has none, Python plans:
+The recordings of a class form a tree, since two runs of a planner are alike up to the first guard
+that they pass differently. A guard that fails jumps to its alternative; with none, Python plans:
 
     guard n > 1 -- r1 = n * 16 -- guard r1 <= 4096 -- end of path 0
          |                             |
@@ -24,10 +23,13 @@ from cpukernels.dispatch.symbolic import (
     DIVIDE,
     END,
     EQUAL,
+    EXCEEDS,
     FLOOR_DIVIDE,
     GREATER,
     LARGEST,
     LESS,
+    MAXIMUM,
+    MINIMUM,
     MULTIPLY,
     OR,
     SUBTRACT,
@@ -74,6 +76,12 @@ def _compute(code: int, a: float, b: float) -> float:
         return a - b
     if code == FLOOR_DIVIDE:
         return np.floor(a / b)
+    if code == MINIMUM:
+        return min(a, b)
+    if code == MAXIMUM:
+        return max(a, b)
+    if code == EXCEEDS:
+        return 1.0 if a > b else 0.0
     if code == DIVIDE:
         return a / b
     if code == AND:

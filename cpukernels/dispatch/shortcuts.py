@@ -6,7 +6,7 @@ kernels, but not two exotic ones.
 
 Hashing the context would be a third of a small call, and it is mostly the very same objects each
 time. So before the table stands a list of recent calls, which compares only their addresses. Behind
-it stand the classes of shapes, from which `replay.py` derives the shortcut for a new one.
+it stand the classes of shapes, from which `classes.py` derives the shortcut for a new one.
 """
 
 import math
@@ -15,9 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cpukernels.dispatch.replay import Template, completed, follow
+from cpukernels.dispatch.classes import ROOM, Classes, Replan, derive
 from cpukernels.dispatch.settings import SETTINGS
-from cpukernels.dispatch.symbolic import LARGEST, MOST_REGISTERS
 from cpukernels.runtime.arrays import Array, Result, c_strides
 from cpukernels.runtime.objects import (
     Builtin,
@@ -26,7 +25,6 @@ from cpukernels.runtime.objects import (
     call_object,
     data_of,
     dtype_word,
-    float_of,
     is_writeable,
     items_of,
     length_of,
@@ -45,7 +43,7 @@ from cpukernels.runtime.tasks import THREADS
 from cpukernels.simd import Span, address_of, cast, inline, span_at, stack
 from cpukernels.simd.calls import call_c
 
-_ROOM, _LARGEST = 400, 3 + 2 * 64  # words in a fingerprint, and for an array with 64 axes
+_LARGEST = 3 + 2 * 64  # words in a fingerprint, for an array with 64 axes
 _MOST_INPUTS, _MOST_ARRAYS = 63, 128  # with the results
 _SLOT_BITS = 8
 _MIX = 0x5851F42D4C957F2D  # any odd number with well-mixed bits
@@ -60,40 +58,10 @@ class Shortcut(NamedTuple):
     hazards: bytes | None  # for `out`; see `hazards_of`
 
 
-class Path(NamedTuple):
-    """A `Shortcut` for many shapes, whose launch takes the program first."""
-
-    call: Callable[..., Any]
-    launch: Callable[..., Any]
-    results: Template | None
-    hazards: Template | None
-    program: Template
-
-
-class ShapeClass(NamedTuple):
-    """The recordings of a class."""
-
-    tree: bytes
-    paths: tuple[Path, ...]
-    served: Array  # counts the shapes that it has served
-    attempts: int  # to record a path
-
-
-class Replan(Exception):
-    """Sends a call on to Python, from a `Path` that cannot see it through."""
-
-
-def replan(*_: Any) -> None:
-    """Serve as a path's `call`, and as its handler of faults: these need the exact plan."""
-    raise Replan
-
-
-_PROGRAM, _PATH_FIELDS = 4, 5  # in a `Path`
 _CALL, _LAUNCH, _RESULTS, _HAZARDS = range(4)
 _INPUTS, _OPTIONS, _OUT, _ALGO, _PUBLIC, _CLASS_KEY, _SHORTCUT_KEY, _MISSED_COUNT = range(8)
 _GET, _RECENT, _MISSED, _JOB_SLOT, _NDARRAY, _TUPLE, _NONE, _SETTINGS, _KEY, _TYPE_ERROR = range(10)
-_API, _GET_CLASS, _FLOAT, _REPLAN = range(10, 14)
-_TREE, _PATHS, _SERVED = range(3)  # in a `ShapeClass`
+_API, _CLASSES, _REPLAN = range(10, 13)
 _KNOWN, _SHORTCUT = range(2)  # in a recent call's entry
 
 
@@ -148,7 +116,7 @@ def _fingerprint(state: Span, given: Span, words: Span) -> int:
         return 0
     words[0] = span_at(data_of(state[_JOB_SLOT], 0), "int64")[THREADS]
     for position in range(length_of(inputs) + 1):
-        if used + _LARGEST + length_of(options) + 3 > _ROOM:
+        if used + _LARGEST + length_of(options) + 3 > ROOM:
             return 0
         x = items_of(inputs)[position - 1] if position else given[_OUT]
         words[used] = type_of(x)
@@ -187,63 +155,12 @@ def _holds(some_bytes: int, words: Span, count: int) -> bool:
 
 
 @inline
-def _class_key(state: Span, given: Span, key: Span, registers: Span) -> tuple[int, int]:
-    """Move the extents, strides and floats from a call's key to registers, in this order.
-
-    Give a new reference to what is left of the key, or 0, and the number of registers in use.
-    """
-    words, kept, count, used, i = words_of(key[0]), stack("int64", _ROOM), 1, 1, 1
-    kept[0], registers[0] = words[0], -0.0
-    while 8 * i < length_of(key[0]):
-        named = 3 if words[i] == state[_NDARRAY] else 1  # a type, and perhaps a dtype and a rank
-        sizes = 2 * words[i + 2] if named == 3 else 0
-        for j in range(named):
-            kept[used + j] = words[i + j]
-        for j in range(sizes):
-            registers[count + j] = words[i + named + j]
-        i, used, count = i + named + sizes, used + named, count + sizes
-    options = call_c("PyTuple_New", length_of(given[_OPTIONS]))
-    for j in range(length_of(options) if options else 0):
-        option = items_of(given[_OPTIONS])[j]
-        if type_of(option) == state[_FLOAT]:
-            registers[count], count, option = float_of(option), count + 1, state[_FLOAT]
-        items_of(options)[j] = retain(option)
-    return new_tuple(new_bytes(kept, used), options, retain(key[2]), retain(key[3])), count
-
-
-@inline
-def _derive(state: Span, given: Span, key: Span) -> tuple[int, int]:
-    """New references to a shortcut for a new shape, and to its class's key. Either may be 0."""
-    registers, parts = stack("float64", MOST_REGISTERS), stack("int64", _PATH_FIELDS)
-    parts[0], count = _class_key(state, given, key, registers)
-    class_key, number = parts[0], -1
-    known = call_object(state[_GET_CLASS], address_of(parts), 1) if class_key else 0
-    fits = known != 0 and known != state[_NONE] and length_of(items_of(known)[_TREE]) > 0
-    for i in range(count):
-        fits = fits and abs(registers[i]) < LARGEST
-    if fits:
-        number = follow(words_of(items_of(known)[_TREE]), registers, count)
-    if number < 0:
-        release(known)
-        return 0, class_key
-    span_at(data_of(items_of(known)[_SERVED], 0), "int64")[0] += 1
-    path = items_of(items_of(items_of(known)[_PATHS])[number])
-    for i in range(_RESULTS, _PATH_FIELDS):
-        parts[i] = retain(path[i]) if path[i] == state[_NONE] else completed(path[i], registers)
-    launch = call_c("PyMethod_New", path[_LAUNCH], parts[_PROGRAM]) if parts[_PROGRAM] else 0
-    shortcut = new_tuple(retain(path[_CALL]), launch, parts[_RESULTS], parts[_HAZARDS])
-    release(parts[_PROGRAM])
-    release(known)
-    return shortcut, class_key
-
-
-@inline
 def _find(state: Span, given: Span) -> tuple[int, int, int]:
     """New references to the call's entry among the recent ones, its key and its class's key.
 
     Any may be 0. With no entry, an exception may be pending.
     """
-    words, found = stack("int64", _ROOM), stack("int64", 1)
+    words, found = stack("int64", ROOM), stack("int64", 1)
     arrays = _fingerprint(state, given, words)
     if not arrays:
         return 0, 0, 0
@@ -260,7 +177,7 @@ def _find(state: Span, given: Span) -> tuple[int, int, int]:
     shortcut, entry, class_key = call_object(state[_GET], address_of(found), 1) if key else 0, 0, 0
     if shortcut == state[_NONE]:
         release(shortcut)
-        shortcut, class_key = _derive(state, given, items_of(key))
+        shortcut, class_key = derive(items_of(state[_CLASSES]), items_of(key))
     if shortcut:
         # An entry keeps its objects alive, so that no others get their addresses.
         known = new_bytes(words, used)
@@ -380,7 +297,7 @@ class Shortcuts:
 
     def __init__(self) -> None:
         self.table: dict[Any, Shortcut] = {}
-        self.classes: dict[Any, ShapeClass] = {}
+        self.classes = Classes()
         self._recent: list[Any] = [None] * (1 << _SLOT_BITS)
 
     def runner(self, missed: Callable[..., Any]) -> Callable[..., Any]:
@@ -390,10 +307,10 @@ class Shortcuts:
         and its own. Either may be None.
         """
         constants = pool.job_slot, np.ndarray, tuple, None, SETTINGS, "shortcut_key", TypeError
-        more = numpy_api(), self.classes.get, float, Replan
+        more = numpy_api(), self.classes.state, Replan
         return _run.bind(self.table.get, self._recent, missed, *constants, *more)
 
     def clear(self) -> None:
         self.table.clear()
-        self.classes.clear()
+        self.classes.table.clear()
         self._recent[:] = [None] * len(self._recent)

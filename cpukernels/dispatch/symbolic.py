@@ -27,6 +27,7 @@ LARGEST = 2.0**52  # replay computes in float64, which is exact for integers bel
 # A guard's code is the set of outcomes that pass it.
 END, LESS, EQUAL, GREATER = 0, 1, 2, 4
 ADD, SUBTRACT, MULTIPLY, DIVIDE, FLOOR_DIVIDE, AND, OR, BIT_LENGTH = range(8, 16)
+MINIMUM, MAXIMUM, EXCEEDS = range(16, 19)
 
 
 class Instruction(NamedTuple):
@@ -110,27 +111,6 @@ def pinned(x: Any) -> Any:
         x.recording.guard(EQUAL, x, x.value)
         x.same = x.value
     return value_of(x)
-
-
-def _sign_bits(x: int) -> int:
-    """-1 if `x` is negative and else 0, by arithmetic rather than a comparison."""
-    x = _resolved(x)
-    return x // int(LARGEST) if type(x) is Symbolic and abs(x.value) < LARGEST else -(x < 0)
-
-
-def exceeds(a: int, b: int) -> int:
-    """`a > b` as 1 or 0 with no guard: both outcomes share a path, and unused it costs nothing."""
-    return -_sign_bits(b - a)
-
-
-def smaller(a: int, b: int) -> int:
-    """`min` with no guard, for integers of which either is often the smaller."""
-    return a - (b - a) * _sign_bits(b - a)
-
-
-def larger(a: int, b: int) -> int:
-    """`max` with no guard; see `smaller`."""
-    return b + (b - a) * _sign_bits(b - a)
 
 
 def _binary(function: Callable[..., Any], follow: Callable[..., Any]) -> tuple[Any, Any]:
@@ -255,6 +235,27 @@ _FOLLOWED = frozenset((int, float, bool, Symbolic))
 def _remainder(x: Any, divisor: Any) -> Any:
     are_whole = isinstance(x, int) and isinstance(divisor, int)
     return x - x // divisor * divisor if are_whole else pinned(x) % pinned(divisor)
+
+
+def _unguarded(function: Callable[..., Any], code: int, a: Any, b: Any) -> Any:
+    if type(a) is not Symbolic and type(b) is not Symbolic:
+        return function(a, b)
+    return _binary(function, lambda recording, *rest: recording.computed(code, *rest))[0](a, b)
+
+
+def smaller(a: int, b: int) -> int:
+    """`min` with no guard: both outcomes share a path, and if it is unused it costs nothing."""
+    return _unguarded(min, MINIMUM, a, b)
+
+
+def larger(a: int, b: int) -> int:
+    """`max` with no guard; see `smaller`."""
+    return _unguarded(max, MAXIMUM, a, b)
+
+
+def exceeds(a: int, b: int) -> int:
+    """`a > b` as 1 or 0, with no guard; see `smaller`."""
+    return _unguarded(lambda a, b: int(a > b), EXCEEDS, a, b)
 
 
 class StandIn:

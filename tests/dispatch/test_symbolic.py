@@ -22,6 +22,7 @@ def _follow(tree, registers, count):
 FOLLOW = Native(_follow, holds_gil=True)
 STEPS = [
     *(operator.add, operator.sub, operator.mul, min, max, operator.eq, operator.ge),
+    lambda a, b: smaller(math.floor(a), 4) + larger(math.floor(b), math.floor(a)) * exceeds(a, b),
     lambda a, b: a // (b or 3),
     lambda a, b: a % (b or 3),
     lambda a, b: a / (b or 3),
