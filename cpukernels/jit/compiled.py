@@ -8,7 +8,7 @@ import os
 import sys
 import typing
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
@@ -18,6 +18,7 @@ from cpukernels.jit.compiler import COMPILER_LOCK, Caller, MachineCode
 from cpukernels.jit.disk_cache import Entry, note_sources
 from cpukernels.jit.float_mode import DEFAULT_MODE, swap_float_mode
 from cpukernels.jit.interrupts import uninterrupted
+from cpukernels.jit.notice import announcing
 from cpukernels.jit.tracing import Span, emit, from_numba, to_numba, traced
 from cpukernels.jit.types import FnType, SpanType, StaticType
 
@@ -39,7 +40,8 @@ def _finish_compiling() -> None:
 T = TypeVar("T")
 F = TypeVar("F", bound="Fn")
 
-# Each is called with a function's name before it is compiled, for progress displays.
+# Each is called with a function's name before it is compiled, for progress displays. While there is
+# any, a long compilation shows no notice of its own.
 compile_listeners: list[Callable[[str], None]] = []
 # Each is called with the name, compile-time value (or None) and code of all that a plan binds.
 use_listeners: list[Callable[[str, Any, MachineCode], None]] = []
@@ -196,7 +198,8 @@ class Compiled:
 
     def _compile(self, outlines: tuple[Any, ...]) -> None:
         """Compile in the default floating-point mode: another could flush a constant for good."""
-        with COMPILER_LOCK, _without_collecting():
+        notice = nullcontext() if compile_listeners else announcing(self.function.__name__)
+        with COMPILER_LOCK, notice, _without_collecting():
             _SWAP_MODE._load((int,), True)
             swap = _SWAP_MODE.entry_point(int)
             before = swap(DEFAULT_MODE)

@@ -1,8 +1,10 @@
-"""Compiled kernels on disk, one file for each function, signature and CPU.
+"""Compiled kernels on disk: those that came with the wheel, and those in the user's cache.
 
-A file is `sha256(source digest + body) + body`. One made from other source, or cut short, thus
-fails its check and is replaced. Files appear by an atomic rename and there is no index, so any
-number of processes may compile at once. If the folder cannot be written, nothing is kept.
+A file's name holds a digest of all that decides its code: source, signature, instructions and
+compiler. No path is among these, so one entry serves every environment. The file is
+`sha256(name + body) + body`, and is replaced if it fails that check. Files appear by an atomic
+rename and there is no index, so any number of processes may compile at once. If the folder cannot
+be written, nothing is kept.
 """
 
 import functools
@@ -14,6 +16,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +26,30 @@ import platformdirs
 
 from cpukernels.files import write_atomically
 from cpukernels.jit.core import CORE
-from cpukernels.jit.target import TARGET
+from cpukernels.jit.target import TARGET, Target
 from cpukernels.jit.types import DATA_OFFSET
 
 _STARTED = time.time()
 _IMPORT = re.compile(r"^\s*(?:from ([\w.]+) import (\([^)]*\)|.*)|import ([\w.]+))", re.MULTILINE)
 _NUMBA_FLAGS = ("OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "DEBUGINFO_DEFAULT", "BOUNDSCHECK")
+_PRECOMPILED = Path(__file__).parent.parent / "precompiled"  # only a wheel has this folder
+_ENTRY_NAME = re.compile(r".+-[0-9a-f]{32}\.cpukernel")
+# Instructions that no kernel uses, and that firmware and hypervisors hide at will.
+_SYSTEM_FEATURES = re.compile(
+    r"clflushopt|clwb|clzero|enqcmd|fsgsbase|invpcid|mwaitx|pconfig|pku|ptwrite|rd(pid|pru|rnd|seed)"
+    r"|rtm|serialize|sgx|shstk|tsxldtrk|uintr|waitpkg|wbnoinvd|xsave.+"
+)
+
+
+def _size_limit() -> int:
+    text = os.environ.get("CPUKERNELS_CACHE_MIB", "").strip() or "512"
+    if not text.isdecimal():
+        raise ValueError(f"CPUKERNELS_CACHE_MIB must be a whole number, got {text!r}")
+    return int(text) << 20
+
+
+_SIZE_LIMIT = _size_limit()
+_room = 0  # bytes that this process may write before it measures the cache again
 
 
 def cache_folder() -> Path:
@@ -81,37 +102,87 @@ def _source_digest(modules: Iterable[str]) -> bytes:
     return b"".join(digests[name] for name in sorted(digests))
 
 
+def _instructions(target: Target, given_features: str | None) -> tuple[Any, ...]:
+    """What decides the instructions that the compiler may use.
+
+    For an x86 host LLVM says yes or no to every feature, so the CPU's name adds none. On Arm, and
+    with `NUMBA_CPU_FEATURES`, the list is partial and the name implies the rest.
+    """
+    features = sorted(each for each in target.features if not _SYSTEM_FEATURES.fullmatch(each))
+    if target.is_x86 and features and given_features is None:
+        return target.triple, features
+    return target.triple, features, target.cpu, given_features
+
+
+_COMPILER = (
+    _instructions(TARGET, vars(numba.config)["CPU_FEATURES"]),
+    (numba.__version__, llvmlite.__version__, CORE),
+    (EXTENSION_SUFFIXES[0], DATA_OFFSET),  # the binary interfaces of Python and NumPy
+)
+
+
+def _trim(folder: Path, size: int) -> None:
+    """Delete the entries used longest ago, until the rest have at most `size` bytes.
+
+    Another process may be doing the same, or be about to read one: it then compiles that again.
+    """
+    entries = []
+    with os.scandir(folder) as files:
+        for file in files:
+            with suppress(OSError):
+                if _ENTRY_NAME.fullmatch(file.name) and file.is_file(follow_symlinks=False):
+                    entries.append((file.stat().st_mtime_ns, file.stat().st_size, file.path))
+    for _, nbytes, path in sorted(entries, reverse=True):
+        size -= nbytes
+        if size < 0:
+            with suppress(OSError):
+                os.unlink(path)
+
+
 class Entry:
-    """The place of one compiled function."""
+    """The place of one compiled function. One whose source is unknown has none."""
 
     def __init__(self, function: Callable[..., Any], signature: str) -> None:
+        self._folder, self._name = cache_folder() / "kernels", ""
+        if "<" in function.__qualname__ + signature:  # lambdas and closures have no name
+            return
         # A function that comes as a compile-time argument is part of the source too.
         named = {each.rpartition(".")[0] for each in re.findall(r"\w+(?:\.\w+)+", signature)}
-        self._source: bytes | None = None
-        if "<" not in function.__qualname__ + signature:  # lambdas and closures have no name
-            with suppress(OSError):
-                self._source = _source_digest({function.__module__} | named & sys.modules.keys())
-        identity = (
-            (function.__code__.co_filename, function.__qualname__, signature),
-            (TARGET.triple, TARGET.cpu, sorted(TARGET.features), CORE),
-            (sys.version, numba.__version__, llvmlite.__version__, DATA_OFFSET),
-            [getattr(numba.config, flag) for flag in _NUMBA_FLAGS],
-        )
-        key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
-        self._path = cache_folder() / "kernels" / f"{function.__name__}-{key}"
+        with suppress(OSError):
+            identity = (
+                _source_digest({function.__module__} | named & sys.modules.keys()),
+                (function.__module__, function.__qualname__, signature),
+                (_COMPILER, [getattr(numba.config, flag) for flag in _NUMBA_FLAGS]),
+            )
+            key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+            self._name = f"{function.__name__}-{key}.cpukernel"
+
+    def _checksum(self, body: bytes) -> bytes:
+        return hashlib.sha256(self._name.encode() + body).digest()
 
     def read(self) -> Any:
-        """What was written here from today's source, or None."""
-        if self._source is not None:
+        """What was written here, or None."""
+        for folder in (_PRECOMPILED, self._folder) if self._name else ():
             with suppress(OSError):
-                content = self._path.read_bytes()
-                if content[:32] == hashlib.sha256(self._source + content[32:]).digest():
+                content = (folder / self._name).read_bytes()
+                if content[:32] == self._checksum(content[32:]):
+                    if folder is self._folder:
+                        with suppress(OSError):  # a cache may be read-only
+                            os.utime(folder / self._name)  # `_trim` takes this for the last use
                     return marshal.loads(content[32:])
         return None
 
     def write(self, dumped: Any) -> None:
-        if self._source is not None:
-            body = marshal.dumps(dumped)
-            with suppress(OSError):
-                self._path.parent.mkdir(parents=True, exist_ok=True)
-                write_atomically(self._path, hashlib.sha256(self._source + body).digest() + body)
+        """Keep this. Listing the cache is slow, so it is trimmed by a sixteenth at a time."""
+        global _room
+        if not self._name:
+            return
+        body = marshal.dumps(dumped)
+        content = self._checksum(body) + body
+        with suppress(OSError):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            write_atomically(self._folder / self._name, content)
+            _room -= len(content)
+            if _room < 0:
+                _room = _SIZE_LIMIT // 16
+                _trim(self._folder, _SIZE_LIMIT - _room)

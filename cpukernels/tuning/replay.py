@@ -59,15 +59,20 @@ class Traced:
             settings["threads"] = threads
         return config(**settings)
 
-    def rebuild(self) -> Call:
-        """Raises ValueError with the reason if that cannot be done."""
+    def rebuild(self, *, for_timing: bool = True) -> Call:
+        """Raises ValueError with the reason if that cannot be done.
+
+        A call that is not for timing needs only legal values, so its indices can be made up too.
+        """
         op, arguments = operator_named(self.op), self.signature.get("arguments")
         if arguments is None:
             raise ValueError("the trace lacks its arguments")
-        if steering := sorted(_STEERING & arguments.keys()):
+        if for_timing and (steering := sorted(_STEERING & arguments.keys())):
             raise ValueError(f"its time depends on the values of {steering[0]}; use ck.tune")
         try:
             values = {name: _value(self.op, name, x) for name, x in arguments.items()}
+            if not for_timing:
+                _make_legal(values)
             parameters = inspect.signature(op).parameters.values()
             args = tuple(values.pop(p.name) for p in parameters if p.kind is p.POSITIONAL_ONLY)
             call = Call(op, args, values)
@@ -157,6 +162,17 @@ def _value(op: str, name: str, outline: Any) -> Any:
             weight = _random(outline["shape"], dtype_with_kernels(outline["dtype"]))
             return pack_for(op, weight, outline.get("groups", 1))
     raise ValueError(f"{name} is a {outline['type']}, which a trace cannot rebuild; use ck.tune")
+
+
+def _make_legal(values: dict[str, Any]) -> None:
+    """Replace the random numbers in arrays that may not hold just any."""
+    for name, array in values.items():
+        if not isinstance(array, np.ndarray):
+            continue
+        if name == "group_sizes":  # even shares of the rows
+            array[...] = (len(values["x"]) + np.arange(array.size)) // max(array.size, 1)
+        elif array.dtype.kind in "iu":
+            array[...] = name not in _STEERING  # an index is 0, and a length 1
 
 
 def _random(shape: list[int], dtype: np.dtype[Any]) -> Array:

@@ -20,19 +20,28 @@ from cpukernels.dispatch.signature import OPERATORS
 from cpukernels.jit.compiled import compile_listeners
 from cpukernels.jit.disk_cache import cache_folder
 from cpukernels.runtime.pool import worker_loop
+from cpukernels.tuning.calls import Call, operator_named, operator_names
 from cpukernels.tuning.examples import example_calls, plain_call
+from cpukernels.tuning.replay import Traced
 from cpukernels.tuning.timing import Progress
 
 _MOST_PROCESSES = 16  # each takes some 300 MB
+# Rows and widths for each first example. Short, odd and long rows have kernels of their own.
+_SIZES = (2, 16), (3, 33), (8, 256), (37, 300), (1000, 64), (5, 20000), (700, 2000)
 
 
 class _NotOnDisk(Exception):
     """Stops a call that is about to compile."""
 
 
+def _common_calls(name: str, dtype: str) -> Iterator[Call]:
+    yield from example_calls(name, dtype)
+    yield from (next(example_calls(name, dtype, *size)) for size in _SIZES)
+
+
 def _run(op: Any, dtype: str) -> None:
     """`op` is an operator's name, or a fused function."""
-    calls = example_calls(op, dtype) if isinstance(op, str) else [plain_call(op, dtype)]
+    calls = _common_calls(op, dtype) if isinstance(op, str) else [plain_call(op, dtype)]
     with changed_settings(threads=1, logs=()):
         for call in calls:
             call()
@@ -139,6 +148,27 @@ def compile_ahead(
         _run(op, dtype)
     worker_loop()
     return missing
+
+
+def compile_traced(calls: Sequence[Traced], report: Progress) -> dict[str, str]:
+    """Make each of a trace's calls once. Returns those that could not be made, with the reasons."""
+    skipped = {}
+    for done, traced in enumerate(calls):
+        report(str(traced), done / len(calls))
+        try:
+            with traced.config(), np.errstate(all="ignore"):
+                traced.rebuild(for_timing=False)()
+        except (ValueError, IndexError) as error:
+            skipped[str(traced)] = str(error)
+    worker_loop()
+    return skipped
+
+
+def for_wheel(names: Sequence[str]) -> None:
+    """Compile what a wheel holds: these operators or all, and NumPy's among them in float64 too."""
+    names = [operator_named(name).__name__ for name in names] or operator_names()
+    compile_ahead(names, "float32", get_num_threads())
+    compile_ahead([name for name in names if hasattr(np, name)], "float64", get_num_threads())
 
 
 def float_name(dtype: Any) -> str:

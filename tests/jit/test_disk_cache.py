@@ -1,8 +1,12 @@
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from cpukernels.jit import disk_cache
+from cpukernels.jit.disk_cache import Entry, _instructions
+from cpukernels.jit.target import Target
 from cpukernels.simd import TARGET
 from tests.support.checks import ROOT, run_python
 
@@ -37,10 +41,10 @@ def run(tmp_path):
     for name, text in (("__init__", ""), ("loop", KERNEL), ("helper", HELPER.format(1))):
         (tmp_path / f"mine/{name}.py").write_text(text)
 
-    def run(cache="cache", meanwhile="", **environment):
+    def run(cache="cache", meanwhile="", cwd=tmp_path, **environment):
         environment |= {"CPUKERNELS_CACHE_DIR": tmp_path / cache, "PYTHONDONTWRITEBYTECODE": 1}
         return run_python(
-            SCRIPT.format(meanwhile=meanwhile), cwd=tmp_path, PYTHONPATH=ROOT, **environment
+            SCRIPT.format(meanwhile=meanwhile), cwd=cwd, PYTHONPATH=ROOT, **environment
         )
 
     return run
@@ -48,9 +52,10 @@ def run(tmp_path):
 
 def test_code_is_kept_and_never_stale_or_damaged(run, tmp_path):
     assert [run(), run()] == ["1 compiled", "1 loaded"]
+    (old,) = (tmp_path / "cache/kernels").glob("write-*")
     (tmp_path / "mine/helper.py").write_text(HELPER.format(2))
     assert run() == "2 compiled"
-    (file,) = (tmp_path / "cache/kernels").glob("write-*")
+    (file,) = set((tmp_path / "cache/kernels").glob("write-*")) - {old}
     file.write_bytes(file.read_bytes()[:-100])
     assert [run(), run(NUMBA_OPT=1), run()] == ["2 compiled", "2 compiled", "2 loaded"]
     assert len(list((tmp_path / "mine").iterdir())) == 3  # nothing is written beside the source
@@ -90,3 +95,91 @@ def test_a_kernel_compiles_while_its_module_is_being_imported(run, tmp_path):
 
 def test_a_cache_that_cannot_be_written_is_done_without(run):
     assert run(cache="mine/loop.py/below-a-file") == "1 compiled"
+
+
+def test_checkouts_share_what_is_the_same_and_keep_what_differs(run, tmp_path):
+    shutil.copytree(tmp_path / "mine", tmp_path / "other/mine")
+    assert [run(), run(cwd=tmp_path / "other")] == ["1 compiled", "1 loaded"]
+    (tmp_path / "other/mine/helper.py").write_text(HELPER.format(2))
+    assert [run(cwd=tmp_path / "other"), run()] == ["2 compiled", "1 loaded"]
+
+
+def test_cpus_share_code_only_if_they_have_the_same_instructions():
+    def key(cpu, *features, given=None, triple="x86_64-linux"):
+        return _instructions(Target(triple, cpu, frozenset(features)), given)
+
+    assert key("haswell", "avx2") == key("skylake", "avx2", "rtm", "xsaves")
+    assert key("skylake", "avx2") != key("skylake", "avx2", "avx512f")
+    # In the rest, a name brings instructions that the features do not list.
+    assert key("haswell") != key("x86-64")
+    assert key("haswell", "sse2", given="+sse2") != key("x86-64", "sse2", given="+sse2")
+    assert key("haswell", "sse2", given="+sse2") != key("haswell", "sse2", given="+sse2,-avx")
+    arm = {"triple": "aarch64-linux"}
+    assert key("neoverse-v1", "neon", **arm) != key("cortex-a72", "neon", **arm)
+
+
+@pytest.fixture
+def small_cache(tmp_path, monkeypatch):
+    """It has room for three of `BODY`."""
+    monkeypatch.setenv("CPUKERNELS_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(disk_cache, "_SIZE_LIMIT", 3500)
+    monkeypatch.setattr(disk_cache, "_room", 0)
+    return tmp_path / "kernels"
+
+
+BODY = bytes(1000)
+
+
+def entry(number):
+    return Entry(disk_cache.cache_folder, str(number))
+
+
+def test_a_full_cache_drops_what_was_used_longest_ago(small_cache):
+    for number in range(3):
+        entry(number).write(BODY)
+        os.utime(small_cache / entry(number)._name, (number, number))
+    assert entry(0).read() == BODY
+    entry(3).write(BODY)
+    assert [entry(number).read() for number in range(4)] == [BODY, None, BODY, BODY]
+
+
+def test_only_entries_are_ever_deleted(small_cache):
+    (small_cache / entry("folder")._name).mkdir(parents=True)
+    names = "notes.txt", "mine.cpukernel", f"data-{'0' * 32}", entry(0)._name + ".bak"
+    for name in names:
+        (small_cache / name).write_bytes(10 * BODY)
+        os.utime(small_cache / name, (0, 0))
+    before = set(small_cache.iterdir())
+    for number in range(5):
+        entry(number).write(BODY)
+    after = set(small_cache.iterdir())
+    assert (before - after, len(after - before)) == (set(), 3)
+
+
+def test_many_may_read_write_and_trim_at_once(small_cache):
+    def use(number):
+        entry(number % 7).write(BODY + bytes([number % 7]))
+        assert entry(number % 5).read() in (None, BODY + bytes([number % 5]))
+
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(use, range(100)))
+    use(0)
+    assert 1 <= len(list(small_cache.iterdir())) <= 3
+
+
+def test_a_wheel_s_entries_are_read_and_left_alone(small_cache, monkeypatch, tmp_path):
+    entry(0).write(BODY)
+    monkeypatch.setattr(disk_cache, "_PRECOMPILED", small_cache.rename(tmp_path / "precompiled"))
+    (file,) = (tmp_path / "precompiled").iterdir()
+    os.utime(file, (0, 0))
+    for number in range(1, 6):
+        entry(number).write(BODY)
+    assert (entry(0).read(), file.stat().st_mtime) == (BODY, 0)
+
+
+def test_the_limit_is_a_whole_number_of_mebibytes(monkeypatch):
+    monkeypatch.setenv("CPUKERNELS_CACHE_MIB", "3")
+    assert disk_cache._size_limit() == 3 * 2**20
+    monkeypatch.setenv("CPUKERNELS_CACHE_MIB", "1G")
+    with pytest.raises(ValueError, match="CPUKERNELS_CACHE_MIB must be a whole number, got '1G'"):
+        disk_cache._size_limit()
