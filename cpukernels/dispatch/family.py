@@ -171,12 +171,15 @@ class Family(Generic[P]):
         if wrapped := type(out) is tuple and len(out) == 1:  # as ufuncs allow
             (out,) = out
         target = out if out is None else as_out(out, op)
-        bound = self._bound(inputs, options, target, request, settings)
+        if wrapped or not all(map(is_, (*given, out), (*inputs, target))):
+            result = self.run(inputs, options, target, algo, arguments)  # which may take a shortcut
+            return result if out is None else out
+        bound = self._bound(inputs, options, out, request, settings)
         start = time.perf_counter()
-        result = bound.call(inputs, target, arguments)
+        result = bound.call(inputs, out, arguments)
         if settings.logs:
             record(settings, request, bound.algo, inputs, start)
-        elif shortcut_key and not wrapped and _are_as_given((*given, out), (*inputs, target)):
+        elif shortcut_key and all(x is None or element_of(x.dtype) for x in (out, *inputs)):
             self._add_shortcut(shortcut_key, bound, inputs, out)
             if class_key and isinstance(bound.launch, Launch):
                 planner = partial(self._plan_words, request)
@@ -255,11 +258,6 @@ class Family(Generic[P]):
             if shares and not (position in self._in_place and same_view(x, out)):
                 return True
         return False
-
-
-def _are_as_given(given: Inputs, arrays: Inputs) -> bool:
-    """Whether no array needed converting, and all have dtypes that a shortcut tells apart."""
-    return all(map(is_, given, arrays)) and all(x is None or element_of(x.dtype) for x in arrays)
 
 
 def _remember(memory: dict[Any, T], key: Any, value: T) -> T:

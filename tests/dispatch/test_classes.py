@@ -110,6 +110,13 @@ def test_a_class_refuses_a_wrong_float(eps):
         ck.rms_norm(ROWS, eps=eps)
 
 
+def test_arguments_that_need_converting_are_served_too(plans):
+    forget_plans("sum")
+    for n in range(100, 140):
+        assert ck.sum([1.0] * n) == n
+    assert 0 < len(plans) < 10
+
+
 def test_out_may_overlap_an_input_of_a_new_shape():
     forget_plans("negative")
     for n in range(20, 40):
