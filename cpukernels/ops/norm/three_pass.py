@@ -12,7 +12,7 @@ from cpukernels.dispatch.settings import Settings
 from cpukernels.loops.axes import Axis
 from cpukernels.loops.compensated import compensated_add
 from cpukernels.loops.matrix import at
-from cpukernels.loops.vectors import AHEAD
+from cpukernels.loops.vectors import AHEAD, for_wide_vectors
 from cpukernels.ops.reduce.driver import Operands, Progress, State, VisitBlock
 from cpukernels.ops.reduce.fold import fold_row, prefetch_vector
 from cpukernels.ops.reduce.plan import LONGEST_STAGED, schedule
@@ -20,6 +20,7 @@ from cpukernels.ops.reduce.problem import OUT, LoopCost, Method, Rows, Writer, X
 from cpukernels.ops.reduce.reducers import Context, Maximum
 from cpukernels.runtime.machine import machine
 from cpukernels.simd import (
+    ALL,
     TARGET,
     Span,
     Vector,
@@ -70,13 +71,21 @@ def softmax_rows(
         for i in range(whole, columns, kind.lanes):
             total += reduce_sum(_tail(x, i, columns - i, peak))
         inverse = cast(1 / total, kind.element)
-        for i in range(0, whole, kind.wide):
-            store(out, i, load(out, i, lanes=kind.wide) * inverse)
+        _scale(kind, out, whole, inverse)
         for i in range(whole, columns, kind.lanes):  # quicker than reading back a masked store
             store(out, i, _tail(x, i, columns - i, peak) * inverse, columns - i)
         if total != total:  # the one kind of NaN that the other norms write
             for i in range(columns):
                 out[i] = math.nan
+
+
+@traced
+def _scale(kind: Softmax, out: Span, count: int, factor: Any) -> None:
+    def step(i: int, live: Any) -> None:
+        lanes = kind.wide if live is ALL else kind.lanes
+        store(out, i, load(out, i, live, lanes=lanes) * factor, live)
+
+    for_wide_vectors(count, kind.lanes, kind.wide, out, step)
 
 
 class Peak(Maximum):

@@ -23,7 +23,6 @@ from cpukernels.ops.matmul.microkernel import (
     Tile,
     add_tile,
     load_row,
-    rank1_update,
     store_tile,
     zeros,
 )
@@ -41,6 +40,8 @@ from cpukernels.simd import (
     advance,
     cast,
     cdiv,
+    fma,
+    like,
     minimum,
     prefetch,
     size_of,
@@ -100,10 +101,17 @@ def multiply_tiles(
 
 @traced
 def _add_column(how: SparseKind, sums: Accumulators, column: Span, b_row: Any) -> Accumulators:
-    """Add a column of a block, whose cells lie a block's width apart, times a row of B."""
+    """Add a column of a block, whose cells lie a block's width apart, times a row of B.
+
+    `rank1_update` would do, but its barriers keep LLVM from unrolling, at a cost of 8% or more.
+    """
     if how.height > 1:
         prefetch(advance(column, AHEAD))
-    return rank1_update(sums, tuple(column + i * how.width for i in range(len(sums))), 0, b_row)
+    xs = [like(column[i * how.width], b_row[0]) for i in range(len(sums))]
+    return tuple(
+        tuple(fma(x, y, total) for y, total in zip(b_row, line, strict=True))
+        for x, line in zip(xs, sums, strict=True)
+    )
 
 
 @traced
