@@ -131,6 +131,9 @@ def _multiply(product: Product, settings: Settings) -> Schedule:
     """Let dispatch choose among the matmul's fast algorithms."""
     table = [each for each in PRODUCTS if not each.reference]
     try:
-        return choose("matmul", table, product, settings, None, 1)[1]
+        _, schedule = choose("matmul", table, product, settings, None, 1)
     except IllegalError:  # none meets the limit, which dispatch will say of the convolution
-        return choose("matmul", table, product, replace(settings, workspace_limit=None), None, 1)[1]
+        unlimited = replace(settings, workspace_limit=None)
+        _, schedule = choose("matmul", table, product, unlimited, None, 1)
+    # It is priced at its sizes rounded up, and the other convolutions at their own.
+    return replace(schedule, cost=schedule.cost * (product.flops + 1) / (product.nominal.flops + 1))
