@@ -300,6 +300,7 @@ def test_a_growing_cache_is_planned_once_for_each_doubling(plans, grow):
 
 
 def test_a_new_scale_or_softcap_is_not_planned(plans):
+    family.forget_plans("attention")
     arrays = inputs(4, 2, 3, 50, 24)
     for i in range(1, 20):
         options = {"scale": 1 / i, "softcap": 0.5 * i}

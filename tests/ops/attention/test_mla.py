@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cpukernels as ck
+from cpukernels.dispatch.family import forget_plans
 from tests.ops.attention.reference import attention_and_bound
 from tests.support.checks import assert_same_bits_on_any_threads, check
 from tests.support.strategies import arrangements, random_values, sizes
@@ -76,6 +77,7 @@ def test_a_growing_cache_with_more_sequences_than_queries(grow):
 
 @pytest.mark.parametrize("algo", ["latent", "expanded"])
 def test_new_lengths_are_seldom_planned(plans, algo):
+    forget_plans("mla_attention")
     q, q_rope, latent, k_rope, *weights = inputs(2, 2, 1, 128, dv=16)
     for n in range(97, 129):
         cache = latent[:, :n].copy(), k_rope[:, :n].copy()
