@@ -75,7 +75,8 @@ class Panels(NamedTuple):
     def strides(self) -> tuple[int, int, int]:
         """The panels' strides along k, the filters and the groups."""
         row = self.p.k * self.p.size
-        return self.width * self.p.size, row, round_up(self.filters, self.width) * row
+        group = row if self.across_groups else round_up(self.filters, self.width) * row
+        return self.width * self.p.size, row, group
 
     @property
     def is_the_weight(self) -> bool:

@@ -39,6 +39,17 @@ def test_every_algorithm_agrees_with_the_definition(x_dtype, weight_dtype, data)
     check_convolution(*arguments, dtype=x_dtype, **keywords)
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("groups", [64, 600])
+def test_each_block_of_a_depthwise_layers_groups_has_its_own_weights(groups, threads):
+    """Two dilated taps suit no unrolled kernel, so the channels are the lanes of a patch."""
+    x, weight, bias = layer((2, groups, 67), (groups, 1, 2), last=True)
+    with ck.config(threads=threads):
+        check_convolution(
+            ck.conv1d, x, weight, bias, dtype="f4", dilation=(3,), groups=groups, channels_last=True
+        )
+
+
 def test_16_bit_floats_are_summed_in_float32_and_rounded_once():
     x, weight, bias = layer((1, 150, 6, 7), (70, 150, 3, 3), dtype="f2")
     check_convolution(ck.conv2d, x, weight, bias, padding=1, dtype="f2")
