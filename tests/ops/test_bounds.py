@@ -171,9 +171,10 @@ def test_batch_norm_keeps_the_precision_and_range_of_its_statistics():
             (3e38, -3e38, 100),
             (1, 1e100, 1e200),
             (1e-44, 1e-50, 1e-70),
+            (1.5 * 2.0**127, 1.5 * 2.0**127, 2.0**-254),
         ]
     )
-    check_batch_norm(x[None].astype("f4"), mean, var, np.ones(6))
+    check_batch_norm(x[None].astype("f4"), mean, var, np.ones(7))
 
 
 def check_softmax(name, x):

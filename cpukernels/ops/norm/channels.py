@@ -105,7 +105,10 @@ def _set_coefficients(p: Any, arrays: Any, channel: int, state: State, row: int)
         wanted = select(gain == 0, 0.5, maximum(abs(gain), smallest))
         most = largest / 2 / maximum(abs(centre), 1.0)
         scale = bitcast(bitcast(minimum(wanted, most), "int64") & (0x7FF << 52), "float64")
-        keep(scale, centre * scale, gain / scale, shift)
+        # Beside a huge centre the scale is below 1. Each x is then the centre, or overflows anyway.
+        rest = gain / scale
+        rest = select(abs(gain) <= largest, minimum(maximum(rest, -largest), largest), rest)
+        keep(scale, centre * scale, rest, shift)
 
 
 @FinishRows.routine()
