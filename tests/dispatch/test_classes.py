@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import cpukernels as ck
 from cpukernels.dispatch.family import forget_plans
+from cpukernels.ops.matmul.api import MATMUL
 from tests.support.calls import OPERATORS, arguments, bits
 
 # A new shape of these is planned only now and then.
@@ -115,6 +116,14 @@ def test_arguments_that_need_converting_are_served_too(plans):
     for n in range(100, 140):
         assert ck.sum([1.0] * n) == n
     assert 0 < len(plans) < 40 / 3
+
+
+def test_a_class_stops_growing_at_its_limit(monkeypatch):
+    monkeypatch.setattr("cpukernels.dispatch.classes._TREE_BYTES", 1)
+    forget_plans("matmul")
+    for n in range(1, 12):
+        assert ck.matmul(np.ones((n, 8), "f4"), np.ones((8, 8), "f4")).sum() == 64 * n
+    assert [len(each.paths) for each in MATMUL._shortcuts.classes.table.values()] == [1]
 
 
 def test_out_may_overlap_an_input_of_a_new_shape():

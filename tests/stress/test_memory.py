@@ -5,18 +5,18 @@ from tests.support.checks import run_python
 pytestmark = pytest.mark.thorough
 
 # Most calls repeat one of 64 shapes. In each round, every operator also meets more new ones than
-# its family remembers.
+# its family remembers. Their pitches round alike, so the first round records all the paths.
 MILLION_CALLS = """
     import itertools, numpy as np, psutil, cpukernels as ck
     from cpukernels.dispatch.family import _REMEMBERED
 
-    values, weight = np.ones((64, 400), np.float32), np.ones((24, 40), np.float32)
+    values, weight = np.ones((64, 1300), np.float32), np.ones((24, 40), np.float32)
     operators = [
         lambda x: ck.linear(x, weight), lambda x: ck.add(x, 0.5), ck.softmax, ck.sort,
         lambda x: ck.attention(x[None, :1], x[None], x[None]),
     ]
     def view(number):
-        pitch, rows = 41 + number // 64, 1 + number % 64
+        pitch, rows = 1041 + number // 64, 1 + number % 64
         return values.ravel()[: rows * pitch].reshape(rows, pitch)[:, :40]
 
     new, usual = map(view, itertools.count(64)), [view(number) for number in range(64)]
