@@ -11,7 +11,7 @@ from cpukernels.bench.measure.case import OURS
 from cpukernels.tuning.calls import random_array
 
 
-@pytest.mark.parametrize("case", ragged.cases(), ids=lambda case: f"{case.group} {case.name}")
+@pytest.mark.parametrize("case", [*ragged.cases()], ids=lambda case: f"{case.group} {case.name}")
 def test_ragged(compare, case):
     compare(case)
 

@@ -43,7 +43,8 @@ _NOTHING = object()
 
 
 def _is_library(module: Any) -> bool:
-    return str(module).partition(".")[0] in _LIBRARIES
+    """Whether its functions are not looked into. Those of the benchmarks stand for a user's."""
+    return str(module).partition(".")[0] in _LIBRARIES and "cpukernels.bench" not in str(module)
 
 
 def _is_special(name: str) -> bool:
