@@ -4,7 +4,7 @@ A class is the calls with the same dtypes, ranks and options, apart from options
 `symbolic.py` records a planner, and `replay.py` runs the recordings.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from cpukernels.dispatch.symbolic import LARGEST, MOST_REGISTERS, Recording, Sta
 from cpukernels.runtime.arrays import Array
 from cpukernels.runtime.launch import launcher
 from cpukernels.runtime.objects import (
+    Builtin,
     call_object,
     data_of,
     float_of,
@@ -70,18 +71,32 @@ def _replan(*_: Any) -> None:
 
 
 class Classes:
-    """The classes of one family, by their keys."""
+    """The classes of one family, by their keys.
+
+    `derive` takes over a second to compile, so it waits until the family has met a second shape.
+    """
 
     def __init__(self) -> None:
         self.table: dict[Any, ShapeClass] = {}
-        self.state = self.table.get, np.ndarray, float, None  # for `derive`
+        self.derive: list[Any] = [None]  # compiled code reads its one item
 
-    def learn(self, key: Any, planner: Planner, arrays: Any, options: Any) -> None:
-        """Record the plan of a call that has just run, from its class's second shape on."""
+    def learn(self, keys: Collection[Any], key: Any, planner: Planner, *given: Any) -> None:
+        """Record the plan of a call that has just run, from its class's second shape on.
+
+        `keys` are those of the family's shortcuts, and `given` the call's arrays and options.
+        """
+        if not self.derive[0]:
+            if len(keys) < 2:
+                return
+            self.derive[0] = _derive.bind(self.table.get, np.ndarray, float, None)
+            self.table.update((self.derive[0](x)[1], _new_class()) for x in [*keys] if x != key)
+        shortcut, key = self.derive[0](key)
+        if shortcut:  # it has a path, which has left this call to Python
+            return
         if (known := self.table.get(key)) is None:
             if len(self.table) >= _MOST_CLASSES:
                 self.table.clear()
-            self.table[key] = ShapeClass(b"", (), np.zeros(1, np.int64), 0)
+            self.table[key] = _new_class()
             return
         tree, paths, served, attempts = known
         is_repaid = attempts < _FREE_ATTEMPTS + served[0] // _SHAPES_PER_ATTEMPT
@@ -89,10 +104,14 @@ class Classes:
             recording = Recording()
             # The plain plan has been made, so an error only shows what a recording cannot follow.
             with suppress(AttributeError, OverflowError, RecursionError, TypeError):
-                path = _record(recording, planner, arrays, options)
+                path = _record(recording, planner, *given)
                 tree, paths = grown(tree, recording.instructions, len(paths)), (*paths, path)
             recording.close()
             self.table[key] = ShapeClass(tree, paths, served, attempts + 1)
+
+
+def _new_class() -> ShapeClass:
+    return ShapeClass(b"", (), np.zeros(1, np.int64), 0)
 
 
 def _record(recording: Recording, planner: Planner, arrays: Any, options: Any) -> Path:
@@ -110,7 +129,7 @@ def _record(recording: Recording, planner: Planner, arrays: Any, options: Any) -
     return Path(keeping, launcher(None, keeping), *templates)
 
 
-_GET, _NDARRAY, _FLOAT, _NONE = range(4)  # in `Classes.state`
+_GET, _NDARRAY, _FLOAT, _NONE = range(4)  # in `_derive`'s state
 _ARRAYS, _OPTIONS, _ALGO, _SETTINGS = range(4)  # in a key
 _TREE, _PATHS, _SERVED = range(3)
 _CALL, _LAUNCH, _RESULTS, _HAZARDS, _PROGRAM, _PATH_FIELDS = range(6)
@@ -143,9 +162,10 @@ def _class_key(state: Span, key: Span, registers: Span) -> tuple[int, int]:
     ), count
 
 
-@inline
-def derive(state: Span, key: Span) -> tuple[int, int]:
-    """New references to a shortcut for a new shape, and to its class's key. Either may be 0."""
+@Builtin
+def _derive(own: int, arguments: int, _count: int) -> int:
+    """Take a call's key. Give a shortcut for its shape or None, and the key of its class."""
+    state, key = items_of(own), items_of(span_at(arguments, "int64")[0])
     registers, parts = stack("float64", MOST_REGISTERS), stack("int64", _PATH_FIELDS)
     parts[0], count = _class_key(state, key, registers)
     class_key, number = parts[0], -1
@@ -157,7 +177,7 @@ def derive(state: Span, key: Span) -> tuple[int, int]:
         number = follow(words_of(items_of(known)[_TREE]), registers, count)
     if number < 0:
         release(known)
-        return 0, class_key
+        return new_tuple(retain(state[_NONE]) if known else 0, class_key)
     span_at(data_of(items_of(known)[_SERVED], 0), "int64")[0] += 1
     path = items_of(items_of(items_of(known)[_PATHS])[number])
     for i in range(_RESULTS, _PATH_FIELDS):
@@ -166,4 +186,4 @@ def derive(state: Span, key: Span) -> tuple[int, int]:
     shortcut = new_tuple(retain(path[_CALL]), launch, parts[_RESULTS], parts[_HAZARDS])
     release(parts[_PROGRAM])
     release(known)
-    return shortcut, class_key
+    return new_tuple(shortcut, class_key)

@@ -146,7 +146,7 @@ class Family(Generic[P]):
 
         A mistake so compiles nothing.
         """
-        result = self._run_slowly(inputs, options, out, algo, arguments, None, None)
+        result = self._run_slowly(inputs, options, out, algo, arguments, None)
         self.run = self._shortcuts.runner(self._run_slowly)
         return result
 
@@ -157,7 +157,6 @@ class Family(Generic[P]):
         out: Any,
         algo: Any,
         arguments: Any,
-        class_key: Any,
         shortcut_key: Any,
     ) -> Any:
         op, strides, settings = self.op, self._any_strides, current_settings()
@@ -181,9 +180,10 @@ class Family(Generic[P]):
             record(settings, request, bound.algo, inputs, start)
         elif shortcut_key and all(x is None or element_of(x.dtype) for x in (out, *inputs)):
             self._add_shortcut(shortcut_key, bound, inputs, out)
-            if class_key and isinstance(bound.launch, Launch):
+            if isinstance(bound.launch, Launch):
                 planner = partial(self._plan_words, request)
-                self._shortcuts.classes.learn(class_key, planner, (out, *inputs), options)
+                keys, classes = self._shortcuts.table, self._shortcuts.classes
+                classes.learn(keys, shortcut_key, planner, (out, *inputs), options)
         return result if out is None else out
 
     def _bound(

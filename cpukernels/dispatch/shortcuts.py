@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cpukernels.dispatch.classes import ROOM, Classes, Replan, derive
+from cpukernels.dispatch.classes import ROOM, Classes, Replan
 from cpukernels.dispatch.settings import SETTINGS
 from cpukernels.runtime.arrays import Array, Result, c_strides
 from cpukernels.runtime.objects import (
@@ -59,9 +59,9 @@ class Shortcut(NamedTuple):
 
 
 _CALL, _LAUNCH, _RESULTS, _HAZARDS = range(4)
-_INPUTS, _OPTIONS, _OUT, _ALGO, _PUBLIC, _CLASS_KEY, _SHORTCUT_KEY, _MISSED_COUNT = range(8)
+_INPUTS, _OPTIONS, _OUT, _ALGO, _PUBLIC, _SHORTCUT_KEY, _MISSED_COUNT = range(7)
 _GET, _RECENT, _MISSED, _JOB_SLOT, _NDARRAY, _TUPLE, _NONE, _SETTINGS, _KEY, _TYPE_ERROR = range(10)
-_API, _CLASSES, _REPLAN = range(10, 13)
+_API, _DERIVE, _REPLAN = range(10, 13)
 _KNOWN, _SHORTCUT = range(2)  # in a recent call's entry
 
 
@@ -155,29 +155,33 @@ def _holds(some_bytes: int, words: Span, count: int) -> bool:
 
 
 @inline
-def _find(state: Span, given: Span) -> tuple[int, int, int]:
-    """New references to the call's entry among the recent ones, its key and its class's key.
+def _find(state: Span, given: Span) -> tuple[int, int]:
+    """New references to the call's entry among the recent ones, and to its key if that was made.
 
-    Any may be 0. With no entry, an exception may be pending.
+    Either may be 0. With no entry, an exception may be pending.
     """
     words, found = stack("int64", ROOM), stack("int64", 1)
     arrays = _fingerprint(state, given, words)
     if not arrays:
-        return 0, 0, 0
+        return 0, 0
     call_c("PyContextVar_Get", state[_SETTINGS], 0, address_of(found))
     settings, options, algo = found[0], given[_OPTIONS], given[_ALGO]
     used, slot = _with_addresses(words, arrays, given, settings)
     entry = call_c("PySequence_GetItem", state[_RECENT], slot)
     if entry != state[_NONE] and _holds(items_of(entry)[_KNOWN], words, used):
         release(settings)
-        return entry, 0, 0
+        return entry, 0
     release(entry)
     name = call_c("PyObject_GetAttr", settings, state[_KEY])
     found[0] = key = new_tuple(new_bytes(words, arrays), retain(options), retain(algo), name)
-    shortcut, entry, class_key = call_object(state[_GET], address_of(found), 1) if key else 0, 0, 0
+    shortcut, entry = call_object(state[_GET], address_of(found), 1) if key else 0, 0
     if shortcut == state[_NONE]:
         release(shortcut)
-        shortcut, class_key = derive(items_of(state[_CLASSES]), items_of(key))
+        derive = call_c("PySequence_GetItem", state[_DERIVE], 0)
+        pair = call_object(derive, address_of(found), 1) if derive != state[_NONE] else 0
+        shortcut = retain(items_of(pair)[0]) if pair and items_of(pair)[0] != state[_NONE] else 0
+        release(pair)
+        release(derive)
     if shortcut:
         # An entry keeps its objects alive, so that no others get their addresses.
         known = new_bytes(words, used)
@@ -188,7 +192,7 @@ def _find(state: Span, given: Span) -> tuple[int, int, int]:
         release(key)
         key = 0
     release(settings)
-    return entry, key, class_key
+    return entry, key
 
 
 @inline
@@ -268,7 +272,7 @@ def _run(state: int, arguments: int, count: int) -> int:
         call_c("PyErr_BadArgument")
         return 0
     own, given = items_of(state), span_at(arguments, "int64")
-    entry, key, class_key = _find(own, given)
+    entry, key = _find(own, given)
     result = 0
     if entry:
         result = _take(own, items_of(items_of(entry)[_SHORTCUT]), given)
@@ -278,18 +282,16 @@ def _run(state: int, arguments: int, count: int) -> int:
         longer = stack("int64", _MISSED_COUNT)
         for i in range(count):
             longer[i] = given[i]
-        longer[_CLASS_KEY] = class_key if class_key and not entry else own[_NONE]
         longer[_SHORTCUT_KEY] = key if key else own[_NONE]
         result = call_object(own[_MISSED], address_of(longer), _MISSED_COUNT)
     if key:
         release(key)
-        release(class_key)
     return result
 
 
 @_run.twin
 def _run_in_python(state: tuple[Any, ...], *arguments: Any) -> Any:
-    return state[_MISSED](*arguments, None, None)
+    return state[_MISSED](*arguments, None)
 
 
 class Shortcuts:
@@ -303,11 +305,10 @@ class Shortcuts:
     def runner(self, missed: Callable[..., Any]) -> Callable[..., Any]:
         """A function of (inputs, options, out, algo, the public arguments).
 
-        A call that is not in the table goes to `missed` with two more arguments: its class's key
-        and its own. Either may be None.
+        A call that is not in the table goes to `missed` with one more argument: its key, or None.
         """
         constants = pool.job_slot, np.ndarray, tuple, None, SETTINGS, "shortcut_key", TypeError
-        more = numpy_api(), self.classes.state, Replan
+        more = numpy_api(), self.classes.derive, Replan
         return _run.bind(self.table.get, self._recent, missed, *constants, *more)
 
     def clear(self) -> None:
