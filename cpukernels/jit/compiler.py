@@ -5,6 +5,7 @@ which takes most of a kernel's compile time. Here a helper stays unoptimised IR 
 is whole. The calls into Numba's private interface for code libraries all stand in this file.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple, overload
@@ -12,7 +13,7 @@ from typing import Any, Literal, NamedTuple, overload
 from llvmlite import ir
 from numba import _dynfunc
 from numba.core import compiler, config, cpu, types
-from numba.core.codegen import JITCodeLibrary
+from numba.core.codegen import JITCodeLibrary, JITCPUCodegen
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.environment import Environment
 from numba.core.registry import cpu_target
@@ -29,6 +30,22 @@ _STACK_ALIGNMENT = 16  # bytes, by the calling conventions
 # Who calls a compiled function: other compiled code, the launcher (see `_add_launch_entry`), C,
 # or Python, which either keeps the GIL or lets go of it.
 Caller = Literal["kernel", "launcher", "C", "Python", "Python without the GIL"]
+
+
+class _LevelCodegen(JITCPUCodegen):
+    """Generates code for the target's level, where Numba's own does so for the very CPU."""
+
+    def _get_host_cpu_name(self) -> str:
+        return TARGET.level.model
+
+    def _get_host_cpu_features(self) -> str:
+        return ",".join(f"+{each}" for each in TARGET.level.extras)
+
+
+@functools.cache
+def _codegen() -> Any:
+    cpu_target.target_context.codegen()  # which tells LLVM where Numba's helpers in C are
+    return _LevelCodegen("cpukernels")
 
 
 class _KernelLibrary(JITCodeLibrary):
@@ -121,7 +138,7 @@ class Inline(Callee):
 
     def result_type(self, argument_types: tuple[Any, ...]) -> Any:
         if argument_types not in self._compiled:
-            library = _HelperLibrary(cpu_target.target_context.codegen(), self.__qualname__)
+            library = _HelperLibrary(_codegen(), self.__qualname__)
             self._compiled[argument_types] = _compile(
                 self.function,
                 argument_types,
@@ -182,7 +199,7 @@ class MachineCode(NamedTuple):
         caller: Caller,
         fastmath: Iterable[str] = (),
     ) -> "MachineCode":
-        library = _KernelLibrary(cpu_target.target_context.codegen(), function.__qualname__)
+        library = _KernelLibrary(_codegen(), function.__qualname__)
         library.enable_object_caching()
         compiled = _compile(
             function,
@@ -208,7 +225,7 @@ class MachineCode(NamedTuple):
 
     @classmethod
     def load(cls, dumped: tuple[Any, ...]) -> "MachineCode":
-        return cls(cpu_target.target_context.codegen().unserialize_library(dumped[0]), *dumped[1:])
+        return cls(_codegen().unserialize_library(dumped[0]), *dumped[1:])
 
     def address(self) -> int:
         return int(self.library.get_pointer_to_function(self.symbol))

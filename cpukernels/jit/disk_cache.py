@@ -1,7 +1,7 @@
 """Compiled kernels on disk: those that came with the wheel, and those in the user's cache.
 
-A file's name holds a digest of all that decides its code: source, signature, instructions and
-compiler. No path is among these, so one entry serves every environment. The file is
+A file's name holds a digest of all that decides its code: source, signature, level of instructions
+and compiler. No path is among these, so one entry serves every environment. The file is
 `sha256(name + body) + body`, and is replaced if it fails that check. Files appear by an atomic
 rename and there is no index, so any number of processes may compile at once. If the folder cannot
 be written, nothing is kept.
@@ -26,7 +26,7 @@ import platformdirs
 
 from cpukernels.files import write_atomically
 from cpukernels.jit.core import CORE
-from cpukernels.jit.target import TARGET, Target
+from cpukernels.jit.target import TARGET
 from cpukernels.jit.types import DATA_OFFSET
 
 _STARTED = time.time()
@@ -34,11 +34,6 @@ _IMPORT = re.compile(r"^\s*(?:from ([\w.]+) import (\([^)]*\)|.*)|import ([\w.]+
 _NUMBA_FLAGS = ("OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "DEBUGINFO_DEFAULT", "BOUNDSCHECK")
 _PRECOMPILED = Path(__file__).parent.parent / "precompiled"  # only a wheel has this folder
 _ENTRY_NAME = re.compile(r".+-[0-9a-f]{32}\.cpukernel")
-# Instructions that no kernel uses, and that firmware and hypervisors hide at will.
-_SYSTEM_FEATURES = re.compile(
-    r"clflushopt|clwb|clzero|enqcmd|fsgsbase|invpcid|mwaitx|pconfig|pku|ptwrite|rd(pid|pru|rnd|seed)"
-    r"|rtm|serialize|sgx|shstk|tsxldtrk|uintr|waitpkg|wbnoinvd|xsave.+"
-)
 
 
 def _size_limit() -> int:
@@ -102,20 +97,10 @@ def _source_digest(modules: Iterable[str]) -> bytes:
     return b"".join(digests[name] for name in sorted(digests))
 
 
-def _instructions(target: Target, given_features: str | None) -> tuple[Any, ...]:
-    """What decides the instructions that the compiler may use.
-
-    For an x86 host LLVM says yes or no to every feature, so the CPU's name adds none. On Arm, and
-    with `NUMBA_CPU_FEATURES`, the list is partial and the name implies the rest.
-    """
-    features = sorted(each for each in target.features if not _SYSTEM_FEATURES.fullmatch(each))
-    if target.is_x86 and features and given_features is None:
-        return target.triple, features
-    return target.triple, features, target.cpu, given_features
-
-
+# The triple without its vendor and the system's version, which change no code.
+_PLATFORM = re.sub(r"-\w+-([a-z]+)[\d.]*", r"-\1", TARGET.triple, count=1)
 _COMPILER = (
-    _instructions(TARGET, vars(numba.config)["CPU_FEATURES"]),
+    (_PLATFORM, TARGET.level),
     (numba.__version__, llvmlite.__version__, CORE),
     (EXTENSION_SUFFIXES[0], DATA_OFFSET),  # the binary interfaces of Python and NumPy
 )

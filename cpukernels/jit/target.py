@@ -1,13 +1,49 @@
 """The instruction set that kernels are compiled for.
 
-It is Numba's target and not the host, so `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` steer it.
+It is a *level* that many CPUs share, so that compiled code can be shared too: the highest that
+Numba's target has. `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` therefore steer it.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from llvmlite import binding
 from numba.core import config
 from numba.core.codegen import get_host_cpu_features
+
+
+class Level(NamedTuple):
+    """One of LLVM's CPU models, and the features that are added to it."""
+
+    model: str
+    extras: tuple[str, ...] = ()
+
+
+_V1 = ("sse2",)
+_V2 = *_V1, "sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16", "sahf"
+_V3 = *_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"
+_V4 = *_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"
+# What each model has, by the x86-64 psABI. A list of features that names the key implies the rest.
+_MODELS = {
+    "x86-64": ("", _V1),
+    "x86-64-v2": ("sse4.2", _V2),
+    "x86-64-v3": ("avx2", _V3),
+    "x86-64-v4": ("avx512f", _V4),
+    "generic": ("", ()),
+}
+# For each architecture, from the highest down.
+LEVELS = {
+    "x86_64": {
+        "avx512-vbmi": Level("x86-64-v4", ("avx512vnni", "avx512vbmi", "avx512vbmi2")),
+        "avx512-vnni": Level("x86-64-v4", ("avx512vnni",)),
+        "avx512": Level("x86-64-v4"),
+        "avx2-vnni": Level("x86-64-v3", ("avxvnni",)),
+        "avx2": Level("x86-64-v3"),
+        "sse4": Level("x86-64-v2"),
+        "sse2": Level("x86-64"),
+    },
+    "aarch64": {"neon-dotprod": Level("generic", ("dotprod",)), "neon": Level("generic")},
+}
 
 
 @dataclass(frozen=True)
@@ -15,8 +51,12 @@ class Target:
     """A CPU, as far as code generation cares."""
 
     triple: str
-    cpu: str
-    features: frozenset[str]
+    cpu: str  # its own name, which chooses a family of cores and keys the tunings
+    level: Level
+
+    @property
+    def features(self) -> frozenset[str]:
+        return frozenset(_MODELS[self.level.model][1] + self.level.extras)
 
     @property
     def is_arm(self) -> bool:
@@ -29,11 +69,9 @@ class Target:
     @property
     def isa(self) -> str:
         """The name of the file in `layouts/` that suits this target."""
-        if self.is_arm:  # LLVM may list no features on Arm, but AArch64 always has NEON
+        if self.is_arm:
             return "neon"
-        if "avx512f" in self.features:
-            return "avx512"
-        return "avx2" if "avx2" in self.features else "generic"
+        return {"x86-64-v4": "avx512", "x86-64-v3": "avx2"}.get(self.level.model, "generic")
 
     @property
     def vector_bytes(self) -> int:
@@ -45,21 +83,33 @@ class Target:
 
     @property
     def has_fma(self) -> bool:
-        return self.is_arm or not self.features.isdisjoint({"fma", "avx512f"})
+        return self.isa != "generic"
 
     @property
     def converts_float16(self) -> bool:
-        return self.is_arm or not self.features.isdisjoint({"f16c", "avx512f"})
+        return self.isa != "generic"
+
+
+def target_for(triple: str, cpu: str, flags: str) -> Target:
+    """Find the highest level of a CPU, whose features are given as in "+avx2,-avx512f"."""
+    has, lacks = ({x[1:] for x in flags.split(",") if x.startswith(sign)} for sign in "+-")
+    if cpu.startswith("apple-m"):  # LLVM lists no features for these
+        has.add("dotprod")
+
+    def fits(level: Level) -> bool:
+        key, implied = _MODELS[level.model]
+        return has >= {key, *level.extras} - {""} and lacks.isdisjoint(implied)
+
+    levels = LEVELS.get(triple.partition("-")[0].replace("arm64", "aarch64"), {})
+    return Target(triple, cpu, next(filter(fits, levels.values()), Level("generic")))
 
 
 def _numba_target() -> Target:
-    settings = vars(config)
-    cpu, features = settings["CPU_NAME"], settings["CPU_FEATURES"]
-    flags = get_host_cpu_features() if features is None else features
-    return Target(
-        triple=binding.get_process_triple(),
-        cpu=binding.get_host_cpu_name() if cpu is None else cpu,
-        features=frozenset(flag[1:] for flag in flags.split(",") if flag.startswith("+")),
+    cpu, flags = vars(config)["CPU_NAME"], vars(config)["CPU_FEATURES"]
+    return target_for(
+        binding.get_process_triple(),
+        binding.get_host_cpu_name() if cpu is None else cpu,
+        get_host_cpu_features() if flags is None else flags,
     )
 
 

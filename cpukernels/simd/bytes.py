@@ -17,8 +17,7 @@ from cpukernels.simd.shuffle import shuffle
 
 _WIDTH = TARGET.vector_bytes
 _VNNI = {"avx512": "avx512vnni", "avx2": "avxvnni"}.get(TARGET.isa) in TARGET.features
-# LLVM lists no features for Apple's cores, which all have it.
-_SDOT = TARGET.is_arm and ("dotprod" in TARGET.features or TARGET.cpu.startswith("apple-m"))
+_SDOT = "dotprod" in TARGET.features
 _MULTIPLY_ADD = {  # by the lanes of the result
     4: ("sse2", "sse2.pmadd.wd"),
     8: ("avx2", "avx2.pmadd.wd"),

@@ -108,7 +108,7 @@ def _by_table(x: Vector, mask: Vector) -> Vector | None:
         return _permute_words(x, bits)
     if nbytes <= 16 and TARGET.is_arm:
         return _permute_bytes(x, bits, "llvm.aarch64.neon.tbl1.v16i8")
-    if nbytes <= 16 and not TARGET.features.isdisjoint({"ssse3", "avx2", "avx512f"}):
+    if nbytes <= 16 and "ssse3" in TARGET.features:
         return _permute_bytes(x, bits, "llvm.x86.ssse3.pshuf.b.128")
     return None
 

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from cpukernels.jit import disk_cache
-from cpukernels.jit.disk_cache import Entry, _instructions
-from cpukernels.jit.target import Target
+from cpukernels.jit.disk_cache import Entry
+from cpukernels.jit.target import LEVELS, target_for
 from cpukernels.simd import TARGET
 from tests.support.checks import ROOT, run_python
 
@@ -104,18 +104,30 @@ def test_checkouts_share_what_is_the_same_and_keep_what_differs(run, tmp_path):
     assert [run(cwd=tmp_path / "other"), run()] == ["2 compiled", "1 loaded"]
 
 
-def test_cpus_share_code_only_if_they_have_the_same_instructions():
-    def key(cpu, *features, given=None, triple="x86_64-linux"):
-        return _instructions(Target(triple, cpu, frozenset(features)), given)
+@pytest.mark.parametrize(
+    ("machine", "cpu", "flags", "level"),
+    [
+        ("x86_64", "znver4", "+avx2,+avx512f,+avx512vnni,+avx512vbmi,+avx512vbmi2", "avx512-vbmi"),
+        ("x86_64", "cannonlake", "+avx2,+avx512f,+avx512vbmi,-avx512vnni", "avx512"),
+        ("x86_64", "knl", "+avx2,+avx512f,-avx512bw", "avx2"),
+        ("x86_64", "alderlake", "+avx2,+avxvnni,-avx512f", "avx2-vnni"),
+        ("x86_64", "haswell", "+sse4.2,+avx2,-fma", "sse4"),
+        ("x86_64", "haswell", "", "sse2"),
+        ("aarch64", "cortex-a72", "+neon", "neon"),
+        ("aarch64", "apple-m1", "", "neon-dotprod"),
+    ],
+)
+def test_a_level_has_no_instruction_that_the_cpu_lacks(machine, cpu, flags, level):
+    assert target_for(f"{machine}-unknown-linux", cpu, flags).level == LEVELS[machine][level]
 
-    assert key("haswell", "avx2") == key("skylake", "avx2", "rtm", "xsaves")
-    assert key("skylake", "avx2") != key("skylake", "avx2", "avx512f")
-    # In the rest, a name brings instructions that the features do not list.
-    assert key("haswell") != key("x86-64")
-    assert key("haswell", "sse2", given="+sse2") != key("x86-64", "sse2", given="+sse2")
-    assert key("haswell", "sse2", given="+sse2") != key("haswell", "sse2", given="+sse2,-avx")
-    arm = {"triple": "aarch64-linux"}
-    assert key("neoverse-v1", "neon", **arm) != key("cortex-a72", "neon", **arm)
+
+@pytest.mark.skipif(not TARGET.is_x86 or TARGET.isa == "generic", reason="needs AVX2")
+def test_cpus_of_one_level_share_their_code(run):
+    def run_as(cpu, features):
+        return run(NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)
+
+    cpus = ("haswell", "+avx2"), ("broadwell", "+avx2,+fma,-adx"), ("x86-64", "+sse2")
+    assert [run_as(*each) for each in cpus] == ["1 compiled", "1 loaded", "1 compiled"]
 
 
 @pytest.fixture
