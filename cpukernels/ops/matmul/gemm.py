@@ -34,7 +34,7 @@ from cpukernels.ops.matmul.pack import pack_a, pack_b
 from cpukernels.ops.matmul.prefetch import Lookahead, Prefetcher, aim_lookahead, lookahead_slot
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.tasks import Team, parallel
-from cpukernels.simd import Span, address_of, inline, maximum, minimum, select, traced, when
+from cpukernels.simd import Span, address_of, cast, inline, maximum, minimum, select, traced, when
 
 
 class Gemm(NamedTuple):
@@ -81,7 +81,8 @@ def gemm(
                     for jr in range(0, nc, g.nr):
                         rows, columns = minimum(mc - ir, g.mr), minimum(nc - jr, g.nr)
                         tile = operands_at(block, ir, jr)
-                        g.micro_kernel(rows, columns, kc, tile, Prefetcher(next_b, int(jr == 0)))
+                        prefetcher = Prefetcher(next_b, cast(jr == 0, "int64"))
+                        g.micro_kernel(rows, columns, kc, tile, prefetcher)
             epilogue = Epilogue(absent(), c, epilogue.relu, epilogue.activation)  # C += from now on
         stage_out(g.c, mc, n, result, workspace)
 
