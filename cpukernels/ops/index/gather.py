@@ -175,7 +175,7 @@ def lanes(p: Indexed) -> Method:
 def rows(p: Indexed) -> Method:
     """Propose `rows`, which moves the widest power of two that a row holds, up to a cache line."""
     nbytes = max(p.columns.extent * p.columns.strides[TABLE], 1)
-    unrolled = nbytes <= 128 or nbytes in (256, 512)  # a loop takes up to half again as long
+    unrolled = nbytes in (64, 128, 256, 512)  # a loop takes up to half again as long
     kinds = kinds_of(p, lanes=1 << min(nbytes, CACHE_LINE).bit_length() - 1)._replace(
         row_bytes=nbytes if unrolled else 0,
         streams=nbytes >= AHEAD and outgrows_caches(p.bytes),  # 1.1 to 1.6 times as fast
