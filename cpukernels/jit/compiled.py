@@ -181,6 +181,10 @@ class Compiled:
         self.__doc__ = function.__doc__
         note_sources(function.__module__.partition(".")[0])
 
+    def __repr__(self) -> str:
+        """The same in every process, so that it can be part of a compile-time value."""
+        return f"{self.function.__module__}.{self.function.__qualname__}"
+
     def load(self, *outlines: Any) -> tuple[MachineCode, int]:
         """The code and its address, for an outline, an element or an annotation per argument."""
         if outlines not in self._loaded:
@@ -212,22 +216,33 @@ class Compiled:
         with COMPILER_LOCK:
             if outlines in self._loaded:
                 return
-            signature = tuple(map(_numba_type, outlines))
-            entry = Entry(self.function, repr(signature))
+            entry = Entry(self.function, repr(tuple(map(_numba_type, outlines))))
             if dumped := entry.read():
-                code = MachineCode.load(dumped)
+                code = MachineCode(*dumped)
             elif may_compile:
-                code = MachineCode.compile(self.function, signature, self.caller, self._fastmath)
-                entry.write(code.dump())
+                code = self._machine_code(outlines)
+                entry.write(tuple(code))
             else:
                 return
-            self._loaded[outlines] = code, code.address()
+            self._loaded[outlines] = code, code.load()
+
+    def _machine_code(self, outlines: tuple[Any, ...]) -> MachineCode:
+        signature = tuple(map(_numba_type, outlines))
+        return MachineCode.compile(self.function, signature, self.caller, self._fastmath)
+
+    def _listable(self, outlines: tuple[Any, ...]) -> MachineCode:
+        """The code with its bitcode. What came with a wheel has to be compiled again for that."""
+        code, address = self.load(*outlines)
+        if not code.bitcode:
+            with COMPILER_LOCK:
+                code = code._replace(bitcode=self._machine_code(outlines).bitcode)
+            self._loaded[outlines] = code, address
+        return code
 
     def _use(self, static: Any, *outlines: Any) -> int:
-        code, address = self.load(*outlines)
         for listener in use_listeners:
-            listener(self.function.__name__, static, code)
-        return address
+            listener(self.function.__name__, static, self._listable(outlines))
+        return self.load(*outlines)[1]
 
 
 class Native(Compiled):
@@ -241,13 +256,13 @@ class Native(Compiled):
     def entry_point(self, *outlines: Any) -> Callable[..., Any]:
         """A builtin that checks nothing: the arrays must be what the function expects."""
         if outlines not in self._entry_points:
-            uninterrupted(self._add_entry_point, outlines, self.load(*outlines)[0])
+            uninterrupted(self._add_entry_point, outlines, *self.load(*outlines))
         return self._entry_points[outlines]
 
-    def _add_entry_point(self, outlines: tuple[Any, ...], code: MachineCode) -> None:
+    def _add_entry_point(self, outlines: tuple[Any, ...], code: MachineCode, address: int) -> None:
         with COMPILER_LOCK:
             if outlines not in self._entry_points:
-                self._entry_points[outlines] = code.entry_point()
+                self._entry_points[outlines] = code.entry_point(address)
 
 
 def _swap_mode(mode: int) -> int:
@@ -274,7 +289,7 @@ class Routine(Compiled, Generic[F]):
 
     def specialise(self, static: Any) -> MachineCode:
         """Compile or load the machine code for this compile-time value."""
-        return self.load(Static(static), *self._kind.annotations())[0]
+        return self._listable((Static(static), *self._kind.annotations()))
 
     def address(self, static: Any) -> int:
         """Where that code is."""

@@ -2,60 +2,87 @@
 
 `@njit` optimises and assembles every helper alone and then again inside each of its callers,
 which takes most of a kernel's compile time. Here a helper stays unoptimised IR until its kernel
-is whole. The calls into Numba's private interface for code libraries all stand in this file.
+is whole. The kernel then becomes an object file, which is all that is needed to run it.
 """
 
+import ctypes
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, overload
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import _dynfunc
-from numba.core import compiler, config, cpu, types
-from numba.core.codegen import JITCodeLibrary, JITCPUCodegen
+from numba.core import cgutils, config, types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.environment import Environment
+from numba.core.llvm_bindings import create_pass_builder
 from numba.core.registry import cpu_target
-from numba.core.runtime import rtsys
 from numba.core.typing.templates import signature
 
+from cpukernels.jit.pipeline import lower_into
 from cpukernels.jit.target import TARGET
 from cpukernels.jit.tracing import DRY_RUN, Callee, emit, from_numba, to_numba
 from cpukernels.jit.types import BYTE_POINTER, VOID, SpanType
 
 COMPILER_LOCK = global_compiler_lock
 _STACK_ALIGNMENT = 16  # bytes, by the calling conventions
+_SETTINGS = vars(config)
 
 # Who calls a compiled function: other compiled code, the launcher (see `_add_launch_entry`), C,
 # or Python, which either keeps the GIL or lets go of it.
 Caller = Literal["kernel", "launcher", "C", "Python", "Python without the GIL"]
 
 
-class _LevelCodegen(JITCPUCodegen):
-    """Generates code for the target's level, where Numba's own does so for the very CPU."""
-
-    def _get_host_cpu_name(self) -> str:
-        return TARGET.level.model
-
-    def _get_host_cpu_features(self) -> str:
-        return ",".join(f"+{each}" for each in TARGET.level.extras)
+@functools.cache
+def _machine() -> Any:
+    """LLVM's code generator for the target's level, with the options of Numba's."""
+    cpu_target.target_context.codegen()  # which starts LLVM, and names Numba's helpers in C to it
+    if TARGET.compiles_only:
+        binding.initialize_all_targets()
+        binding.initialize_all_asmprinters()
+    machine = binding.Target.from_triple(TARGET.triple).create_target_machine(
+        cpu=TARGET.level.model,
+        features=",".join(f"+{each}" for each in TARGET.level.extras),
+        opt=_SETTINGS["OPT"],
+        reloc="static" if TARGET.is_x86 else "pic" if "ppc" in TARGET.triple else "default",
+        jit=True,
+    )
+    machine.set_asm_verbosity(True)
+    return machine
 
 
 @functools.cache
-def _codegen() -> Any:
-    cpu_target.target_context.codegen()  # which tells LLVM where Numba's helpers in C are
-    return _LevelCodegen("cpukernels")
+def _loader() -> Any:
+    """Holds the object files that this process has loaded."""
+    machine, own_memory = _machine(), _SETTINGS["USE_LLVMLITE_MEMORY_MANAGER"]
+    loader = binding.create_mcjit_compiler(binding.parse_assembly(""), machine, own_memory)
+    if _SETTINGS["ENABLE_PROFILING"]:
+        loader.enable_jit_events()
+    return loader
 
 
-class _KernelLibrary(JITCodeLibrary):
-    """One run of the optimiser, without the passes for reference counts: kernels have none."""
+@functools.cache
+def _data_layout() -> str:
+    return str(_machine().target_data)
 
-    _final_module: Any
 
-    def add_linking_library(self, library: Any) -> None:
-        if library is not rtsys.library:
-            super().add_linking_library(library)
+def _for_target(module: Any) -> Any:
+    module.triple, module.data_layout = TARGET.triple, _data_layout()
+    return module
+
+
+class _Library:
+    """A function's unoptimised IR, and the libraries that it calls. To Numba, a `CodeLibrary`."""
+
+    recorded_timings = None
+
+    def __init__(self) -> None:
+        self._modules: list[Any] = []
+        self._callees: dict[Any, None] = {}
+        self._reload_init: set[Any] = set()
+
+    def create_ir_module(self, name: str) -> Any:
+        return _for_target(ir.Module(cgutils.normalize_ir_text(name)))
 
     def add_ir_module(self, module: Any) -> None:
         """Align each frame for vectors. LLVM spills them unaligned, and a spill that straddles two
@@ -64,57 +91,33 @@ class _KernelLibrary(JITCodeLibrary):
             if TARGET.vector_bytes > _STACK_ALIGNMENT and not function.is_declaration:
                 function.attributes.add("uwtable")  # llvmlite omits an alignment that stands alone
                 function.attributes.alignstack = TARGET.vector_bytes
-        super().add_ir_module(module)
+        parsed = binding.parse_assembly(cgutils.normalize_ir_text(str(_for_target(module))))
+        parsed.verify()
+        self._modules.append(parsed)
 
-    def _optimize_functions(self, module: Any) -> None:
+    def add_linking_library(self, library: Any) -> None:
+        self._callees[library] = None
+
+    def linked(self) -> Any:
+        """One module with all the IR. The optimiser may drop a callee once it has inlined it."""
+        whole, libraries = _for_target(binding.parse_assembly("")), [self]
+        for library in libraries:
+            if isinstance(library, _Library):
+                libraries += [each for each in library._callees if each not in libraries]
+                for module in library._modules:
+                    whole.link_in(module, preserve=True)
+        for function in whole.functions:
+            if not function.is_declaration and b"alwaysinline" in b" ".join(function.attributes):
+                function.linkage = "linkonce_odr"
+        for library in libraries:
+            if not isinstance(library, _Library):  # Numba's own, such as that of `min`
+                whole.link_in(_for_target(library._get_module_for_linking().clone()))
+        return whole
+
+    _get_module_for_linking = linked  # for an `@njit` function that calls a helper
+
+    def _ensure_finalized(self) -> None:
         pass
-
-    def _optimize_final_module(self) -> None:
-        passes, builder = self._codegen._module_pass_manager()
-        passes.run(self._final_module, builder)
-        # Generating code rewrites a module. So that `assembly` lists the very code that runs, both
-        # start from a clone of this one.
-        self._shared_module, self._final_module = self._final_module, self._final_module.clone()
-
-
-class _HelperLibrary(_KernelLibrary):
-    """IR that is only ever linked into a kernel."""
-
-    def _optimize_final_module(self) -> None:
-        pass
-
-    def _finalize_final_module(self) -> None:
-        self._finalized = True
-
-
-@contextmanager
-def _jit_enabled() -> Iterator[None]:
-    """Lift `NUMBA_DISABLE_JIT`. Kernels cannot be interpreted, and Numba's own `min`, `max` and
-    the like are built with `@jit`."""
-    config.reload_config()  # now, or the compiler might do it and undo this
-    settings = vars(config)
-    disabled, settings["DISABLE_JIT"] = settings["DISABLE_JIT"], 0
-    try:
-        yield
-    finally:
-        settings["DISABLE_JIT"] = disabled
-
-
-def _compile(
-    function: Callable[..., Any], arguments: Sequence[Any], library: Any, **options: Any
-) -> Any:
-    flags: Any = compiler.Flags()
-    flags.error_model = "numpy"  # an exception on a worker thread would be lost
-    flags.no_compile = flags.no_cfunc_wrapper = flags.no_cpython_wrapper = True
-    for name, value in options.items():
-        setattr(flags, name, value)
-    typing, target = cpu_target.typing_context, cpu_target.target_context
-    with _jit_enabled():
-        return compiler.compile_extra(typing, target, function, arguments, None, flags, {}, library)
-
-
-def _fastmath(flags: Iterable[str]) -> Any:
-    return cpu.FastMathOptions(set(flags))
 
 
 class Inline(Callee):
@@ -122,8 +125,8 @@ class Inline(Callee):
 
     def __init__(self, function: Callable[..., Any], fastmath: Iterable[str] = ()) -> None:
         super().__init__(function)
-        self._fastmath = _fastmath(fastmath)
-        self._compiled: dict[tuple[Any, ...], Any] = {}
+        self._fastmath = tuple(fastmath)
+        self._compiled: dict[tuple[Any, ...], tuple[Any, _Library]] = {}
 
     def __call__(self, *args: Any) -> Any:
         """Call it from a traced function."""
@@ -138,21 +141,18 @@ class Inline(Callee):
 
     def result_type(self, argument_types: tuple[Any, ...]) -> Any:
         if argument_types not in self._compiled:
-            library = _HelperLibrary(_codegen(), self.__qualname__)
-            self._compiled[argument_types] = _compile(
-                self.function,
-                argument_types,
-                library,
-                fastmath=self._fastmath,
-                forceinline=True,
+            library = _Library()
+            descriptor = lower_into(
+                library, self.function, argument_types, self._fastmath, forceinline=True
             )
-        return self._compiled[argument_types].signature.return_type
+            self._compiled[argument_types] = descriptor, library
+        return self._compiled[argument_types][0].restype
 
     def lower(self, context: Any, builder: Any, call: Any, arguments: Sequence[Any]) -> Any:
-        compiled = self._compiled[call.args]
+        descriptor, library = self._compiled[call.args]
         if builder.module.name != DRY_RUN:
-            context.add_linking_libs([compiled.library])
-        return context.call_internal_no_propagate(builder, compiled.fndesc, call, arguments)[1]
+            context.add_linking_libs([library])
+        return context.call_internal_no_propagate(builder, descriptor, call, arguments)[1]
 
 
 @overload
@@ -164,32 +164,40 @@ def inline(function: Any = None, /, *, fastmath: Iterable[str] = ()) -> Any:
     return Inline(function, fastmath) if function else lambda each: Inline(each, fastmath)
 
 
-def _add_launch_entry(library: Any, compiled: Any) -> str:
+def _add_launch_entry(library: _Library, descriptor: Any) -> str:
     """A C function of one array of pointers: each is a span, or the place of a tuple's numbers."""
-    context, call = compiled.target_context, compiled.signature
-    module, name = library.create_ir_module("launch"), f"launch.{compiled.fndesc.mangled_name}"
+    context, kinds = cpu_target.target_context, descriptor.argtypes
+    module, name = library.create_ir_module("launch"), f"launch.{descriptor.mangled_name}"
     entry = ir.Function(module, ir.FunctionType(VOID, [BYTE_POINTER.as_pointer()]), name)
     builder, arguments = ir.IRBuilder(entry.append_basic_block()), []
-    for position, kind in enumerate(call.args):
+    for position, kind in enumerate(kinds):
         value = builder.load(builder.gep(entry.args[0], [ir.IntType(32)(position)]))
         if not isinstance(kind, SpanType):
             value = builder.load(builder.bitcast(value, context.get_value_type(kind).as_pointer()))
         arguments.append(value)
-    body = context.declare_function(module, compiled.fndesc)
+    body = context.declare_function(module, descriptor)
     context.call_conv.call_function(
-        builder, body, call.return_type, call.args, arguments, attrs=("noinline",)
+        builder, body, descriptor.restype, kinds, arguments, attrs=("noinline",)
     )
     builder.ret_void()
     library.add_ir_module(module)
     return name
 
 
-class MachineCode(NamedTuple):
-    """A compiled function, loaded and ready to run."""
+def _optimised(module: Any) -> Any:
+    options = (_SETTINGS[each] for each in ("OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE"))
+    builder = create_pass_builder(_machine(), *options)
+    builder.getModulePassManager().run(module, builder)
+    return module
 
-    library: Any
+
+class MachineCode(NamedTuple):
+    """A compiled function, as strings and bytes that another process can load."""
+
+    object_file: bytes
     symbol: str  # of the entry for its `Caller`
-    environment: str
+    environment: str  # the symbol of what Numba's wrapper for Python reads
+    bitcode: bytes = b""  # only for `assembly`, so a wheel leaves it out
 
     @classmethod
     def compile(
@@ -199,46 +207,42 @@ class MachineCode(NamedTuple):
         caller: Caller,
         fastmath: Iterable[str] = (),
     ) -> "MachineCode":
-        library = _KernelLibrary(_codegen(), function.__qualname__)
-        library.enable_object_caching()
-        compiled = _compile(
-            function,
-            tuple(arguments),
+        library = _Library()
+        names = lower_into(
             library,
-            fastmath=_fastmath(fastmath),
+            function,
+            arguments,
+            fastmath,
             no_cfunc_wrapper=caller != "C",
             no_cpython_wrapper=not caller.startswith("Python"),
             release_gil=caller == "Python without the GIL",
         )
-        names = compiled.fndesc
         if caller == "launcher":
-            symbol = _add_launch_entry(library, compiled)
+            symbol = _add_launch_entry(library, names)
         else:
             symbols = {"kernel": names.mangled_name, "C": names.llvm_cfunc_wrapper_name}
             symbol = symbols.get(caller, names.llvm_cpython_wrapper_name)
-        library.finalize()
-        return cls(library, symbol, names.env_name)
+        # The code and its listing both start from this, so that they are the very same.
+        bitcode = _optimised(library.linked()).as_bitcode()
+        object_file = _machine().emit_object(binding.parse_bitcode(bitcode))
+        return cls(object_file, symbol, names.env_name, bitcode)
 
-    def dump(self) -> tuple[Any, ...]:
-        """Strings and bytes from which `load` rebuilds this in another process."""
-        return (self.library.serialize_using_object_code(), *self[1:])
+    def load(self) -> int:
+        """Put the code in memory, and return its address. What is never run gets a stand-in."""
+        if TARGET.compiles_only:
+            return 1
+        _loader().add_object_file(binding.ObjectFileRef.from_data(self.object_file))
+        return int(_loader().get_function_address(self.symbol))
 
-    @classmethod
-    def load(cls, dumped: tuple[Any, ...]) -> "MachineCode":
-        return cls(_codegen().unserialize_library(dumped[0]), *dumped[1:])
-
-    def address(self) -> int:
-        return int(self.library.get_pointer_to_function(self.symbol))
-
-    def entry_point(self) -> Callable[..., Any]:
-        """Make a builtin that unboxes its arguments, unchecked, and runs the code."""
+    def entry_point(self, address: int) -> Callable[..., Any]:
+        """Make a builtin that unboxes its arguments, unchecked, and runs the loaded code."""
+        if TARGET.compiles_only:
+            return lambda *arguments: 0
         environment = Environment(globals())
-        self.library.codegen.set_env(self.environment, environment)
-        kept = (self.library,)
-        return _dynfunc.make_function(types, "kernel", "", self.address(), environment, kept)
+        place = _loader().get_global_value_address(self.environment)
+        ctypes.c_void_p.from_address(place).value = id(environment)
+        return _dynfunc.make_function(types, "kernel", "", address, environment, ())
 
     def assembly(self) -> str:
         """List the code, with LLVM's comments, which mark each spill and reload."""
-        module = self.library._get_module_for_linking().clone()
-        self.library.codegen._tm.set_asm_verbosity(True)
-        return str(self.library.codegen._tm.emit_assembly(module))
+        return str(_machine().emit_assembly(binding.parse_bitcode(self.bitcode)))

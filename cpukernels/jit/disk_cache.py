@@ -16,7 +16,6 @@ import sys
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from typing import Any
 
@@ -98,11 +97,14 @@ def _source_digest(modules: Iterable[str]) -> bytes:
 
 
 # The triple without its vendor and the system's version, which change no code.
-_PLATFORM = re.sub(r"-\w+-([a-z]+)[\d.]*", r"-\1", TARGET.triple, count=1)
+_PLATFORM = re.sub(r"-\w+-([a-z]+)[\d.]*", r"-\1", TARGET.triple, count=1).replace(
+    "arm64", "aarch64"
+)
 _COMPILER = (
     (_PLATFORM, TARGET.level),
     (numba.__version__, llvmlite.__version__, CORE),
-    (EXTENSION_SUFFIXES[0], DATA_OFFSET),  # the binary interfaces of Python and NumPy
+    # The binary interfaces of Python and NumPy. The offset differs in a free-threaded Python.
+    (sys.implementation.cache_tag, getattr(sys, "abiflags", ""), DATA_OFFSET),
 )
 
 
@@ -124,6 +126,17 @@ def _trim(folder: Path, size: int) -> None:
                 os.unlink(path)
 
 
+def _sealed(name: str, body: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + body).digest() + body
+
+
+def export(folder: Path, change: Callable[[Any], Any]) -> None:
+    """Copy the user's cache to a folder, with a change to what each entry holds."""
+    for path in (cache_folder() / "kernels").glob("*.cpukernel"):
+        body = marshal.dumps(change(marshal.loads(path.read_bytes()[32:])))
+        (folder / path.name).write_bytes(_sealed(path.name, body))
+
+
 class Entry:
     """The place of one compiled function. One whose source is unknown has none."""
 
@@ -142,15 +155,12 @@ class Entry:
             key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
             self._name = f"{function.__name__}-{key}.cpukernel"
 
-    def _checksum(self, body: bytes) -> bytes:
-        return hashlib.sha256(self._name.encode() + body).digest()
-
     def read(self) -> Any:
         """What was written here, or None."""
         for folder in (_PRECOMPILED, self._folder) if self._name else ():
             with suppress(OSError):
                 content = (folder / self._name).read_bytes()
-                if content[:32] == self._checksum(content[32:]):
+                if content == _sealed(self._name, content[32:]):
                     if folder is self._folder:
                         with suppress(OSError):  # a cache may be read-only
                             os.utime(folder / self._name)  # `_trim` takes this for the last use
@@ -162,8 +172,7 @@ class Entry:
         global _room
         if not self._name:
             return
-        body = marshal.dumps(dumped)
-        content = self._checksum(body) + body
+        content = _sealed(self._name, marshal.dumps(dumped))
         with suppress(OSError):
             self._folder.mkdir(parents=True, exist_ok=True)
             write_atomically(self._folder / self._name, content)

@@ -4,7 +4,8 @@ It is a *level* that many CPUs share, so that compiled code can be shared too: t
 Numba's target has. `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` therefore steer it.
 """
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from llvmlite import binding
@@ -53,6 +54,7 @@ class Target:
     triple: str
     cpu: str  # its own name, which chooses a family of cores and keys the tunings
     level: Level
+    compiles_only: bool = False  # for a wheel: no compiled code is run, so results are unset
 
     @property
     def features(self) -> frozenset[str]:
@@ -113,4 +115,17 @@ def _numba_target() -> Target:
     )
 
 
-TARGET = _numba_target()
+def _wheel_target(name: str) -> Target:
+    """The level of this name on a system like this one, or for "native" Numba's target."""
+    if name == "native":
+        return replace(_numba_target(), compiles_only=True)
+    system = binding.get_process_triple().partition("-")[2]
+    for arch, levels in LEVELS.items():
+        if name in levels:
+            return Target(f"{arch}-{system}", name, levels[name], compiles_only=True)
+    known = ", ".join(name for levels in LEVELS.values() for name in levels)
+    raise ValueError(f"a level must be one of native, {known}, got {name!r}")
+
+
+_FOR_WHEEL = os.environ.get("_CPUKERNELS_BUILD_FOR")  # only tools/build_backend.py sets it
+TARGET = _wheel_target(_FOR_WHEEL) if _FOR_WHEEL else _numba_target()

@@ -6,7 +6,7 @@ from llvmlite import binding
 import cpukernels as ck
 from cpukernels.dispatch.layouts import load_layout
 from cpukernels.jit.compiled import Static, _numba_type
-from cpukernels.jit.compiler import COMPILER_LOCK, MachineCode
+from cpukernels.jit.compiler import COMPILER_LOCK, MachineCode, _machine
 from cpukernels.jit.core import shipped_folder
 from cpukernels.ops.matmul.microkernel import Operands, Tile, micro_kernel
 from cpukernels.ops.matmul.prefetch import Prefetcher
@@ -84,9 +84,8 @@ def test_the_listing_is_of_the_code_that_runs():
     signature = Static(Tile("float32", "float32", 4, 2)), int, int, int, Operands, Prefetcher
     with COMPILER_LOCK:
         code = MachineCode.compile(micro_kernel.function, [*map(_numba_type, signature)], "kernel")
-        (_, _, (running, kept)), *_ = code.dump()
-        listed = code.library.codegen._tm.emit_object(binding.parse_bitcode(kept).clone())
-    assert instructions(listed) == instructions(running) != b""
+        listed = _machine().emit_object(binding.parse_bitcode(code.bitcode))
+    assert instructions(listed) == instructions(code.object_file) != b""
 
 
 def layouts_for_this_cpu():
