@@ -23,7 +23,7 @@ import numpy as np
 
 from cpukernels.jit.compiled import Compiled
 from cpukernels.runtime.cached import cached_property
-from cpukernels.simd import Span, address_of, cast, select, span_at, traced, when
+from cpukernels.simd import TARGET, Span, address_of, cast, select, span_at, traced, when
 from cpukernels.simd.calls import call_c
 
 _HEADER = object.__basicsize__ // 8  # words; the last is the object's type
@@ -224,6 +224,6 @@ class Builtin(Compiled):
 
     def bind(self, *state: Any) -> Callable[..., Any]:
         """A builtin for Python, whose `state` is this tuple."""
-        if not offsets_hold():
+        if TARGET.compiles_only or not offsets_hold():
             return functools.partial(self._twin, state)
         return _new_builtin(self._definition, state, None)
