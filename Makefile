@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
+# What laptops and servers have. `make wheel LEVELS="avx2 neon"` builds fewer.
+LEVELS ?= avx2 avx2:zen avx2-vnni avx512 avx512-vnni avx512-vbmi avx512-vbmi:zen neon neon-dotprod
 
-.PHONY: run test test-all test-avx2 test-zen test-sse2 test-arm lint bench clean
+.PHONY: run test test-all test-avx2 test-zen test-sse2 test-arm lint bench wheel clean
 
 run: .venv/core.installed
 	$(BIN)/python -m cpukernels.bench.demo
@@ -36,6 +38,9 @@ lint: .venv/lint.installed
 # The two variables would hold OpenBLAS back.
 bench: .venv/bench.installed .venv/models.installed
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(PYTEST) benchmarks -q --benchmark-quiet $(ARGS)
+
+wheel: | $(BIN)/python
+	CPUKERNELS_LEVELS="$(LEVELS)" $(BIN)/python -m pip wheel --verbose --no-deps --wheel-dir dist .
 
 clean:
 	rm -rf .venv .arm dist .benchmarks .hypothesis .*_cache

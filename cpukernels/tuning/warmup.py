@@ -20,7 +20,7 @@ from cpukernels.dispatch.signature import OPERATORS
 from cpukernels.jit.compiled import compile_listeners
 from cpukernels.jit.disk_cache import cache_folder
 from cpukernels.runtime.pool import worker_loop
-from cpukernels.tuning.calls import Call, operator_named, operator_names
+from cpukernels.tuning.calls import Call
 from cpukernels.tuning.examples import example_calls, plain_call
 from cpukernels.tuning.replay import Traced
 from cpukernels.tuning.timing import Progress
@@ -34,14 +34,15 @@ class _NotOnDisk(Exception):
     """Stops a call that is about to compile."""
 
 
-def _common_calls(name: str, dtype: str) -> Iterator[Call]:
+def common_calls(name: str, dtype: str) -> Iterator[Call]:
+    """An operator's examples, and the first of them at several sizes."""
     yield from example_calls(name, dtype)
     yield from (next(example_calls(name, dtype, *size)) for size in _SIZES)
 
 
 def _run(op: Any, dtype: str) -> None:
     """`op` is an operator's name, or a fused function."""
-    calls = _common_calls(op, dtype) if isinstance(op, str) else [plain_call(op, dtype)]
+    calls = common_calls(op, dtype) if isinstance(op, str) else [plain_call(op, dtype)]
     with changed_settings(threads=1, logs=()):
         for call in calls:
             call()
@@ -81,50 +82,59 @@ def can_keep_kernels() -> bool:
     return True
 
 
-def _jobs(names: Sequence[str]) -> list[list[str]]:
+def folder_of(name: str) -> str:
+    """An operator's family, as in `cpukernels.ops.<family>`."""
+    return OPERATORS[name].__globals__["__name__"].split(".")[2]
+
+
+def by_family(names: Sequence[str]) -> list[list[str]]:
     """A family's operators share kernels, and so a process. The slowest families go first."""
     families = defaultdict(list)
     for name in names:
-        home = OPERATORS[name].__globals__["__name__"]  # cpukernels.ops.<family>...
-        families[home.split(".")[2]].append(name)
-    slowest = "conv", "matmul", "attention", "sort"
+        families[folder_of(name)].append(name)
+    slowest = "conv", "matmul", "attention", "sort", "reduce", "elementwise"
     return [families[each] for each in sorted(families, key=lambda each: each not in slowest)]
 
 
-def _start(names: Sequence[str], dtype: str) -> subprocess.Popen[bytes]:
-    """Start a process that warms these operators.
+def job_for(names: Sequence[str], dtype: str) -> list[str]:
+    """The arguments of a process that compiles these operators."""
+    return [f"{name}:{dtype}" for name in names]
 
-    `multiprocessing` would run the caller's script again.
-    """
-    script = f"from {__name__} import _serve; _serve()"
+
+def _start(job: Sequence[str], server: str) -> subprocess.Popen[bytes]:
+    """Start a process that does a job. `multiprocessing` would run the caller's script again."""
+    script = f"from {server} import _serve; _serve()"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    command = [sys.executable, "-P", "-c", script, dtype, *names]
-    nothing = subprocess.DEVNULL
-    return subprocess.Popen(command, env=environment, stdin=nothing, stdout=nothing, stderr=nothing)
+    command, nothing = [sys.executable, "-P", "-c", script, *job], subprocess.DEVNULL
+    errors = nothing if server == __name__ else None  # `compile_ahead` meets them again
+    return subprocess.Popen(command, env=environment, stdin=nothing, stdout=nothing, stderr=errors)
 
 
 def _serve() -> None:
     importlib.import_module("ml_dtypes")
-    for name in sys.argv[2:]:
-        _run(name, sys.argv[1])
+    for each in sys.argv[1:]:
+        _run(*each.split(":"))
 
 
-def _in_processes(jobs: list[list[str]], dtype: str, processes: int, report: Progress) -> None:
+def in_processes(
+    jobs: list[list[str]], processes: int, report: Progress, server: str = __name__
+) -> list[str]:
+    """Give the jobs to a module's `_serve`. Returns the first operator of each that failed."""
     waiting = jobs[::-1]
-    running: dict[subprocess.Popen[bytes], str] = {}
+    started: dict[subprocess.Popen[bytes], str] = {}
     try:
-        while waiting or running:
-            while waiting and len(running) < processes:
-                names = waiting.pop()
-                running[_start(names, dtype)] = names[0]
+        while (running := [child for child in started if child.poll() is None]) or waiting:
+            while waiting and len(running) < min(processes, _MOST_PROCESSES):
+                running.append(_start(waiting[-1], server))
+                started[running[-1]] = waiting.pop()[0].partition(":")[0]
             done = 1 - (len(waiting) + len(running)) / len(jobs)
-            report(f"compiling {dtype} {', '.join(running.values())}", done)
+            report(f"compiling {', '.join(started[child] for child in running)}", done)
             time.sleep(0.1)
-            running = {child: name for child, name in running.items() if child.poll() is None}
     finally:
-        for child in running:
+        for child in started:
             child.kill()
             child.wait()
+    return [name for child, name in started.items() if child.returncode]
 
 
 def compile_ahead(
@@ -138,10 +148,10 @@ def compile_ahead(
     for done, name in enumerate(names):
         report(f"looking for {name}", done / len(names))
         missing += [name] * (not _loads(name, dtype))
-    jobs, processes = _jobs(missing), min(processes, _MOST_PROCESSES)
+    jobs = [job_for(family, dtype) for family in by_family(missing)]
     is_python = sys.executable and not getattr(sys, "frozen", False)
     if len(jobs) > 1 and processes > 1 and is_python and can_keep_kernels():
-        _in_processes(jobs, dtype, processes, report)
+        in_processes(jobs, processes, report)
     rest = missing + [op for op in ops if not isinstance(op, str)]
     for done, op in enumerate(rest):
         report(f"loading {op}", done / len(rest))
@@ -162,13 +172,6 @@ def compile_traced(calls: Sequence[Traced], report: Progress) -> dict[str, str]:
             skipped[str(traced)] = str(error)
     worker_loop()
     return skipped
-
-
-def for_wheel(names: Sequence[str]) -> None:
-    """Compile what a wheel holds: these operators or all, and NumPy's among them in float64 too."""
-    names = [operator_named(name).__name__ for name in names] or operator_names()
-    compile_ahead(names, "float32", get_num_threads())
-    compile_ahead([name for name in names if hasattr(np, name)], "float64", get_num_threads())
 
 
 def float_name(dtype: Any) -> str:

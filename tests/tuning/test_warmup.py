@@ -8,7 +8,7 @@ import cpukernels as ck
 from cpukernels.tuning.calls import operator_names
 from cpukernels.tuning.examples import example_calls
 from cpukernels.tuning.replay import read_trace
-from cpukernels.tuning.warmup import _common_calls, compile_traced
+from cpukernels.tuning.warmup import common_calls, compile_traced
 from tests.support.checks import ROOT, run_python
 from tests.support.lab import command
 
@@ -103,6 +103,6 @@ def test_mistakes(capsys, monkeypatch, tmp_path):
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "bfloat16"])
 @pytest.mark.parametrize("name", operator_names())
 def test_every_common_call_is_legal(name, dtype):
-    plans = [call.plan() for call in _common_calls(name, dtype)]
+    plans = [call.plan() for call in common_calls(name, dtype)]
     assert plans
     assert all(plan.algo != "numpy" for plan in plans)
