@@ -1,8 +1,8 @@
 """From a Python function to LLVM IR, by as few of Numba's passes as a kernel needs.
 
-A kernel has no arrays, no reference counts and no exceptions. Half of the time in Numba's own
-pipeline goes to those: it finds the lifetime of each variable eight times over, and gives each a
-place in memory, which LLVM then has to take away again.
+A kernel has no arrays, no reference counts and no exceptions. Much of the time in Numba's own
+pipeline goes to those: it finds the lifetime of each variable again and again, and gives each a
+place in memory, which LLVM then has to take away.
 """
 
 import copy
@@ -33,14 +33,17 @@ _SCALARS = "builtins", "iterators", "mathimpl", "numbers", "rangeobj", "slicing"
 class _Operator(types.Function):
     """One of Python's operators. Numba would try dozens of templates at every `+`."""
 
+    def __init__(self, templates: Any) -> None:
+        super().__init__(templates)
+        self._signatures: dict[tuple[Any, ...], Any] = {}
+
     def get_call_type(self, context: Any, args: Any, kws: Any) -> Any:
-        known, key = vars(self).setdefault("_signatures", {}), tuple(args)
-        if key not in known:
-            known[key] = super().get_call_type(context, args, kws)
-        return known[key]
+        if tuple(args) not in self._signatures:
+            self._signatures[tuple(args)] = super().get_call_type(context, args, kws)
+        return self._signatures[tuple(args)]
 
 
-_operator_type = functools.cache(_Operator)
+_operator_type = functools.cache(_Operator)  # Numba holds its types only weakly
 
 
 @functools.cache
@@ -79,7 +82,7 @@ def _target_context(flags: Any) -> Any:
 
 
 class _Builder(IRBuilder):
-    """Takes a field straight from where it was put into its tuple. That is a fifth of all IR."""
+    """Takes a field straight from where it was put into its tuple, which LLVM is slow to do."""
 
     def extract_value(self, aggregate: Any, index: Any, name: str = "") -> Any:
         while isinstance(aggregate, InsertValue) and len(aggregate.indices) == 1:

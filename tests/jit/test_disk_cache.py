@@ -7,6 +7,7 @@ import pytest
 from cpukernels.jit import disk_cache
 from cpukernels.jit.disk_cache import Entry
 from cpukernels.jit.target import LEVELS, target_for
+from cpukernels.loops.copy import convert_block
 from cpukernels.simd import TARGET
 from tests.support.checks import ROOT, run_python
 
@@ -195,3 +196,16 @@ def test_the_limit_is_a_whole_number_of_mebibytes(monkeypatch):
     monkeypatch.setenv("CPUKERNELS_CACHE_MIB", "1G")
     with pytest.raises(ValueError, match="CPUKERNELS_CACHE_MIB must be a whole number, got '1G'"):
         disk_cache._size_limit()
+
+
+def test_a_routine_within_a_compile_time_value_leaves_it_a_name():
+    assert Entry(disk_cache.cache_folder, repr([convert_block]))._name
+
+
+def test_an_exported_entry_is_changed_and_still_passes_its_check(
+    small_cache, monkeypatch, tmp_path
+):
+    entry(0).write(BODY)
+    monkeypatch.setattr(disk_cache, "_PRECOMPILED", tmp_path)
+    disk_cache.export(tmp_path, len)
+    assert entry(0).read() == len(BODY)
