@@ -18,7 +18,6 @@ from cpukernels.dispatch.settings import changed_settings, get_num_threads
 from cpukernels.dispatch.signature import OPERATORS
 from cpukernels.jit.compiler import MachineCode
 from cpukernels.jit.disk_cache import export
-from cpukernels.ops.conv.api import pack_conv
 from cpukernels.ops.matmul.weights import pack_linear
 from cpukernels.runtime.arrays import Array
 from cpukernels.runtime.objects import Builtin
@@ -29,7 +28,7 @@ from cpukernels.tuning.warmup import by_family, common_calls, folder_of, in_proc
 
 _EXTREMES = (1, 1), (300, 1), (2000, 3), (1, 300_000)  # rows and widths
 # These operators have a kernel for each short width, or for each power of two.
-_BY_WIDTH = "argsort compress cumsum moe_route segment_reduce softmax sort sum take topk transpose"
+_BY_WIDTH = "argsort compress cumsum moe_route segment_reduce softmax sort take topk transpose var"
 _WIDTHS = *range(1, 17), 24, 32, 48, 64, 96, 128, 192, 256, 384, 512
 _WITH_A_NUMBER = "add divide maximum minimum multiply power subtract"
 _STREAMING = "elementwise", "index", "move", "norm"  # families that may bypass the caches
@@ -39,11 +38,12 @@ _SIDES = 1, 2, 3, 4, 5, 6, 8, 12, 24, 39, 100, 500  # of small products
 
 def _sized_calls(name: str, dtype: str) -> Iterator[Call]:
     """The first example at the sizes that have kernels of their own, and along the other axis."""
-    widths = itertools.product((1, 4, 200), _WIDTHS) if name in _BY_WIDTH.split() else ()
+    widths = itertools.product((1, 4, 300), _WIDTHS) if name in _BY_WIDTH.split() else ()
     for size in (*_EXTREMES, *widths):
-        yield (call := next(example_calls(name, dtype, *size)))
-        if type(call.args[-1]) is int and call.args[-1] == -1:
-            yield call._replace(args=(*call.args[:-1], 0))
+        with suppress(ValueError):  # the example cannot have this size
+            yield (call := next(example_calls(name, dtype, *size)))
+            if type(call.args[-1]) is int and call.args[-1] == -1:
+                yield call._replace(args=(*call.args[:-1], 0))
 
 
 def _huge_call(name: str, dtype: str) -> Call:
@@ -68,6 +68,9 @@ def _further_arguments(name: str, dtype: str) -> Iterator[tuple[tuple[Any, ...],
     match name:
         case _ if name in _WITH_A_NUMBER.split():
             yield (x(3, 100), 2.5), {}
+        case "mean":
+            for rows, width, axis in itertools.product((40, 300, 5000), range(2, 17), (0, 1)):
+                yield (x(rows, width), axis), {}
         case "rms_norm":
             yield (x(3, 384),), {}
         case "convert":
@@ -83,9 +86,11 @@ def _further_arguments(name: str, dtype: str) -> Iterator[tuple[tuple[Any, ...],
             for depth, queries in itertools.product((32, 64, 128), (*range(1, 9), 12, 24, 40, 200)):
                 yield (x(2, queries, depth), x(2, 99, depth), x(2, 99, depth)), {}
         case "conv2d":
-            for channels, filters, side in itertools.product((3, 65), (2, 17, 64), (4, 22, 64)):
-                weight = pack_conv(x(filters, channels, 3, 3))
-                yield (x(1, channels, side, side), weight), {"padding": 1}
+            layers = itertools.product((1, 64, 65), (1, 4, 8, 24, 64, 65), (6, 22, 64), (1, 3))
+            for channels, filters, side, taps in layers:
+                weight, padding = x(filters, channels, taps, taps), {"padding": taps // 2}
+                yield (x(1, channels, side, side), weight), padding
+                yield (x(1, side, side, channels), weight), padding | {"channels_last": True}
         case "take":
             for stored in ("float32", "bfloat16"):
                 yield (pack_linear(x(99, 576, dtype=stored)), [1, 2], 0), {}

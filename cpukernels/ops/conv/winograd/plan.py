@@ -49,7 +49,7 @@ from cpukernels.runtime.cached import cached_property
 from cpukernels.runtime.launch import arguments, sequence, temporary
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.workspace import Workspace
-from cpukernels.simd import cdiv, round_up
+from cpukernels.simd import TARGET, cdiv, round_up
 
 _LARGEST_WORKSPACE = 3 << 20  # for each thread, unless a single row of the register tile needs more
 _RUN_BYTES = 256  # a few cache lines
@@ -228,7 +228,7 @@ def _bind(b: Blocking, threads: int) -> Run:
         in_place = residual is not None and np.may_share_memory(residual, out)
         saved, marks = residual.copy("K") if in_place else residual, np.zeros(count, np.uint8)
         first_pass(x, weight, bias, residual, out, marks)
-        if np.count_nonzero(marks):
+        if np.count_nonzero(marks) or TARGET.compiles_only:  # a wheel brings both passes
             operand = p.residual
             if operand and in_place:  # the copy may have other strides
                 rank, last = weight.ndim - 2, p.channel_axis == -1
