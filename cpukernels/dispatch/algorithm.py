@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
 from cpukernels.dispatch.cost import threads_for
@@ -27,9 +28,22 @@ class Problem(Protocol):
         """The least traffic: each operand and result once."""
 
 
+class Hosted:
+    """Python around launches, which runs as `function(*parts, *arrays)`.
+
+    A part is a constant, a number, a launch, another `Hosted`, or a tuple of those. The launches
+    arrive as functions. Whatever follows from the shapes has to be a part, since a recorded plan
+    can fill in no other number: so `function` is no closure.
+    """
+
+    def __init__(self, function: Callable[..., Any], *parts: Any) -> None:
+        assert function.__closure__ is None
+        self.function, self.parts = function, parts
+
+
 P = TypeVar("P", bound=Problem)
-# What runs a call. Python is needed only for NumPy, and for a result that the data give its shape.
-Run = Launch | Callable[..., Any]
+# What runs a call. A plain function, such as NumPy's, is planned anew for each shape.
+Run = Launch | Hosted | Callable[..., Any]
 
 
 @dataclass
@@ -180,6 +194,10 @@ def refusing(table: Iterable[Algorithm[Any]], reason: str) -> tuple[Algorithm[An
     return tuple(replace(each, legal=lambda _: reason, reproducible=True) for each in table)
 
 
-def function_of(run: Run) -> Callable[..., Any]:
-    """Give the quickest way to call a launch, or any other run, from Python."""
-    return run.function if isinstance(run, Launch) else run
+def function_of(run: Any, *, brief: bool = False) -> Any:
+    """Give the quickest way to call a `Run` from Python. For `brief`, see `launcher`."""
+    if isinstance(run, Launch):
+        return run.builtin(brief=True) if brief else run.function
+    if isinstance(run, Hosted):
+        return partial(run.function, *function_of(run.parts))
+    return tuple(map(function_of, run)) if type(run) is tuple else run

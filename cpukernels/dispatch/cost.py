@@ -15,6 +15,7 @@ L2_BYTES = 32  # a cycle
 UNALIGNED_L2_BYTES = 26  # a cycle, where vectors straddle cache lines
 MEMORY_BYTES = 5  # a cycle, from beyond L2
 CALL = 60  # of a routine, with the set-up of its loops
+BRIEF = 4000  # less work than this does not repay releasing the GIL
 CYCLES_PER_THREAD = 20_000  # less work than this does not repay sharing it with another core
 
 
@@ -46,3 +47,11 @@ def coarse(n: int) -> int:
         return operator.index(n)
     power = 1 << (n - 1).bit_length()
     return power if n > 3 * power // 4 else 3 * power // 4
+
+
+def rounded(n: int) -> int:
+    """Round up to 20, 24, 28, 32, 40 and so on: half the steps of `coarse`."""
+    if n <= 16:
+        return operator.index(n)
+    step = 1 << (n - 1).bit_length() - 3
+    return operator.index((n + (step - 1)) // step) * step

@@ -1,5 +1,6 @@
 """An operator's way from its arguments to a kernel, remembered per shape."""
 
+import math
 import time
 import weakref
 from collections.abc import Callable, Container, Iterator
@@ -14,6 +15,7 @@ import numpy as np
 from cpukernels.dispatch.algorithm import (
     Algorithm,
     Explained,
+    Hosted,
     IllegalError,
     P,
     Plan,
@@ -22,6 +24,8 @@ from cpukernels.dispatch.algorithm import (
     choose,
     function_of,
 )
+from cpukernels.dispatch.classes import Planned, Replan
+from cpukernels.dispatch.cost import BRIEF
 from cpukernels.dispatch.deferring import call_numpy, defers
 from cpukernels.dispatch.profiling import record
 from cpukernels.dispatch.settings import Settings, changed_settings, current_settings
@@ -31,7 +35,7 @@ from cpukernels.dispatch.shortcuts import (
     hazards_of,
     results_of,
 )
-from cpukernels.dispatch.signature import OPERATORS, Request, Signature, signature_of
+from cpukernels.dispatch.signature import OPERATORS, Request, Signature, signature_of, stored_name
 from cpukernels.dispatch.symbolic import pinned
 from cpukernels.dispatch.tunings import Key, key_for, store
 from cpukernels.runtime.arrays import (
@@ -43,7 +47,7 @@ from cpukernels.runtime.arrays import (
     intake,
     same_view,
 )
-from cpukernels.runtime.launch import Launch, encode, pack_words
+from cpukernels.runtime.launch import Launch, pack_words
 from cpukernels.runtime.pool import pool
 from cpukernels.runtime.results import maker
 
@@ -64,6 +68,7 @@ class _Bound(NamedTuple):
     algo: str
     launch: Run
     results: tuple[Result, ...]
+    function: Callable[..., Any]  # runs the launch
 
 
 def public(function: F) -> F:
@@ -173,17 +178,23 @@ class Family(Generic[P]):
         if wrapped or not all(map(is_, (*given, out), (*inputs, target))):
             result = self.run(inputs, options, target, algo, arguments)  # which may take a shortcut
             return result if out is None else out
+        key = shortcut_key and (*shortcut_key[:-1], settings.key)  # in a profile as outside it
+        if key and settings.logs and (known := self._shortcuts.for_profile(key)):
+            with suppress(Replan):
+                start = time.perf_counter()
+                result = known[1](inputs, options, out, algo, arguments)
+                record(settings, request, known[0], inputs, start)
+                return result
         bound = self._bound(inputs, options, out, request, settings)
         start = time.perf_counter()
         result = bound.call(inputs, out, arguments)
         if settings.logs:
             record(settings, request, bound.algo, inputs, start)
-        elif shortcut_key and all(x is None or element_of(x.dtype) for x in (out, *inputs)):
-            self._add_shortcut(shortcut_key, bound, inputs, out)
-            if isinstance(bound.launch, Launch):
-                planner = partial(self._plan_words, request)
-                keys, classes = self._shortcuts.table, self._shortcuts.classes
-                classes.learn(keys, shortcut_key, planner, (out, *inputs), options)
+        if key and all(x is None or element_of(x.dtype) for x in (out, *inputs)):
+            self._add_shortcut(key, bound, inputs, out)
+            if isinstance(bound.launch, Launch | Hosted):
+                planner = partial(self._plan_symbols, request, inputs)
+                self._shortcuts.classes.learn(key, planner, (out, *inputs), options)
         return result if out is None else out
 
     def _bound(
@@ -204,16 +215,17 @@ class Family(Generic[P]):
         if settings.explaining:
             raise Explained(plan, self._tuning_key(request, settings))
         launch, results = schedule.bind(plan.threads), problem.results
-        call = _allocating(function_of(launch), results)
+        function = function_of(launch, brief=schedule.cost < BRIEF)
+        call = _allocating(function, results)
         if out is not None:
             call = self._into_out(call, results[0].in_out, options, request.algo)
-        return _remember(self._calls, key, _Bound(call, plan.algo, launch, results))
+        return _remember(self._calls, key, _Bound(call, plan.algo, launch, results, function))
 
     def _add_shortcut(self, key: Any, bound: _Bound, inputs: Inputs, out: Any) -> None:
         """Let compiled code repeat a call."""
         words = self._results_and_hazards(bound.results, inputs, out)
         results, hazards = (None if each is None else pack_words(each) for each in words)
-        shortcut = Shortcut(bound.call, function_of(bound.launch), results, hazards)
+        shortcut = Shortcut(bound.call, bound.function, results, hazards, bound.algo)
         _remember(self._shortcuts.table, key, shortcut)
 
     def _results_and_hazards(self, results: Any, inputs: Inputs, out: Any) -> tuple[Any, Any]:
@@ -221,19 +233,45 @@ class Family(Generic[P]):
             return results_of(results), None
         return None, hazards_of(inputs, out, self._in_place) if results[0].in_out else None
 
-    def _plan_words(self, request: Request, arrays: list[Any], options: list[Any]) -> Inputs:
+    def _plan_symbols(
+        self, request: Request, given: Inputs, arrays: list[Any], options: list[Any]
+    ) -> Planned:
         """Check and plan a call on `out` and the inputs, as a `Planner` of `classes.py`."""
         out, inputs, settings = arrays[0], tuple(arrays[1:]), current_settings()
         if not self._any_strides and not all(x is None or has_whole_strides(x) for x in inputs):
             raise TypeError("an input has to be copied")
-        if self._is_tunable(settings):  # all calls on the path must have this one's tuning key
+        if self._is_tunable(settings) and self._may_be_tuned(request, given, inputs):
+            # All calls on the path must have this one's tuning key.
             of_out = () if out is None else out.shape + out.strides
             for number in (*self.shared_sizes(inputs), *of_out, *options):
                 pinned(number)
         problem = self._analyse(*inputs, out, *options)
         plan, schedule = self.plan(problem, settings, request)
-        results, steps = problem.results, schedule.launch(plan.threads).steps
-        return (results, steps), *self._results_and_hazards(results, inputs, out), encode(steps)
+        run: Any = schedule.bind(plan.threads)
+        words = self._results_and_hazards(problem.results, inputs, out)
+        return Planned(plan.algo, run, schedule.cost < BRIEF, problem.results, *words)
+
+    def _may_be_tuned(self, request: Request, given: Inputs, stand_ins: Inputs) -> bool:
+        """Whether a tuning's arrays have the sizes of these. Its guards keep such calls apart.
+
+        Sizes are compared, and not shapes, since an operator may reshape what it is given.
+        """
+        if request.arguments is None:  # its path will serve public calls too
+            return True
+        sizes: dict[str, list[int]] = {}  # an array that is passed twice has two stand-ins
+        for name, value in request.by_name().items():
+            for x in (x for array, x in zip(given, stand_ins, strict=True) if array is value):
+                if x is not None:
+                    own = {"arguments": {name: {"shape": x.shape, "strides": x.strides}}}
+                    size = math.prod(self.shared_signature(own)["arguments"][name]["shape"])
+                    sizes.setdefault(stored_name(self.op, name), []).append(size)
+
+        def is_like(name: str, stored: Any) -> bool:
+            is_known = name in sizes and isinstance(stored, dict) and "strides" in stored
+            return not is_known or math.prod(stored["shape"]) in sizes[name]
+
+        tuned = store().tuned_arguments(self.op)
+        return any(all(map(is_like, each.keys(), each.values())) for each in tuned)
 
     def _into_out(self, call: Call, in_out: bool, options: tuple[Any, ...], algo: Any) -> Call:
         """Write straight into `out` where that is safe, and else through a new array."""

@@ -12,14 +12,14 @@ A path ends with templates of words, and a list of the registers that complete t
 """
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from cpukernels.dispatch.symbolic import (
     ADD,
     AND,
+    BIT_LENGTH,
+    CEIL_DIVIDE,
     DIVIDE,
     END,
     EQUAL,
@@ -32,14 +32,17 @@ from cpukernels.dispatch.symbolic import (
     MINIMUM,
     MULTIPLY,
     OR,
+    REMAINDER,
     SUBTRACT,
     Instruction,
     Recording,
     value_of,
 )
+from cpukernels.jit.tracing import loop, once_if
 from cpukernels.runtime.launch import pack_words
 from cpukernels.runtime.objects import items_of, length_of, new_bytes, words_of
-from cpukernels.simd import Span, inline, view
+from cpukernels.simd import Span, bitcast, cast, inline, maximum, select, traced, view
+from cpukernels.simd.arithmetic import lanewise
 
 _FIELDS = struct.Struct("qqdqd")  # of an `Instruction`; a sixth word is a guard's alternative
 _WORDS, _ALTERNATIVE = 6, 5
@@ -66,32 +69,29 @@ def follow(tree: Span, registers: Span, count: int) -> int:
     return at[1]
 
 
-@inline
-def _compute(code: int, a: float, b: float) -> float:
-    if code == MULTIPLY:
-        return a * b
-    if code == ADD:
-        return a + b
-    if code == SUBTRACT:
-        return a - b
-    if code == FLOOR_DIVIDE:
-        return np.floor(a / b)
-    if code == MINIMUM:
-        return min(a, b)
-    if code == MAXIMUM:
-        return max(a, b)
-    if code == EXCEEDS:
-        return 1.0 if a > b else 0.0
-    if code == DIVIDE:
-        return a / b
-    if code == AND:
-        return float(int(a) & int(b))
-    if code == OR:
-        return float(int(a) | int(b))
-    bits = 0
-    while int(abs(a)) >> bits:
-        bits += 1
-    return float(bits)
+_FORMULAS: dict[int, Callable[[Any, Any], Any]] = {
+    MULTIPLY: lambda a, b: a * b,
+    ADD: lambda a, b: a + b,
+    SUBTRACT: lambda a, b: a - b,
+    DIVIDE: lambda a, b: a / b,
+    FLOOR_DIVIDE: lambda a, b: lanewise("floor", a / b),
+    CEIL_DIVIDE: lambda a, b: lanewise("ceil", a / b),
+    REMAINDER: lambda a, b: a - lanewise("floor", a / b) * b,
+    MINIMUM: lambda a, b: select(a < b, a, b),
+    MAXIMUM: lambda a, b: select(a > b, a, b),
+    EXCEEDS: lambda a, b: a > b,
+    AND: lambda a, b: cast(a, "int64") & cast(b, "int64"),
+    OR: lambda a, b: cast(a, "int64") | cast(b, "int64"),
+    BIT_LENGTH: lambda a, _: maximum((bitcast(abs(a), "int64") >> 52) - 1022, 0),  # the exponent
+}
+
+
+@traced
+def _compute(code: Any, a: Any, b: Any) -> Any:
+    result = a
+    for each, formula in _FORMULAS.items():
+        result = once_if(code == each, lambda _: cast(formula(a, b), "float64"), result)  # noqa: B023
+    return result
 
 
 def grown(tree: bytes, instructions: Sequence[Instruction], path: int) -> bytes:
@@ -126,19 +126,16 @@ def template_of(recording: Recording, words: Sequence[Any]) -> Template:
     return Template(pack_words([*map(value_of, words)]), pack_words(blanks))
 
 
-@inline
+@traced
 def completed(template: int, registers: Span) -> int:
     """A new `bytes` from a `Template`, or 0 if memory ran out."""
     words, blanks = items_of(template)[0], items_of(template)[1]
-    made = new_bytes(words_of(words), length_of(words) // 8)
-    for i in range(0, length_of(blanks) // 8 if made else 0, 3):
-        place, register, is_float = (
-            words_of(blanks)[i],
-            words_of(blanks)[i + 1],
-            words_of(blanks)[i + 2],
-        )
-        if is_float:
-            view(words_of(made), "float64")[place] = registers[register]
-        else:
-            words_of(made)[place] = int(registers[register])
+    made: Any = new_bytes(words_of(words), length_of(words) >> 3)
+
+    def fill(i: Any, _: None) -> None:
+        place, register, is_float = (words_of(blanks)[i + j] for j in range(3))
+        x = registers[register]
+        words_of(made)[place] = select(is_float != 0, bitcast(x, "int64"), cast(x, "int64"))
+
+    loop(0, select(made != 0, length_of(blanks) >> 3, 0), 3, fill, None, short=True)
     return made

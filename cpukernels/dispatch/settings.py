@@ -23,7 +23,7 @@ class Settings:
     explaining: bool = False
     logs: tuple[list[Any], ...] = ()  # of the profiles that are open
     key: str = field(init=False)  # all that a plan depends on; a str remembers its hash
-    shortcut_key: str | None = field(init=False)  # a call that is logged takes no shortcut
+    shortcut_key: str | None = field(init=False)  # None sends a logged call to Python
 
     def __post_init__(self) -> None:
         layout = self.chosen_layout and self.chosen_layout.sections

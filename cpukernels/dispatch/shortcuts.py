@@ -56,6 +56,7 @@ class Shortcut(NamedTuple):
     launch: Callable[..., Any]
     results: bytes | None  # the new arrays; see `results_of`
     hazards: bytes | None  # for `out`; see `hazards_of`
+    algo: str = ""
 
 
 _CALL, _LAUNCH, _RESULTS, _HAZARDS = range(4)
@@ -299,7 +300,7 @@ class Shortcuts:
 
     def __init__(self) -> None:
         self.table: dict[Any, Shortcut] = {}
-        self.classes = Classes()
+        self.classes = Classes(self._forget_recent)
         self._recent: list[Any] = [None] * (1 << _SLOT_BITS)
 
     def runner(self, missed: Callable[..., Any]) -> Callable[..., Any]:
@@ -307,11 +308,26 @@ class Shortcuts:
 
         A call that is not in the table goes to `missed` with one more argument: its key, or None.
         """
-        constants = pool.job_slot, np.ndarray, tuple, None, SETTINGS, "shortcut_key", TypeError
+        return self._bind(self._recent, missed, "shortcut_key")
+
+    def for_profile(self, key: Any) -> tuple[str, Callable[..., Any]] | None:
+        """The algorithm of a call that has a shortcut, and a `runner` that takes it even while
+        calls are logged. Where the other would turn to `missed`, this one raises `Replan`."""
+        derive = self.classes.derive[0]
+        if shortcut := self.table.get(key) or (derive and derive(key)[0]):
+            return shortcut[-1], self._bind([None] * len(self._recent), self.classes.replan, "key")
+        return None
+
+    def _bind(self, recent: list[Any], missed: Callable[..., Any], key: str) -> Callable[..., Any]:
+        """`key` names the field of `Settings` that becomes part of a call's key."""
+        constants = pool.job_slot, np.ndarray, tuple, None, SETTINGS, key, TypeError
         more = numpy_api(), self.classes.derive, Replan
-        return _run.bind(self.table.get, self._recent, missed, *constants, *more)
+        return _run.bind(self.table.get, recent, missed, *constants, *more)
 
     def clear(self) -> None:
         self.table.clear()
         self.classes.table.clear()
+        self._forget_recent()
+
+    def _forget_recent(self) -> None:
         self._recent[:] = [None] * len(self._recent)

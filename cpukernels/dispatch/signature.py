@@ -48,7 +48,7 @@ def signature_of(request: Request, settings: Settings) -> Signature | None:
         return None
     op, values = request.op, request.by_name()
     arguments = {
-        "x" if name == _ALSO_X.get(op) else name: outline(values[name])
+        stored_name(op, name): outline(values[name])
         for name, default in defaults_of(op).items()
         if type(values[name]) is not type(default) or values[name] != default
     }
@@ -56,6 +56,11 @@ def signature_of(request: Request, settings: Settings) -> Signature | None:
     if settings.workspace_limit is not None:
         signature["workspace_limit"] = min(settings.workspace_limit, 2**63 - 1)  # TOML's largest
     return signature | {"arguments": arguments}
+
+
+def stored_name(op: str, name: str) -> str:
+    """The name that a signature has for a parameter."""
+    return "x" if name == _ALSO_X.get(op) else name
 
 
 @functools.cache

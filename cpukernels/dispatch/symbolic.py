@@ -12,6 +12,7 @@ get these very numbers. A use that cannot be followed (an index, a hash, `int`, 
 wrong. `replay.py` runs a recording.
 """
 
+import functools
 import math
 import numbers
 import operator
@@ -27,7 +28,7 @@ LARGEST = 2.0**52  # replay computes in float64, which is exact for integers bel
 # A guard's code is the set of outcomes that pass it.
 END, LESS, EQUAL, GREATER = 0, 1, 2, 4
 ADD, SUBTRACT, MULTIPLY, DIVIDE, FLOOR_DIVIDE, AND, OR, BIT_LENGTH = range(8, 16)
-MINIMUM, MAXIMUM, EXCEEDS = range(16, 19)
+MINIMUM, MAXIMUM, EXCEEDS, CEIL_DIVIDE, REMAINDER = range(16, 21)
 
 
 class Instruction(NamedTuple):
@@ -132,8 +133,9 @@ def _binary(function: Callable[..., Any], follow: Callable[..., Any]) -> tuple[A
 def _arithmetic(function: Callable[..., Any], code: int, neutral: Any = None) -> tuple[Any, Any]:
     def follow(recording: Recording, a: Any, b: Any, value: Any) -> Any:
         if type(value) is not int:  # Python's `//` on floats is more than a rounded quotient
-            is_exact = code <= DIVIDE
-            return recording.computed(code, a, b, value) if is_exact else pinned(a) // pinned(b)
+            if code > DIVIDE:
+                return function(pinned(a), pinned(b))
+            return recording.computed(code, a, b, value)
         for x, y in ((a, b), (b, a))[: 1 + (code in (ADD, MULTIPLY))]:
             if type(y) is not Symbolic and (y == neutral or (code, y) == (MULTIPLY, 0)):
                 return x if y == neutral else 0
@@ -176,6 +178,7 @@ class Symbolic:
     __mul__, __rmul__ = _arithmetic(operator.mul, MULTIPLY, 1)
     __truediv__, __rtruediv__ = _arithmetic(operator.truediv, DIVIDE)
     __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv, FLOOR_DIVIDE, 1)
+    __mod__, __rmod__ = _arithmetic(operator.mod, REMAINDER)
     __and__, __rand__ = _arithmetic(operator.and_, AND)
     __or__, __ror__ = _arithmetic(operator.or_, OR)
     __lt__, __le__ = _comparison(operator.lt, LESS), _comparison(operator.le, LESS | EQUAL)
@@ -197,12 +200,6 @@ class Symbolic:
     def __rshift__(self, bits: Any) -> Any:
         return self // (1 << bits)
 
-    def __mod__(self, divisor: Any) -> Any:
-        return _remainder(self, divisor)
-
-    def __rmod__(self, x: Any) -> Any:
-        return _remainder(x, self)
-
     def __divmod__(self, divisor: Any) -> Any:
         return self // divisor, self % divisor
 
@@ -210,7 +207,12 @@ class Symbolic:
         return self != 0
 
     def __neg__(self) -> Any:
-        return self * -1
+        """Negate, so that `-(-n // d)`, the commonest formula of all, takes one instruction."""
+        x = _resolved(self)
+        code, a, b = getattr(x, "formula", None) or (END, 0, 0)
+        if code == FLOOR_DIVIDE:
+            return x.recording.computed(CEIL_DIVIDE, -a, b, -x.value)
+        return a if code == MULTIPLY and type(b) is int and b == -1 else x * -1
 
     def __abs__(self) -> Any:
         return -self if self < 0 else self
@@ -232,9 +234,13 @@ class Symbolic:
 _FOLLOWED = frozenset((int, float, bool, Symbolic))
 
 
-def _remainder(x: Any, divisor: Any) -> Any:
-    are_whole = isinstance(x, int) and isinstance(divisor, int)
-    return x - x // divisor * divisor if are_whole else pinned(x) % pinned(divisor)
+@functools.lru_cache(maxsize=256)
+def as_options(shape: tuple[int, ...]) -> tuple[float, ...]:
+    """Turn extents that no input has into floats, the one kind of option that varies in a class.
+
+    `math.floor` turns each back.
+    """
+    return tuple(float(n) if n < LARGEST else n for n in shape)
 
 
 def _unguarded(function: Callable[..., Any], code: int, a: Any, b: Any) -> Any:

@@ -1,7 +1,7 @@
 """Stored tunings: a folder of small layout files, each named by a hash of the call that it is for.
 
 Files appear by an atomic rename and there is no index, so any number of processes may tune at once.
-A process lists the folder once, and reads a file only when a call with its key is first planned.
+A process lists the folder once, and reads a file only when its operator's plans need it.
 """
 
 import functools
@@ -52,6 +52,14 @@ class Store:
             self._unread.update(os.listdir(folder))
         self.ops = {name.partition("-")[0] for name in self._unread}  # those that may have tunings
         self._read: dict[str, Tuning | None] = {}
+        self._keys: dict[str, Key] = {}
+
+    def tuned_arguments(self, op: str) -> list[dict[str, Any]]:
+        """The "arguments" in the key of each of an operator's tunings."""
+        for name in [*self._unread]:
+            if name.startswith(f"{op}-") and name not in self._keys:
+                self._keys[name] = uninterrupted(_key_in, self.folder / name)
+        return [key["arguments"] for _, key in sorted(self._keys.items()) if key.get("op") == op]
 
     def find(self, key: Key, algorithms: Container[str]) -> Tuning | None:
         """A damaged file counts as absent, after one warning."""
@@ -65,7 +73,7 @@ class Store:
         """Read a tuning once, and return what is wrong with it."""
         name = file_name(key)
         try:
-            self._read[name] = _load(self.folder / name, key, algorithms)
+            self._read[name], self._keys[name] = _load(self.folder / name, key, algorithms), key
         except FileNotFoundError:  # another process has found the default to be best
             pass
         except (OSError, ValueError) as error:
@@ -79,7 +87,7 @@ class Store:
         name, tuned = file_name(key), {"algo": tuning.algo, **timings, "key": key}
         self.folder.mkdir(parents=True, exist_ok=True)
         write_atomically(self.folder / name, layout_text(tuning.layout, tuned).encode())
-        self._read[name] = tuning
+        self._read[name], self._keys[name] = tuning, key
         self._unread.discard(name)
         self.ops.add(key["op"])
         return self.folder / name
@@ -89,7 +97,17 @@ class Store:
         with suppress(FileNotFoundError, NotADirectoryError):
             (self.folder / name).unlink()
         self._read.pop(name, None)
+        self._keys.pop(name, None)
         self._unread.discard(name)
+
+
+def _key_in(path: Path) -> Key:
+    """The key that a file is named for. A damaged file has an empty one."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        key = load_layout(path).tuned["key"]
+        if file_name(key) == path.name and isinstance(key["arguments"], dict):
+            return key
+    return {}
 
 
 def _load(path: Path, key: Key, algorithms: Container[str]) -> Tuning:

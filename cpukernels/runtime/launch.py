@@ -110,8 +110,12 @@ class Launch:
     @cached_property
     def function(self) -> Callable[..., None]:
         """A builtin that runs it on arrays, or None for those that are absent."""
+        return self.builtin(brief=False)
+
+    def builtin(self, *, brief: bool) -> Callable[..., None]:
+        """Make a new `function`; see `launcher`."""
         fault = functools.partial(_raise_fault, self.steps)  # which keeps the constants alive
-        return launcher(pack_words(encode(self.steps)), fault)
+        return launcher(pack_words(encode(self.steps)), fault, brief=brief)
 
     def __call__(self, *arrays: Array | None) -> None:
         self.function(*arrays)
@@ -130,7 +134,7 @@ _SHARED, _PRIVATE, _TEAM_WORDS = 2, 3, 5  # within a `Team`
 _ZERO, _WORKSPACE, _STATUS, _ADDRESSES, _TABLES, _FIRST_ARGUMENT = range(6)
 _STACKED_ARGUMENTS = 124  # the bases of more lie at the start of the workspace
 _MOST_POINTERS, _STACKED_BASES = 2 + MOST_SLOTS, _FIRST_ARGUMENT + _STACKED_ARGUMENTS
-_PROGRAM, _PREPARE, _FAULT, _PER_THREAD, _BLOCK, _NONE = range(6)  # the builtin's state
+_PROGRAM, _PREPARE, _FAULT, _PER_THREAD, _BLOCK, _NONE, _BRIEF = range(7)  # the builtin's state
 
 
 def pack_words(words: Sequence[Any]) -> bytes:
@@ -184,9 +188,14 @@ def _prepare(program: bytes) -> Block:
     return borrow(nbytes)
 
 
-def launcher(program: bytes | None, fault: Callable[[bytes], Any]) -> Callable[..., None]:
-    """A builtin that runs a program on arrays. With None, its first argument is the program."""
-    return _launch.bind(program, _prepare, fault, per_thread, "block", None)
+def launcher(
+    program: bytes | None, fault: Callable[[bytes], Any], *, brief: bool = False
+) -> Callable[..., None]:
+    """A builtin that runs a program on arrays. With None, its first argument is the program.
+
+    A `brief` one keeps the GIL: letting go of it is a tenth of a call on a hundred elements.
+    """
+    return _launch.bind(program, _prepare, fault, per_thread, "block", None, brief or None)
 
 
 def _raise_fault(steps: tuple[Step, ...], report: bytes) -> Callable[..., None]:
@@ -223,7 +232,7 @@ def _run_steps(program: Span, bases: Span) -> int:
 
 @Builtin
 def _launch(state: int, arrays: int, count: int) -> int:
-    """Run a program without the GIL. Python is asked only for more workspace or more workers."""
+    """Run a program. Python is asked only for more workspace or more workers."""
     own = items_of(state)
     source, words, block, start = own + _PROGRAM, stack("int64", 3), 0, 0
     if source[0] == own[_NONE]:
@@ -248,9 +257,10 @@ def _launch(state: int, arrays: int, count: int) -> int:
     bases[_STATUS], bases[_ADDRESSES] = address_of(words), address_of(bases + _FIRST_ARGUMENT)
     for i in range(minimum(count, maximum(program[_ARGUMENTS], _STACKED_ARGUMENTS))):
         bases[_FIRST_ARGUMENT + i] = data_of(span_at(arrays, "int64")[i], own[_NONE])
-    thread = call_c("PyEval_SaveThread")
+    thread = call_c("PyEval_SaveThread") if own[_BRIEF] == own[_NONE] else 0
     words[1] = _run_steps(program, bases)
-    call_c("PyEval_RestoreThread", thread)
+    if thread:
+        call_c("PyEval_RestoreThread", thread)
     release(block)
     if not words[0]:
         return retain(own[_NONE])

@@ -100,10 +100,22 @@ def test_a_class_neither_hides_a_tuning_nor_lends_it_to_other_calls(tunings, ord
             wanted = ck.attention(q, x, x, scale=scale, algo=algo)
             assert (ck.attention(q, x, x, scale=scale) == wanted).all()
     keep(ck.matmul, A[:50], B)
-    for n in order:
-        with ck.profile():  # which takes no shortcut
-            wanted = ck.matmul(A[:n], B)
-        assert (ck.matmul(A[:n], B) == wanted).all()
+    for n, result in [(n, ck.matmul(A[:n], B)) for n in order]:
+        forget_plans("matmul")
+        assert (ck.matmul(A[:n], B) == result).all()
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_only_a_tuned_shape_leaves_its_class(tunings, plans, restarts):
+    x = random_values((200, 64), np.float32)
+    keep(ck.add, x[:150], x[:1], use="naive")
+    if restarts:
+        restart()
+    with ck.profile() as profile:
+        for n in range(120, 180):
+            ck.add(x[:n], x[:1])
+    assert [call.shapes[0][0] for call in profile.calls if call.algo == "naive"] == [150]
+    assert len(plans) < 60 / 4
 
 
 @pytest.mark.parametrize(
