@@ -1,9 +1,11 @@
 """A shape that a class serves gets just what the full checks and a plan of its own would give."""
 
 import contextlib
+import itertools
 
 import numpy as np
 import pytest
+import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -18,18 +20,25 @@ SERVED += ["clip", "where"]
 SERVED += ["var", "argmax", "cumsum", "log_softmax", "layer_norm", "rms_norm", "argsort", "topk"]
 SERVED += ["sample", "take", "take_along_axis", "scatter", "segment_reduce"]
 SERVED += ["attention", "paged_attention", "paged_append", "rope"]
-SERVED += ["matmul", "linear"]
+SERVED += ["matmul", "linear", "grouped_linear", "moe", "compress", "quantize", "dequantize"]
+SERVED += ["conv1d", "conv2d", "conv3d", "conv_transpose2d", "max_pool2d", "box_blur"]
+LIMITS = itertools.count(2**50)
+
+
+def planned_anew():
+    """A setting that no call has had, and that changes no choice."""
+    return ck.config(workspace_limit=next(LIMITS))
 
 
 def outcome(name, given, *, planned):
-    """What a call writes or raises. One that is profiled takes no shortcut."""
+    """What a call writes or raises."""
     copies = {
         k: x.copy()
         if name.startswith(("scatter", "paged_app")) and isinstance(x, np.ndarray)
         else x
         for k, x in given.items()
     }
-    with ck.profile() if planned else contextlib.nullcontext():
+    with planned_anew() if planned else contextlib.nullcontext():
         try:
             return bits(name, copies)
         except (ValueError, IndexError) as error:
@@ -82,6 +91,8 @@ def test_most_new_shapes_are_not_planned(name, plans):
 
 
 ROWS = np.random.default_rng(0).standard_normal((3, 400), dtype="f4")
+ROWS_Q = ROWS.reshape(-1).repeat(32).reshape(-1, 32)
+BAND = scipy.sparse.eye_array(400, dtype="f4").tocsr()
 VARYING = {  # a row's length, or a float
     "mean": lambda n: ck.mean(ROWS[:, :n], 1),
     "softmax": lambda n: ck.softmax(ROWS[:, :n]),
@@ -91,6 +102,12 @@ VARYING = {  # a row's length, or a float
     "topk": lambda n: ck.topk(ROWS[:, :n], 4)[1],
     "sample": lambda n: ck.sample(ROWS, temperature=n / 99, top_p=n / 400, min_p=1 / n, rng=n),
     "take": lambda n: ck.take(ROWS[:, :n], np.array([2, 0]), 0),
+    "compress": lambda n: ck.compress(ROWS[0, :n] > 0, ROWS[1, :n]),
+    "quantize": lambda n: ck.quantize(ROWS_Q[:n], "q8_0").data,
+    "dequantize": lambda n: ck.dequantize(
+        ck.Quantized.from_blocks(ROWS.view("i1")[:, :n], "int8", (3, n), scale=[1, 2, 3], axis=0)
+    ),
+    "matmul": lambda n: ck.matmul(BAND[:n, : n + 1], ROWS_Q[: n + 1]),
 }
 
 
@@ -99,8 +116,77 @@ def test_a_new_length_or_float_is_seldom_planned(name, plans):
     forget_plans(name)
     results = {n: VARYING[name](n) for n in range(300, 360)}
     assert 0 < len(plans) < 60 / 4
-    with ck.profile():
-        assert all(VARYING[name](n).tobytes() == x.tobytes() for n, x in results.items())
+    for n, x in results.items():
+        with planned_anew():
+            assert VARYING[name](n).tobytes() == x.tobytes()
+
+
+def test_calls_within_a_profile_are_served_and_logged(plans):
+    forget_plans("sort")
+    with ck.profile() as profile:
+        for n in range(300, 360):
+            assert (ck.sort(ROWS[:, :n]) == np.sort(ROWS[:, :n])).all()
+    assert 0 < len(plans) < 60 / 4
+    logged = [(call.algo, call.shapes) for call in profile.calls]
+    assert logged == [(ck.explain(ck.sort, ROWS[:, :n]).algo, ((3, n),)) for n in range(300, 360)]
+
+
+def test_a_size_that_never_varied_may_start_to():
+    forget_plans("add")
+    x = np.arange(600, dtype="f4").reshape(20, 30)
+    for rows, columns in [(n, 30) for n in range(2, 8)] + [(5, n) for n in range(20, 31)]:
+        part = x[:rows, :columns]
+        assert (ck.add(part, x[0, :columns]) == part + x[0, :columns]).all()
+
+
+IMAGE = np.random.default_rng(1).standard_normal((2, 4, 48, 48), dtype="f4")
+FILTERS = np.random.default_rng(2).standard_normal((4, 4, 3, 3), dtype="f4")
+LAYERS = {  # the operator, the weight and the keywords
+    "implicit": (ck.conv2d, FILTERS, {"padding": "same", "stride": 2}),
+    "direct": (ck.conv2d, ck.pack_conv(FILTERS), {"dilation": 2}),
+    "winograd": (ck.conv2d, ck.pack_conv(FILTERS), {"padding": 1}),
+    "depthwise": (ck.conv2d, FILTERS[:, :1], {"groups": 4}),
+    "pointwise": (ck.conv2d, FILTERS[..., :1, :1], {}),
+    None: (ck.conv_transpose2d, ck.pack_conv(FILTERS), {"stride": 2}),
+}
+
+
+@pytest.mark.parametrize("algo", LAYERS)
+def test_a_convolution_is_seldom_planned_for_new_pixels(algo, plans):
+    op, weight, options = LAYERS[algo]
+    forget_plans(op.__name__)
+    sides = list(itertools.product(range(43, 48), repeat=2))
+    results = [op(IMAGE[..., :h, :w], weight, algo=algo, **options) for h, w in sides * 2]
+    assert 0 < len(plans) < len(sides) * 2 / 3
+    for (h, w), result in zip(sides * 2, results, strict=True):
+        with planned_anew():
+            assert (op(IMAGE[..., :h, :w], weight, algo=algo, **options) == result).all()
+        assert np.allclose(result, op(IMAGE[..., :h, :w], weight, algo="naive", **options), 0, 1e-3)
+    with pytest.raises(ValueError, match="x has 3 channels"):
+        op(IMAGE[:, :3, :45, :45], weight, algo=algo, **options)
+
+
+def test_a_class_serves_each_packed_weight_its_own_form():
+    for n, factor in zip(range(41, 49), itertools.cycle((1, 2))):
+        x, weight = IMAGE[..., :n], ck.pack_conv(factor * FILTERS)
+        expected = factor * ck.conv2d(x, FILTERS, algo="implicit")
+        assert (ck.conv2d(x, weight, algo="implicit") == expected).all()
+
+
+@pytest.mark.parametrize("algo", ["winograd", "implicit"])
+def test_a_new_shape_may_need_a_second_pass_or_a_detour_in_place(algo):
+    """An outlier sends Winograd's tiles to their second pass, and an infinite weight to `naive`."""
+    x, weight = IMAGE.copy(), FILTERS.copy()
+    x[0, 1, 20, 20] = 1e20
+    for n in range(41, 49):
+        weight[0, 0, 0, 0] = np.inf if n == 47 else 1
+        results = []
+        for setting in (contextlib.nullcontext(), contextlib.nullcontext(), planned_anew()):
+            with setting:
+                out = IMAGE[..., :n].copy()
+                ck.conv2d(x[..., :n], weight, padding=1, residual=out, out=out, algo=algo)
+                results.append(out.tobytes())
+        assert len(set(results)) == 1
 
 
 @pytest.mark.parametrize("eps", [-1e-9, np.inf, np.nan])

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import ArrayLike
 from cpukernels.dispatch.algorithm import Algorithm, Schedule
 from cpukernels.dispatch.family import Family, public
 from cpukernels.dispatch.settings import Settings
+from cpukernels.dispatch.symbolic import pinned
 from cpukernels.loops.window import Padding, PerAxis, WindowAxis, paddings, sizes, window_axis
 from cpukernels.ops.conv.depthwise import depthwise, one_channel_a_group
 from cpukernels.ops.conv.naive import naive
@@ -21,6 +23,7 @@ from cpukernels.ops.conv.products import im2col, is_a_matrix_product, matrix_fit
 from cpukernels.ops.conv.weights import held_bytes, keeping_forms
 from cpukernels.ops.conv.winograd.plan import small_square_kernel, winograd
 from cpukernels.ops.matmul.activations import Activation, activation_key, check_activation
+from cpukernels.ops.matmul.plan import remembered
 from cpukernels.ops.matmul.weights import Packed
 from cpukernels.ops.move.contiguous import contiguous
 from cpukernels.runtime.arrays import Array, element_of, intake, result_for, stretched
@@ -34,10 +37,19 @@ _MOST_RESULTS = 2**44  # elements: more than any memory holds
 def _row(
     schedule: Callable[[Convolution, Settings], Schedule], **traits: Any
 ) -> Algorithm[Convolution]:
-    """Make a row of the table. It leaves a sum of no products to `naive`."""
-    return Algorithm(
-        schedule.__name__, lambda p, s: (schedule if p.flops else naive)(p, s), **traits
-    )
+    """Make a row of the table, which prices the nominal problem and binds the exact one.
+
+    It leaves a sum of no products to `naive`.
+    """
+
+    def propose(p: Convolution, settings: Settings) -> Schedule:
+        plan = schedule if p.flops else naive
+        priced = remembered(plan, p, settings)
+        if settings.explaining or settings.workspace_limit is not None:  # the workspace counts
+            return replace(plan(p, settings), cost=priced.cost, tasks=priced.tasks)
+        return replace(priced, bind=lambda threads: plan(p, settings).bind(threads))
+
+    return Algorithm(schedule.__name__, propose, **traits)
 
 
 CONVOLUTIONS = (  # among equal costs, the first wins
@@ -57,12 +69,12 @@ def _analyse(op: str, rank: int, *arguments: Any) -> Convolution:
     stride, padding, dilation, groups, channels_last, *others = arguments[5:]
     check_activation(op, others[0])
     with naming_shapes(op, x, weight):
-        channels, space = split_shape(op, rank, x, weight, groups, channels_last)
+        channels, space, taps = split_shape(op, rank, x, weight, groups, channels_last)
         if channels != groups * weight.shape[1]:
             expected = f"groups={groups} times the weight's {weight.shape[1]}"
             raise ValueError(f"x has {channels} channels, expected {expected}")
         steps = sizes(op, "stride", stride, rank), sizes(op, "dilation", dilation, rank)
-        axes = list(map(window_axis, space, weight.shape[2:], *steps, paddings(op, padding, rank)))
+        axes = list(map(window_axis, space, taps, *steps, paddings(op, padding, rank)))
         if any(axis.outputs < 1 for axis in axes):
             padded = tuple(axis.before + axis.inputs + axis.after for axis in axes)
             reason = f"which is larger than the padded input {padded}"
@@ -83,18 +95,24 @@ def naming_shapes(op: str, x: Array, weight: Array) -> Iterator[None]:
 
 def split_shape(
     op: str, rank: int, x: Array, weight: Array, groups: int, channels_last: bool
-) -> tuple[int, tuple[int, ...]]:
-    """Make the checks that all convolutions share. Give the channels and the space of `x`."""
+) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+    """Make the checks that all convolutions share. Give x's channels and space, and the taps."""
     if x.ndim not in (rank + 1, rank + 2):
         raise ValueError(f"x must have {rank + 2} axes, or {rank + 1} without the batch")
     if weight.ndim != rank + 2:
         raise ValueError(f"weight must have {rank + 2} axes")
-    if 0 in weight.shape[2:]:
+    taps = _fixed(weight.shape)[2:]
+    if 0 in taps:
         raise ValueError("the kernel is empty")
     if len(weight) % sizes(op, "groups", groups, 1)[0]:
         raise ValueError(f"groups={groups} does not divide the weight's first axis")
     shape = x.shape[-rank - 1 :]
-    return (shape[-1], shape[:-1]) if channels_last else (shape[0], shape[1:])
+    return (shape[-1], shape[:-1], taps) if channels_last else (shape[0], shape[1:], taps)
+
+
+def _fixed(sizes: tuple[int, ...]) -> tuple[int, ...]:
+    """Pin a weight's or a bias's sizes: only the pixels vary among the calls that share a plan."""
+    return tuple(map(pinned, sizes))
 
 
 def state(
@@ -137,9 +155,9 @@ def state(
         filters // groups,
         arithmetic,
         tensor(element(x), x.shape, x.strides, rank, channels_last),
-        tensor(element(weight), weight.shape, weight.strides, rank, False),
+        tensor(element(weight), _fixed(weight.shape), _fixed(weight.strides), rank, False),
         tensor(element(result), shape, result.strides, rank, channels_last),
-        None if bias is None else Tensor(element(bias), Index(0, 0, 0, 0, *bias.strides)),
+        None if bias is None else Tensor(element(bias), Index(0, 0, 0, 0, *_fixed(bias.strides))),
         None if skip is None else tensor(element(residual), shape, skip, rank, channels_last),
         (None, None, contiguous(bias, arithmetic)),
         activation,

@@ -283,7 +283,7 @@ def depthwise(p: Convolution, settings: Settings) -> Schedule:
     schedule = _by_strips(p, settings) or _by_planes(p, settings)
     if schedule and not plan.exceeds(schedule.workspace, settings):
         return schedule
-    schedule = plan.cheapest(_with_patch(p, settings), settings)
+    schedule = plan.cheapest(p, settings, _with_patch)
     # `direct` may run the same tile for all but the same cost. A tie goes to the smaller patch.
     return replace(schedule, cost=0.99 * schedule.cost)
 

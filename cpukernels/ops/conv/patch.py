@@ -12,12 +12,9 @@ and a stride of 2, there are three ways to hold what the outputs 0, 1 and 2 read
     by tap             a0 a1 a2 | b0 b1 b2 | c0 c1 c2    im2col; smallest for a wide dilation
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from cpukernels.jit.compiled import Fn
 from cpukernels.loops.axes import count_places, line_of, locate, matrices
@@ -25,8 +22,9 @@ from cpukernels.loops.copy import Conversion, CopyBlock, convert_block
 from cpukernels.loops.matrix import Matrix, at, corner
 from cpukernels.loops.staging import odd_lines
 from cpukernels.loops.window import WindowAxis
+from cpukernels.ops.conv.offsets import OffsetAxis, Offsets
 from cpukernels.ops.conv.problem import Convolution, Index, View, dot, index_of
-from cpukernels.runtime.arrays import Array, c_strides
+from cpukernels.runtime.arrays import c_strides
 from cpukernels.simd import (
     CACHE_LINE,
     Span,
@@ -262,24 +260,18 @@ def lay_out(
     return Patch(tuple(axes), index_of(c_strides(cells, size), plane), run, channels * plane)
 
 
-def pixel_offsets(patch: Patch, box: Sequence[int]) -> Array:
-    """Tabulate where each output pixel of the box finds its first tap."""
+def pixel_offsets(patch: Patch, box: Sequence[int]) -> Offsets:
+    """State where each output pixel of the box finds its first tap."""
     axes = zip(box, patch.axes, patch.strides, strict=False)
-    return outer_sums([np.arange(n) * (axis.pitch * stride) for n, axis, stride in axes])
+    return [OffsetAxis(n, axis.pitch * stride) for n, axis, stride in axes]
 
 
-def tap_offsets(patch: Patch, p: Convolution, channels: int) -> Array:
-    """Tabulate how far from there each channel and tap lies, in the order of the weights."""
-    terms = [np.arange(channels) * patch.strides.c]
+def tap_offsets(patch: Patch, p: Convolution, channels: int) -> Offsets:
+    """State how far from there each channel and tap lies, in the order of the weights."""
+    offsets = [OffsetAxis(channels, patch.strides.c)]
     run_strides = c_strides(tuple(axis.runs for axis in patch.axes), patch.run_stride)
     axes = zip(p.axes, patch.axes, patch.strides, run_strides, strict=False)
     for window, axis, stride, run_stride in axes:
-        taps = np.arange(window.taps)
-        run = taps % axis.runs
-        terms.append(run * run_stride + (taps - run) * axis.dilation // axis.step * stride)
-    return outer_sums(terms)
-
-
-def outer_sums(terms: Sequence[Array]) -> Array:
-    """List each sum of one item from every array, in C order."""
-    return functools.reduce(np.add.outer, terms).ravel().astype(np.int64)
+        cells = axis.runs * axis.dilation // axis.step  # from a tap to the next in its run
+        offsets.append(OffsetAxis(window.taps, cells * stride, axis.runs, run_stride))
+    return offsets

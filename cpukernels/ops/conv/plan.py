@@ -1,21 +1,25 @@
-"""Planning for `driver.py`: the register tile, the cache blocks, their cost, and the tasks."""
+"""Planning for `driver.py`: the register tile, the cache blocks, their cost, and the tasks.
+
+Strategies are listed, priced and cut for the nominal problem. `_resized` fits one to the exact.
+"""
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-
-import numpy as np
+from typing import Any
 
 from cpukernels.dispatch.algorithm import Run, Schedule
 from cpukernels.dispatch.cost import CALL, MEMORY_BYTES, tile_step
 from cpukernels.dispatch.settings import Settings
+from cpukernels.dispatch.symbolic import smaller
 from cpukernels.jit.compiled import Routine
 from cpukernels.loops.axes import merge_axes
 from cpukernels.loops.staging import Buffer, Staged, odd_lines
 from cpukernels.loops.tasks import even_block, task_count
 from cpukernels.ops.conv.driver import ConvParameters, convolve_boxes
 from cpukernels.ops.conv.microkernel import MultiplyPatch, Stencil, convolve_blocked, convolve_tiles
+from cpukernels.ops.conv.offsets import offset_count, tables_bytes, two_tables
 from cpukernels.ops.conv.patch import (
     Patch,
     converting,
@@ -39,9 +43,11 @@ from cpukernels.ops.conv.weights import (
 from cpukernels.ops.matmul.activations import activation_code
 from cpukernels.ops.matmul.blocking import REPRODUCIBLE_KC
 from cpukernels.ops.matmul.microkernel import Tile
+from cpukernels.ops.matmul.plan import remembered
 from cpukernels.ops.move.contiguous import through_copies
 from cpukernels.runtime.arrays import c_strides
 from cpukernels.runtime.cached import cached_property
+from cpukernels.runtime.launch import sequence
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.workspace import ALIGNMENT, Workspace
 from cpukernels.simd import CACHE_LINE, TARGET, cdiv, native_lanes, round_up
@@ -54,7 +60,7 @@ def implicit(p: Convolution, settings: Settings) -> Schedule:
     """Put filters in the lanes. A panel of weights and the next one share a third of L2."""
     tile = tile_for(p, settings, p.filters)
     k_block = min(machine().l2 // 6 // (tile.nr * p.size), 1152)
-    return cheapest(strategies(p, settings, Stencil(tile, "filters"), k_block), settings)
+    return cheapest(p, settings, strategies, Stencil(tile, "filters"), k_block)
 
 
 def direct(p: Convolution, settings: Settings) -> Schedule:
@@ -62,13 +68,13 @@ def direct(p: Convolution, settings: Settings) -> Schedule:
     stencil = across_pixels(p, settings)
     row_bytes = (stencil.tile.nr + stencil.tile.lanes) * p.size
     k_block = machine().l1 // 2 // row_bytes * p.axes[3].taps
-    return cheapest(strategies(p, settings, stencil, min(k_block, 1024)), settings)
+    return cheapest(p, settings, strategies, stencil, min(k_block, 1024))
 
 
 def blocked(p: Convolution, settings: Settings) -> Schedule:
     """Use the cache blocks of `direct`, without its register tile."""
     stencil = Stencil(Tile(p.element, p.element, 1, 1), "pixels")
-    schedule = cheapest(strategies(p, settings, stencil, 256, 0, convolve_blocked), settings)
+    schedule = cheapest(p, settings, strategies, stencil, 256, 0, convolve_blocked)
     return replace(schedule, cost=schedule.cost + p.flops / 8)  # its sums pass through L1
 
 
@@ -181,9 +187,14 @@ class Strategy:
 
     @cached_property
     def workspace(self) -> Workspace:
-        return Workspace(
-            round_up(self.patch_bytes + self.sums[2], ALIGNMENT), self.panels.workspace
-        )
+        per_thread = round_up(self.patch_bytes + self.sums[2], ALIGNMENT)
+        offsets = math.prod(self.tabulated) + self.kc * self.p.taps
+        return Workspace(per_thread, self.panels.workspace + tables_bytes(offsets))
+
+    @property
+    def tabulated(self) -> tuple[int, ...]:
+        """The pixels whose offsets the tile looks up."""
+        return (1, 1, 1, 1) if self.across_pixels else self.line
 
     @property
     def boxes(self) -> Index:
@@ -230,7 +241,7 @@ def strategies(
     if s.across_pixels and item >= 2 * stencil.tile.nr:  # more items cost up to 23%
         fitting = min(fitting, item)
     limit = settings.workspace_limit
-    limit = 1 << 62 if limit is None else limit - s.workspace.shared
+    limit = 1 << 62 if limit is None else limit
     for last, by_rows in itertools.product(set(orders), {False, p.space[2] > 1}):
         sized = _with_pixels(replace(s, by_rows=by_rows, channels_last=last), mc or fitting)
         yield _shrunk(sized, limit, limit if mc else budget)
@@ -261,13 +272,13 @@ def _shrunk(s: Strategy, limit: int, budget: int) -> Strategy:
     `kc` stays, so that a limit does not change the order of summation.
     """
     (_, filters, groups), mc = s.multiples, math.prod(s.box)
-    while mc > 1 and s.workspace.per_thread > min(limit, budget):
-        wanted = mc * min(limit, budget) // s.workspace.per_thread
+    while mc > 1 and s.workspace.per_thread > (room := min(limit - s.workspace.shared, budget)):
+        wanted = mc * room // s.workspace.per_thread
         mc = max(min(wanted, mc * 7 // 8), mc // 4, 1)
-        if mc < 4 * s.stencil.tile.nr and s.workspace.per_thread <= limit:
+        if mc < 4 * s.stencil.tile.nr and s.workspace.total(1) <= limit:
             break  # what remains is halo, as with a long kernel
         s = _with_pixels(s, mc)
-    while s.workspace.per_thread > limit and (s.block_groups > groups or s.nc > filters):
+    while s.workspace.total(1) > limit and (s.block_groups > groups or s.nc > filters):
         fewer = round_up(max(s.block_groups // 2, 1), groups)
         nc = round_up(max(s.nc // 2, 1), filters) if s.block_groups == 1 else s.nc
         s = replace(s, nc=nc, block_groups=min(fewer, s.block_groups))
@@ -279,15 +290,44 @@ def exceeds(workspace: Workspace, settings: Settings) -> bool:
     return settings.workspace_limit is not None and workspace.total(1) > settings.workspace_limit
 
 
-def cheapest(candidates: Iterable[Strategy], settings: Settings) -> Schedule:
-    """Schedule the cheapest strategy that meets `workspace_limit`."""
+def cheapest(
+    p: Convolution, settings: Settings, propose: Callable[..., Iterable[Strategy]], *more: Any
+) -> Schedule:
+    """Schedule the best of the strategies that `propose(p.nominal, settings, *more)` lists."""
+    s, cost, cuts = remembered(_best, p, settings, propose, *more)
+    exact, (tile, across), groups = _resized(s, p), s.stencil, s.block_groups
+
+    def bind(threads: int) -> Run:
+        cut = cuts.get(threads) or cuts.setdefault(threads, _for_threads(s, threads))
+        cut = exact if cut is s else _resized(cut, p)
+        return _bind(cut if cut.workspace.per_thread <= workspace.per_thread else exact, threads)
+
+    tiles, workspace = cdiv(p.pixels * p.groups * p.filters, tile.mr * tile.nr), exact.workspace
+    blocks = {"mc": math.prod(exact.box), "kc": groups * s.kc, "nc": groups * s.nc}
+    layout = {"mr": tile.mr, "nr": tile.nr, **blocks, "lanes": across}
+    return Schedule(cost, bind, workspace, tiles, layout)
+
+
+def _best(
+    p: Convolution, settings: Settings, propose: Callable[..., Iterable[Strategy]], *more: Any
+) -> tuple[Strategy, float, dict[int, Strategy]]:
+    """Give the cheapest that meets `workspace_limit`, its cost, and a place to keep its cuts."""
+    candidates = propose(p, settings, *more)
     costs = [(exceeds(s.workspace, settings), _cycles(s, 1), s) for s in candidates]
     _, cost, s = min(costs, key=lambda each: each[:2])
-    (tile, across), groups = s.stencil, s.block_groups
-    tiles = cdiv(s.p.pixels * s.p.groups * s.p.filters, tile.mr * tile.nr)
-    blocks = {"mc": math.prod(s.box), "kc": groups * s.kc, "nc": groups * s.nc}
-    layout = {"mr": tile.mr, "nr": tile.nr, **blocks, "lanes": across}
-    return Schedule(cost, lambda n: _bind(_for_threads(s, n), n), s.workspace, tiles, layout)
+    return s, cost, {}
+
+
+def _resized(s: Strategy, p: Convolution) -> Strategy:
+    """Even out a nominal strategy's boxes over the exact pixels. None of them grows."""
+    sides = zip(p.space, s.boxes, s.box, (1, 1, 1, s.multiples[0]), strict=False)
+    box = (shrunk_block(*each) for each in sides)
+    return replace(s, p=p, box=tuple(box))
+
+
+def shrunk_block(n: int, count: int, most: int, multiple: int) -> int:
+    """Give the size, up to `most`, that cuts `n` into `count` equal blocks."""
+    return 1 if most == 1 else smaller(round_up(cdiv(n, count), multiple), smaller(n, most))
 
 
 def _for_threads(s: Strategy, threads: int) -> Strategy:
@@ -322,7 +362,7 @@ def _bind(s: Strategy, threads: int) -> Run:
     residual = None if s.staged else s.in_place(p.residual)
     if p.residual and not residual:
         residual = Staged(copy=converting(p.residual.element, p.element))
-    pixels = pixel_offsets(s.patch, (1, 1, 1, 1) if s.across_pixels else s.line)
+    pixels = pixel_offsets(s.patch, s.tabulated)
     relu, activation = activation_code(p.activation, p.element)
     parameters = ConvParameters(
         extents=index_of(p.space, p.filters),
@@ -346,15 +386,15 @@ def _bind(s: Strategy, threads: int) -> Run:
         out=out,
         sums=sums,
         weights=s.panels.strides,
-        taps_offset=pixels.nbytes,
+        taps_offset=8 * offset_count(pixels),
         multiply=s.routine.of(s.stencil),
         relu=relu,
         activation=activation,
     )
     run = convolve_boxes.bind(parameters, ["uint8"] * 6, threads, Workspace(s.workspace.per_thread))
-    tables = np.concatenate([pixels, tap_offsets(s.patch, p, s.kc)])
+    fill, tables = two_tables(pixels, tap_offsets(s.patch, p, s.kc))
     run = through_copies(run.on(tables, X, FORM, BIAS, RESIDUAL, OUT), p.copies, threads)
-    return with_form(p, run, s.panels.form(threads), threads)
+    return with_form(p, sequence(fill, run), s.panels.form(threads), threads)
 
 
 # Costs, in the cycles of `dispatch.cost`.
@@ -381,7 +421,7 @@ def _cycles(s: Strategy, threads: int) -> float:
         box *= 1 + 12 / max(p.k, 36) if p.k < 128 else 1  # a short sum hides no unaligned stores
         if images:  # there are too many planes for the prefetchers
             reading += p.pixels * p.filters * p.groups * p.size / threads
-    overhead = packing_cycles(p, s.workspace.shared) + s.tasks * CALL / threads
+    overhead = packing_cycles(p, s.panels.workspace) + s.tasks * CALL / threads
     return overlapped(boxes * box, reading) + gathering + overhead
 
 

@@ -6,13 +6,16 @@ is treated as space with a kernel of one tap.
 """
 
 import math
+import operator
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from cpukernels.dispatch.cost import coarse, rounded
 from cpukernels.loops.matrix import Matrix
 from cpukernels.loops.window import WindowAxis
 from cpukernels.ops.move.contiguous import Contiguous
 from cpukernels.runtime.arrays import Result
+from cpukernels.runtime.cached import cached_property
 from cpukernels.simd import Span, size_of, traced
 
 
@@ -67,12 +70,20 @@ def strides_of(operand: Tensor | None) -> Index:
     return operand.strides if operand else Index(0, 0, 0, 0, 0)
 
 
-class Convolution(NamedTuple):
-    """`out = activation(convolve(x, weight) + bias + residual)`.
+def _nominal_tensor(x: Tensor, exact: Index, nominal: Index) -> Tensor:
+    """Give the strides for other extents. The axes keep their order, and any gaps between them."""
+    strides, dense, step = [0] * 5, x.size, x.size
+    order = sorted(range(5), key=lambda axis: 2 * abs(x.strides[axis]) + (exact[axis] > 1))
+    for axis in (axis for axis in order if x.strides[axis]):
+        stride = abs(x.strides[axis])
+        own = step if stride == dense else step + x.size
+        strides[axis] = own if x.strides[axis] > 0 else -own
+        if exact[axis] > 1:
+            dense, step = stride * exact[axis], own * nominal[axis]
+    return Tensor(x.element, Index(*strides))
 
-    Each of the `groups` has `channels` input channels and `filters` output channels.
-    """
 
+class _Fields(NamedTuple):
     results: tuple[Result, ...]
     axes: tuple[WindowAxis, ...]  # n, d, h, w
     groups: int
@@ -90,6 +101,36 @@ class Convolution(NamedTuple):
     finite: bool  # whether the weight is known to be finite
     channel_axis: int  # of the caller's arrays, counted from the end
     exotic: bool = False
+
+
+class Convolution(_Fields):
+    """`out = activation(convolve(x, weight) + bias + residual)`.
+
+    Each of the `groups` has `channels` input channels and `filters` output channels.
+    """
+
+    @cached_property
+    def nominal(self) -> "Convolution":
+        """The convolution that is priced, and cut into blocks, in place of all of about this size.
+
+        Its pixels are rounded up. The sides of the usual networks, 7 times a power of 2, stay.
+        """
+        axes = [
+            WindowAxis(near(axis.inputs), near(axis.outputs), *map(operator.index, axis[2:-1]))
+            for near, axis in zip((coarse, rounded, rounded, rounded), self.axes, strict=True)
+        ]
+        inputs, outputs = (
+            [index_of((axis[side] for axis in each), self.groups * c) for each in (self.axes, axes)]
+            for side, c in enumerate((self.channels, self.filters))
+        )
+        return self._replace(
+            results=(),
+            axes=tuple(axes),
+            x=_nominal_tensor(self.x, *inputs),
+            out=_nominal_tensor(self.out, *outputs),
+            residual=self.residual and _nominal_tensor(self.residual, *outputs),
+            copies=(),
+        )
 
     @property
     def size(self) -> int:

@@ -13,14 +13,15 @@ No zeros are put between the inputs, and every algorithm of `conv2d` serves.
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cpukernels.dispatch.algorithm import Algorithm, Run, Schedule, function_of
+from cpukernels.dispatch.algorithm import Algorithm, Hosted, Run, Schedule
 from cpukernels.dispatch.family import Family
 from cpukernels.dispatch.settings import Settings
 from cpukernels.loops.window import Padding, PerAxis, WindowAxis, halves, paddings, sizes
@@ -58,14 +59,14 @@ class Transposed(NamedTuple):
 def _analyse(x: Array, weight: Array, bias: Any, out: Any, *options: Any) -> Transposed:
     stride, padding, dilation, groups, channels_last, extra, packed, finite = options
     with naming_shapes(_OP, x, weight):
-        channels, space = split_shape(_OP, 2, x, weight, groups, channels_last)
+        channels, space, taps = split_shape(_OP, 2, x, weight, groups, channels_last)
         if channels != len(weight):
             raise ValueError(f"x has {channels} channels, expected the weight's {len(weight)}")
         steps = sizes(_OP, "stride", stride, 2), sizes(_OP, "dilation", dilation, 2)
         ends = paddings(_OP, padding, 2), sizes(_OP, "output_padding", extra, 2, least=0)
         if any(more >= max(step) for more, *step in zip(ends[1], *steps, strict=True)):
             raise ValueError(f"output_padding {extra} must be smaller than the stride or dilation")
-        axes = list(map(_axis, space, weight.shape[2:], *steps, *ends))
+        axes = list(map(_axis, space, taps, *steps, *ends))
         if any(axis.outputs < 1 or not axis.inputs for axis in axes):
             raise ValueError(f"the input is empty, or padding {padding} leaves no output")
     arrays, filters = (x, weight, bias, None, out), groups * weight.shape[1]
@@ -107,35 +108,33 @@ def _phase(p: Convolution, *along: tuple[int, range, WindowAxis]) -> Phase:
     return Phase(first, taps, p._replace(axes=(*p.axes[:2], *axes), weight=weight, out=out))
 
 
-def _phase_weight(phase: Phase) -> Callable[[Array], Array]:
-    """Make the function that gives a phase's own weight, with its output channels first."""
-    p, (rows, columns) = phase.problem, (slice(each[0], None, each.step) for each in phase.taps)
-
-    def build(weight: Array) -> Array:
-        taps = weight[:, :, rows, columns]
-        by_group = taps.reshape(p.groups, p.channels, *taps.shape[1:]).swapaxes(1, 2)
-        own = by_group.copy().reshape(p.groups * p.filters, p.channels, *taps.shape[2:])
-        return keeping_forms(own) if p.packed else own
-
-    return (lambda weight: kept(weight, phase.taps, build)) if p.packed else build
+def _phase_weight(weight: Array, taps: tuple[range, ...], groups: int, packed: bool) -> Array:
+    """Copy a phase's own weight, with its output channels first."""
+    rows, columns = (slice(each[0], None, each.step) for each in taps)
+    channels, filters, *kernel = (part := weight[:, :, rows, columns]).shape
+    by_group = part.reshape(groups, channels // groups, filters, *kernel).swapaxes(1, 2)
+    own = by_group.copy().reshape(groups * filters, channels // groups, *kernel)
+    return keeping_forms(own) if packed else own
 
 
-def _bind(t: Transposed, schedules: dict[Convolution, Schedule], threads: int) -> Run:
+def _bind(t: Transposed, schedules: list[Schedule], threads: int) -> Run:
     """Run the phases from Python, since `winograd` and packed weights need it anyway."""
-    runs = {p: function_of(each.bind(threads)) for p, each in schedules.items()}
     after = (slice(None),) * (t.channel_axis == -1)
-    corners: list[Any] = [(..., *(slice(i, None) for i in x.first), *after) for x in t.phases]
-    steps = [
-        (runs[x.problem], _phase_weight(x), at) for x, at in zip(t.phases, corners, strict=True)
-    ]
+    steps = []
+    for (first, taps, p), schedule in zip(t.phases, schedules, strict=True):
+        corner = ..., *(slice(operator.index(i), None) for i in first), *after
+        steps.append((schedule.bind(threads), corner, taps, p.groups, p.packed))
+    return Hosted(_run_phases, tuple(steps), t.has_gaps, t.channel_axis)
 
-    def run(x: Array, weight: Array, bias: Any, out: Array) -> None:
-        if t.has_gaps:
-            np.moveaxis(out, t.channel_axis, -1)[...] = 0 if bias is None else bias
-        for convolve, own, corner in steps:
-            convolve(x, own(weight), bias, None, out[corner])
 
-    return run
+def _run_phases(steps: Any, has_gaps: bool, channel_axis: int, *arrays: Any) -> None:
+    x, weight, bias, out = arrays
+    if has_gaps:
+        np.moveaxis(out, channel_axis, -1)[...] = 0 if bias is None else bias
+    for convolve, corner, taps, groups, packed in steps:
+        how = taps, groups, packed
+        own = kept(weight, taps, _phase_weight, *how) if packed else _phase_weight(weight, *how)
+        convolve(x, own, bias, None, out[corner])
 
 
 def _by_phase(algorithm: Algorithm[Convolution]) -> Algorithm[Transposed]:
@@ -148,15 +147,15 @@ def _by_phase(algorithm: Algorithm[Convolution]) -> Algorithm[Transposed]:
         copy = max((0 if p.packed else p.weights * p.weight.size for p in problems), default=0)
         if settings.workspace_limit is not None:
             settings = replace(settings, workspace_limit=max(settings.workspace_limit - copy, 0))
-        parts = {p: algorithm.schedule(p, settings) for p in dict.fromkeys(problems)}
-        needs = [Workspace(), *(each.workspace for each in parts.values())]
+        parts = [algorithm.schedule(p, settings) for p in problems]
+        needs = [Workspace(), *(each.workspace for each in parts)]
         per_thread, shared = map(max, zip(*needs, strict=True))
         return Schedule(
-            sum(parts[p].cost for p in problems),
+            sum(each.cost for each in parts),
             functools.partial(_bind, t, parts),
             Workspace(per_thread, shared + copy),
-            max((each.tasks for each in parts.values()), default=1),
-            parts[problems[0]].layout if problems else {},
+            max((each.tasks for each in parts), default=1),
+            parts[0].layout if parts else {},
         )
 
     return Algorithm(algorithm.name, schedule, legal, algorithm.reproducible, algorithm.reference)

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cpukernels.dispatch.algorithm import Run
+from cpukernels.dispatch.algorithm import Hosted, Run
 from cpukernels.dispatch.cost import threads_for
 from cpukernels.loops.axes import merge_axes
 from cpukernels.loops.vectors import fold_vectors
@@ -141,17 +141,18 @@ def with_form(p: Convolution, run: Launch, form: Form, threads: int, *, checks: 
     if not p.packed:
         built = temporary(form.nbytes)
         return sequence(form.build.on(WEIGHT, built), run.on(*call, built, marks))
+    return Hosted(_with_kept_form, run, (form.key, _built, form.build, form.nbytes))
 
-    def build(weight: Array) -> Array:
-        built = aligned_empty(round_up(form.nbytes, ALIGNMENT))
-        form.build(weight, built)
-        return built
 
-    # One plan serves all weights of a shape, so only the call can tell whose form is meant.
-    function, key = run.function, form.key
-    return lambda x, w, bias, residual, out, *more: function(
-        x, w, bias, residual, out, kept(w, key, build), *more
-    )
+def _with_kept_form(run: Callable[..., None], form: tuple[Any, ...], *arrays: Any) -> None:
+    """One plan serves all weights of a shape, so only the call can tell whose form is meant."""
+    run(*arrays[:5], kept(arrays[1], *form), *arrays[5:])
+
+
+def _built(weight: Array, build: Callable[..., None], nbytes: int) -> Array:
+    built = aligned_empty(round_up(nbytes, ALIGNMENT))
+    build(weight, built)
+    return built
 
 
 def packing_cycles(p: Convolution, nbytes: int) -> float:
@@ -173,11 +174,11 @@ def keeping_forms(weight: Array) -> Array:
     return owner.view(np.ndarray)
 
 
-def kept(weight: Any, key: Hashable, build: Callable[[Array], Array]) -> Array:
-    """Give `build(weight)`, which runs only once for an array from `keeping_forms`."""
+def kept(weight: Any, key: Hashable, build: Callable[..., Array], *more: Any) -> Array:
+    """Give `build(weight, *more)`, which runs only once for an array from `keeping_forms`."""
     forms = weight.base.forms
     if key not in forms:
-        forms[key] = build(weight)
+        forms[key] = build(weight, *more)
     return forms[key]
 
 

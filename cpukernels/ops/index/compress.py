@@ -5,12 +5,11 @@ keeps, which gives the result's size and each chunk's place in it. In the second
 its own part. The others list the positions that are kept in the same way, and then gather them.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cpukernels.dispatch.algorithm import Run, Schedule
+from cpukernels.dispatch.algorithm import Hosted, Run, Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.compiled import Static
 from cpukernels.loops.axes import axes_table
@@ -19,6 +18,7 @@ from cpukernels.ops.index.driver import Propose, bind_blocks, schedule
 from cpukernels.ops.index.plan import Indexed, gather_at
 from cpukernels.runtime.arrays import Array, Result, element_of, result_for
 from cpukernels.runtime.kernel import kernel
+from cpukernels.runtime.launch import Table
 from cpukernels.runtime.results import new_array
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.runtime.workspace import Workspace
@@ -106,23 +106,26 @@ def pack_chunks(team: Team, line: _Line, condition: Span, starts: Span, x: Span,
     parallel(team, line.chunks, _pack_chunk, (line, condition, starts, x, out))
 
 
-def bind_stream(
-    packing: Packing, dtype: Any, length: int, threads: int
-) -> Callable[[Array, Array | None], Array]:
-    """A function from `length` contiguous bools, and as many items, to those that are kept."""
+def bind_stream(packing: Packing, dtype: Any, length: int, threads: int, *shape: int) -> Hosted:
+    """Make a run from `length` contiguous bools, and as many items, to those that are kept.
+
+    `shape` is the result's, with -1 for their number, unless it has one axis.
+    """
     chunks, element = cdiv(length, CHUNK), packing.element
     counted, packed = (_Line(Static(each), length, chunks) for each in (None, packing))
-    count = count_chunks.bind(counted, ("bool", "int64"), threads).function
-    pack = pack_chunks.bind(packed, ("bool", "int64", element, element), threads).function
+    count = count_chunks.bind(counted, ("bool", "int64"), threads)
+    pack = pack_chunks.bind(packed, ("bool", "int64", element, element), threads)
+    return Hosted(_stream, count, pack, chunks, dtype, shape)
 
-    def launch(condition: Array, x: Array | None) -> Array:
-        starts = np.empty(chunks + 1, np.int64)
-        count(condition, starts)
-        out = np.empty(starts[chunks], dtype)
-        pack(condition, starts, x, out)
-        return out
 
-    return launch
+def _stream(
+    count: Any, pack: Any, chunks: int, dtype: Any, shape: Any, condition: Array, x: Array | None
+) -> Array:
+    starts = np.empty(chunks + 1, np.int64)
+    count(condition, starts)
+    out = np.empty(starts[chunks], dtype)
+    pack(condition, starts, x, out)
+    return out.reshape(shape) if len(shape) > 1 else out
 
 
 class Selection(NamedTuple):
@@ -154,7 +157,7 @@ class Selection(NamedTuple):
 
 def analyse_compress(condition: Array, x: Array, _: None, axis: int) -> Selection:
     """Describe a call whose arguments `compress` has checked."""
-    length, exotic = len(condition), element_of(x.dtype) is None
+    length, exotic = condition.shape[0], element_of(x.dtype) is None
     nbytes = length + x.nbytes // max(x.shape[axis], 1) * length * 3 // 2
     return Selection(x.shape, x.strides, x.dtype, axis, length, exotic, nbytes)
 
@@ -171,8 +174,7 @@ def streaming(p: Selection, _: Settings) -> Schedule:
     packing = Packing(bits(p.dtype.itemsize).source, positions=False)
 
     def bind(threads: int) -> Run:
-        pack, shape = bind_stream(packing, p.dtype, p.length, threads), p.result_shape(-1)
-        return pack if len(shape) == 1 else lambda condition, x: pack(condition, x).reshape(shape)
+        return bind_stream(packing, p.dtype, p.length, threads, *p.result_shape(-1))
 
     tasks = cdiv(p.length, CHUNK)
     return Schedule(p.bytes / 12, bind, tasks=tasks, layout={"lanes": packing.lanes})
@@ -186,17 +188,20 @@ def by_positions(propose: Propose, p: Selection, _: Settings) -> Schedule:
         listers = threads if p.length > 2 * CHUNK else 1
         list_kept = bind_stream(Packing("int64", positions=True), np.int64, p.length, listers)
         # Extents and strides are linear in the number kept, so a new one needs no new plan.
-        two, three = (np.array(axes_table(p.gather(kept).axes), np.int64) for kept in (2, 3))
-        none, each = 3 * two - 2 * three, three - two
-        walk = bind_blocks(p.typical, routine.of(kinds), threads).function
-
-        def launch(condition: Array, x: Array) -> Array:
-            positions = list_kept(condition, None)
-            out = new_array(p.result_shape(len(positions)), p.dtype)
-            walk(none + len(positions) * each, x, positions, out)
-            return out
-
-        return launch
+        two, three = (axes_table(p.gather(kept).axes) for kept in (2, 3))
+        walk = bind_blocks(p.typical, routine.of(kinds), threads)
+        return Hosted(_gather_kept, list_kept, walk, two, three, p.axis)
 
     workspace = Workspace(shared=8 * p.length)
     return Schedule(cost + p.length + 3000, bind, workspace, typical.tasks, typical.layout)
+
+
+def _gather_kept(
+    list_kept: Any, walk: Any, two: Table, three: Table, axis: int, condition: Array, x: Array
+) -> Array:
+    positions = list_kept(condition, None)
+    kept = len(positions)
+    out = new_array((*x.shape[:axis], kept, *x.shape[axis + 1 :]), x.dtype)
+    axes = [a + (kept - 2) * (b - a) for a, b in zip(two, three, strict=True)]
+    walk(np.array(axes, np.int64), x, positions, out)
+    return out

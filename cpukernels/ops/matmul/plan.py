@@ -7,11 +7,11 @@ sees the exact sizes and strides, so a recording of the plan is short and serves
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 from cpukernels.dispatch.algorithm import Schedule
-from cpukernels.dispatch.cost import CALL, fetch_cycles, tile_step
+from cpukernels.dispatch.cost import CALL, fetch_cycles, rounded, tile_step
 from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.compiled import Routine
 from cpukernels.loops.axes import axes_table
@@ -25,7 +25,7 @@ from cpukernels.ops.matmul.gemm import BatchParameters, Gemm, parallel_gemm
 from cpukernels.ops.matmul.microkernel import MicroKernel, micro_kernel
 from cpukernels.ops.matmul.pack import copy_panels, panel_strides
 from cpukernels.ops.matmul.prefetch import ENDLESS
-from cpukernels.ops.matmul.product import Product, rounded
+from cpukernels.ops.matmul.product import Product
 from cpukernels.runtime.launch import Launch, arguments
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.workspace import ALIGNMENT, Workspace
@@ -361,12 +361,12 @@ def layout_for(s: Strategy, p: Product, settings: Settings) -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _memory(_nominal: Product, _settings_key: str) -> dict[Any, Any]:
+def _memory(_nominal: Hashable, _settings_key: str) -> dict[Any, Any]:
     return {}
 
 
-def remembered(plan: Callable[..., T], p: Product, settings: Settings, *more: Any) -> T:
-    """Give `plan(p.nominal, settings, *more)`, which is worked out once."""
+def remembered(plan: Callable[..., T], p: Any, settings: Settings, *more: Any) -> T:
+    """Give `plan(p.nominal, settings, *more)`, which is worked out once. Any problem will do."""
     memory, key = _memory(p.nominal, settings.key), (plan, *more)
     if key not in memory:
         memory[key] = plan(p.nominal, settings, *more)

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cpukernels.dispatch.cost import coarse
+from cpukernels.dispatch.cost import coarse, rounded
 from cpukernels.loops.axes import Axes, Axis, merge_axes, volume
 from cpukernels.loops.matrix import Operand
 from cpukernels.runtime.arrays import Result, broadcast_strides
@@ -31,14 +31,6 @@ def batch_axes(shape: tuple[int, ...], *arrays: Any) -> Axes:
     """The fewest axes that cover a batch, given a (shape, strides) for each of its operands."""
     strides = (broadcast_strides(own, steps, len(shape)) for own, steps in arrays)
     return merge_axes(shape, *strides)
-
-
-def rounded(n: int) -> int:
-    """Round up to 20, 24, 28, 32, 40 and so on: half the steps of `coarse`."""
-    if n <= _EXACT:
-        return operator.index(n)
-    step = 1 << (n - 1).bit_length() - 3
-    return operator.index((n + (step - 1)) // step) * step
 
 
 def _nominal_side(n: int, rounding: Callable[[int], int]) -> int:

@@ -177,8 +177,8 @@ def _analyse_linear(
     if bias is not None and bias.shape not in ((groups, n), (n,)):
         raise ValueError(f"{op}: bias has shape {bias.shape}, expected {(groups, n)} or ({n},)")
     dtype, element = _result_type(op, {"weights": (weights, stack)}, x, bias=bias)
-    result = result_for(op, (len(x), n), dtype, out, contiguous=True)
-    product, size = GroupedProduct(len(x), len(x), stack, element, x.dtype.name), size_of(element)
+    result = result_for(op, (rows := x.shape[0], n), dtype, out, contiguous=True)
+    product, size = GroupedProduct(rows, rows, stack, element, x.dtype.name), size_of(element)
     copies = tuple(contiguous(each, element) for each in (x, bias, result))
     column = Operand(sizes.dtype.name, sizes.strides[0], 0)
     bias_strides = (0, 0) if bias is None else (n * size * (bias.ndim == 2), size)

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
+from cpukernels.dispatch.cost import coarse
 from cpukernels.dispatch.settings import Settings
 from cpukernels.loops.matrix import Operand, operand
 from cpukernels.loops.staging import Arena, Staged
@@ -23,6 +25,7 @@ from cpukernels.ops.matmul.plan import (
     fitted,
     gemm_parameters,
     lookahead_pace,
+    remembered,
 )
 from cpukernels.ops.matmul.product import Product
 from cpukernels.ops.matmul.quantized.float_dot import FLOAT_DOT
@@ -46,6 +49,7 @@ from cpukernels.ops.moe.grouped import (
 )
 from cpukernels.ops.move.contiguous import Contiguous, copied_bytes, through_copies
 from cpukernels.runtime.arrays import Array, Result
+from cpukernels.runtime.cached import cached_property
 from cpukernels.runtime.launch import STATUS, Launch, arguments, sequence, temporary
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.workspace import Workspace
@@ -88,6 +92,11 @@ class GroupedProduct(NamedTuple):
     x_element: str  # as the caller gave it
 
     @property
+    def nominal(self) -> "GroupedProduct":
+        """The product that is planned in place of all those with about as many rows."""
+        return self._replace(rows=coarse(self.rows), tallest=coarse(self.tallest))
+
+    @property
     def active(self) -> int:
         """The most groups that can have rows."""
         return max(min(self.rows, self.stack.groups), 1)
@@ -103,7 +112,8 @@ class GroupedProduct(NamedTuple):
         return Product((), m, n, k, self.element, a, self.stack.b, c, panel=self.stack.panel)
 
 
-class Choice(NamedTuple):
+@dataclass
+class Choice:
     """A strategy for batches of up to `few_rows`, and one for taller ones."""
 
     product: GroupedProduct
@@ -112,7 +122,7 @@ class Choice(NamedTuple):
     few_rows: int = 0
     cycles: Callable[[Strategy], float] = cycles  # prices one batch
 
-    @property
+    @cached_property
     def cost(self) -> float:
         """The cycles that it takes if all groups are of one size."""
         p = self.product
@@ -120,18 +130,18 @@ class Choice(NamedTuple):
         s = self._at_height(self.few if m <= self.few_rows else self.many, m)
         return cdiv(p.rows, m) * self.cycles(s) / (_STREAMING if s.variant is STREAMS else 1)
 
-    @property
+    @cached_property
     def tallest(self) -> tuple[Strategy, Strategy]:
         """Give each strategy for the tallest batch that it may meet."""
         m = min(self.product.rows, MOST_ROWS)
         return self._at_height(self.few, min(m, self.few_rows)), self._at_height(self.many, m)
 
-    @property
+    @cached_property
     def workspace(self) -> int:
         """The bytes that a thread needs for packing."""
         return max(gemm_parameters(s)[1] for s in self.tallest)
 
-    @property
+    @cached_property
     def layout(self) -> dict[str, object]:
         few = describe(self.few)["kernel"] if self.few_rows else "none"
         return describe(self.many) | {"mc": MOST_ROWS, "few_rows": self.few_rows, "few": few}
@@ -241,8 +251,8 @@ class GroupedLinear(NamedTuple):
 
 def schedule_linear(choose: Chooser, p: GroupedLinear, settings: Settings) -> Schedule:
     """Plan `grouped_linear`: a step that checks the sizes, and then the products."""
-    choice = choose(p.products[0], settings)
-    rows, _, stack, element, _ = choice.product
+    choice = remembered(choose, p.products[0], settings)
+    rows, _, stack, element, _ = p.products[0]
     workspace = Workspace(choice.workspace, batches_bytes(rows, stack.groups))
 
     def refuse(_status: int, group_sizes: Array, *_: Any) -> None:
@@ -302,7 +312,7 @@ def _slab(p: Mixture, tokens: int) -> tuple[Slab, int]:
 
 def schedule_moe(choose: Chooser, p: Mixture, settings: Settings) -> Schedule:
     """Plan `moe`. The weights are read once a slab, so a slab may grow to a sixth of their size."""
-    up, down = (choose(each, settings) for each in p.products[1:])
+    up, down = (remembered(choose, each, settings) for each in p.products[1:])
     stack, element, arena = up.product.stack, up.product.element, Arena()
     arena.take(up.workspace)
     gate_bytes = max(s.product.m * s.nc for s in up.tallest) * size_of(element)

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from cpukernels.dispatch.algorithm import Algorithm, Run
+from cpukernels.dispatch.algorithm import Algorithm, Hosted, Run
 from cpukernels.dispatch.family import Family
+from cpukernels.dispatch.symbolic import as_options
 from cpukernels.formats import quantized
 from cpukernels.formats.affine import CODES, Grid
-from cpukernels.formats.quantized import Quantized, check_real, grid_for, grid_of, whole
-from cpukernels.formats.table import format_named
+from cpukernels.formats.quantized import Quantized, check_real, grid_for, whole
+from cpukernels.formats.table import FORMATS, format_named
 from cpukernels.ops.move.contiguous import Strided, contiguous, plan_copy, through_copies
 from cpukernels.ops.quantize.scaling import divisors, readable, scales_for, value_range
 from cpukernels.ops.quantize.stream import Recoding, schedule
@@ -107,22 +108,7 @@ def _analyse_quantize(
     grid = grid_for("quantize", format, x.shape, axis, block)
 
     def adapt(launch: Launch) -> Run:
-        """The values decide the scales, and whether the result has zero points."""
-
-        def run(x: Array, scale: Any, zero_point: Any) -> Quantized:
-            x = np.asarray(x, dtype, order="C")
-            if format.affine and scale is None and zero_point is None:
-                scale, zero_point = scales_for(format.name, *value_range("quantize", "x", x, grid))
-            else:
-                given = scale, zero_point
-                scale, zero_point = quantized.checked_scales("quantize", format, grid, *given)
-            # Whether the kernel adds zero points is fixed before it is known that they are all 0.
-            added = np.zeros_like(scale) if format.affine and zero_point is None else zero_point
-            data = np.empty(*quantized.data_layout(format, grid.shape))
-            launch(x, divisors(x, grid, scale) if format.affine else None, added, data)
-            return quantized.assemble(data, format.name, grid, scale, zero_point)
-
-        return run
+        return Hosted(_quantize, launch, format.name, grid, dtype)
 
     p = Recoding((), x.shape, dtype.name, format.name, adapt=adapt)
     if not format.affine:
@@ -130,6 +116,22 @@ def _analyse_quantize(
     _, low, high = CODES[format.name]
     shifts = not format.minifloat and (format.name == "uint8" or zero_point is not None)
     return p._replace(low=low, high=high, grid=grid, has_zero_point=shifts)
+
+
+def _quantize(
+    launch: Any, name: str, grid: Grid, dtype: Any, x: Array, scale: Any, zero_point: Any
+) -> Quantized:
+    """The values decide the scales, and whether the result has zero points."""
+    format, x = FORMATS[name], np.asarray(x, dtype, order="C")
+    if format.affine and scale is None and zero_point is None:
+        scale, zero_point = scales_for(name, *value_range("quantize", "x", x, grid))
+    else:
+        scale, zero_point = quantized.checked_scales("quantize", format, grid, scale, zero_point)
+    # Whether the kernel adds zero points is fixed before it is known that they are all 0.
+    added = np.zeros_like(scale) if format.affine and zero_point is None else zero_point
+    data = np.empty(*quantized.data_layout(format, grid.shape))
+    launch(x, divisors(x, grid, scale) if format.affine else None, added, data)
+    return quantized.assemble(data, name, grid, scale, zero_point)
 
 
 QUANTIZE = Family("quantize", _analyse_quantize, *RECODINGS, optional=(1, 2))
@@ -191,8 +193,10 @@ def quantize(
 
 
 def _analyse_dequantize(
-    _data: Array, scale: Any, zero_point: Any, out: Any, format: str, grid: Grid, dtype: Any
+    _data: Array, scale: Any, zero_point: Any, out: Any, *options: Any
 ) -> Recoding:
+    format, axis, block, dtype, *shape = options
+    grid = Grid(tuple(map(math.floor, shape)), axis, block)
     if element_of(dtype) not in FLOATS or not dtype.isnative:
         raise TypeError(f"dequantize: dtype is {dtype}, expected one of {', '.join(FLOATS)}")
     result = result_for("dequantize", grid.shape, dtype, out, contiguous=True)
@@ -235,5 +239,5 @@ def dequantize(
     """
     if not isinstance(q, Quantized):
         raise TypeError(f"dequantize: q must be a Quantized, got {type(q).__name__}")
-    options = q.format, grid_of(q), as_dtype("dequantize", dtype)
+    options = q.format, q.axis, q.block, as_dtype("dequantize", dtype), *as_options(q.shape)
     return DEQUANTIZE.run(q._operands, options, out, algo, (q, dtype))

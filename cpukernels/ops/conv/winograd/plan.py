@@ -9,15 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.dispatch.algorithm import Run, Schedule, function_of
+from cpukernels.dispatch.algorithm import Hosted, Run, Schedule, function_of
 from cpukernels.dispatch.cost import L2_BYTES, MEMORY_BYTES
 from cpukernels.dispatch.settings import Settings
+from cpukernels.dispatch.symbolic import smaller
 from cpukernels.jit.compiled import Static
 from cpukernels.loops.staging import Arena, Buffer, Staged, odd_lines
 from cpukernels.loops.tasks import even_block
 from cpukernels.ops.conv.microkernel import Stencil, convolve_tiles
-from cpukernels.ops.conv.patch import converting, outer_sums
-from cpukernels.ops.conv.plan import copy_cycles, exceeds, tile_cycles, tile_for
+from cpukernels.ops.conv.offsets import OffsetAxis, tables_bytes, two_tables
+from cpukernels.ops.conv.patch import converting
+from cpukernels.ops.conv.plan import copy_cycles, exceeds, shrunk_block, tile_cycles, tile_for
 from cpukernels.ops.conv.problem import Convolution, Index, Tensor, strides_of, tensor
 from cpukernels.ops.conv.weights import (
     BIAS,
@@ -43,8 +45,8 @@ from cpukernels.ops.conv.winograd.scheme import Scheme
 from cpukernels.ops.conv.winograd.transforms import input_tiles, output_tiles
 from cpukernels.ops.matmul.activations import activation_code
 from cpukernels.ops.matmul.microkernel import Tile
+from cpukernels.ops.matmul.plan import remembered
 from cpukernels.ops.move.contiguous import through_copies
-from cpukernels.runtime.arrays import Array
 from cpukernels.runtime.cached import cached_property
 from cpukernels.runtime.launch import arguments, sequence, temporary
 from cpukernels.runtime.machine import machine
@@ -69,16 +71,13 @@ def small_square_kernel(p: Convolution) -> str | None:
 
 def winograd(p: Convolution, settings: Settings) -> Schedule:
     """Choose tiles of 4 by 4 or 6 by 6 inputs. The larger save more, but have larger weights."""
-
-    def ranking(b: Blocking) -> tuple[Any, ...]:
-        large = b.workspace.per_thread > _LARGEST_WORKSPACE and b.mc > b.tile.mr
-        return exceeds(b.workspace, settings), large, b.cycles(1), b.mc
-
-    b = min(_blockings(p, settings), key=ranking)
+    nominal = remembered(_best, p, settings)
+    b = _resized(nominal, p)
     m, mr, nr = b.scheme.m, b.tile.mr, b.tile.nr
     layout = {"mr": mr, "nr": nr, "mc": b.mc * m * m, "kc": b.kc, "nc": b.nc, "outputs": f"{m}x{m}"}
     tasks = p.groups * cdiv(b.tiles, mr) * cdiv(p.filters, nr)
-    return Schedule(b.cycles(1), lambda n: _bind(_for_threads(b, n), n), b.workspace, tasks, layout)
+    bind = functools.partial(_bind, nominal, p)
+    return Schedule(nominal.cycles(1), bind, b.workspace, tasks, layout)
 
 
 @dataclass(frozen=True)
@@ -139,7 +138,7 @@ class Blocking:
         for row in (odd_lines(self.sharing * self.k * p.size), odd_lines(self.block * p.size)):
             element = odd_lines(self.mc * row)
             buffers.append(Buffer(arena.take(n * n * element), row, element))
-        columns = min(self.mc, self.grid[1]) * m + n - m
+        columns = smaller(self.mc, self.grid[1]) * m + n - m
         for operand, rows, count in ((p.x, n, self.sharing * p.channels), (p.out, m, self.block)):
             pixel = odd_lines(count * p.size)
             offset = arena.take(0 if self.is_ready(operand) else rows * columns * pixel)
@@ -147,9 +146,15 @@ class Blocking:
         return sink, norms, buffers, arena.nbytes
 
     @cached_property
-    def workspace(self) -> Workspace:
+    def forms_bytes(self) -> int:
+        """The temporaries of a weight that is not packed."""
         panels = Panels(self.p, self.tile.nr).workspace
-        return Workspace(self.buffers[-1], panels and panels + self.statistics[-1])
+        return panels and panels + self.statistics[-1]
+
+    @cached_property
+    def workspace(self) -> Workspace:
+        offsets = self.mc * self.scheme.m**2 + self.p.k  # of the second pass, which has more
+        return Workspace(self.buffers[-1], self.forms_bytes + tables_bytes(offsets))
 
     def _moving_cycles(self) -> float:
         """Estimate a task's transforms, and the copies around them."""
@@ -177,8 +182,22 @@ class Blocking:
         waiting = 0.8 * reading * min(reading / multiplying, 1)
         task = self._moving_cycles() + multiplying + waiting + 500
         tasks = cdiv(p.groups, self.sharing) * cdiv(p.filters, self.nc) * cdiv(self.tiles, self.mc)
-        packing = packing_cycles(p, 2 * self.workspace.shared)
+        packing = packing_cycles(p, 2 * self.forms_bytes)
         return cdiv(tasks, threads) * task + packing + 3000
+
+
+def _best(p: Convolution, settings: Settings) -> Blocking:
+    def ranking(b: Blocking) -> tuple[Any, ...]:
+        large = b.workspace.per_thread > _LARGEST_WORKSPACE and b.mc > b.tile.mr
+        return exceeds(b.workspace, settings), large, b.cycles(1), b.mc
+
+    return min(_blockings(p, settings), key=ranking)
+
+
+def _resized(b: Blocking, p: Convolution) -> Blocking:
+    """Even out a nominal blocking's tasks over the exact tiles."""
+    tiles = replace(b, p=p).tiles
+    return replace(b, p=p, mc=shrunk_block(tiles, cdiv(b.tiles, b.mc), b.mc, b.tile.m_edge.mr))
 
 
 def _blockings(p: Convolution, settings: Settings) -> Iterator[Blocking]:
@@ -195,6 +214,7 @@ def _blockings(p: Convolution, settings: Settings) -> Iterator[Blocking]:
             yield replace(b, mc=mc)
 
 
+@functools.lru_cache(maxsize=1024)
 def _for_threads(b: Blocking, threads: int) -> Blocking:
     """Make more tasks. Fewer tiles in each reread the weights; fewer filters redo transforms."""
     count, mr, nr = cdiv(b.tiles, b.mc), b.tile.m_edge.mr, b.tile.nr
@@ -206,9 +226,10 @@ def _for_threads(b: Blocking, threads: int) -> Blocking:
     return b if threads == 1 else min(cuts, key=lambda each: each.cycles(threads))
 
 
-def _bind(b: Blocking, threads: int) -> Run:
+def _bind(nominal: Blocking, p: Convolution, threads: int) -> Run:
     """Join the passes in Python, so that only data that need the second one pay to compile it."""
-    p, count, nr = b.p, b.tiles * cdiv(b.p.groups, b.sharing), b.tile.nr
+    cut = _for_threads(nominal, threads)
+    b, nr = _resized(cut, p), cut.tile.nr
     sizes = p.groups, cdiv(p.filters, nr), p.filters, p.channels, p.axes[1].taps, nr
     statistics = tuple(x // p.size for x in b.statistics)
     parameters = WeightParameters(Static(b.scheme), *sizes, statistics)
@@ -217,29 +238,31 @@ def _bind(b: Blocking, threads: int) -> Run:
     (source, target), between = arguments(2), temporary(panels.nbytes)
     steps = sequence(panels.build.on(source, between), transform.on(between, target))
     u = Form((b.scheme, p.groups, nr), b.statistics[-1], steps)
-    first_pass = _bind_pass(b, u, threads)
-
-    @functools.cache
-    def second_pass(residual: Tensor | None) -> Callable[..., None]:
-        direct = replace(b, p=p._replace(residual=residual), scheme=b.scheme._replace(direct=True))
-        return _bind_pass(direct, panels, threads)
-
-    def run(x: Array, weight: Array, bias: Any, residual: Any, out: Array) -> None:
-        in_place = residual is not None and np.may_share_memory(residual, out)
-        saved, marks = residual.copy("K") if in_place else residual, np.zeros(count, np.uint8)
-        first_pass(x, weight, bias, residual, out, marks)
-        if np.count_nonzero(marks):
-            operand = p.residual
-            if operand and in_place:  # the copy may have other strides
-                rank, last = weight.ndim - 2, p.channel_axis == -1
-                operand = tensor(operand.element, saved.shape, saved.strides, rank, last)
-            second_pass(operand)(x, weight, bias, saved, out, marks)
-
-    return run
+    count = b.tiles * cdiv(p.groups, b.sharing)
+    return Hosted(_run_passes, _bind_pass(b, u, threads), count, (cut, p, threads))
 
 
-def _bind_pass(b: Blocking, form: Form, threads: int) -> Callable[..., None]:
-    """Make a function of (x, weight, bias, residual, out, marks)."""
+def _run_passes(first: Callable[..., None], count: int, plan: Any, *arrays: Any) -> None:
+    (cut, p, threads), (x, weight, bias, residual, out) = plan, arrays
+    in_place = residual is not None and np.may_share_memory(residual, out)
+    saved, marks = residual.copy("K") if in_place else residual, np.zeros(count, np.uint8)
+    first(x, weight, bias, residual, out, marks)
+    if np.count_nonzero(marks):
+        if in_place:  # the copy may have other strides
+            rank, last = weight.ndim - 2, p.channel_axis == -1
+            operand = tensor(p.residual.element, saved.shape, saved.strides, rank, last)
+            p = p._replace(residual=operand)
+        _second_pass(cut, p, threads)(x, weight, bias, saved, out, marks)
+
+
+@functools.lru_cache(maxsize=1024)
+def _second_pass(cut: Blocking, p: Convolution, threads: int) -> Callable[..., None]:
+    b = replace(_resized(cut, p), scheme=cut.scheme._replace(direct=True))
+    return function_of(_bind_pass(b, Panels(p, b.tile.nr).form(threads), threads))
+
+
+def _bind_pass(b: Blocking, form: Form, threads: int) -> Run:
+    """Make a run on (x, weight, bias, residual, out, marks)."""
     p, scheme, (zeros, norms, (v, sums, inputs, outputs), nbytes) = b.p, b.scheme, b.buffers
 
     def staged(operand: Tensor | None, buffer: Buffer, *, writes: bool = False) -> Staged:
@@ -251,13 +274,13 @@ def _bind_pass(b: Blocking, form: Form, threads: int) -> Callable[..., None]:
         return Staged(*steps, converting(*kinds), buffer)
 
     # The offsets in `v` of the products' rows, and of the items of k.
-    tiles, channels = np.arange(b.mc) * v.row_stride, np.arange(p.channels) * p.size
-    depths = np.arange(p.axes[1].taps) * b.sharing * p.channels * p.size
+    tiles, channels = OffsetAxis(b.mc, v.row_stride), OffsetAxis(p.channels, p.size)
+    depths = OffsetAxis(p.axes[1].taps, b.sharing * p.channels * p.size)
     rows, items, products = [tiles], [depths, channels], (False, scheme.n**2, 1, b.k, b.kc)
     if scheme.direct:
-        pixels = np.arange(scheme.n**2).reshape(scheme.n, -1) * v.column_stride
-        rows = [tiles, pixels[: scheme.m, : scheme.m]]
-        items = [channels, depths, pixels[: scheme.taps, : scheme.taps]]
+        steps = scheme.n * v.column_stride, v.column_stride  # between the pixels of a tile
+        rows = [tiles, *(OffsetAxis(scheme.m, step) for step in steps)]
+        items = [channels, depths, *(OffsetAxis(scheme.taps, step) for step in steps)]
         products = True, 1, scheme.m**2, p.k, _DIRECT_KC
         sums = Buffer(sums.offset, scheme.m**2 * sums.row_stride, sums.row_stride)
     sizes = p.axes, p.groups, p.channels, p.filters, p.size, scheme.m, scheme.n, *b.grid, b.tiles
@@ -273,8 +296,8 @@ def _bind_pass(b: Blocking, form: Form, threads: int) -> Callable[..., None]:
     arrays = b.statistics[:3], p.weight.strides, p.strides, *operands, zeros, norms, v, sums
     parameters = WinogradParameters._make([*sizes, *blocks, *arrays, *routines])
     run = convolve_winograd.bind(parameters, ["uint8"] * 8, threads, Workspace(nbytes))
-    tables = np.concatenate([outer_sums(rows), outer_sums(items)])
-    run = run.on(tables, X, WEIGHT, FORM, BIAS, RESIDUAL, OUT, MARKS)
+    fill, tables = two_tables(rows, items)
+    run = sequence(fill, run.on(tables, X, WEIGHT, FORM, BIAS, RESIDUAL, OUT, MARKS))
     run = through_copies(run, p.copies, threads)
     # In the first pass, a weight that is not finite marks every tile.
-    return function_of(with_form(p, run, form, threads, checks=scheme.direct))
+    return with_form(p, run, form, threads, checks=scheme.direct)

@@ -1,5 +1,6 @@
 """`matmul` for a sparse `a`. SciPy is never imported: whoever has such an array has loaded it."""
 
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 
 from cpukernels.dispatch.algorithm import Algorithm, Run, numpy_fallback, refusing
 from cpukernels.dispatch.family import Family
+from cpukernels.dispatch.symbolic import as_options, pinned
 from cpukernels.loops.axes import merge_axes
 from cpukernels.loops.matrix import operand
 from cpukernels.ops.matmul.product import arithmetic_for
@@ -23,7 +25,7 @@ _INDEX_TYPES = (np.dtype(np.int32), np.dtype(np.int64))
 
 def _block(data: Array, indices: Array, indptr: Array, m: int, k: int) -> tuple[int, int]:
     """Check that the three arrays' shapes fit the matrix."""
-    height, width = data.shape[1:] if data.ndim == 3 else (1, 1)
+    height, width = map(pinned, data.shape[1:]) if data.ndim == 3 else (1, 1)
     tiled = data.ndim in (1, 3) and height * width and not m % height and not k % width
     if not tiled or indices.shape != data.shape[:1] or indptr.shape != (m // height + 1,):
         arrays = f"data {data.shape}, indices {indices.shape} and indptr {indptr.shape}"
@@ -43,8 +45,9 @@ def _loop_dtype(data: Array, b: Array, dtype: Any) -> np.dtype[Any]:
 
 
 def _analyse(
-    data: Array, indices: Array, indptr: Array, b: Array, out: Any, shape: Any, dtype: Any
+    data: Array, indices: Array, indptr: Array, b: Array, out: Any, dtype: Any, *sides: float
 ) -> SparseProduct:
+    shape = tuple(map(math.floor, sides))
     m, k = (1, *shape)[-2:]
     block, loop = _block(data, indices, indptr, m, k), _loop_dtype(data, b, dtype)
     y = b[:, None] if b.ndim == 1 else b
@@ -59,7 +62,7 @@ def _analyse(
     types = arithmetic_for(element, data.size), a_element, indices.dtype.name
     dense = operand(b_element, k, n, *y.strides[-2:]), merge_axes(batch, y.strides[:-2])
     sums, exotic = contiguous(result, types[0]), None in elements
-    return SparseProduct((result,), m, n, k, block, len(data), *types, *dense, sums, exotic)
+    return SparseProduct((result,), m, n, k, block, data.shape[0], *types, *dense, sums, exotic)
 
 
 def _through_scipy(p: SparseProduct) -> Run:
@@ -133,4 +136,5 @@ def sparse_matmul(a: Any, b: Any, dtype: Any, out: Any, algo: Any) -> Any:
             raise TypeError("matmul: a and b are both sparse; b must be dense")
         b = as_array(b, "matmul")
     inputs = np.ascontiguousarray(a.data), *_index_arrays(a), b
-    return SPARSE.run(inputs, (a.shape, optional_dtype("matmul", dtype)), out, algo, arguments)
+    options = optional_dtype("matmul", dtype), *as_options(a.shape)
+    return SPARSE.run(inputs, options, out, algo, arguments)

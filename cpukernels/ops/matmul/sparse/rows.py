@@ -10,6 +10,7 @@ as in a dense product. Every element is one chain of FMAs in the order of the en
 tile, the panel or the number of threads.
 """
 
+import operator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -159,7 +160,8 @@ def _tile_for(p: SparseProduct) -> Tile:
 def _narrowed(tile: Tile, columns: int) -> Tile:
     """Fit a tile to a panel of so many columns. A single vector is no wider than it needs to be."""
     lanes = min(tile.lanes, 1 << (columns - 1).bit_length())
-    return tile._replace(vectors=cdiv(columns, lanes), width=lanes, masked=columns % lanes > 0)
+    vectors = operator.index(cdiv(columns, lanes))
+    return tile._replace(vectors=vectors, width=lanes, masked=columns % lanes > 0)
 
 
 def tiles(p: SparseProduct, settings: Settings) -> Schedule:
