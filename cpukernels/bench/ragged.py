@@ -24,6 +24,11 @@ def _layer_norm(x: Any) -> Any:
     return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
 
 
+def _turned(x: Any, turns: Any) -> tuple[Any, Any]:
+    (cos, sin), left, right = turns[:, : len(x)], x[:, : WIDTH // 2], x[:, WIDTH // 2 :]
+    return left * cos - right * sin, right * cos + left * sin
+
+
 def _leaky(x: Any) -> Any:
     return np.maximum(x, 0.1 * x) + 1
 
@@ -34,6 +39,12 @@ def operators(with_torch: bool) -> dict[str, Rivals]:
     weight = random_array((WIDTH, WIDTH), "float32", 1)
     row, ids, packed = weight[0], np.arange(WIDTH)[::-3].copy(), ck.pack_linear(weight)
     t_weight, t_row, t_ids = (torch and torch.from_numpy(x) for x in (weight, row, ids))
+    quantized = ck.quantize(weight, "q8_0")
+    codes, rounded, query = ck.pack_linear(quantized), ck.dequantize(quantized), weight[None, :4]
+    positions = np.arange(MOST_ROWS)
+    angles = np.outer(positions, 10000.0 ** -np.linspace(0, 1, WIDTH // 2, endpoint=False))
+    turns = np.stack([np.cos(angles), np.sin(angles)]).astype(np.float32)
+    t_rounded, t_query, t_turns = (torch and torch.from_numpy(x) for x in (rounded, query, turns))
     table: dict[str, tuple[Callable[[Any], Any], ...]] = {
         "add": (lambda x: ck.add(x, row), lambda x: x + row, lambda x: x + t_row),
         "fuse": (ck.fuse(_leaky), _leaky, lambda x: torch.maximum(x, 0.1 * x) + 1),
@@ -45,6 +56,23 @@ def operators(with_torch: bool) -> dict[str, Rivals]:
             lambda x: ck.linear(x, packed),
             lambda x: x @ weight.T,
             lambda x: torch.nn.functional.linear(x, t_weight),
+        ),
+        "linear q8_0": (
+            lambda x: ck.linear(x, codes),
+            lambda x: x @ rounded.T,
+            lambda x: torch.nn.functional.linear(x, t_rounded),
+        ),
+        "attention": (
+            lambda x: ck.attention(query, x[None], x[None])[0],
+            lambda x: _softmax(query[0] @ x.T / WIDTH**0.5) @ x,
+            lambda x: torch.nn.functional.scaled_dot_product_attention(
+                t_query[None], x[None, None], x[None, None]
+            )[0, 0],
+        ),
+        "rope": (
+            lambda x: ck.rope(x[None], positions[: len(x)])[0],
+            lambda x: np.concatenate(_turned(x, turns), 1),
+            lambda x: torch.cat(_turned(x, t_turns), 1),
         ),
         "sort": (ck.sort, np.sort, lambda x: x.sort().values),
         "topk": (
@@ -80,7 +108,8 @@ def ragged_case(op: str, *, with_torch: bool = True) -> Case:
             contenders["torch"] = partial(_each, rivals["torch"], tensors)
         return contenders
 
-    return Case(f"ragged: 1 to {MOST_ROWS:,} rows of {WIDTH}", op, prepare, op=op)
+    group, tolerance = f"ragged: 1 to {MOST_ROWS:,} rows of {WIDTH}", 0.02 if "q8" in op else 1e-4
+    return Case(group, op, prepare, tolerance=tolerance, op=op.split()[0])
 
 
 def _small_case(name: str, size: int, arguments: Callable[[Any], tuple[Any, ...]]) -> Case:

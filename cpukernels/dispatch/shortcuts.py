@@ -7,6 +7,9 @@ kernels, but not two exotic ones.
 Hashing the context would be a third of a small call, and it is mostly the very same objects each
 time. So before the table stands a list of recent calls, which compares only their addresses. Behind
 it stand the classes of shapes, from which `classes.py` derives the shortcut for a new one.
+
+A call joins that list only when it comes a second time. Freeing the entry that it displaces, which
+has long left the caches, takes longer than deriving a shortcut.
 """
 
 import math
@@ -62,7 +65,7 @@ class Shortcut(NamedTuple):
 _CALL, _LAUNCH, _RESULTS, _HAZARDS = range(4)
 _INPUTS, _OPTIONS, _OUT, _ALGO, _PUBLIC, _SHORTCUT_KEY, _MISSED_COUNT = range(7)
 _GET, _RECENT, _MISSED, _JOB_SLOT, _NDARRAY, _TUPLE, _NONE, _SETTINGS, _KEY, _TYPE_ERROR = range(10)
-_API, _DERIVE, _REPLAN = range(10, 13)
+_API, _DERIVE, _REPLAN, _SEEN = range(10, 14)
 _KNOWN, _SHORTCUT = range(2)  # in a recent call's entry
 
 
@@ -134,7 +137,7 @@ def _fingerprint(state: Span, given: Span, words: Span) -> int:
 
 @inline
 def _with_addresses(words: Span, used: int, given: Span, settings: int) -> tuple[int, int]:
-    """Append the context's addresses. Return the new length, and a slot among the recent calls."""
+    """Append the context's addresses. Return the new length, and a hash of all words."""
     count, mixed = length_of(given[_OPTIONS]), 0
     for i in range(count):
         words[used + i] = items_of(given[_OPTIONS])[i]
@@ -142,7 +145,7 @@ def _with_addresses(words: Span, used: int, given: Span, settings: int) -> tuple
     words[used - 3], words[used - 2], words[used - 1] = count, given[_ALGO], settings
     for i in range(used):
         mixed = (mixed << 5) - mixed + words[i]
-    return used, (mixed * _MIX >> 64 - _SLOT_BITS) & (1 << _SLOT_BITS) - 1
+    return used, mixed * _MIX
 
 
 @inline
@@ -157,9 +160,9 @@ def _holds(some_bytes: int, words: Span, count: int) -> bool:
 
 @inline
 def _find(state: Span, given: Span) -> tuple[int, int]:
-    """New references to the call's entry among the recent ones, and to its key if that was made.
+    """New references to the call's shortcut, and to its key if that was made.
 
-    Either may be 0. With no entry, an exception may be pending.
+    Either may be 0. With no shortcut, an exception may be pending.
     """
     words, found = stack("int64", ROOM), stack("int64", 1)
     arrays = _fingerprint(state, given, words)
@@ -167,15 +170,18 @@ def _find(state: Span, given: Span) -> tuple[int, int]:
         return 0, 0
     call_c("PyContextVar_Get", state[_SETTINGS], 0, address_of(found))
     settings, options, algo = found[0], given[_OPTIONS], given[_ALGO]
-    used, slot = _with_addresses(words, arrays, given, settings)
+    used, mixed = _with_addresses(words, arrays, given, settings)
+    slot = (mixed >> 64 - _SLOT_BITS) & (1 << _SLOT_BITS) - 1
     entry = call_c("PySequence_GetItem", state[_RECENT], slot)
     if entry != state[_NONE] and _holds(items_of(entry)[_KNOWN], words, used):
+        shortcut = retain(items_of(entry)[_SHORTCUT])
+        release(entry)
         release(settings)
-        return entry, 0
+        return shortcut, 0
     release(entry)
     name = call_c("PyObject_GetAttr", settings, state[_KEY])
     found[0] = key = new_tuple(new_bytes(words, arrays), retain(options), retain(algo), name)
-    shortcut, entry = call_object(state[_GET], address_of(found), 1) if key else 0, 0
+    shortcut = call_object(state[_GET], address_of(found), 1) if key else 0
     if shortcut == state[_NONE]:
         release(shortcut)
         derive = call_c("PySequence_GetItem", state[_DERIVE], 0)
@@ -183,17 +189,23 @@ def _find(state: Span, given: Span) -> tuple[int, int]:
         shortcut = retain(items_of(pair)[0]) if pair and items_of(pair)[0] != state[_NONE] else 0
         release(pair)
         release(derive)
-    if shortcut:
+    seen = span_at(data_of(state[_SEEN], 0), "int64") + slot
+    if shortcut and seen[0] != mixed:
+        seen[0] = mixed
+    elif shortcut:
         # An entry keeps its objects alive, so that no others get their addresses.
         known = new_bytes(words, used)
-        entry = new_tuple(known, shortcut, retain(options), retain(algo), retain(settings))
+        entry = new_tuple(known, retain(shortcut), retain(options), retain(algo), retain(settings))
         if entry:
-            call_c("PyList_SetItem", state[_RECENT], slot, retain(entry))
+            call_c("PyList_SetItem", state[_RECENT], slot, entry)
+        else:  # memory ran out
+            release(shortcut)
+            shortcut = 0
     elif _caught(state[_TYPE_ERROR]):  # an option is unhashable, which the checks will name
         release(key)
         key = 0
     release(settings)
-    return entry, key
+    return shortcut, key
 
 
 @inline
@@ -273,11 +285,11 @@ def _run(state: int, arguments: int, count: int) -> int:
         call_c("PyErr_BadArgument")
         return 0
     own, given = items_of(state), span_at(arguments, "int64")
-    entry, key = _find(own, given)
+    shortcut, key = _find(own, given)
     result = 0
-    if entry:
-        result = _take(own, items_of(items_of(entry)[_SHORTCUT]), given)
-        release(entry)
+    if shortcut:
+        result = _take(own, items_of(shortcut), given)
+        release(shortcut)
     # Any other exception stays, such as Ctrl-C while an option's own `__hash__` ran.
     if not result and (not call_c("PyErr_Occurred") or _caught(own[_REPLAN])):
         longer = stack("int64", _MISSED_COUNT)
@@ -302,6 +314,7 @@ class Shortcuts:
         self.table: dict[Any, Shortcut] = {}
         self.classes = Classes(self._forget_recent)
         self._recent: list[Any] = [None] * (1 << _SLOT_BITS)
+        self._seen = np.zeros(1 << _SLOT_BITS, np.int64)  # the last hash that missed each slot
 
     def runner(self, missed: Callable[..., Any]) -> Callable[..., Any]:
         """A function of (inputs, options, out, algo, the public arguments).
@@ -321,7 +334,7 @@ class Shortcuts:
     def _bind(self, recent: list[Any], missed: Callable[..., Any], key: str) -> Callable[..., Any]:
         """`key` names the field of `Settings` that becomes part of a call's key."""
         constants = pool.job_slot, np.ndarray, tuple, None, SETTINGS, key, TypeError
-        more = numpy_api(), self.classes.derive, Replan
+        more = numpy_api(), self.classes.derive, Replan, self._seen
         return _run.bind(self.table.get, recent, missed, *constants, *more)
 
     def clear(self) -> None:
