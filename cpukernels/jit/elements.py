@@ -1,6 +1,8 @@
 """The element types that spans and vectors hold, under their NumPy names."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from cpukernels.jit.target import TARGET
 
@@ -22,6 +24,24 @@ ELEMENTS = {
     "float32": Element("f", 4, "float32"),
     "float64": Element("f", 8, "float64"),
 }
+
+
+def element_named(dtype: Any) -> str:
+    """The element for a dtype or a name. A record with one field stands for that field's name."""
+    if isinstance(dtype, str) and dtype in ELEMENTS:
+        return dtype
+    name = dtype
+    if isinstance(dtype, np.dtype | type):
+        dtype = np.dtype(dtype)
+        name = dtype.names[0] if dtype.names and dtype == bits_dtype(dtype.names[0]) else dtype.name
+        if name in ELEMENTS and size_of(name) == dtype.itemsize:
+            return name
+    raise TypeError(f"got {name!r}, expected a real dtype, such as x.dtype or np.float32")
+
+
+def bits_dtype(element: str) -> np.dtype[Any]:
+    """What carries a 16-bit float through Numba, which has no arrays of them."""
+    return np.dtype([(element, np.uint16)])
 
 
 def size_of(element: str) -> int:

@@ -4,6 +4,8 @@ A kernel calls one like any function. Its run-time arguments arrive as `Value`s,
 arguments (literals, `Static`s) and tuples as themselves. Python's loops and `if`s thus unroll
 and fold away, which is how one source serves every tile shape, element type and vector width.
 Tracing takes far less time than compiling a function, so small helpers belong here too.
+
+`@unrolled` and `@verb` are the same for any `@njit` function, where arrays arrive too.
 """
 
 import functools
@@ -13,14 +15,26 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.core.imputils import lower_builtin
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.errors import TypingError
+from numba.core.imputils import impl_ret_borrowed, lower_builtin
 from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
+from numba.np.numpy_support import as_dtype
 
-from cpukernels.jit.elements import ELEMENTS
-from cpukernels.jit.types import FnType, SpanType, StaticType, VectorType, constant_type, llvm_type
+from cpukernels.jit.elements import ELEMENTS, element_named
+from cpukernels.jit.types import (
+    BYTE_POINTER,
+    FnType,
+    SpanType,
+    StaticType,
+    VectorType,
+    constant_type,
+    llvm_type,
+)
 
 DRY_RUN = "dry_run"  # the name of a module that is traced into only to learn a result's type
 
@@ -47,15 +61,28 @@ class Value:
 
     @property
     def kind(self) -> str:
+        if self.element not in ELEMENTS:
+            raise TypeError(f"got {self.type}, expected a vector or a real number")
         return ELEMENTS[self.element].kind
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(self.element)
 
     @property
     def lanes(self) -> Any:
         """The length of a vector; None for a scalar."""
         return self.type.lanes if isinstance(self.type, VectorType) else None
 
+    def __repr__(self) -> str:
+        return str(self.type)
+
     def __bool__(self) -> bool:
-        raise TypeError("a traced function cannot branch on a run-time value: use select or when")
+        advice = "use select, minimum or maximum from simd"
+        raise TypeError(f"cannot branch on a run-time {self.type} here: {advice}")
+
+    def __index__(self) -> int:
+        raise TypeError(f"got a run-time {self.type}, expected a constant: a literal or a global")
 
     __add__, __radd__ = _method(operator.add), _method(operator.add, reflected=True)
     __sub__, __rsub__ = _method(operator.sub), _method(operator.sub, reflected=True)
@@ -88,6 +115,49 @@ class Span(Value):
         return Span(self.type, emit.builder.bitcast(moved, self.llvm.type))
 
 
+class ArrayValue(Value):
+    """A NumPy array of an `@njit` function."""
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return as_dtype(self.type.dtype)
+
+    @property
+    def element(self) -> str:
+        return element_named(self.dtype)
+
+    @property
+    def kind(self) -> str:
+        raise TypeError(f"got {self.type}, expected a vector or a number: write simd.load(x, i)")
+
+    @property
+    def shape(self) -> tuple[Value, ...]:
+        return self._integers(self._fields.shape)
+
+    @property
+    def strides(self) -> tuple[Any, ...]:
+        """In bytes. The last of a C-contiguous array is a constant."""
+        strides = self._integers(self._fields.strides)
+        return (*strides[:-1], self.dtype.itemsize) if self.type.layout == "C" else strides
+
+    @property
+    def size(self) -> Value:
+        return Value(types.intp, self._fields.nitems)
+
+    @property
+    def start(self) -> Span:
+        """The first element."""
+        return Span(SpanType(self.element), emit.builder.bitcast(self._fields.data, BYTE_POINTER))
+
+    @property
+    def _fields(self) -> Any:
+        return emit.context.make_array(self.type)(emit.context, emit.builder, self.llvm)
+
+    @staticmethod
+    def _integers(llvm: Any) -> tuple[Value, ...]:
+        return tuple(Value(types.intp, each) for each in cgutils.unpack_tuple(emit.builder, llvm))
+
+
 class FnValue(Value):
     """The address of a routine, as a traced function sees it."""
 
@@ -117,6 +187,7 @@ class _Emitter:
 
     context: Any = None
     builder: Any = None
+    float_flags: tuple[str, ...] = ()  # of each instruction on floats
     # By `id`, the tuples that came as arguments. One that is passed on keeps its type, and so a
     # compile-time tuple does not turn into a run-time one.
     origins: dict[int, tuple[Any, Value]]
@@ -129,6 +200,15 @@ class _Emitter:
             yield
         finally:
             self.__dict__ = outer
+
+    @contextmanager
+    def without_fastmath(self) -> Iterator[None]:
+        """Numba adds `fastmath` to each instruction that has no flag, so give them a blank one."""
+        outer, self.float_flags = self.float_flags, ("",)
+        try:
+            yield
+        finally:
+            self.float_flags = outer
 
 
 emit = _Emitter()
@@ -151,6 +231,10 @@ def _unwrap(numba_type: Any, llvm: Any) -> Any:
         return None
     if isinstance(numba_type, types.Function):
         return numba_type.typing_key
+    if isinstance(numba_type, types.DType | types.NumberClass):
+        return as_dtype(numba_type.dtype)
+    if isinstance(numba_type, types.Array):
+        return ArrayValue(numba_type, llvm)
     if isinstance(numba_type, types.NamedTupleClass):
         return numba_type.instance_class
     if isinstance(numba_type, types.BaseTuple):
@@ -171,6 +255,8 @@ def to_numba(result: Any) -> Value:
         return emit.origins[id(result)][1]
     if isinstance(result, float):
         return value_of("float64", None, ir.Constant(llvm_type("float64"), result))
+    if isinstance(result, list):
+        return to_numba(tuple(result))
     if isinstance(result, tuple):
         items = [to_numba(item) for item in result]
         item_types = [types.unliteral(item.type) for item in items]
@@ -259,6 +345,70 @@ def traced(function: Callable[..., Any]) -> Traced:
     return Traced(function)
 
 
+class Unrolled(Traced):
+    """A traced function for `@njit`, which counts references and may have `fastmath`."""
+
+    def lower(self, context: Any, builder: Any, call: Any, arguments: Sequence[Any]) -> Any:
+        with emit.without_fastmath():
+            result = super().lower(context, builder, call, arguments)
+        return impl_ret_borrowed(context, builder, call.return_type, result)
+
+    def _signature(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with _as_typing_error(self.__name__):
+            return super()._signature(args, kwargs)
+
+
+class Verb(Unrolled):
+    """A public function of `simd`. One that is `on_numbers` takes Python's own too."""
+
+    def __init__(self, function: Callable[..., Any], *, on_numbers: bool = False) -> None:
+        super().__init__(function)
+        self._on_numbers = on_numbers
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        fits_python = self._on_numbers and not any(isinstance(x, np.ndarray) for x in args)
+        if not (fits_python or _is_tracing()):
+            advice = "call it from a function under @numba.njit, with NUMBA_DISABLE_JIT unset"
+            raise TypeError(f"simd.{self.__name__} exists only in compiled code: {advice}")
+        return self.function(*args, **kwargs)
+
+
+def unrolled(function: Callable[..., Any]) -> Unrolled:
+    """Make a helper that runs at compile time, and leaves its instructions in the caller.
+
+    Its loops and comprehensions unroll, so the tuples and lists of vectors that it builds stay in
+    registers. It sees constants as themselves. On vectors and run-time numbers it has the
+    operators and the verbs of `simd`; of an array, also `dtype`, `shape`, `size` and elements.
+
+    Examples
+    --------
+    >>> @simd.unrolled
+    ... def powers(v, n):
+    ...     return [math.prod([v] * k) for k in range(1, n + 1)]
+    >>> njit(lambda x: powers(simd.splat(x, np.float64), 3)[2][0])(2.0)
+    8.0
+    """
+    return Unrolled(function)
+
+
+def verb(function: Callable[..., Any]) -> Verb:
+    """Declare a public function of `simd`."""
+    return Verb(function)
+
+
+def _is_tracing() -> bool:
+    return emit.builder is not None and global_compiler_lock.is_locked()  # by this thread
+
+
+@contextmanager
+def _as_typing_error(name: str) -> Iterator[None]:
+    """Numba adds the caller's line to its own kind of error."""
+    try:
+        yield
+    except TypeError as error:
+        raise TypingError(f"{name}: {error}") from error
+
+
 def define_operator(op: Any, function: Callable[..., Any]) -> None:
     """Give a Python operator its meaning on `Value`s, and in kernels on vectors and spans."""
     OPERATORS[op] = function
@@ -268,7 +418,8 @@ def define_operator(op: Any, function: Callable[..., Any]) -> None:
         if not any(isinstance(each, ours) for each in args):
             return None
         args = tuple(map(types.unliteral, args))
-        return signature(callee.result_type(args), *args)
+        with _as_typing_error(op.__name__):
+            return signature(callee.result_type(args), *args)
 
     in_place = getattr(operator, "i" + op.__name__.rstrip("_"), None)
     for key in (op, in_place) if in_place else (op,):
@@ -284,6 +435,9 @@ lower_builtin(FnType, FnType, types.VarArg(types.Any))(Traced(FnValue.__call__).
 
 def _define_truth(op: Any, function: Callable[[FnValue], Value]) -> None:
     def typer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if isinstance(args[0], VectorType):
+            advice = "write simd.select(mask, a, b), or `if simd.reduce_max(mask):` for any lane"
+            raise TypingError(f"cannot branch on a {args[0]}: {advice}")
         return signature(types.boolean, *args) if isinstance(args[0], FnType) else None
 
     infer_global(op)(_template(op, typer))
@@ -299,6 +453,15 @@ def when(condition: Value | bool) -> Iterator[None]:
     """Within a traced function, guard side effects by a run-time condition."""
     with emit.builder.if_then(to_numba(condition).llvm):
         yield
+
+
+def check_bounds(is_outside: Callable[[], Value], message: str) -> None:
+    """Under `boundscheck=True`, raise IndexError if the scalar or any lane of a mask holds."""
+    if emit.context.enable_boundscheck and emit.context.enable_nrt:  # a kernel cannot raise
+        builder, mask = emit.builder, is_outside()
+        bits = builder.bitcast(mask.llvm, ir.IntType(mask.lanes or 1))
+        with cgutils.if_unlikely(builder, cgutils.is_not_null(builder, bits)):
+            emit.context.call_conv.return_user_exc(builder, IndexError, (message,))
 
 
 def allocate(llvm: Any, count: int = 1) -> Any:

@@ -7,9 +7,10 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.datamodel import models
+from numba.core.errors import TypingError
 from numba.core.imputils import lower_constant, lower_getattr_generic
 from numba.core.typing.templates import AttributeTemplate, infer_getattr, signature
-from numba.extending import NativeValue, register_model, unbox
+from numba.extending import NativeValue, box, register_model, unbox
 
 from cpukernels.jit.elements import ELEMENTS
 
@@ -42,6 +43,11 @@ class VectorType(types.Type):
     def __init__(self, element: str, lanes: int) -> None:
         self.element, self.lanes = element, lanes
         super().__init__(f"{element}x{lanes}")
+
+    def unify(self, context: Any, other: Any) -> None:
+        if isinstance(other, types.Number):
+            advice = f"start it as simd.splat(0, np.{self.element})"
+            raise TypingError(f"a variable holds both a number and a {self}: {advice}")
 
 
 class SpanType(types.Type):
@@ -130,6 +136,14 @@ class _StaticAttributes(AttributeTemplate):
 def _static_attribute(context: Any, builder: Any, static: StaticType, _: Any, name: str) -> Any:
     value = getattr(static.value, name)
     return context.get_constant_generic(builder, constant_type(value), value)
+
+
+@box(VectorType)
+def _box_vector(vector: VectorType, _: Any, c: Any) -> Any:
+    """Raise only when Python calls: an `@njit` helper may well return a vector to another."""
+    advice = "simd.store it in an array, or return simd.reduce_sum(v) or a lane v[i]"
+    c.pyapi.err_set_string("PyExc_TypeError", f"a {vector} cannot go to Python: {advice}")
+    return c.pyapi.get_null_object()
 
 
 @unbox(SpanType)

@@ -4,34 +4,42 @@ A scalar beside a vector takes the vector's element type; two vectors must agree
 around. Floats follow IEEE 754: nothing is reordered or fused unless the kernel asks for it.
 """
 
+import functools
+import inspect
 import operator
 from collections.abc import Callable
 from typing import Any
 
 from cpukernels.jit.target import TARGET
 from cpukernels.jit.tracing import (
+    FnValue,
     Span,
     Value,
+    Verb,
     call_llvm,
     define_operator,
     emit,
     llvm_suffix,
     traced,
     value_of,
+    verb,
 )
-from cpukernels.simd.convert import cast, like
+from cpukernels.simd.convert import cast, like, splat
 
 
 def unify(*operands: Any) -> list[Value]:
     """The operands in one type: a vector's, else the first float's, else the first value's."""
     values = [each for each in operands if isinstance(each, Value)]
+    if not values:
+        raise TypeError(f"got only constants {operands}, expected a vector: write simd.splat")
     model = max(values, key=lambda each: (each.lanes is not None, each.kind == "f"))
     for each in operands:
         is_value = isinstance(each, Value)
         is_float = each.kind == "f" if is_value else isinstance(each, float)
         other_vector = is_value and each.lanes and each.type != model.type
         if isinstance(each, Span) or other_vector or (is_float and model.kind != "f"):
-            raise TypeError(f"cannot combine {each.type if is_value else each} with {model.type}")
+            advice = "convert one by simd.cast(v, dtype), and load both with the same lanes="
+            raise TypeError(f"cannot combine {each} with {model}: {advice}")
     return [like(each, model) for each in operands]
 
 
@@ -43,12 +51,35 @@ def lanewise(name: str, *operands: Any) -> Value:
     return Value(values[0].type, result)
 
 
+def of_floats(function: Callable[..., Any]) -> Verb:
+    """Make a verb of a traced function whose operands are float vectors or scalars."""
+
+    @functools.wraps(function, updated=())
+    def checked(*operands: Any, **named: Any) -> Any:
+        given = inspect.signature(function).bind(*operands, **named).args
+        if not any(isinstance(each, Value) for each in given):
+            given = tuple(cast(each, "float64") for each in given)
+        values = unify(*given)
+        if values[0].kind != "f":
+            raise TypeError(f"got {values[0]}, expected floats: write simd.cast(v, np.float32)")
+        return function(*values)
+
+    return Verb(checked)
+
+
+def _flagged(instruction: Any, operand: Value) -> Any:
+    if operand.kind == "f":
+        instruction.flags.extend(emit.float_flags)
+    return instruction
+
+
 def _instruction(**by_kind: str) -> Callable[[Any, Any], Value]:
     def apply(a: Any, b: Any) -> Value:
         a, b = unify(a, b)
         if a.kind not in by_kind:
-            raise TypeError(f"{'/'.join(sorted({*by_kind.values()}))} does not take {a.type}")
-        return Value(a.type, getattr(emit.builder, by_kind[a.kind])(a.llvm, b.llvm))
+            wanted = "floats" if "i" not in by_kind else "numbers" if "f" in by_kind else "integers"
+            raise TypeError(f"got {a}, expected {wanted}: write simd.cast(v, dtype)")
+        return Value(a.type, _flagged(getattr(emit.builder, by_kind[a.kind])(a.llvm, b.llvm), a))
 
     return apply
 
@@ -61,7 +92,7 @@ def _comparison(symbol: str) -> Callable[[Any, Any], Value]:
             compare = builder.fcmp_unordered if symbol == "!=" else builder.fcmp_ordered
         else:
             compare = builder.icmp_signed if a.kind == "i" else builder.icmp_unsigned
-        return value_of("bool", a.lanes, compare(symbol, a.llvm, b.llvm))
+        return value_of("bool", a.lanes, _flagged(compare(symbol, a.llvm, b.llvm), a))
 
     return apply
 
@@ -109,32 +140,40 @@ for _operator, _function in {
     define_operator(_operator, _function)  # type: ignore[arg-type]
 
 
-@traced
+@functools.partial(Verb, on_numbers=True)
 def select(condition: Any, a: Any, b: Any) -> Any:
     """`a` where the mask or scalar `condition` holds, else `b`. Beside an address, None is null."""
     if not isinstance(condition, Value):
         return a if condition else b
+    if condition.kind != "b":
+        raise TypeError(f"condition is {condition}, expected a comparison, such as v != 0")
     if b is None:
         b = Value(a.type, a.llvm.type(None))
-    elif type(a) is Value or not isinstance(a, Value):
+    elif not isinstance(a, Span | FnValue):
+        if not (isinstance(a, Value) or isinstance(b, Value)):
+            a = cast(a, "float64" if float in (type(a), type(b)) else "int64")
         a, b = unify(a, b)
+        if condition.lanes and not a.lanes:
+            a, b = (splat(each, a.element, condition.lanes) for each in (a, b))
+    if condition.lanes not in (None, a.lanes):
+        raise TypeError(f"cannot choose {a} by {condition}: load both with the same lanes=")
     return type(a)(a.type, emit.builder.select(condition.llvm, a.llvm, b.llvm))
 
 
-@traced
+@verb
 def fma(a: Any, b: Any, c: Any) -> Any:
     """`a * b + c`, rounded once if the CPU can. Without FMA, emulating it is four times slower."""
     a, b, c = unify(a, b, c)
     return lanewise("fma", a, b, c) if a.kind == "f" and TARGET.has_fma else a * b + c
 
 
-@traced
+@functools.partial(Verb, on_numbers=True)
 def maximum(a: Any, b: Any) -> Any:
     """The larger of two; NaN if either is NaN."""
     return select((a > b) | _is_nan(a), a, b)
 
 
-@traced
+@functools.partial(Verb, on_numbers=True)
 def minimum(a: Any, b: Any) -> Any:
     """The smaller of two; NaN if either is NaN."""
     return select((a < b) | _is_nan(a), a, b)
@@ -144,7 +183,7 @@ def _is_nan(x: Any) -> Any:
     return x != x
 
 
-@traced
+@of_floats
 def sqrt(x: Value) -> Value:
     """The square root, correctly rounded."""
     return lanewise("sqrt", x)

@@ -1,11 +1,23 @@
 """Making vectors, and changing their element type."""
 
+import operator
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 
-from cpukernels.jit.elements import ELEMENTS, native_lanes, size_of
-from cpukernels.jit.tracing import Value, Vector, call_llvm, emit, llvm_suffix, traced, value_of
+from cpukernels.jit.elements import ELEMENTS, element_named, native_lanes, size_of
+from cpukernels.jit.tracing import (
+    Value,
+    Vector,
+    call_llvm,
+    emit,
+    llvm_suffix,
+    traced,
+    unrolled,
+    value_of,
+    verb,
+)
 from cpukernels.jit.types import llvm_type
 
 
@@ -19,15 +31,32 @@ def constant(number: float, element: str) -> Value:
     return value_of(element, None, ir.Constant(llvm_type(element), number))
 
 
-@traced
-def cast(x: Any, element: str) -> Value:
-    """Convert a scalar or each lane, as `astype` does.
+def lane_count(lanes: Any, element: str) -> int:
+    """Check the argument `lanes`, which is a full register if it is not given."""
+    count = 0 if lanes is None else operator.index(lanes)
+    if count < 0:
+        raise TypeError(f"lanes is {count}, expected a positive constant")
+    return count or native_lanes(element)
 
-    A float beyond an integer type's range saturates, and NaN gives 0.
+
+def as_vector(x: Any) -> Vector:
+    """Check an argument that must be a vector."""
+    if not (isinstance(x, Value) and x.lanes):
+        raise TypeError(f"got {x}, expected a vector: make one by simd.load or simd.splat")
+    return x
+
+
+@verb
+def cast(x: Any, dtype: Any) -> Any:
+    """Convert a scalar or each lane, as `astype` does. The number of lanes stays.
+
+    A float beyond an integer type's range saturates, and NaN gives 0. float16 and bfloat16 stand
+    for float32, as which they are loaded.
     """
+    element = ELEMENTS[element_named(dtype)].register
     if not isinstance(x, Value):
         return constant(x, element)
-    if x.element == element:
+    if x.kind and x.element == element:  # what is no number has no kind, and raises
         return x
     builder, target, kind = emit.builder, llvm_type(element, x.lanes), ELEMENTS[element].kind
     grows = x.kind == "b" or size_of(element) > size_of(x.element)
@@ -54,10 +83,13 @@ def bitcast(x: Value, element: str) -> Value:
     return value_of(element, lanes, emit.builder.bitcast(x.llvm, llvm_type(element, lanes)))
 
 
-@traced
-def splat(x: Any, element: str, lanes: int | None = None) -> Vector:
+@verb
+def splat(x: Any, dtype: Any, lanes: int | None = None) -> Vector:
     """A scalar in every lane. `lanes` defaults to a full register."""
-    count, element = lanes or native_lanes(element), ELEMENTS[element].register
+    if isinstance(x, Value) and x.lanes:
+        raise TypeError(f"got {x}, expected a scalar, such as the lane v[0]")
+    element = ELEMENTS[element_named(dtype)].register
+    count = lane_count(lanes, element)
     blank = ir.Constant(llvm_type(element, count), ir.Undefined)
     first = emit.builder.insert_element(blank, cast(x, element).llvm, llvm_type("int32")(0))
     everywhere = ir.Constant(llvm_type("int32", count), None)
@@ -72,15 +104,21 @@ def like(x: Any, model: Value) -> Value:
     return splat(x, model.element, model.lanes)
 
 
-@traced
-def iota(element: str, lanes: int | None = None) -> Vector:
+@verb
+def iota(dtype: Any, lanes: int | None = None) -> Vector:
     """0, 1, 2, ... across the lanes."""
-    count = lanes or native_lanes(element)
+    element = ELEMENTS[element_named(dtype)].register
+    count = lane_count(lanes, element)
     numbers = [constant(i, element).llvm for i in range(count)]
     return value_of(element, count, ir.Constant(llvm_type(element, count), numbers))
 
 
-@traced
-def lanes(x: Value | str) -> int:
-    """The length of a vector; for a span or an element's name, of the vector that a load gives."""
-    return native_lanes(x) if isinstance(x, str) else x.lanes or native_lanes(x.element)
+@unrolled
+def lanes(x: Any) -> int:
+    """The length of a vector; for an array or a dtype, of the vector that a load gives.
+
+    It is a constant of the machine, and so is also known to plain Python.
+    """
+    if isinstance(x, Value):
+        return x.lanes or native_lanes(element_named(x.element))
+    return native_lanes(element_named(x.dtype if isinstance(x, np.ndarray) else x))

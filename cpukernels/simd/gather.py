@@ -1,19 +1,48 @@
 """Loads from scattered addresses."""
 
+from typing import Any
+
 from llvmlite import ir
 
-from cpukernels.jit.tracing import Span, Vector, call_llvm, emit, llvm_suffix, traced, value_of
+from cpukernels.jit.elements import size_of
+from cpukernels.jit.tracing import (
+    Span,
+    Vector,
+    call_llvm,
+    emit,
+    llvm_suffix,
+    traced,
+    value_of,
+    verb,
+)
 from cpukernels.jit.types import BYTE_POINTER, DATA_OFFSET, llvm_type
-from cpukernels.simd.convert import cast
-from cpukernels.simd.memory import span_at, view
+from cpukernels.simd.arrays import row_at
+from cpukernels.simd.convert import as_vector, cast
+from cpukernels.simd.memory import decode, span_at, stored_as, view
 
 
-@traced
-def gather(span: Span, offsets: Vector) -> Vector:
-    """Lane i is the element `offsets[i]` bytes from `span`: an integer, float32 or float64.
+@verb
+def gather(x: Any, indices: Vector) -> Vector:
+    """Lane i is `x[indices[i]]`, for a contiguous 1-D array and integers that are not negative.
 
     Where the target has no such instruction, or a slow one, LLVM loads the lanes one by one.
+    From a span, the indices count bytes, as NumPy's strides do.
+
+    Examples
+    --------
+    >>> njit(lambda x: simd.gather(x, simd.iota(np.int32) & 1)[3])(np.array([5.0, 7.0]))
+    7.0
     """
+    if as_vector(indices).kind not in "iu":
+        raise TypeError(f"indices are {indices}, expected integers: write simd.cast(v, np.int32)")
+    if not isinstance(x, Span):
+        row, places = row_at(x, 0), cast(indices, "int64")
+        row.check(lambda: places, lambda: True)
+        x, indices = row.start, places * size_of(x.element)
+    return decode(_gather(view(x, stored_as(x.element)), indices), x.element)
+
+
+def _gather(span: Span, offsets: Vector) -> Vector:
     count, llvm = offsets.lanes, llvm_type(span.element, offsets.lanes)
     pointers = emit.builder.gep(
         span.llvm, [cast(offsets, "int64").llvm], source_etype=llvm_type("uint8")

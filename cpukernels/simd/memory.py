@@ -1,6 +1,6 @@
-"""Loads and stores through spans. None needs alignment.
+"""Loads and stores through spans and arrays. None needs alignment.
 
-`live` says which lanes touch memory: `ALL`, a count of leading lanes (any integer: it is clamped),
+`count` says which lanes touch memory: `ALL`, a count of leading lanes (any integer: it is clamped),
 or a mask. The others are neither read nor written, so a tail cannot pass an array's end.
 """
 
@@ -13,26 +13,30 @@ from cpukernels.jit.core import CORE
 from cpukernels.jit.elements import ELEMENTS, native_lanes, size_of
 from cpukernels.jit.target import TARGET
 from cpukernels.jit.tracing import (
+    ArrayValue,
     Span,
     Value,
     Vector,
     allocate,
     call_llvm,
+    check_bounds,
     define_operator,
     emit,
     llvm_suffix,
+    once_if,
     traced,
     value_of,
+    verb,
     when,
 )
 from cpukernels.jit.types import BYTE_POINTER, VOID, SpanType, llvm_type
 from cpukernels.simd.arithmetic import maximum, minimum, select
-from cpukernels.simd.convert import cast, iota, like, splat
+from cpukernels.simd.arrays import CACHE_LINE, as_integer, element_at, row_at, vector_for, writeable
+from cpukernels.simd.convert import as_vector, cast, iota, lane_count, like, splat
 from cpukernels.simd.narrow import narrow, widen
 from cpukernels.simd.shuffle import halves
 
 ALL = None
-CACHE_LINE = 64  # bytes; Apple's are 128, which only makes some prefetches redundant
 
 _STORED_AS = {"float16": "uint16", "bfloat16": "uint16", "bool": "uint8"}
 _INT32 = llvm_type("int32")
@@ -103,14 +107,44 @@ def first(count: int, lanes: int) -> Vector:
 
 
 def _mask(live: Any, lanes: int) -> Any:
-    return live if isinstance(live, Value) and live.lanes else first(live, lanes)
+    if not (isinstance(live, Value) and live.lanes):
+        return first(live, lanes)
+    if (live.kind, live.lanes) != ("b", lanes):
+        raise TypeError(f"count is {live}, expected an integer or a mask of {lanes} lanes")
+    return live
 
 
-def _pointer(span: Span, index: Any, llvm: Any) -> Any:
-    return emit.builder.bitcast((span + index).llvm, llvm.as_pointer())
+def _tests_for_whole(x: Any, count: Any) -> bool:
+    """Whether to branch around the mask, which SSE and NEON can only apply lane by lane.
+
+    A loop over an array passes its count at every step. One over a span masks only its tail.
+    """
+    return isinstance(x, ArrayValue) and isinstance(count, Value) and not count.lanes
 
 
-def _decode(stored: Value, element: str) -> Any:
+def _locate(x: Any, i: Any, count: Any, lanes: Any) -> tuple[Span, Any, int]:
+    """Check an access to a span or an array. Give its first lane, its count and its lanes."""
+    if isinstance(x, Span):
+        return x + i, count, lane_count(lanes, x.element)
+    row = row_at(x, i)
+    lanes = lane_count(lanes, x.element)
+    if count is not ALL and not getattr(count, "lanes", None):
+        count = as_integer("count", count)
+    row.check(lambda: iota("int64", lanes), lambda: True if count is ALL else _mask(count, lanes))
+    return row.start + row.index, count, lanes
+
+
+def _pointer(span: Span, llvm: Any) -> Any:
+    return emit.builder.bitcast(span.llvm, llvm.as_pointer())
+
+
+def stored_as(element: str) -> str:
+    """The element whose bits stand for this one in memory."""
+    return _STORED_AS.get(element, element)
+
+
+def decode(stored: Value, element: str) -> Any:
+    """Turn those bits into a value."""
     if element == "bool":
         return stored != 0
     return widen(stored, element) if element in _STORED_AS else stored
@@ -123,23 +157,46 @@ def _encode(x: Any, element: str) -> Any:
     return narrow(x, element) if element in _STORED_AS else x
 
 
-def _read(span: Span, index: Any, lanes: int | None) -> Any:
-    stored = _STORED_AS.get(span.element, span.element)
-    llvm = emit.builder.load(_pointer(span, index, llvm_type(stored, lanes)), align=1)
-    return _decode(value_of(stored, lanes, llvm), span.element)
+def _read(span: Span, lanes: int | None) -> Any:
+    stored = stored_as(span.element)
+    llvm = emit.builder.load(_pointer(span, llvm_type(stored, lanes)), align=1)
+    return decode(value_of(stored, lanes, llvm), span.element)
 
 
-@traced
-def load(span: Span, index: int = 0, live: Any = ALL, fill: Any = 0, lanes: Any = None) -> Any:
-    """The vector at `span + index`, with `fill` in the dead lanes. 16-bit floats give float32."""
-    lanes = lanes or native_lanes(span.element)
-    if live is ALL:
-        return _read(span, index, lanes)
-    stored, mask = _STORED_AS.get(span.element, span.element), _mask(live, lanes)
+@verb
+def load(x: Any, i: Any = 0, count: Any = ALL, fill: Any = 0, lanes: Any = None) -> Any:
+    """The vector that starts at `x[i]`. 16-bit floats give float32.
+
+    Parameters
+    ----------
+    x : ndarray
+        C-contiguous.
+    i : int, or a tuple with one for each axis
+        Not negative. The vector runs along the last axis.
+    count : int or mask, optional
+        Only so many leading lanes are read; by default all. Any integer will do.
+    fill : scalar or vector
+        What the other lanes hold.
+    lanes : int, optional
+        A constant length, in place of `lanes(x)`.
+
+    Examples
+    --------
+    >>> njit(lambda x: simd.reduce_min(simd.load(x, 1, 2, fill=9)))(np.int8([1, 5, 4]))
+    4
+    """
+    span, count, lanes = _locate(x, i, count, lanes)
+    if count is ALL:
+        return _read(span, lanes)
+    if _tests_for_whole(x, count):
+        blank = splat(0, span.element, lanes)
+        whole = once_if(count >= lanes, lambda _: _read(span, lanes), blank)
+        return once_if(count < lanes, lambda _: load(span, 0, count, fill, lanes), whole)
+    stored, mask = stored_as(span.element), _mask(count, lanes)
     llvm = llvm_type(stored, lanes)
-    arguments = _pointer(span, index, llvm), _INT32(1), mask.llvm, splat(0, stored, lanes).llvm
+    arguments = _pointer(span, llvm), _INT32(1), mask.llvm, splat(0, stored, lanes).llvm
     loaded = call_llvm(f"llvm.masked.load.{llvm_suffix(llvm)}.p0", llvm, *arguments)
-    vector = _decode(value_of(stored, lanes, loaded), span.element)
+    vector = decode(value_of(stored, lanes, loaded), span.element)
     return vector if type(fill) is int and fill == 0 else select(mask, vector, like(fill, vector))
 
 
@@ -153,40 +210,78 @@ def _store_halves(span: Span, x: Value, count: Any) -> None:
         store(span, index, halves(value_of("int32", 8, each))[0])
 
 
-@traced
-def store(span: Span, index: int, x: Any, live: Any = ALL) -> None:
-    """Write a vector or a scalar at `span + index`, converted to the span's element type."""
-    stored = _encode(x, span.element)
-    pointer = _pointer(span, index, stored.llvm.type)
-    if live is ALL:
+@verb
+def store(x: Any, i: Any, v: Any, count: Any = ALL) -> None:
+    """Write the first `count` lanes of `v`, by default all, from `x[i]` on. See `load`.
+
+    An array takes only the kind of vector that a load from it gives. A span converts any other.
+
+    Examples
+    --------
+    >>> x = np.zeros(3)
+    >>> njit(lambda x: simd.store(x, 1, simd.splat(7, x.dtype), x.size - 1))(x)
+    >>> x
+    array([0., 7., 7.])
+    """
+    v = v if isinstance(x, Span) else vector_for(x, v)
+    span, count, _ = _locate(x, i, count, getattr(v, "lanes", None))
+    if _tests_for_whole(x, count):
+        with when(count >= v.lanes):
+            store(span, 0, v)
+        with when(count < v.lanes):
+            store(span, 0, v, count)
+        return
+    stored = _encode(v, span.element)
+    pointer = _pointer(span, stored.llvm.type)
+    if count is ALL:
         emit.builder.store(stored.llvm, pointer, align=1)
         return
-    size, is_count = size_of(span.element), isinstance(live, Value) and not live.lanes
+    size, is_count = size_of(span.element), isinstance(count, Value) and not count.lanes
     needs_mask: Any = True
-    if _SLOW_MASKED_STORES and is_count and size >= 4 and size * x.lanes == TARGET.vector_bytes:
-        needs_mask = live < x.lanes // 2
-        with when(whole := live >= x.lanes):
-            store(span, index, x)
+    if _SLOW_MASKED_STORES and is_count and size >= 4 and size * v.lanes == TARGET.vector_bytes:
+        needs_mask = count < v.lanes // 2
+        with when(whole := count >= v.lanes):
+            store(span, 0, v)
         with when(~(whole | needs_mask)):
-            _store_halves(view(span + index, "int32"), stored, live * (size // 4))
+            _store_halves(view(span, "int32"), stored, count * (size // 4))
     with when(needs_mask):
         name = f"llvm.masked.store.{llvm_suffix(stored.llvm.type)}.p0"
-        call_llvm(name, VOID, stored.llvm, pointer, _INT32(1), _mask(live, x.lanes).llvm)
+        call_llvm(name, VOID, stored.llvm, pointer, _INT32(1), _mask(count, v.lanes).llvm)
 
 
-@traced
-def prefetch(span: Span, level: int = 1) -> None:
-    """Start bringing a cache line into L1 or L2. Any address is safe."""
+@verb
+def prefetch(x: Any, i: Any = 0, level: int = 1) -> None:
+    """Start bringing the cache line of `x[i]` into L1, L2 or L3. Any index is safe.
+
+    A span is its own place, so there the second argument is the level.
+    """
+    if isinstance(x, Span):
+        span, level = x, i or level
+    else:
+        row = row_at(x, i)
+        span = row.start + row.index
+    if operator.index(level) not in (1, 2, 3):
+        raise TypeError(f"level is {level}, expected 1, 2 or 3")
     read, locality, data = _INT32(0), _INT32(4 - level), _INT32(1)
     call_llvm("llvm.prefetch.p0", VOID, span.llvm, read, locality, data)
 
 
 def _item(x: Value, index: Any) -> Any:
-    if isinstance(x, Span):
-        return _read(x, index, None)
-    lane = emit.builder.extract_element(x.llvm, cast(index, "int32").llvm)
+    if isinstance(x, Span | ArrayValue):
+        return _read(x + index if isinstance(x, Span) else element_at(x, index), None)
+    index = as_integer("a lane", index)
+    check_bounds(lambda: cast(index, "uint64") >= as_vector(x).lanes, "lane is out of bounds")
+    lane = emit.builder.extract_element(as_vector(x).llvm, cast(index, "int32").llvm)
     return value_of(x.element, None, lane)
 
 
+def _set_item(x: Value, index: Any, item: Any) -> None:
+    if isinstance(x, ArrayValue) and not getattr(item, "lanes", None):
+        x, index = element_at(writeable(x), index), 0
+    elif not isinstance(x, Span):
+        raise TypeError(f"cannot assign {item} to an item of {x}: write simd.store or simd.select")
+    store(x, index, item)
+
+
 define_operator(operator.getitem, _item)
-define_operator(operator.setitem, lambda span, index, x: store(span, index, x))
+define_operator(operator.setitem, _set_item)

@@ -7,15 +7,42 @@ from typing import Any
 from llvmlite import ir
 
 from cpukernels.jit.elements import size_of
-from cpukernels.jit.tracing import Vector, emit, traced, value_of
+from cpukernels.jit.tracing import Value, Vector, emit, traced, value_of, verb
 from cpukernels.jit.types import llvm_type
-from cpukernels.simd.arithmetic import maximum, minimum
+from cpukernels.simd.arithmetic import maximum, minimum, unify
+from cpukernels.simd.convert import as_vector, cast, splat
 
 
-def shuffle(a: Vector, b: Vector, picks: Sequence[int]) -> Vector:
-    """Lane i is lane `picks[i]` of `a` followed by `b`. For traced functions."""
-    order = ir.Constant(llvm_type("int32", len(picks)), list(picks))
-    return value_of(a.element, len(picks), emit.builder.shuffle_vector(a.llvm, b.llvm, order))
+@verb
+def shuffle(a: Vector, b: Any, picks: Any = None) -> Vector:
+    """Lane i is lane `picks[i]` of `a` followed by `b`. `shuffle(a, picks)` takes from `a` alone.
+
+    `picks` is a tuple of constants, or a vector of integers, which wrap around.
+
+    Examples
+    --------
+    >>> njit(lambda: simd.shuffle(simd.iota(np.int32), simd.iota(np.int32) ^ 1)[2])()
+    3
+    """
+    a, count = as_vector(a), a.lanes * (1 if picks is None else 2)
+    (a, b), picks = (unify(a, a), b) if picks is None else (unify(a, b), picks)
+    if isinstance(picks, Value):
+        return _permute(shuffle(a, b, range(count)), picks)
+    numbers = [operator.index(each) for each in picks]
+    if not numbers or not 0 <= min(numbers) <= max(numbers) < count:
+        raise TypeError(f"picks are {numbers}, expected some lanes from 0 to {count - 1}")
+    order = ir.Constant(llvm_type("int32", len(numbers)), numbers)
+    return value_of(a.element, len(numbers), emit.builder.shuffle_vector(a.llvm, b.llvm, order))
+
+
+def _permute(x: Vector, picks: Vector) -> Vector:
+    """Move the lanes one by one. LLVM makes one shuffle of that, if it can work out the picks."""
+    if as_vector(picks).kind not in "iu" or x.lanes.bit_count() > 1:
+        raise TypeError(f"cannot pick from {x} by {picks}: expected integers, and 2**n lanes")
+    places, llvm = cast(picks, "int32") & (x.lanes - 1), splat(0, x.element, picks.lanes).llvm
+    for i in range(picks.lanes):
+        llvm = emit.builder.insert_element(llvm, x[places[i]].llvm, llvm_type("int32")(i))
+    return value_of(x.element, picks.lanes, llvm)
 
 
 @traced
@@ -31,24 +58,26 @@ def _swap_blocks(a: Vector, b: Vector, size: int) -> tuple[Vector, Vector]:
 
 
 def _fold(x: Vector, combine: Callable[[Any, Any], Any], lanes: int = 1) -> Vector:
+    if as_vector(x).lanes.bit_count() > 1:
+        raise TypeError(f"got {x}, expected 2**n lanes: load more, with a count and a fill")
     while x.lanes > lanes:
         x = combine(*halves(x))
     return x
 
 
-@traced
+@verb
 def reduce_sum(x: Vector) -> Any:
-    """The sum of the lanes, added as a tree."""
-    return _fold(x, operator.add)[0]
+    """The sum of the lanes, added as a tree; of a mask, the number that hold."""
+    return _fold(cast(x, "int32") if as_vector(x).kind == "b" else x, operator.add)[0]
 
 
-@traced
+@verb
 def reduce_max(x: Vector) -> Any:
     """The largest lane; NaN if any is NaN."""
     return _fold(x, maximum)[0]
 
 
-@traced
+@verb
 def reduce_min(x: Vector) -> Any:
     """The smallest lane; NaN if any is NaN."""
     return _fold(x, minimum)[0]
