@@ -66,6 +66,7 @@ class Algorithm(Generic[P]):
     legal: Callable[[P], str | None] = always  # gives the reason if it is not
     reproducible: bool = True  # whether it keeps the order of summation that the mode fixes
     reference: bool = False  # whether it is for teaching and testing, and so the last resort
+    by_name: bool = False  # whether it runs only if `algo` names it, as a rung of a ladder does
 
 
 def numpy_fallback(bind: Callable[[P], Run]) -> Algorithm[P]:
@@ -154,11 +155,12 @@ def choose(
     proposals = {each.name: _propose(each, problem, settings) for each in table}
     legal = {name: each for name, each in proposals.items() if isinstance(each, Schedule)}
     references = {each.name for each in table if each.reference}
-    if algo is None and not legal:
-        reasons = "; ".join(f"{name}: {reason}" for name, reason in proposals.items())
+    defaults = [each.name for each in table if each.name in legal and not each.by_name]
+    if algo is None and not defaults:
+        reasons = "; ".join(f"{name}: {x}" for name, x in proposals.items() if name not in legal)
         raise IllegalError(f"{op}: no algorithm is legal for these arguments ({reasons})")
     if algo is None:
-        algo = min(legal, key=lambda name: (name in references, legal[name].cost))
+        algo = min(defaults, key=lambda name: (name in references, legal[name].cost))
     elif not isinstance(algo, str) or algo not in legal:
         known = isinstance(algo, str) and algo in proposals
         reason = f"is illegal here: {proposals[algo]}" if known else "is unknown"

@@ -14,9 +14,10 @@ from cpukernels.ops.attention.driver import UNBOUNDED, Scoring
 from cpukernels.ops.attention.flash import flash
 from cpukernels.ops.attention.growing import GrowingFamily, argument, bucket
 from cpukernels.ops.attention.mla import Mla, expanded, latent
-from cpukernels.ops.attention.naive import naive
 from cpukernels.ops.attention.pages import Append, Paging, append
 from cpukernels.ops.attention.plan import Attention, PageTable
+from cpukernels.ops.attention.rungs import RUNGS
+from cpukernels.ops.attention.scalar import scalar
 from cpukernels.runtime.arrays import (
     Array,
     as_array,
@@ -33,7 +34,6 @@ _SMALLEST, _LARGEST = 2.0**-126, 2.0**126  # of a softcap: it and its reciprocal
 ALGORITHMS = (
     Algorithm("flash", flash),
     Algorithm("decode", decode, legal=few_queries, reproducible=False),
-    Algorithm("naive", naive, reproducible=False, reference=True),
 )
 
 
@@ -123,6 +123,8 @@ ATTENTION = GrowingFamily(
     "attention",
     _analyse_dense,
     *ALGORITHMS,
+    Algorithm("scalar", scalar, reproducible=False, reference=True),
+    *RUNGS,
     axes={"q": None, "k": -2, "v": -2, "mask": -1},
     optional=(3,),
 )
@@ -253,6 +255,7 @@ PAGED = GrowingFamily(
     "paged_attention",
     _analyse_paged,
     *ALGORITHMS,
+    Algorithm("naive", scalar, reproducible=False, reference=True),
     axes={"q": None, "k_pages": None, "v_pages": None, "page_table": -1, "lengths": None},
 )
 
@@ -427,7 +430,7 @@ MLA = GrowingFamily(
     _analyse_mla,
     Algorithm("latent", latent),
     Algorithm("expanded", expanded, reproducible=False),
-    Algorithm("naive", partial(latent, attend=naive), reproducible=False, reference=True),
+    Algorithm("naive", partial(latent, attend=scalar), reproducible=False, reference=True),
     axes={"q": None, "q_rope": None, "latent": -2, "k_rope": -2, "w_uk": None, "w_uv": None},
 )
 

@@ -14,10 +14,11 @@ from cpukernels.dispatch.family import Family, public
 from cpukernels.dispatch.settings import Settings
 from cpukernels.loops.window import Padding, PerAxis, WindowAxis, paddings, sizes, window_axis
 from cpukernels.ops.conv.depthwise import depthwise, one_channel_a_group
-from cpukernels.ops.conv.naive import naive
-from cpukernels.ops.conv.plan import blocked, direct, implicit
+from cpukernels.ops.conv.plan import direct, implicit
 from cpukernels.ops.conv.problem import Convolution, Index, Tensor, tensor
 from cpukernels.ops.conv.products import im2col, is_a_matrix_product, matrix_fits, pointwise
+from cpukernels.ops.conv.rungs import RUNGS
+from cpukernels.ops.conv.scalar import scalar
 from cpukernels.ops.conv.weights import held_bytes, keeping_forms
 from cpukernels.ops.conv.winograd.plan import small_square_kernel, winograd
 from cpukernels.ops.matmul.activations import Activation, activation_key, check_activation
@@ -34,9 +35,9 @@ _MOST_RESULTS = 2**44  # elements: more than any memory holds
 def _row(
     schedule: Callable[[Convolution, Settings], Schedule], **traits: Any
 ) -> Algorithm[Convolution]:
-    """Make a row of the table. It leaves a sum of no products to `naive`."""
+    """Make a row of the table. It leaves a sum of no products to `scalar`."""
     return Algorithm(
-        schedule.__name__, lambda p, s: (schedule if p.flops else naive)(p, s), **traits
+        schedule.__name__, lambda p, s: (schedule if p.flops else scalar)(p, s), **traits
     )
 
 
@@ -47,8 +48,8 @@ CONVOLUTIONS = (  # among equal costs, the first wins
     _row(direct),
     _row(winograd, legal=small_square_kernel, reproducible=False),
     _row(im2col, legal=matrix_fits, reproducible=False),
-    _row(blocked, reproducible=False, reference=True),
-    _row(naive, reproducible=False, reference=True),
+    _row(scalar, reproducible=False, reference=True),
+    *RUNGS,
 )
 
 

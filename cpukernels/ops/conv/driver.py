@@ -1,4 +1,4 @@
-"""The loops around the register tile, which `implicit`, `direct`, `blocked` and `depthwise` share.
+"""The loops around the register tile, which `implicit`, `direct` and `depthwise` share.
 
     task        a box of mc output pixels, by nc filters of some groups         threads
       group     as many groups as fit in kc channels, or one

@@ -40,13 +40,10 @@ from cpukernels.simd import (
     pin_to_register,
     prefetch,
     select,
-    stack,
     traced,
     view,
     when,
 )
-
-_RUN = 256  # pixels whose sums `blocked` keeps in L1
 
 
 class Stencil(NamedTuple):
@@ -237,26 +234,3 @@ def _prefetch_results(s: Stencil, g: PatchProduct, i: int, j: int) -> None:
     if s.across == "pixels":
         with when(i < g.channels):
             tile_of(flipped(g.next_inputs))
-
-
-@MultiplyPatch.routine(fastmath=("contract", "reassoc"))
-def convolve_blocked(stencil: Stencil, whole: PatchProduct) -> None:
-    """Run `blocked`: plain loops along the rows of the patch, which the compiler vectorises."""
-    tile = stencil.tile.n_edge
-    sums = stack(tile.element, _RUN)
-    for group in range(whole.groups):
-        g = _group_of(whole, group, "pixels")
-        for start in range(0, g.n, _RUN):
-            count = minimum(g.n - start, _RUN)
-            for i in range(g.m):
-                for j in range(count):
-                    sums[j] = 0
-                for p in range(g.k):
-                    weight = at(g.weights, i, p, tile.element)[0]
-                    pixels = view(g.patch + view(g.taps, "int64")[p], tile.element) + start
-                    for j in range(count):
-                        sums[j] += weight * pixels[j]
-                for j in range(0, count, tile.nr):
-                    c, epilogue = corner(g.c, i, start + j), epilogue_at(g.epilogue, i, start + j)
-                    line = load_row(tile, sums + j, count - j)
-                    apply_epilogue(tile, (line,), 1, minimum(count - j, tile.nr), c, epilogue)

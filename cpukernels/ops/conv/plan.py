@@ -15,7 +15,7 @@ from cpukernels.loops.axes import merge_axes
 from cpukernels.loops.staging import Buffer, Staged, odd_lines
 from cpukernels.loops.tasks import even_block, task_count
 from cpukernels.ops.conv.driver import ConvParameters, convolve_boxes
-from cpukernels.ops.conv.microkernel import MultiplyPatch, Stencil, convolve_blocked, convolve_tiles
+from cpukernels.ops.conv.microkernel import MultiplyPatch, Stencil, convolve_tiles
 from cpukernels.ops.conv.patch import (
     Patch,
     converting,
@@ -63,13 +63,6 @@ def direct(p: Convolution, settings: Settings) -> Schedule:
     row_bytes = (stencil.tile.nr + stencil.tile.lanes) * p.size
     k_block = machine().l1 // 2 // row_bytes * p.axes[3].taps
     return cheapest(strategies(p, settings, stencil, min(k_block, 1024)), settings)
-
-
-def blocked(p: Convolution, settings: Settings) -> Schedule:
-    """Use the cache blocks of `direct`, without its register tile."""
-    stencil = Stencil(Tile(p.element, p.element, 1, 1), "pixels")
-    schedule = cheapest(strategies(p, settings, stencil, 256, 0, convolve_blocked), settings)
-    return replace(schedule, cost=schedule.cost + p.flops / 8)  # its sums pass through L1
 
 
 def tile_for(p: Convolution, settings: Settings, columns: int) -> Tile:

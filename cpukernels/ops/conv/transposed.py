@@ -159,7 +159,7 @@ def _by_phase(algorithm: Algorithm[Convolution]) -> Algorithm[Transposed]:
             parts[problems[0]].layout if problems else {},
         )
 
-    return Algorithm(algorithm.name, schedule, legal, algorithm.reproducible, algorithm.reference)
+    return Algorithm(**vars(algorithm) | {"schedule": schedule, "legal": legal})
 
 
 TRANSPOSED = Family(_OP, _analyse, *map(_by_phase, CONVOLUTIONS), optional=(2,), any_strides=True)

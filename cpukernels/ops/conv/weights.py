@@ -21,9 +21,9 @@ from cpukernels.dispatch.algorithm import Run
 from cpukernels.dispatch.cost import threads_for
 from cpukernels.loops.axes import merge_axes
 from cpukernels.loops.vectors import fold_vectors
-from cpukernels.ops.conv.naive import bind_naive
 from cpukernels.ops.conv.patch import converting
 from cpukernels.ops.conv.problem import Convolution
+from cpukernels.ops.conv.scalar import bind_scalar
 from cpukernels.ops.move.driver import schedule
 from cpukernels.ops.move.plan import ordered_axes
 from cpukernels.runtime.arrays import Array, c_strides
@@ -128,11 +128,11 @@ def with_form(p: Convolution, run: Launch, form: Form, threads: int, *, checks: 
     """Supply FORM to an algorithm's steps.
 
     A weight that is not finite would turn the padding's zeros to NaN. With `checks`, a step looks
-    for one, and leaves the call to `naive`, which is compiled only then.
+    for one, and leaves the call to `scalar`, which is compiled only then.
     """
     *call, marks = arguments(6)  # as the caller gives them
     if checks and p.reads_padding and not p.finite:
-        detour = functools.cache(lambda: bind_naive(p, threads))
+        detour = functools.cache(lambda: bind_scalar(p, threads))
         check = _check_finite.bind((form.nbytes // p.size,), ("int64", p.element, *["uint8"] * 5))
         check = check.raising(lambda *given: detour()(*given[-5:]))
         run = sequence(check.on(STATUS, FORM, *call), run)

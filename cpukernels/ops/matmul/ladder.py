@@ -1,83 +1,175 @@
-"""`naive` and `blocked`: ordinary loops left to the compiler, to show what the rest buys."""
+"""Four steps from the textbook's matrix product to one as fast as a tuned BLAS.
 
-from cpukernels.dispatch.settings import Settings
-from cpukernels.loops.matrix import at
-from cpukernels.ops.matmul.microkernel import (
-    MicroKernel,
-    Operands,
-    Tile,
-    apply_epilogue,
-    load_row,
-    operands_at,
-)
-from cpukernels.ops.matmul.plan import Priced, Strategy, Variant, fitted
-from cpukernels.ops.matmul.prefetch import Prefetcher
-from cpukernels.ops.matmul.product import Product
-from cpukernels.simd import cast, minimum, native_lanes, splat, stack
+Each rung is an ordinary `@njit` function that does `c += a @ b`, for C-contiguous matrices of one
+dtype and any shape, on one thread. The file needs only NumPy, Numba and `cpukernels.simd`, so it
+can be copied and changed. docs/tutorial.md walks through it.
 
-_FLAGS = ("contract", "reassoc")  # all of fastmath that keeps NaN and infinity
-_NC = 256
+    naive       three loops
+    blocked     B in blocks that stay in cache, read along its rows
+    tiled       a tile of C in registers
+    packed      the blocks copied into the order in which the tile reads them
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import njit
+from numpy.typing import NDArray
+
+from cpukernels import simd
+
+Array = NDArray[Any]
+Tile = list[Any]  # a vector for each of MR rows
+
+# A tile has MR rows of NV registers. With a row of B and one value of A, that takes 6 * 4 + 4 + 1
+# of the 32 that AVX-512 has, or 6 * 2 + 2 + 1 of 16.
+MR = 6
+NV = 4 if simd.lanes(np.float32) == 16 else 2
+# A is cut into blocks of MC by KC, and B into blocks of KC by NC, which must stay in L2.
+MC, KC, NC = 1200, 512, 256
 
 
-def weight_is_not_packed(p: Product) -> str | None:
-    """`naive` and `blocked` are legal for any plain arrays."""
-    return "the weight is packed" if p.panel else None
-
-
-@MicroKernel.routine(fastmath=_FLAGS)
-def multiply_naive(tile: Tile, m: int, n: int, k: int, block: Operands, _: Prefetcher) -> None:
-    """The textbook's three tile. The innermost walks down a column of B."""
+@njit
+def naive(a: Array, b: Array, c: Array) -> None:
+    """The definition. The inner loop walks down a column of B, a cache line for each step."""
+    (m, k), n = a.shape, b.shape[1]
     for i in range(m):
         for j in range(n):
-            a, b, c, epilogue = operands_at(block, i, j)
-            total = cast(0, tile.element)
+            total = 0  # Numba widens it to float64, or to int64 for integers
             for p in range(k):
-                y = cast(at(b, p, 0, tile.b_element)[0], tile.element)
-                total = cast(total + at(a, 0, p, tile.element)[0] * y, tile.element)
-            apply_epilogue(tile, ((splat(total, tile.element, 1),),), 1, 1, c, epilogue)
+                total += a[i, p] * b[p, j]
+            c[i, j] += total
 
 
-@MicroKernel.routine(fastmath=_FLAGS)
-def multiply_blocked(tile: Tile, m: int, n: int, k: int, block: Operands, _: Prefetcher) -> None:
-    """B's block stays in cache, and the innermost loop walks along its rows, so it vectorises."""
-    sums = stack(tile.element, _NC)
-    for i in range(m):
-        for j in range(n):
-            sums[j] = 0
-        for p in range(k):
-            x, row = at(block.a, i, p, tile.element)[0], at(block.b, p, 0, tile.b_element)
-            for j in range(n):
-                sums[j] += x * cast(row[j], tile.element)
-        for j in range(0, n, tile.lanes):
-            part, columns = operands_at(block, i, j), minimum(n - j, tile.lanes)
-            line = load_row(tile.n_edge, sums + j, columns)
-            apply_epilogue(tile.n_edge, (line,), 1, columns, part.c, part.epilogue)
+@njit(fastmath={"contract"})  # lets x * y + z be one FMA; `fastmath=True` would also deny NaN
+def blocked(a: Array, b: Array, c: Array) -> None:
+    """The inner loop walks along a row of B, so it vectorises. B's block serves every row of A."""
+    (m, k), n = a.shape, b.shape[1]
+    sums = np.zeros(NC, c.dtype)
+    for jc in range(0, n, NC):
+        for pc in range(0, k, KC):
+            for i in range(m):
+                for p in range(pc, min(pc + KC, k)):
+                    x, row = a[i, p], b[p, jc : jc + NC]
+                    for j in range(row.size):
+                        sums[j] += x * row[j]
+                for j in range(min(NC, n - jc)):
+                    c[i, jc + j] += sums[j]
+                    sums[j] = 0
 
 
-_NAIVE = Variant("naive", multiply_naive, all_rows=True, all_columns=True)
-_BLOCKED = Variant("blocked", multiply_blocked, all_rows=True, all_columns=True)
+# The register tile. These helpers run at compile time, so their loops leave straight-line code.
 
 
-def naive_strategy(p: Product) -> Strategy:
-    """The strategy of `naive`, whose huge blocks only bound the workspace and a sum's length."""
-    return Strategy(p, _NAIVE, Tile(p.element, p.b.element, 1, 1, width=1), 64, 4096, 1 << 20)
+@simd.unrolled
+def width(c: Array) -> int:
+    """The columns of a tile. A vector may be longer than a register, and then takes several."""
+    return NV * simd.lanes(c)
 
 
-def naive_cycles(s: Strategy) -> float:
-    """Price `naive`, which waits for each FMA before the next."""
-    return 2 * s.product.flops + s.product.bytes
+@simd.unrolled
+def zeros(c: Array) -> Tile:
+    """A tile of no products yet."""
+    return [simd.splat(0, c.dtype, width(c))] * MR
 
 
-def naive(p: Product, settings: Settings) -> Priced:
-    """Plan `naive`."""
-    s = fitted(naive_strategy(p), settings)
-    return s, naive_cycles(s)
+@simd.unrolled
+def rank1_update(tile: Tile, column: list[Any], row: Any) -> Tile:
+    """Add a column of A times a row of B: MR + NV loads feed MR * NV fused multiply-adds."""
+    return [simd.fma(column[r], row, tile[r]) for r in range(MR)]
 
 
-def blocked(p: Product, settings: Settings) -> Priced:
-    """Plan `blocked`. A 128 by 256 block of B fits any L2, and is copied if it is strided."""
-    copy = not p.b.has_contiguous_rows
-    tile = Tile(p.element, p.element if copy else p.b.element, 1, _NC // native_lanes(p.element))
-    strategy = Strategy(p, _BLOCKED, tile, 256, 128, tile.nr, pack_b=copy)
-    cost = p.flops / 4 + p.items * 20 * p.m * p.k + 2 * p.bytes
-    return fitted(strategy, settings), cost
+@simd.unrolled
+def column_of(a: Array, i: int, p: int) -> list[Any]:
+    """`a[i : i + MR, p]`. Past the bottom the last row repeats, and its sums are never stored."""
+    return [a[simd.minimum(i + r, a.shape[0] - 1), p] for r in range(MR)]
+
+
+@simd.unrolled
+def row_of(b: Array, p: int, j: int) -> Any:
+    """A tile's width of `b[p, j:]`, with zeros past the right edge."""
+    return simd.load(b, (p, j), b.shape[1] - j, lanes=width(b))
+
+
+@njit
+def add_tile(c: Array, i: int, j: int, tile: Tile) -> None:
+    """Add to `c[i:, j:]` the part of a tile that lies within it."""
+    for r in range(min(MR, len(c) - i)):
+        simd.store(c, (i + r, j), row_of(c, i + r, j) + tile[r], c.shape[1] - j)
+
+
+@njit
+def tiled(a: Array, b: Array, c: Array) -> None:
+    """Keep a tile of C in registers for a whole block of k."""
+    (m, k), n = a.shape, b.shape[1]
+    for jc in range(0, n, NC):
+        for pc in range(0, k, KC):
+            for i in range(0, m, MR):
+                for j in range(jc, min(jc + NC, n), width(c)):
+                    tile = zeros(c)
+                    for p in range(pc, min(pc + KC, k)):
+                        tile = rank1_update(tile, column_of(a, i, p), row_of(b, p, j))
+                    add_tile(c, i, j, tile)
+
+
+# Packing. Rows of B that lie a power of two apart fall into the same few cache sets and evict one
+# another, and a vector that straddles two cache lines takes two loads. In a copy, neither happens:
+#
+#     B's block     panels[0]   panels[1]       A's block     slivers[0]
+#     a b | c d     a b         c d             a b c         a d
+#     e f | g h     e f         g h             d e f         b e
+#     i j | k l     i j         k l                           c f
+
+
+@njit
+def pack_a(a: Array, ic: int, pc: int, mc: int, kc: int, slivers: Array) -> None:
+    """Copy a block of A, so that `slivers[s, p]` is column p of its rows from `s * MR` on."""
+    for s, i in enumerate(range(ic, ic + mc, MR)):
+        for p in range(kc):
+            for r, x in enumerate(column_of(a, i, pc + p)):
+                slivers[s, p, r] = x
+
+
+@njit
+def pack_b(b: Array, pc: int, jc: int, kc: int, nc: int, panels: Array) -> None:
+    """Copy a block of B, so that `panels[t, p]` is row p of its columns from `t * width(b)` on."""
+    for p in range(kc):
+        for t, j in enumerate(range(jc, jc + nc, width(b))):
+            simd.store(panels, (t, p, 0), row_of(b, pc + p, j))
+
+
+@simd.unrolled
+def packed_update(tile: Tile, slivers: Array, s: int, panels: Array, t: int, p: int) -> Tile:
+    """A rank-1 update from the copies, which have no edges."""
+    row = simd.load(panels, (t, p, 0), lanes=width(panels))
+    return rank1_update(tile, [slivers[s, p, r] for r in range(MR)], row)
+
+
+@simd.unrolled
+def prefetch_tile(c: Array, i: int, j: int) -> None:
+    """Ask for a tile of C, which then arrives in L2 while its sums are computed."""
+    for r in range(MR):
+        for v in range(NV + 1):
+            simd.prefetch(c, (i + r, j + v * simd.lanes(c)), 2)
+
+
+@njit
+def packed(a: Array, b: Array, c: Array) -> None:
+    """Goto's five loops around the tile, as in BLIS and OpenBLAS."""
+    (m, k), n, nr = a.shape, b.shape[1], width(c)
+    slivers = simd.aligned_empty((min(m, MC) // MR + 1, min(k, KC), MR), c.dtype)
+    panels = simd.aligned_empty((min(n, NC) // nr + 1, min(k, KC), nr), c.dtype)
+    for ic in range(0, m, MC):
+        for pc in range(0, k, KC):
+            mc, kc = min(MC, m - ic), min(KC, k - pc)
+            pack_a(a, ic, pc, mc, kc, slivers)  # stays in L3
+            for jc in range(0, n, NC):
+                nc = min(NC, n - jc)
+                pack_b(b, pc, jc, kc, nc, panels)  # stays in L2
+                for s, i in enumerate(range(ic, ic + mc, MR)):  # a sliver stays in L1
+                    for t, j in enumerate(range(jc, jc + nc, nr)):
+                        prefetch_tile(c, i, j)
+                        tile = zeros(c)  # stays in registers
+                        for p in range(kc):
+                            tile = packed_update(tile, slivers, s, panels, t, p)
+                        add_tile(c, i, j, tile)

@@ -6,12 +6,13 @@ from typing import Any
 from cpukernels.dispatch.algorithm import Algorithm
 from cpukernels.ops.matmul.batched import batched, many_tiny_products
 from cpukernels.ops.matmul.byte_dot import byte_dot, bytes_into_int32
-from cpukernels.ops.matmul.ladder import blocked, naive, weight_is_not_packed
 from cpukernels.ops.matmul.packed import direct, packed, rows_of_b_are_contiguous
 from cpukernels.ops.matmul.plan import schedule
 from cpukernels.ops.matmul.quantized.float_dot import FLOAT_DOT
 from cpukernels.ops.matmul.quantized.integer_dot import codes_are_integers, integer_dot
 from cpukernels.ops.matmul.quantized.plan import schedule_quantized
+from cpukernels.ops.matmul.rungs import RUNGS
+from cpukernels.ops.matmul.scalar import scalar, weight_is_not_packed
 from cpukernels.ops.matmul.skinny import (
     few_columns,
     few_rows,
@@ -22,7 +23,7 @@ from cpukernels.ops.matmul.skinny import (
 )
 from cpukernels.ops.matmul.split_k import small_result, split_k
 
-_LADDER: dict[str, Any] = {"legal": weight_is_not_packed, "reproducible": False, "reference": True}
+_LAST_RESORT: dict[str, Any] = {"reproducible": False, "reference": True}
 PRODUCTS = (
     Algorithm("gemv", partial(schedule, gemv), legal=one_side_is_a_vector),
     Algorithm("direct", partial(schedule, direct), legal=rows_of_b_are_contiguous),
@@ -32,8 +33,8 @@ PRODUCTS = (
     Algorithm("split_k", split_k, legal=small_result, reproducible=False),
     Algorithm("batched", batched, legal=many_tiny_products),
     Algorithm("byte_dot", partial(schedule, byte_dot), legal=bytes_into_int32),
-    Algorithm("blocked", partial(schedule, blocked), **_LADDER),
-    Algorithm("naive", partial(schedule, naive), **_LADDER),
+    Algorithm("scalar", partial(schedule, scalar), weight_is_not_packed, **_LAST_RESORT),
+    *RUNGS,
 )
 
 # Those of `linear` for a quantised weight.

@@ -13,7 +13,6 @@ from cpukernels.ops.index.driver import bind_check
 from cpukernels.ops.index.plan import Bounds
 from cpukernels.ops.matmul.activations import activation_code
 from cpukernels.ops.matmul.blocking import depth
-from cpukernels.ops.matmul.ladder import naive_cycles, naive_strategy
 from cpukernels.ops.matmul.packed import pack_blocks, prepacked
 from cpukernels.ops.matmul.plan import (
     Strategy,
@@ -29,6 +28,7 @@ from cpukernels.ops.matmul.quantized.float_dot import FLOAT_DOT
 from cpukernels.ops.matmul.quantized.integer_dot import integer_dot
 from cpukernels.ops.matmul.quantized.plan import quantized_cycles, quantized_strategy
 from cpukernels.ops.matmul.quantized.weights import QuantizedLayout
+from cpukernels.ops.matmul.scalar import scalar_cycles, scalar_strategy
 from cpukernels.ops.matmul.skinny import thin_strategies
 from cpukernels.ops.matmul.streams import STREAMS, in_streams
 from cpukernels.ops.moe.experts import Gating, MoeParameters, Slab, run_experts
@@ -177,8 +177,8 @@ def packed(p: GroupedProduct, settings: Settings) -> Choice:
 
 def naive(p: GroupedProduct, settings: Settings) -> Choice:
     """Run the textbook's three loops for each batch."""
-    loops = fitted(naive_strategy(p.batch(1))._replace(nc=64), settings)
-    return Choice(p, loops, loops, cycles=naive_cycles)
+    loops = fitted(scalar_strategy(p.batch(1))._replace(nc=64), settings)
+    return Choice(p, loops, loops, cycles=scalar_cycles)
 
 
 def quantized(integers: bool, p: GroupedProduct, settings: Settings) -> Choice:

@@ -15,6 +15,7 @@ from cpukernels.loops.axes import Axis
 from cpukernels.ops.norm import formulas
 from cpukernels.ops.norm.apply import keep_coefficients, writer
 from cpukernels.ops.norm.channels import given, groups_are_small, pooled
+from cpukernels.ops.norm.rungs import SOFTMAX_RUNGS
 from cpukernels.ops.norm.three_pass import a_row_is_one_block, three_pass
 from cpukernels.ops.reduce.plan import ACROSS, ALONG, NAIVE
 from cpukernels.ops.reduce.problem import (
@@ -147,7 +148,14 @@ LAYER_NORM = _family("layer_norm", partial(_analyse, "layer_norm"), *_PLAIN, opt
 RMS_NORM = _family("rms_norm", partial(_analyse, "rms_norm"), *_PLAIN, optional=(1,))
 GROUP_NORM = _family("group_norm", _analyse_groups, ALONG, ACROSS, _POOLED, NAIVE, optional=(1, 2))
 BATCH_NORM = _family("batch_norm", _analyse_batch, *_GIVEN, optional=(3, 4))
-SOFTMAX = _family("softmax", partial(_analyse, "softmax"), _THREE_PASS, *_ONLINE)
+SOFTMAX = _family(
+    "softmax",
+    partial(_analyse, "softmax"),
+    _THREE_PASS,
+    *_ONLINE[:2],
+    replace(NAIVE, name="scalar"),
+    *SOFTMAX_RUNGS,
+)
 LOG_SOFTMAX = _family("log_softmax", partial(_analyse, "log_softmax"), *_ONLINE)
 LOGSUMEXP = Family("logsumexp", _analyse_logsumexp, *_ONLINE)
 

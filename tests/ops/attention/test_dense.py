@@ -322,7 +322,7 @@ def test_explain_and_profile():
         ck.attention(*step)
     assert [call.algo for call in profile.calls] == ["flash", "decode"]
     assert profile.calls[1].shapes == ((4, 1, 64), (2, 128, 64), (2, 128, 64))
-    assert legal_algorithms(ck.attention, *prefill) == ["flash", "naive"]
+    assert legal_algorithms(ck.attention, *prefill) == ["flash", "scalar", "njit_flash", "naive"]
     assert pickle.loads(pickle.dumps(ck.attention)) is ck.attention
 
 
@@ -360,7 +360,7 @@ def test_flops_count_the_visible_pairs(queries, keys, causal, window):
         ({"softcap": 0}, ValueError, "softcap must be from"),
         ({"out": np.ones((2, 3, 5))}, ValueError, "out has shape"),
         ({"out": [0]}, TypeError, "out must be an ndarray"),
-        ({"algo": "fast"}, ValueError, "legal: flash, decode, naive"),
+        ({"algo": "fast"}, ValueError, "legal: flash, decode, scalar"),
         ({"algo": ["flash"]}, ValueError, "is unknown"),
     ],
 )

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cpukernels as ck
+from cpukernels.ops.matmul.rungs import RUNGS
 from tests.ops.matmul.reference import product_and_bound
 from tests.support.checks import (
     assert_same_bits_on_any_threads,
@@ -156,7 +157,7 @@ def test_batches_of_tiny_products_at_every_size():
 @pytest.mark.parametrize(("m", "n", "k"), [(5000, 5000, 16), (64, 100_000, 64), (5000, 5000, 5000)])
 def test_a_16_bit_result_is_summed_in_a_small_workspace(m, n, k):
     a, b = (np.broadcast_to(np.ones(k, "f2"), (rows, k)) for rows in (m, n))
-    for algo in legal_algorithms(ck.matmul, a, b.T):
+    for algo in set(legal_algorithms(ck.matmul, a, b.T)) - {each.name for each in RUNGS}:
         with ck.config(threads=1):
             assert ck.explain(ck.matmul, a, b.T, algo=algo).workspace < 4.5 * 2**20, algo
 

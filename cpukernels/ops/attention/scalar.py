@@ -1,4 +1,4 @@
-"""`naive`: one query at a time, in ordinary loops left to the compiler."""
+"""`scalar`: one query at a time, with the least workspace."""
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
@@ -13,7 +13,7 @@ _KEY_BLOCK = 48  # as deep as the running sums of `flash`
 
 
 @Attend.routine(fastmath=("contract",))
-def attend_naive(tile: Tile, step: SoftmaxStep) -> None:
+def attend_scalar(tile: Tile, step: SoftmaxStep) -> None:
     """Take one step of the softmax as it is defined: scores, their maximum, and a weighted sum."""
     element, mask, width = tile.element, step.mask, step.values.width
     query, totals = at(step.queries, 0, 0, element), at(step.state, 0, 0, element)
@@ -51,8 +51,8 @@ def _dot(tile: Tile, query: Span, keys: Rows, j: int) -> float:
     return total
 
 
-def naive(p: Attention, settings: Settings) -> Schedule:
-    """Plan `naive`. It adds each key straight to the state, so each block is a stretch."""
+def scalar(p: Attention, settings: Settings) -> Schedule:
+    """Plan `scalar`. It adds each key straight to the state, so each block is a stretch."""
     tiles = (Tile(p.element, p.element, 1, 1, width=1),) * 2
-    s = Strategy(p, attend_naive, tiles, 1, 1, 1, _KEY_BLOCK, stretch_keys=_KEY_BLOCK)
+    s = Strategy(p, attend_scalar, tiles, 1, 1, 1, _KEY_BLOCK, stretch_keys=_KEY_BLOCK)
     return schedule(s, 100 + 2 * p.widths, settings)

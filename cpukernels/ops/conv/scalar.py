@@ -1,4 +1,4 @@
-"""`naive`: the definition, an element at a time, to show what the rest buys.
+"""`scalar`: the definition, an element at a time, on any strides and with no workspace.
 
 It skips the padding, where the others multiply by zeros. So it also serves a weight that is not
 finite, and a sum of no products.
@@ -20,7 +20,7 @@ from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.simd import Span, address_of, advance, cast, fma, inline, stack, traced, view
 
 
-class NaiveParameters(NamedTuple):
+class ScalarParameters(NamedTuple):
     """A convolution's sizes, and then each operand's strides."""
 
     element: Static[str]
@@ -38,8 +38,8 @@ class NaiveParameters(NamedTuple):
 
 
 @kernel
-def convolve_naive(
-    team: Team, p: NaiveParameters, x: Span, weight: Span, bias: Span, residual: Span, out: Span
+def convolve_scalar(
+    team: Team, p: ScalarParameters, x: Span, weight: Span, bias: Span, residual: Span, out: Span
 ) -> None:
     """Compute `out = activation(convolve(x, weight) + bias + residual)`, a plane in each task."""
     planes = p.axes[0].outputs * p.groups * p.filters
@@ -48,7 +48,7 @@ def convolve_naive(
 
 @inline
 def _plane(
-    index: int, _: Span, p: NaiveParameters, x: Span, w: Span, bias: Span, skip: Span, out: Span
+    index: int, _: Span, p: ScalarParameters, x: Span, w: Span, bias: Span, skip: Span, out: Span
 ) -> None:
     n, c = divmod(index, p.groups * p.filters)
     cell = stack(p.element, 1)
@@ -68,7 +68,7 @@ def _plane(
 
 
 @inline
-def _sum(p: NaiveParameters, x: Span, weight: Span, o: Index) -> Any:
+def _sum(p: ScalarParameters, x: Span, weight: Span, o: Index) -> Any:
     _, depth, height, width = p.axes
     d_tap, d, planes = taps_inside(depth, o.d)
     h_tap, h, rows = taps_inside(height, o.h)
@@ -90,7 +90,7 @@ def _item(span: Span, position: Any, strides: Any, element: str) -> Any:
     return cast(advance(span, dot(position, strides))[0], element)
 
 
-def bind_naive(p: Convolution, threads: int) -> Launch:
+def bind_scalar(p: Convolution, threads: int) -> Launch:
     """Make the launch, which reads every operand where it lies."""
     if not p.pixels * p.filters:
         return Launch()
@@ -98,11 +98,11 @@ def bind_naive(p: Convolution, threads: int) -> Launch:
     x, weight, bias, residual, out = map(strides_of, operands)
     sizes = Static(p.element), p.axes, p.groups, p.channels, p.filters
     epilogue = activation_code(p.activation, p.element)
-    parameters = NaiveParameters(*sizes, x, weight, bias, residual, out, *epilogue)
-    return convolve_naive.bind(parameters, [(each or p.out).element for each in operands], threads)
+    parameters = ScalarParameters(*sizes, x, weight, bias, residual, out, *epilogue)
+    return convolve_scalar.bind(parameters, [(each or p.out).element for each in operands], threads)
 
 
-def naive(p: Convolution, _: Settings) -> Schedule:
+def scalar(p: Convolution, _: Settings) -> Schedule:
     """Schedule the definition, which needs no workspace."""
     planes = p.space[0] * p.groups * p.filters
-    return Schedule(3 * p.flops + 10 * p.bytes, lambda n: bind_naive(p, n), tasks=planes)
+    return Schedule(3 * p.flops + 10 * p.bytes, lambda n: bind_scalar(p, n), tasks=planes)
