@@ -107,6 +107,8 @@ def rung(
     batch_of: Callable[[P], Batch],
     flops_a_cycle: float,
     legal: Callable[[P], str | None] = always,
+    *,
+    reproducible: bool = False,
 ) -> Algorithm[P]:
     """Make the row of a table for an `@njit` function. It runs on one thread, if it is named."""
     compiled = plain(function)
@@ -121,4 +123,4 @@ def rung(
             proposal.layout = {"njit": function.__name__, "copied_by_numpy": copied}
         return proposal
 
-    return Algorithm(name, schedule, legal, reproducible=False, reference=True, by_name=True)
+    return Algorithm(name, schedule, legal, reproducible, reference=True, by_name=True)

@@ -15,9 +15,10 @@ from cpukernels.loops.axes import Axis
 from cpukernels.ops.norm import formulas
 from cpukernels.ops.norm.apply import keep_coefficients, writer
 from cpukernels.ops.norm.channels import given, groups_are_small, pooled
-from cpukernels.ops.norm.rungs import SOFTMAX_RUNGS
+from cpukernels.ops.norm.naive import NAIVE_BATCH_NORM, NAIVE_LOGARITHM, NAIVE_NORM, SOFTMAX_RUNGS
 from cpukernels.ops.norm.three_pass import a_row_is_one_block, three_pass
-from cpukernels.ops.reduce.plan import ACROSS, ALONG, NAIVE
+from cpukernels.ops.reduce.naive import SCALAR
+from cpukernels.ops.reduce.plan import ACROSS, ALONG
 from cpukernels.ops.reduce.problem import (
     AxisLike,
     DType,
@@ -134,30 +135,26 @@ def _analyse_batch(
     return replace(p, given=tuple(zip(elements, steps, strict=True)))
 
 
-_PLAIN = ALONG, ACROSS, NAIVE
-_ONLINE = Algorithm("online", ALONG.schedule), ACROSS, NAIVE
+_PLAIN = ALONG, ACROSS, SCALAR, NAIVE_NORM
+_ONLINE = Algorithm("online", ALONG.schedule), ACROSS, SCALAR
 _THREE_PASS = Algorithm("three_pass", three_pass, a_row_is_one_block, reproducible=False)
 _POOLED = Algorithm("pooled", pooled, groups_are_small, reproducible=False)
 _GIVEN = (
     Algorithm("along", partial(given, "along")),
     Algorithm("across", partial(given, "across")),
-    Algorithm("naive", partial(given, "naive"), reference=True),
+    Algorithm("scalar", partial(given, "naive"), reference=True),
+    NAIVE_BATCH_NORM,
 )
 _family = partial(Family[Rows], in_place=(0,))
 LAYER_NORM = _family("layer_norm", partial(_analyse, "layer_norm"), *_PLAIN, optional=(1, 2))
 RMS_NORM = _family("rms_norm", partial(_analyse, "rms_norm"), *_PLAIN, optional=(1,))
-GROUP_NORM = _family("group_norm", _analyse_groups, ALONG, ACROSS, _POOLED, NAIVE, optional=(1, 2))
-BATCH_NORM = _family("batch_norm", _analyse_batch, *_GIVEN, optional=(3, 4))
-SOFTMAX = _family(
-    "softmax",
-    partial(_analyse, "softmax"),
-    _THREE_PASS,
-    *_ONLINE[:2],
-    replace(NAIVE, name="scalar"),
-    *SOFTMAX_RUNGS,
+GROUP_NORM = _family(
+    "group_norm", _analyse_groups, ALONG, ACROSS, _POOLED, SCALAR, NAIVE_NORM, optional=(1, 2)
 )
-LOG_SOFTMAX = _family("log_softmax", partial(_analyse, "log_softmax"), *_ONLINE)
-LOGSUMEXP = Family("logsumexp", _analyse_logsumexp, *_ONLINE)
+BATCH_NORM = _family("batch_norm", _analyse_batch, *_GIVEN, optional=(3, 4))
+SOFTMAX = _family("softmax", partial(_analyse, "softmax"), _THREE_PASS, *_ONLINE, *SOFTMAX_RUNGS)
+LOG_SOFTMAX = _family("log_softmax", partial(_analyse, "log_softmax"), *_ONLINE, NAIVE_LOGARITHM)
+LOGSUMEXP = Family("logsumexp", _analyse_logsumexp, *_ONLINE, NAIVE_LOGARITHM)
 
 
 @LAYER_NORM.operator

@@ -17,9 +17,10 @@ from cpukernels.loops.window import (
     window_axis,
 )
 from cpukernels.ops.pool.channels import channels, channels_are_contiguous
-from cpukernels.ops.pool.naive import naive
+from cpukernels.ops.pool.naive import NAIVE
 from cpukernels.ops.pool.plan import Fold, Geometry, Pool, Strides, most_cells
 from cpukernels.ops.pool.rows import rows, rows_are_contiguous
+from cpukernels.ops.pool.scalar import scalar
 from cpukernels.runtime.arrays import Array, result_for
 from cpukernels.runtime.dtypes import FLOATS, element_among
 from cpukernels.runtime.options import flag, remembered
@@ -84,7 +85,8 @@ def _analyse(
 POOLS = (
     Algorithm("channels", channels, legal=channels_are_contiguous),
     Algorithm("rows", rows, legal=rows_are_contiguous),
-    Algorithm("naive", naive),
+    Algorithm("scalar", scalar),
+    NAIVE,
 )
 MAX_POOL, AVG_POOL = (
     Family(op, partial(_analyse, op), *POOLS, any_strides=True)

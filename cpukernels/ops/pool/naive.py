@@ -1,50 +1,58 @@
-"""`naive`: one cell at a time, for any strides."""
+"""`naive`: the definition of a pool, as a plain `@njit` loop."""
 
-from cpukernels.dispatch.algorithm import Schedule
-from cpukernels.dispatch.cost import fetch_cycles
-from cpukernels.dispatch.settings import Settings
-from cpukernels.jit.compiled import Static
-from cpukernels.loops.window import taps_inside
-from cpukernels.ops.pool.plan import Pool, PoolParameters, combine, counted, finish, nothing
-from cpukernels.runtime.kernel import kernel
-from cpukernels.runtime.tasks import Team, parallel
-from cpukernels.simd import Span, advance, inline
+from typing import Any
 
-_COMPILING = 10_000  # cycles; it keeps small calls from compiling this beside a faster kernel
+import numpy as np
+from numba import njit
+
+from cpukernels.loops.rungs import Batch, Part, rung
+from cpukernels.loops.window import WindowAxis
+from cpukernels.ops.pool.plan import Pool
+from cpukernels.runtime.arrays import Array
 
 
-@kernel
-def pool_naive(team: Team, p: PoolParameters, x: Span, out: Span) -> None:
-    """Pool by the definition. A task is one channel of one item."""
-    parallel(team, p.geometry.items * p.geometry.channels, _task, (p, x, out))
+@njit
+def window(axis: WindowAxis, i: int, counts_padding: bool) -> tuple[range, int]:
+    """The cells of the image in window i, and the number that a mean divides by."""
+    start = i * axis.stride - axis.before
+    stop = start + (axis.taps - 1) * axis.dilation + 1
+    cells = range(max(start, start % axis.dilation), min(stop, axis.inputs), axis.dilation)
+    return cells, min(stop, axis.inputs + axis.after) - start if counts_padding else len(cells)
 
 
-@inline
-def _task(index: int, _workspace: Span, p: PoolParameters, x: Span, out: Span) -> None:
-    fold, g = p
-    item, c = divmod(index, g.channels)
-    plane = advance(x, item * g.x.item + c * g.x.channel)
-    pooled = advance(out, item * g.out.item + c * g.out.channel)
-    for i in range(g.down.outputs):
-        _, top, rows = taps_inside(g.down, i)
-        for j in range(g.across.outputs):
-            _, left, columns = taps_inside(g.across, j)
-            total = nothing(fold)[0]
-            for q in range(columns):
-                column = nothing(fold)[0]
-                for r in range(rows):
-                    y, z = top + r * g.down.dilation, left + q * g.across.dilation
-                    column = combine(fold, column, advance(plane, y * g.x.row + z * g.x.column)[0])
-                total = combine(fold, total, column)
-            divisor = counted(fold, g, g.down, i) * counted(fold, g, g.across, j)
-            advance(pooled, i * g.out.row + j * g.out.column)[0] = finish(fold, total, divisor)
+@njit
+def combine(total: float, x: float, is_largest: bool) -> float:
+    """Take one more cell in. NaN wins a maximum."""
+    return (total if total > x or total != total else x) if is_largest else total + x
 
 
-def naive(p: Pool, _: Settings) -> Schedule:
-    """Plan `naive`, which wins where the others would spend their time on padding or dead lanes."""
-    parameters = PoolParameters(Static(p.fold), p.geometry)
-    return Schedule(
-        _COMPILING + 6 * p.flops + fetch_cycles(p.bytes, p.bytes),
-        lambda threads: pool_naive.bind(parameters, [p.fold.element] * 2, threads),
-        tasks=p.geometry.items * p.geometry.channels,
-    )
+@njit
+def pool(
+    x: Array, out: Array, down: WindowAxis, across: WindowAxis, is_largest: bool, pads: bool
+) -> None:
+    """Combine each column of a window, and then the columns, as every algorithm does."""
+    number = x.dtype.type
+    nothing = number(-np.inf if is_largest else 0)
+    for plane, i, j in np.ndindex(out.shape):
+        (rows, height), (columns, width) = window(down, i, pads), window(across, j, pads)
+        total = nothing
+        for z in columns:
+            column = nothing
+            for y in rows:
+                column = combine(column, x[plane, y, z], is_largest)
+            total = combine(total, column, is_largest)
+        out[plane, i, j] = total if is_largest else total / (number(height) * number(width))
+
+
+def _batch(p: Pool) -> Batch:
+    g = p.geometry
+
+    def call(function: Any, x: Array, out: Array) -> None:
+        function(x, out, g.down, g.across, p.fold.largest, bool(g.counts_padding))
+
+    x = Part(p.fold.element, (g.channels, g.down.inputs, g.across.inputs), g.x)
+    out = Part(p.fold.element, (g.channels, g.down.outputs, g.across.outputs), g.out)
+    return Batch(call, p.fold.arithmetic, [g.items], (x, out), p.flops)
+
+
+NAIVE = rung("naive", pool, _batch, 0.1, reproducible=True)

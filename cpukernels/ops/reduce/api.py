@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike, DTypeLike
 from cpukernels.dispatch.algorithm import Run, numpy_fallback
 from cpukernels.dispatch.family import Family
 from cpukernels.ops.reduce import reducers
-from cpukernels.ops.reduce.plan import ACROSS, ALONG, NAIVE
+from cpukernels.ops.reduce.naive import references
+from cpukernels.ops.reduce.plan import ACROSS, ALONG
 from cpukernels.ops.reduce.problem import (
     AxisLike,
     DType,
@@ -108,7 +109,7 @@ def _numpy(p: Rows) -> Run:
 
 
 def _family(op: str, analyse: Callable[..., Rows], in_place: tuple[int, ...] = ()) -> Family[Rows]:
-    table = ALONG, ACROSS, NAIVE, numpy_fallback(_numpy)
+    table = ALONG, ACROSS, *references(op), numpy_fallback(_numpy)
     return Family(op, partial(analyse, op), *table, in_place=in_place)
 
 

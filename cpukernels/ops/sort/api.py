@@ -15,7 +15,7 @@ from cpukernels.dispatch.settings import current_settings
 from cpukernels.ops.sort.bisection import LANES, bisection
 from cpukernels.ops.sort.bitonic import bitonic, fits_the_registers
 from cpukernels.ops.sort.driver import by_batches
-from cpukernels.ops.sort.naive import naive
+from cpukernels.ops.sort.naive import NAIVE
 from cpukernels.ops.sort.plan import Filters, Rows, Sampling
 from cpukernels.ops.sort.quicksort import quicksort
 from cpukernels.ops.sort.radix import radix
@@ -105,16 +105,16 @@ _BITONIC = Algorithm("bitonic", by_batches(bitonic), fits_the_registers)
 _QUICKSORT = Algorithm("quicksort", by_batches(quicksort))
 _SAMPLESORT = Algorithm("samplesort", samplesort, is_long)
 _RADIX = Algorithm("radix", by_batches(radix))
-_NAIVE = Algorithm("naive", by_batches(naive), reference=True)
 _SELECT, _THRESHOLD = Algorithm("select", select), Algorithm("threshold", threshold)
 
-_SORTS = _BITONIC, _QUICKSORT, _SAMPLESORT, _RADIX, _NAIVE, numpy_fallback(_numpy)
+_SORTS = _BITONIC, _QUICKSORT, _SAMPLESORT, _RADIX, NAIVE, numpy_fallback(_numpy)
 SORT = Family("sort", partial(_analyse_sort, "sort"), *_SORTS, any_strides=True)
 ARGSORT = Family("argsort", partial(_analyse_sort, "argsort"), *_SORTS, any_strides=True)
 TOPK = Family(
     "topk",
     partial(_analyse_topk, "topk"),
-    *map(_giving_values, (_SELECT, _BITONIC, _QUICKSORT, _SAMPLESORT, _NAIVE, _THRESHOLD)),
+    *map(_giving_values, (_SELECT, _BITONIC, _QUICKSORT, _SAMPLESORT, _THRESHOLD)),
+    NAIVE,
     any_strides=True,
 )
 SAMPLE = Family(

@@ -31,7 +31,7 @@ from cpukernels.ops.sort.keys import (
     keys_of,
     load_bits,
 )
-from cpukernels.ops.sort.naive import merge_rows
+from cpukernels.ops.sort.merge import merge_rows
 from cpukernels.ops.sort.plan import Rows
 from cpukernels.simd import (
     ALL,

@@ -1,40 +1,69 @@
-"""`naive`: the textbook's merge sort, a word at a time, to show what the rest buys."""
+"""`naive`: the textbook's merge sort of positions, as a plain `@njit` loop."""
 
-from cpukernels.loops.matrix import Matrix, at
-from cpukernels.ops.sort.driver import Method
-from cpukernels.ops.sort.keys import Encoding, SortWords, Word, copy_words
-from cpukernels.ops.sort.plan import rough_log2
-from cpukernels.simd import Span, inline, minimum, view
+from typing import Any
 
+import numpy as np
+from numba import njit
 
-@inline
-def merge_sort(words: Span, n: int, scratch: Span) -> None:
-    """Merge runs of 1, 2, 4, ... words, back and forth between `words` and `scratch`."""
-    source, target, width = words, scratch, 1
-    while width < n:
-        start = 0
-        while start < n:
-            middle, stop = minimum(start + width, n), minimum(start + 2 * width, n)
-            left, right = start, middle
-            for i in range(start, stop):
-                if right == stop or (left < middle and source[left] <= source[right]):
-                    target[i], left = source[left], left + 1
-                else:
-                    target[i], right = source[right], right + 1
-            start = stop
-        source, target, width = target, source, 2 * width
-    copy_words(source, words, n)
+from cpukernels.loops.rungs import Batch, Part, rung
+from cpukernels.ops.reduce.naive import widest
+from cpukernels.ops.sort.plan import Rows
+from cpukernels.runtime.arrays import Array
 
 
-@SortWords.routine()
-def merge_rows(
-    word: Word, rows: int, n: int, words: Matrix, _bits: int, _rank: int, scratch: Span
-) -> None:
-    """Sort one row after the other."""
+@njit
+def precedes(a: Any, b: Any, descending: bool, nan_first: bool) -> bool:
+    """Whether `a` must come before `b`. Ties, and all NaNs, keep their order."""
+    if a != a or b != b:
+        return b == b if nan_first else a == a
+    return a > b if descending else a < b
+
+
+@njit
+def merge_sort(x: Array, order: Array, spare: Array, descending: bool, nan_first: bool) -> None:
+    """Fill each row of `order` with positions, by merging runs of 1, 2, 4 and so on."""
+    rows, n = x.shape
     for row in range(rows):
-        merge_sort(at(words, row, 0, word.element), n, view(scratch, word.element))
+        for i in range(n):
+            order[row, i] = i
+        width = 1
+        while width < n:
+            for start in range(0, n, 2 * width):
+                middle, stop = min(start + width, n), min(start + 2 * width, n)
+                left, right = start, middle
+                for i in range(start, stop):
+                    a, b = order[row, min(left, n - 1)], order[row, min(right, n - 1)]
+                    overtakes = precedes(x[row, b], x[row, a], descending, nan_first)
+                    if left == middle or (right < stop and overtakes):
+                        spare[i], right = b, right + 1
+                    else:
+                        spare[i], left = a, left + 1
+                for i in range(start, stop):
+                    order[row, i] = spare[i]
+            width *= 2
 
 
-def naive(encoding: Encoding, n: int) -> Method:
-    """Propose merge sort, in which every second comparison is a mispredicted branch."""
-    return Method(merge_rows.of(encoding.word), 12 * rough_log2(n) + 20)
+def _batch(p: Rows) -> Batch:
+    """Sort a widened copy, and then pick the caller's own values, which keeps their bits."""
+    axes = [*range(p.axis), *range(p.axis + 1, len(p.shape)), p.axis]
+
+    def part(shape: tuple[int, ...], dtype: Any, strides: tuple[int, ...], *_: Any) -> Part:
+        return Part(dtype.name, [shape[i] for i in axes], [strides[i] for i in axes], dtype.name)
+
+    def call(sort: Any, x: Array, *results: Array) -> None:
+        keys = x.astype(widest(p.dtype.name), copy=False).reshape(p.count, p.n)
+        order = np.empty(keys.shape, np.int64)
+        sort(keys, order, np.empty(p.n, np.int64), p.descending, p.nan_first)
+        kept = order.reshape(x.shape)[..., : p.kept]
+        if p.tagged:
+            results[-1][...] = kept
+        if len(results) > p.tagged:
+            results[0][...] = np.take_along_axis(x, kept, -1)
+
+    parts = [part(p.shape, p.dtype, p.strides), *(part(*each) for each in p.results)]
+    return Batch(
+        call, p.dtype.name, (), parts, p.flops, 8 * p.n * (3 * p.count + 1), len(p.results)
+    )
+
+
+NAIVE = rung("naive", merge_sort, _batch, 0.04, reproducible=True)

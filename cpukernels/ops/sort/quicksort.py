@@ -18,7 +18,7 @@ from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.sort.bitonic import REGISTERS, longest_row, network_cycles, sort_vectors
 from cpukernels.ops.sort.driver import Method
 from cpukernels.ops.sort.keys import EVERY_RANK, Encoding, SortWords, Word, copy_words
-from cpukernels.ops.sort.naive import merge_sort
+from cpukernels.ops.sort.merge import merge_sort
 from cpukernels.ops.sort.plan import rough_log2
 from cpukernels.simd import (
     ALL,

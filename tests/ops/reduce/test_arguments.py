@@ -47,7 +47,7 @@ def test_a_bad_axis_is_refused_even_after_an_equal_good_one(name, axis, error):
         (lambda: ck.sum(X, 0, out=np.empty(3, int)), TypeError, "sum: out has dtype"),
         (lambda: ck.sum(X, 0, out=read_only(X[0])), ValueError, "read-only"),
         (lambda: ck.sum(np.ma.array(X)), TypeError, "masked"),
-        (lambda: ck.sum(X, algo="fast"), ValueError, "legal: along, across, naive"),
+        (lambda: ck.sum(X, algo="fast"), ValueError, "legal: along, across, scalar, naive"),
         (lambda: ck.mean(["a", "b"]), TypeError, "add"),
     ],
 )
