@@ -16,10 +16,11 @@ from cpukernels.dispatch.settings import Settings
 from cpukernels.dispatch.symbolic import pinned
 from cpukernels.loops.window import Padding, PerAxis, WindowAxis, paddings, sizes, window_axis
 from cpukernels.ops.conv.depthwise import depthwise, one_channel_a_group
-from cpukernels.ops.conv.naive import naive
-from cpukernels.ops.conv.plan import blocked, direct, implicit
+from cpukernels.ops.conv.plan import direct, implicit
 from cpukernels.ops.conv.problem import Convolution, Index, Tensor, tensor
 from cpukernels.ops.conv.products import im2col, is_a_matrix_product, matrix_fits, pointwise
+from cpukernels.ops.conv.rungs import RUNGS
+from cpukernels.ops.conv.scalar import scalar
 from cpukernels.ops.conv.weights import held_bytes, keeping_forms
 from cpukernels.ops.conv.winograd.plan import small_square_kernel, winograd
 from cpukernels.ops.matmul.activations import Activation, activation_key, check_activation
@@ -39,11 +40,11 @@ def _row(
 ) -> Algorithm[Convolution]:
     """Make a row of the table, which prices the nominal problem and binds the exact one.
 
-    It leaves a sum of no products to `naive`.
+    It leaves a sum of no products to `scalar`.
     """
 
     def propose(p: Convolution, settings: Settings) -> Schedule:
-        plan = schedule if p.flops else naive
+        plan = schedule if p.flops else scalar
         priced = remembered(plan, p, settings)
         if settings.explaining or settings.workspace_limit is not None:  # the workspace counts
             return replace(plan(p, settings), cost=priced.cost, tasks=priced.tasks)
@@ -59,8 +60,8 @@ CONVOLUTIONS = (  # among equal costs, the first wins
     _row(direct),
     _row(winograd, legal=small_square_kernel, reproducible=False),
     _row(im2col, legal=matrix_fits, reproducible=False),
-    _row(blocked, reproducible=False, reference=True),
-    _row(naive, reproducible=False, reference=True),
+    _row(scalar, reproducible=False, reference=True),
+    *RUNGS,
 )
 
 
