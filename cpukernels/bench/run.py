@@ -17,6 +17,7 @@ from cpukernels.bench.report.sheets import sheets
 from cpukernels.bench.report.tables import Sheet
 from cpukernels.tuning.sweep import Sweep
 from cpukernels.tuning.timing import Progress
+from cpukernels.tuning.user_kernels import UserKernel
 
 
 @dataclass
@@ -26,6 +27,7 @@ class Run:
     threads: int
     options: Options
     baseline: saved.Baseline | None = None
+    kernels: Sequence[UserKernel] = ()
     studies: list[Study] = field(default_factory=list)
     failures: list[saved.Failure] = field(default_factory=list)
     changes: dict[saved.Key, Change] = field(default_factory=dict)
@@ -37,8 +39,9 @@ class Run:
 
         for done, case in enumerate(cases):
             advance(done, 0)
+            soaking = partial(advance, done)
             try:
-                self._add(partial(study, case, self.threads, self.options, partial(advance, done)))
+                self._add(partial(study, case, self.threads, self.options, soaking, self.kernels))
             except Exception as error:
                 reason = f"{type(error).__name__}: {error}"
                 self.failures.append(saved.Failure(case.group, case.name, self.threads, reason))
@@ -58,6 +61,9 @@ class Run:
     def document(self) -> dict[str, Any]:
         """The run as plain data."""
         content = saved.document(self.studies, self.failures, self.options)
+        content["busy"] = any(x["busy"] for x in content["cases"]) or any(
+            x.busy for x in self.sweeps
+        )
         if self.baseline:
             content["changes"] = [
                 {"group": group, "name": name, "threads": threads} | change._asdict()

@@ -100,10 +100,16 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="h100", help=meaning)
 
 
-def add_call(parser: argparse.ArgumentParser, *, required: bool = True) -> None:
+def add_call(
+    parser: argparse.ArgumentParser,
+    *,
+    required: bool = True,
+    shape_required: bool = True,
+    op_help: str = "an operator, such as matmul",
+) -> None:
     """The operator and the options that `call_of` reads."""
-    parser.add_argument("op", nargs=None if required else "?", help="an operator, such as matmul")
-    parser.add_argument("--shape", required=required, help=SHAPE_HELP)
+    parser.add_argument("op", nargs=None if required else "?", help=op_help)
+    parser.add_argument("--shape", required=required and shape_required, help=SHAPE_HELP)
     add_dtype(parser)
     add_threads(parser)
     add_keywords(parser)

@@ -16,7 +16,7 @@ from cpukernels.bench.report import saved
 from cpukernels.bench.report.plot import check_plot
 from cpukernels.bench.report.saved import Baseline
 from cpukernels.bench.report.sheets import sheets
-from cpukernels.bench.report.tables import counted
+from cpukernels.bench.report.tables import WARNING_STYLE, counted
 from cpukernels.bench.run import Run
 from cpukernels.bench.selection import relatives, select
 from cpukernels.cli import _common
@@ -34,6 +34,7 @@ from cpukernels.files import write_atomically
 from cpukernels.tuning.calls import Call, make_call, parse_shape
 from cpukernels.tuning.examples import typical_call
 from cpukernels.tuning.sweep import sweep
+from cpukernels.tuning.user_kernels import UserKernel, load_kernel
 
 _WIDE = 130  # columns that the table needs to give each figure its own
 
@@ -43,6 +44,7 @@ def register(commands: Any) -> None:
         "",
         "softmax attention --all --threads 1",
         "matmul --shape 512x512x512 --ladder --vary kc=32,128,512 --html report.html",
+        "matmul --shape 512x512x512 --ladder --with mine.py:my_matmul",
         "conv2d --shape 1x64x56x56x64x3 --set stride=2 --packed --soak 60",
         "--save before.json",
         "--compare before.json",
@@ -61,6 +63,8 @@ def register(commands: Any) -> None:
     turns = number(int, 1, 1000)
     add("--rounds", type=turns, default=5, metavar="N", help="turns for each contender (default 5)")
     add("--ladder", action="store_true", help="time every legal algorithm, from naive up")
+    meaning = "check a function of yours, and race it too; may be repeated"
+    add("--with", dest="kernels", action="append", metavar="FILE:FUNCTION", help=meaning)
     sweeping.add_vary(
         parser, "with --shape, also sweep a key of the layout; see `cpukernels sweep`"
     )
@@ -129,6 +133,12 @@ def _threads(args: argparse.Namespace, baseline: Baseline | None, cases: list[Ca
     return threads
 
 
+def _kernels(args: argparse.Namespace, cases: list[Case]) -> list[UserKernel]:
+    if args.kernels and not (args.ops and len({*map(operator_of, cases)}) == 1):
+        raise ValueError("--with needs one operator, as in: bench matmul --with mine.py:my_matmul")
+    return [load_kernel(each) for each in dict.fromkeys(args.kernels or ())]
+
+
 def _list(cases: list[Case], as_json: bool) -> None:
     if as_json:
         named = [{"op": operator_of(x), "group": x.group, "name": x.name} for x in cases]
@@ -151,6 +161,8 @@ def _print(done: Run, document: dict[str, Any], args: argparse.Namespace) -> Non
     if others := [] if args.shape else relatives(args.ops):
         console.print(f"The same family also has: cpukernels bench {' '.join(others)}")
     if done.baseline:
+        if done.baseline.busy:
+            console.print("The saved run was made on a busy machine.", style=WARNING_STYLE)
         then, now = done.baseline.conditions, saved.flat_conditions(document)
         for key in sorted(then.keys() | now.keys()):
             if then.get(key) != now.get(key):
@@ -175,7 +187,7 @@ def run(args: argparse.Namespace) -> int:
         check_plot(args.plot)
     cold = baseline.cold if baseline else args.cold
     options = Options(args.rounds, cold, args.ladder, args.soak, args.concurrent)
-    done, stopped = Run(threads, options, baseline), False
+    done, stopped = Run(threads, options, baseline, _kernels(args, cases)), False
     try:
         with config(threads=threads), _common.progress() as report:
             for name, call in calls.items() if args.vary else ():
@@ -189,7 +201,7 @@ def run(args: argparse.Namespace) -> int:
     document = done.document() | {"complete": not stopped}
     if done.sweeps:
         document["sweeps"] = [
-            {"title": x.title, "points": [sweeping.figures(x, point) for point in x.points]}
+            {"title": x.title, "busy": x.busy, "points": [sweeping.figures(x, y) for y in x.points]}
             for x in done.sweeps
         ]
     text = saved.as_text(document)

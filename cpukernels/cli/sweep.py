@@ -1,6 +1,7 @@
 """`cpukernels sweep`: one call under many layouts, as a table and a heat map."""
 
 import argparse
+import sys
 from typing import Any
 
 from rich import box
@@ -9,7 +10,7 @@ from rich.text import Text
 
 from cpukernels.bench.report.page import write_page
 from cpukernels.bench.report.plot import check_plot, write_plot
-from cpukernels.bench.report.tables import counted, duration
+from cpukernels.bench.report.tables import WARNING_STYLE, busy_warning, counted, duration
 from cpukernels.cli._common import add_command, console, print_json, progress
 from cpukernels.cli._options import add_call, call_of, literal, new_file, number, option
 from cpukernels.dispatch.algorithm import Plan
@@ -85,7 +86,8 @@ def _axes(args: argparse.Namespace, plan: Plan) -> dict[str, tuple[Any, ...]]:
     return axes or dict(_USUAL[sections[-1]])
 
 
-def run(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace) -> int:
+    """Run the sweep. The status is 1 if the machine was too busy for `--save`."""
     if args.plot:
         check_plot(args.plot)
     with config(threads=args.threads), progress() as report:
@@ -97,17 +99,20 @@ def run(args: argparse.Namespace) -> None:
         found = sweep(call, _axes(args, plan), title, args.rounds, report)
     if args.json:
         default, *points = (figures(found, each) for each in (found.default, *found.points))
-        best = dict(found.best.values)
-        print_json("sweep", title=title, axes=found.axes, default=default, points=points, best=best)
+        verdict = {"best": dict(found.best.values), "busy": found.busy}
+        print_json("sweep", title=title, axes=found.axes, default=default, points=points, **verdict)
     else:
         show(found)
-    if args.save and found.best.source:
+    if args.save and found.busy:
+        print(f"cpukernels: {args.save} was not written, as the machine is busy", file=sys.stderr)
+    elif args.save and found.best.source:
         text = f"# The fastest for {title}.\n{layout_text(found.best.source)}"
         write_atomically(args.save, text.encode())
     if args.html:
         write_page(args.html, sweeps=[found])
     if args.plot:
         write_plot(args.plot, sweeps=[found])
+    return int(bool(args.save and found.busy))
 
 
 def figures(found: Sweep, point: Point) -> dict[str, Any]:
@@ -163,3 +168,5 @@ def show(found: Sweep) -> None:
     gain = found.default.timing.seconds / found.best.timing.seconds
     screen.print("Every result agrees with the default layout's.")
     screen.print(f"The fastest of these is {best}, at {gain:.2f} times the default's speed.")
+    if warning := busy_warning([found.busy]):
+        screen.print(warning, style=WARNING_STYLE)

@@ -72,6 +72,7 @@ def _tune(call: Call, budget: float, report: Progress) -> dict[str, Any]:
         "speedup": found.speedup,
         "tried": found.tried,
         "seconds": found.seconds,
+        "busy": found.busy,
         "file": found.file and str(found.file),
     }
 
@@ -107,6 +108,8 @@ def _tune_trace(args: argparse.Namespace, rows: list[dict[str, Any]], report: Pr
 def _verdict(row: dict[str, Any]) -> str:
     if "skipped" in row:
         return f"skipped: {row['skipped']}"
+    if row["busy"]:
+        return f"not tuned, as the machine is busy: {row['busy']}"
     if not row["tried"]:
         return "nothing tried: there is no rival, or the budget is too short"
     if not row["tuned"]:

@@ -21,6 +21,7 @@ _FMA = re.compile(r"vfn?m(add|sub)|fml[as]|fn?m(add|sub)|vpdp|[su]dot|v?pmadd")
 _MULTIPLY = re.compile(r"v?mul[ps][sd]|fmul|v?pmull|ml[as]\b")
 _NO_ACCESS = re.compile(r"lea|prefetch|nop|prfm")
 _WIDTHS = (("%zmm", 64), ("%ymm", 32), ("%xmm", 16), (".16b", 16), (".4s", 16), (".2d", 16))
+_FUNCTION = re.compile(r"-- Begin function (\S+)")
 _PLACE = re.compile(r"-?\d*\(%r[sb]p\)|\[(?:sp|x29)[^]]*\]")
 
 
@@ -165,6 +166,33 @@ def main_loop(loops: Iterable[Loop]) -> Loop | None:
     return max(loops, key=_weight, default=None)
 
 
+def _ranked(loops: Iterable[Loop | None]) -> list[Loop]:
+    """Those that multiply, tiles first. If none does, the one with the most vector work."""
+    ranked = sorted(filter(None, loops), key=_weight, reverse=True)
+    multiplying = [each for each in ranked if each.fmas]
+    return sorted(multiplying, key=lambda each: not each.is_tile) or ranked[:1]
+
+
+def _demangled(symbol: str) -> str:
+    """The function's name in "_ZN4mine3dotB2v1...": Numba mangles as C++ does."""
+    name, rest = symbol, symbol.partition("_ZN")[2]
+    while length := re.match(r"\d+", rest):
+        end = length.end() + int(length[0])
+        name, rest = rest[length.end() : end], rest[end:]
+    return "prange" if name.startswith("__numba_parfor") else name
+
+
+def loops_in(library: Any) -> list[Loop]:
+    """The main loop of an `@njit` function's library, and of each callee that is not inlined."""
+    with COMPILER_LOCK:
+        _, *pieces = _FUNCTION.split(MachineCode(library, "", "").assembly())
+    return _ranked(
+        main_loop(inner_loops(_demangled(symbol), text))
+        for symbol, text in zip(pieces[::2], pieces[1::2], strict=True)
+        if not symbol.startswith(("_ZN7cpython", "cfunc.", "NRT_"))  # wrappers, and the allocator
+    )
+
+
 def loops_of(call: Callable[[], Any]) -> list[Loop]:
     """Run a call, and give the main loop of each compiled function that multiplies, tiles first.
 
@@ -183,7 +211,4 @@ def loops_of(call: Callable[[], Any]) -> list[Loop]:
     finally:
         use_listeners.remove(note)
     with COMPILER_LOCK:
-        found = (main_loop(inner_loops(name, code.assembly())) for name, code in used.values())
-        loops = sorted(filter(None, found), key=_weight, reverse=True)
-    multiplying = [each for each in loops if each.fmas]
-    return sorted(multiplying, key=lambda each: not each.is_tile) or loops[:1]
+        return _ranked(main_loop(inner_loops(name, x.assembly())) for name, x in used.values())

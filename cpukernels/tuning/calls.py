@@ -161,6 +161,13 @@ def strided_zeros(shape: tuple[int, ...], dtype: Any, strides: tuple[int, ...]) 
     return np.ndarray(shape, dtype, memory, -sum(min(each, 0) for each in reaches), strides)
 
 
+def strided_copy(array: Array) -> Array:
+    """A copy that has the same strides."""
+    copy = strided_zeros(array.shape, array.dtype, array.strides)
+    copy[...] = array
+    return copy
+
+
 def operator_names() -> list[str]:
     """Every public operator."""
     return sorted(OPERATORS)

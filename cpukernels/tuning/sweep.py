@@ -16,7 +16,7 @@ from cpukernels.dispatch.settings import current_settings
 from cpukernels.jit.core import shipped_folder
 from cpukernels.tuning.blocks import blocks_of
 from cpukernels.tuning.calls import Call
-from cpukernels.tuning.timing import Progress, Timing, race
+from cpukernels.tuning.timing import Progress, Timing, race, undisturbed
 from cpukernels.tuning.tune import steered
 
 _MOST_POINTS = 4096
@@ -49,6 +49,7 @@ class Sweep:
     points: tuple[Point, ...]
     default: Point  # with no layout given
     block: str  # what must stay in cache, such as "the block of B"
+    busy: str | None = None  # a sign that other work disturbed one of its races
 
     @property
     def best(self) -> Point:
@@ -148,14 +149,16 @@ def sweep(
     layouts = _layouts(plan, axes)
     fixed = partial(call.op, *call.args, **{**call.kwargs, "algo": plan.algo})
     default = steered(None, fixed)
-    expected, heats = default(), []
+    expected, heats, busy = default(), [], None
     for first in range(0, len(layouts), _HEAT):
         runners = {"default": default}
         for i, (values, layout) in enumerate(layouts[first : first + _HEAT], first):
             report(" ".join(f"{key}={x}" for key, x in values.items()), i / len(layouts))
             runners[str(i)] = steered(layout, fixed)
             _check(runners[str(i)](), expected, values)
-        heats.append(race(runners, rounds=rounds))
+        attempt = partial(race, runners, rounds=rounds)
+        heat, busy = (attempt(), busy) if busy else undisturbed(attempt, plan.threads)
+        heats.append(heat)
 
     usual = Timing([turn for heat in heats for turn in heat["default"].turns])
 
@@ -176,4 +179,5 @@ def sweep(
         tuple(point(*each, scaled(i)) for i, each in enumerate(layouts)),
         point({}, current_settings().layout, usual),
         next((each.name for each in blocks_of(call, plan)), ""),
+        busy,
     )

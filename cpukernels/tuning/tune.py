@@ -5,7 +5,8 @@
     3. race other register tiles, each of which must be compiled
     4. race the winner against the default afresh: the best of many noisy timings flatters
 
-Timings are compared only within one race, since the clock speed drifts from one to the next.
+Timings are compared only within one race, since the clock speed drifts from one to the next. A
+search ends, and stores nothing, when it finds the machine busy.
 """
 
 import contextvars
@@ -14,6 +15,7 @@ import functools
 import inspect
 import math
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,8 +30,8 @@ from cpukernels.dispatch.settings import changed_settings, current_settings
 from cpukernels.dispatch.tunings import Tuning, store
 from cpukernels.runtime.options import real_number
 from cpukernels.simd import TARGET
-from cpukernels.tuning.calls import strided_zeros
-from cpukernels.tuning.timing import Progress, Timing, race
+from cpukernels.tuning.calls import strided_copy
+from cpukernels.tuning.timing import Progress, Timing, race, undisturbed
 
 BUDGET = 5.0  # seconds
 HOPELESS = 6  # times the least modelled cost: no model errs by so much
@@ -55,8 +57,7 @@ def _rehearsal(op: Callable[..., Any], args: Any, kwargs: Any) -> "functools.par
         elif hasattr(x, "__array_interface__") or hasattr(x, "__dlpack__"):
             array = np.asarray(x)
             if (in_place or name == "out") and array.flags.writeable:
-                arguments[name] = strided_zeros(array.shape, array.dtype, array.strides)
-                arguments[name][...] = array
+                arguments[name] = strided_copy(array)
     return functools.partial(op, *bound.args, **{"algo": None} | bound.kwargs)
 
 
@@ -69,6 +70,7 @@ class Outcome(NamedTuple):
     tried: int  # rivals of the default
     seconds: float  # of the budget
     file: Path | None
+    busy: str | None = None  # the sign of other work that ended the search
 
 
 class _Search:
@@ -77,8 +79,10 @@ class _Search:
     def __init__(self, call: "functools.partial[Any]", budget: float, report: Progress) -> None:
         self._call, self._budget, self._report, self.spent = call, budget, report, 0.0
         layout = default_layout()
-        algo = self.plan(Tuning(call.keywords["algo"], layout)).algo
-        self.default = self.best = Tuning(algo, layout)
+        plan = self.plan(Tuning(call.keywords["algo"], layout))
+        self.default = self.best = Tuning(plan.algo, layout)
+        self._threads = plan.threads
+        self.busy: str | None = None
         self._seen, self.tried = {self._identity(self.default)}, 0
         run = self._runner(self.default)
         run()
@@ -110,7 +114,8 @@ class _Search:
     def _race(self, candidates: list[Tuning], rounds: int) -> list[Timing]:
         runners = {str(i): self._runner(each) for i, each in enumerate(candidates)}
         start = time.perf_counter()
-        timings = race(runners, rounds=rounds)
+        attempt = functools.partial(race, runners, rounds=rounds)
+        timings, self.busy = undisturbed(attempt, self._threads)
         self.spent += time.perf_counter() - start
         return list(timings.values())
 
@@ -119,7 +124,7 @@ class _Search:
         rivals: list[Tuning] = []
         for candidate in candidates:
             needed = self._duration(len(rivals) + 2, _ROUNDS) + self._duration(2, _FINAL_ROUNDS)
-            if self.spent + needed > self._budget:
+            if self.busy or self.spent + needed > self._budget:
                 break
             identity = self._identity(candidate)
             if identity and identity not in self._seen:
@@ -140,7 +145,7 @@ class _Search:
 
     def confirm(self) -> tuple[Timing, Timing] | None:
         """The default's time and the best one's, if that wins beyond the noise."""
-        if self.best is self.default:
+        if self.busy or self.best is self.default:
             return None
         self._report("the final race", self.spent / self._budget)
         default, best = self._race([self.default, self.best], _FINAL_ROUNDS)
@@ -212,14 +217,14 @@ def search(
     s.challenge("register tiles", _tiles(s.best, s.plan(s.best).layout))
 
     file, speedup = None, 1.0
-    if final := s.confirm():
+    if (final := s.confirm()) and not s.busy:
         speedup, (before, after) = final[0].over(final[1]), (each.seconds for each in final)
         times = {"seconds": float(f"{after:.3g}"), "default_seconds": float(f"{before:.3g}")}
         file = store().keep(key, s.best, {"default_algo": default.algo, **times})
-    elif s.tried:
+    elif s.tried and not s.busy:
         store().drop(key)
     forget_plans(default.op)
-    return Outcome(explain(op, *args, **kwargs), default, speedup, s.tried, s.spent, file)
+    return Outcome(explain(op, *args, **kwargs), default, speedup, s.tried, s.spent, file, s.busy)
 
 
 @public
@@ -242,6 +247,11 @@ def tune(op: Callable[..., Any], /, *args: Any, budget: float = BUDGET, **kwargs
     Plan
         What such a call now does. `tuned` is False if the default stays.
 
+    Warns
+    -----
+    RuntimeWarning
+        If other programs disturbed the timings. Nothing is then stored or dropped.
+
     Notes
     -----
     A tuning may change the last bits of a result. `config(mode="reproducible")` ignores tunings,
@@ -254,4 +264,8 @@ def tune(op: Callable[..., Any], /, *args: Any, budget: float = BUDGET, **kwargs
     >>> ck.tune(ck.matmul, a, a.T, budget=0.1).algo in ck.algorithms(ck.matmul)
     True
     """
-    return search(op, args, kwargs, budget).plan
+    found = search(op, args, kwargs, budget)
+    if found.busy:
+        message = f"tune: nothing was stored, as the machine is busy: {found.busy}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return found.plan

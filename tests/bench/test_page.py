@@ -1,3 +1,4 @@
+import itertools
 from dataclasses import replace
 from html.parser import HTMLParser
 from xml.etree import ElementTree
@@ -7,7 +8,7 @@ import pytest
 from cpukernels.bench.measure.limits import Limits
 from cpukernels.bench.measure.peers import case_for
 from cpukernels.bench.measure.study import Options, study
-from cpukernels.bench.report.charts import heat_map, roofline
+from cpukernels.bench.report.charts import heat_map, ladder, roofline
 from cpukernels.bench.report.page import write_page
 from cpukernels.bench.report.plot import write_plot
 from cpukernels.bench.report.sheets import sheets
@@ -88,6 +89,36 @@ def test_dots_lie_within_the_axes_and_their_numbers_apart(charts):
     up = {x.text: float(x.get("y")) for x in ticks if x.get("text-anchor") == "end"}
     assert across["0.01"] < float(dot.get("cx")) < across["0.1"]  # 1 / 12 flops a byte
     assert up["0.01"] > float(dot.get("cy")) > up["0.1"]  # 0.016 GFLOP/s
+
+
+def test_the_roofline_names_every_contender_and_no_names_overlap(charts):
+    (one,) = charts["studies"]
+    names = {*one.measurement.rungs, "numpy", "vector (default)"} - {"vector"}
+    labels = [x for x in shapes(roofline([one], LIMITS), "text") if x.text in names]
+    assert sorted(x.text for x in labels) == sorted(names)
+    for a, b in itertools.combinations(labels, 2):  # all share one dot
+        apart = [abs(float(a.get(axis)) - float(b.get(axis))) for axis in "xy"]
+        assert apart[0] > 20 or apart[1] > 10
+    crowded = [x.text for x in shapes(roofline([one] * 40, LIMITS), "text")]
+    assert crowded.count("numpy") == 1  # in the legend
+
+
+def test_charts_show_the_spread(charts):
+    (one,) = charts["studies"]
+    turns = Timing([1e-3, 1e-3, 2e-3, 4e-3, 4e-3])
+    one = replace(one, measurement=replace(one.measurement, rungs={}, timings={"ours": turns}))
+    (bar,), (whisker,) = (shapes(ladder(one), kind) for kind in ("rect", "line"))
+    reach = [
+        (float(whisker.get(x)) - float(bar.get("x"))) / float(bar.get("width"))
+        for x in ("x1", "x2")
+    ]
+    assert reach == pytest.approx([0.5, 2], 0.01)
+    (link,) = shapes(roofline([one], LIMITS), "a")
+    whisker, middle = link.findall("line")[-1], float(link.find("circle").get("cy"))
+    assert float(whisker.get("y1")) < middle < float(whisker.get("y2"))
+    noisy = replace(POINTS[0], timing=turns)
+    cells = shapes(heat_map(replace(SWEEP, points=(noisy, *POINTS[1:]))), "text")
+    assert [x.text for x in cells if "spread" in x.text] == ["spread 150%"] + ["spread 0%"] * 3
 
 
 def test_plots(charts, tmp_path):

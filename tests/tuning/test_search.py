@@ -68,6 +68,7 @@ def test_tuning_changes_no_argument_and_enters_no_profile(times):
     assert (out.any(), target.any(), profile.calls) == (False, False, [])
 
 
+@pytest.mark.filterwarnings("ignore:.*the machine is busy")
 def test_with_a_real_clock_the_result_stays_right(tunings):
     assert ck.tune(ck.matmul, A, B, algo="packed", budget=0.8).algo == "packed"
     np.testing.assert_allclose(ck.matmul(A, B, algo="packed"), A @ B, atol=1e-3)

@@ -5,18 +5,19 @@ import re
 import statistics
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
+import numba
 import numpy as np
 import threadpoolctl
 
 import cpukernels
 from cpukernels.bench.measure.limits import Probe, evictor, limit_probe
 from cpukernels.dispatch.profiling import profile
-from cpukernels.tuning.timing import Timing, race
+from cpukernels.tuning.timing import Timing, race, why_busy
 
 OURS = "ours"
 Contenders = Mapping[str, Callable[[], Any]]
@@ -62,8 +63,12 @@ def peer(name: str) -> Any:
 
 @contextmanager
 def everyone_on(threads: int) -> Iterator[None]:
-    """Give us, and each peer that has been imported, this many threads."""
+    """Give us, `prange` and each peer that has been imported this many threads."""
     with ExitStack() as stack:
+        with suppress(ValueError):  # Numba has started no threads, or has fewer than that
+            numba.threading_layer()
+            stack.callback(numba.set_num_threads, numba.get_num_threads())
+            numba.set_num_threads(threads)
         if torch := sys.modules.get("torch"):
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
@@ -84,6 +89,8 @@ class Measurement:
     timings: Mapping[str, Timing]
     probes: Mapping[str, Timing] = field(default_factory=dict)  # seconds a flop, or a byte
     rungs: Mapping[str, Timing] = field(default_factory=dict)  # our algorithms, if they raced
+    kernels: Mapping[str, Timing] = field(default_factory=dict)  # a user's own
+    busy: str | None = None  # a sign that other work disturbed the race
 
     @property
     def best_peer(self) -> str | None:
@@ -122,12 +129,13 @@ def measure(
     cold: bool = False,
     probes: Mapping[str, Probe] | None = None,
     rungs: Contenders | None = None,
+    kernels: Contenders | None = None,
 ) -> Measurement:
-    """Check that a case's contenders agree, and then race them, with any probes and rungs.
+    """Check that a case's contenders agree, and then race them, beside the extras that are given.
 
     If `cold`, the caches are emptied before each call.
     """
-    probes, rungs = dict(probes or {}), rungs or {}
+    probes, rungs, kernels = dict(probes or {}), rungs or {}, kernels or {}
     if case.limit and case.limit not in probes:
         probes[case.limit] = limit_probe(case.limit, case.bytes, threads, cold=cold)
     with everyone_on(threads):
@@ -137,6 +145,7 @@ def measure(
             _check_agreement(case, name, ours, contenders[name]())
         runners = dict(contenders) | {f"probe {name}": each[0] for name, each in probes.items()}
         runners |= {f"algo {name}": rung for name, rung in rungs.items()}
+        runners |= {f"with {name}": kernel for name, kernel in kernels.items()}
         evict = evictor(threads) if cold else None
         timings = race(runners, rounds=rounds, threaded=threads > 1, evict=evict)
     algos = dict.fromkeys(call.algo for call in calls.calls)
@@ -147,6 +156,8 @@ def measure(
         {name: timings[name] for name in contenders},
         {name: timings[f"probe {name}"].per(work) for name, (_, work) in probes.items()},
         {name: timings[f"algo {name}"] for name in rungs},
+        {name: timings[f"with {name}"] for name in kernels},
+        why_busy(timings, threads, cold=cold),
     )
 
 

@@ -12,7 +12,7 @@ from cpukernels.runtime.results import new_array
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.runtime.workspace import aligned_empty
 from cpukernels.simd import Span, Vector, fma, inline, lanes, load, native_lanes, store, traced
-from cpukernels.tuning.timing import race
+from cpukernels.tuning.timing import race, why_busy
 
 _CHAINS = 12  # more than latency times FMA units on x86, and few enough for 16 registers
 _STREAMS = 4  # one core needs several to keep its memory requests in flight
@@ -29,6 +29,7 @@ class Limits(NamedTuple):
     threads: int
     gflops: dict[str, float]  # for each dtype
     gbytes: dict[str, float]  # GB/s read from each level of cache, and from memory
+    busy: str | None = None  # a sign that other work disturbed the probes
 
 
 class _Job(NamedTuple):
@@ -163,4 +164,5 @@ def measure_limits(threads: int, rounds: int = 5) -> Limits:
         probe()
     timings = race({name: probe for name, (probe, _) in probes.items()}, rounds=rounds)
     rates = {name: work / min(timings[name].turns) / 1e9 for name, (_, work) in probes.items()}
-    return Limits(threads, *({name: rates[name] for name in each} for each in (peaks, sizes)))
+    gflops, gbytes = ({name: rates[name] for name in each} for each in (peaks, sizes))
+    return Limits(threads, gflops, gbytes, why_busy(timings, threads))

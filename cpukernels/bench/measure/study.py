@@ -1,6 +1,6 @@
 """All that `cpukernels bench` learns about one case."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from cpukernels.bench.measure.case import (
     measure,
     operator_of,
 )
+from cpukernels.bench.measure.challengers import challenger
 from cpukernels.bench.measure.limits import fma_probe, read_probe
 from cpukernels.bench.measure.phases import Phases, first_calls
 from cpukernels.bench.measure.stress import Crowd, Soak, crowd, soak
@@ -24,6 +25,7 @@ from cpukernels.dispatch.algorithm import Plan
 from cpukernels.tuning.calls import Call
 from cpukernels.tuning.timing import Timing
 from cpukernels.tuning.tune import legal_costs
+from cpukernels.tuning.user_kernels import UserKernel
 
 
 class Options(NamedTuple):
@@ -126,16 +128,21 @@ def _rungs(ours: Callable[..., Any], plan: Plan) -> dict[str, Callable[[], Any]]
 
 
 def study(
-    case: Case, threads: int, options: Options, report: Callable[[float], None] = lambda _: None
+    case: Case,
+    threads: int,
+    options: Options,
+    report: Callable[[float], None] = lambda _: None,
+    kernels: Sequence[UserKernel] = (),
 ) -> Study:
-    """`report` is told what share of a soak has passed."""
+    """`report` is told what share of a soak has passed. `kernels` are checked, and race too."""
     contenders = case.prepare(threads)
     ours, call = contenders[OURS], _main_call(contenders[OURS])
     operands = [each for each in map(_operand, call.args if call else ()) if each]
     dtype = operands[0].dtype if operands and operands[0].dtype != "bool" else dtype_of(case)
     with everyone_on(threads):
         phases, plan = first_calls(ours), call.plan() if call else None
-        rungs = _rungs(ours, plan) if options.ladder and plan else {}
+        extras: dict[str, Any] = {"kernels": {x.name: challenger(x, call) for x in kernels}}
+        extras["rungs"] = _rungs(ours, plan) if options.ladder and plan else {}
         flops = case.flops or (plan.flops if plan else 0)
         nbytes = case.bytes or (plan.bytes if plan else 0)
         probes = {
@@ -143,7 +150,7 @@ def study(
             "read": read_probe(nbytes, threads, once=options.cold),
         }
         rounds, cold = options.rounds, options.cold
-        result = measure(case, contenders, threads, rounds, cold=cold, probes=probes, rungs=rungs)
+        result = measure(case, contenders, threads, rounds, cold=cold, probes=probes, **extras)
         del probes
         return Study(
             result,

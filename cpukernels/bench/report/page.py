@@ -7,7 +7,7 @@ from cpukernels.bench.measure.conditions import conditions, summary
 from cpukernels.bench.measure.limits import Limits
 from cpukernels.bench.measure.study import Study
 from cpukernels.bench.report.charts import WIDTH, charts
-from cpukernels.bench.report.tables import Sheet
+from cpukernels.bench.report.tables import Sheet, busy_warning
 from cpukernels.formats.html import Markup, tag, write_html
 from cpukernels.tuning.sweep import Sweep
 
@@ -38,6 +38,9 @@ def write_page(
     """Write the page. The first sheet has a row for each study, to which the roofline links."""
     title = "cpukernels report"
     body = [tag("h1", title), *(tag("p", line) for line in summary(conditions()))]
+    signs = [x.measurement.busy for x in studies] + [x.busy for x in sweeps]
+    if warning := busy_warning(signs):
+        body.append(tag("p", warning, class_="warning", role="alert"))
     for chart in charts(studies, limits, sweeps):
         view = f"0 0 {WIDTH} {chart.height}"
         drawing = tag("svg", *chart.shapes, viewBox=view, aria_label=chart.title)

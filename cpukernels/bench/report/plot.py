@@ -61,7 +61,10 @@ def _rasterised(svg: str) -> bytes:
                 moved.rotate_deg_around(x, y, n["angle"])
             at = {"transform": moved.translate(0, top) + axes.transData}
             if kind == "line":
-                style = {"color": given["stroke"], "linewidth": n["stroke-width"]}
+                style = {
+                    "color": given["stroke"].replace("currentColor", "k"),
+                    "linewidth": n["stroke-width"],
+                }
                 axes.plot((n["x1"], n["x2"]), (n["y1"], n["y2"]), **style, **at)
             elif kind == "rect":
                 axes.bar(n["x"], n["height"], n["width"], n["y"], align="edge", color=fill, **at)

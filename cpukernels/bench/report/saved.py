@@ -63,9 +63,12 @@ def _record(study: Study) -> dict[str, Any]:
         "share_of_limit": result.share,
         "roofline": study.roofline and study.roofline._asdict(),
         "phases": study.phases._asdict(),
+        "busy": result.busy,
     }
     if result.rungs:
         record["ladder"] = _timings(result.rungs)
+    if result.kernels:
+        record["with"] = _timings(result.kernels)
     if soak := study.soak:
         windows = [each._asdict() for each in soak.windows]
         record["soak"] = {"slowdown": soak.slowdown, "growth": soak.growth, "windows": windows}
@@ -108,6 +111,7 @@ class Baseline(NamedTuple):
     cases: dict[Key, Figures]
     cold: bool
     conditions: dict[str, Any]  # flat: "machine.cpu", "versions.numpy"
+    busy: bool
 
     @property
     def names(self) -> set[tuple[str, str]]:
@@ -129,7 +133,8 @@ def _baseline(content: Any) -> Baseline:
             raise ValueError("a case's group and name must be text")
         key = case["group"], case["name"], check_threads(case["threads"], "threads")
         cases[key] = Figures(Timing([first, *rest]), share)
-    return Baseline(cases, bool(content["options"]["cold"]), flat_conditions(content))
+    cold, busy = bool(content["options"]["cold"]), bool(content.get("busy"))
+    return Baseline(cases, cold, flat_conditions(content), busy)
 
 
 def flat_conditions(content: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The tables of a run of `cpukernels bench`, for the terminal and the page alike."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
 
 from cpukernels.bench.measure.case import OURS, geometric_mean, label
 from cpukernels.bench.measure.conditions import pairs
@@ -8,7 +9,15 @@ from cpukernels.bench.measure.limits import Limits
 from cpukernels.bench.measure.study import Study
 from cpukernels.bench.report.regression import Change, key_of
 from cpukernels.bench.report.saved import Key
-from cpukernels.bench.report.tables import Sheet, by_group, counted, duration, figure, worst_ratio
+from cpukernels.bench.report.tables import (
+    Sheet,
+    busy_warning,
+    by_group,
+    counted,
+    duration,
+    figure,
+    worst_ratio,
+)
 from cpukernels.tuning.timing import Timing
 
 _BARS = "_.:-=+*#"
@@ -41,11 +50,17 @@ def peers_of(study: Study) -> dict[str, Timing]:
     return {name: timings[name] for name in names}
 
 
+def _warning(*studies: Study) -> str:
+    return busy_warning(each.measurement.busy for each in studies)
+
+
 def _speed(study: Study, narrow: bool) -> dict[str, str]:
     roof, peers = study.roofline, peers_of(study)
     what = f"{study.dtype}, {study.measurement.algo}"
     row = {
-        "case": label(study.case) + f"\n  {what}" * narrow,
+        "case": label(study.case)
+        + " (busy)" * bool(study.measurement.busy)
+        + f"\n  {what}" * narrow,
         "dtype, algo": "" if narrow else what,
         "ours": duration(study.ours.seconds),
         "spread": f"{study.ours.spread:.0%}",
@@ -76,31 +91,53 @@ def _details(study: Study) -> dict[str, str]:
     }
 
 
-def ladder_of(study: Study) -> dict[str, Timing]:
-    """Our algorithms: `naive`, and then from the slowest up."""
-    rungs = study.measurement.rungs
+class Entrant(NamedTuple):
+    """One of those that raced on a case."""
+
+    name: str
+    timing: Timing
+    kind: Literal["rung", "default", "yours", "peer"]
+
+    def __str__(self) -> str:
+        return self.name + f" ({self.kind})" * (self.kind != "rung")
+
+
+def has_ladder(study: Study) -> bool:
+    """Whether more than the default and the peers raced."""
+    return bool(study.measurement.rungs or study.measurement.kernels)
+
+
+def ladder_of(study: Study) -> list[Entrant]:
+    """Our algorithms, `naive` and then from the slowest up; a user's kernels; and the peers."""
+    result = study.measurement
+    chosen = study.plan.algo if study.plan else OURS
+    rungs = result.rungs or {chosen: study.ours}
     names = sorted(rungs, key=lambda name: (name != "naive", -rungs[name].seconds))
-    return {name: rungs[name] for name in names}
+    return [
+        *(Entrant(x, rungs[x], "default" if x == chosen else "rung") for x in names),
+        *(Entrant(name, timing, "yours") for name, timing in result.kernels.items()),
+        *(Entrant(name, timing, "peer") for name, timing in reversed(peers_of(study).items())),
+    ]
 
 
 def _ladder(study: Study) -> Sheet:
-    rungs, chosen = ladder_of(study), study.plan and study.plan.algo
-    first, bottom = next(iter(rungs.items()))
-    named = {name + " (default)" * (name == chosen): each for name, each in rungs.items()}
-    named |= {f"peer: {name}": each for name, each in reversed(peers_of(study).items())}
-    share = study.roofline.share if study.roofline else 0
+    entrants, share = ladder_of(study), study.roofline.share if study.roofline else 0
+    first, default = entrants[0], next(x.timing for x in entrants if x.kind == "default")
     rows = [
         {
-            "algo": name,
-            "time": duration(timing.seconds),
-            "spread": f"{timing.spread:.0%}",
-            "speed": _rate(study, timing),
-            "roofline": f"{share * study.ours.over(timing):.0%}" if share else "",
-            f"over {first}": _times(bottom.over(timing)),
+            "algo": str(x),
+            "time": duration(x.timing.seconds),
+            "spread": f"{x.timing.spread:.0%}",
+            "speed": _rate(study, x.timing),
+            "roofline": f"{share * study.ours.over(x.timing):.0%}" if share else "",
+            f"over\n{first.name}": _times(first.timing.over(x.timing)) * (first.kind == "rung"),
+            "of the\ndefault": f"{figure(100 * default.over(x.timing))}%",
         }
-        for name, timing in named.items()
+        for x in entrants
     ]
-    return Sheet(f"Ladder of {label(study.case)}", rows)
+    note = f"Each result of yours is within the error bound of {study.op}."
+    note *= bool(study.measurement.kernels)
+    return Sheet(f"Ladder of {label(study.case)}", rows, 1, note, _warning(study))
 
 
 def _soaks(studies: Sequence[Study]) -> Iterator[dict[str, str]]:
@@ -172,12 +209,12 @@ def sheets(
         note = note if mean else "No installed peer has these operators."
         if any(each.roofline and each.roofline.share > 1.05 for each in some):
             note += _ABOVE_THE_ROOF
-        found.append(Sheet(f"Speed on {on}", speeds, 2, note))
+        found.append(Sheet(f"Speed on {on}", speeds, 2, note, _warning(*some)))
         found.append(Sheet(f"Ratios by group on {on}", list(_groups(some)) if groups else []))
         note = "* Nothing was compiled: the kernels were on disk, or loaded already."
         note *= not all(each.phases.compiled for each in some)
         found.append(Sheet("Where the time goes", list(map(_details, some)) * details, 3, note))
-        found += [_ladder(each) for each in some if ladders and each.measurement.rungs]
+        found += [_ladder(each) for each in some if ladders and has_ladder(each)]
         found.append(Sheet("Soak", list(_soaks(some)), 2))
         callers = counted(some[0].crowd.callers, "caller") if some[0].crowd else ""
         found.append(Sheet(f"{callers} at once", list(_crowds(some)), 2))
@@ -197,4 +234,4 @@ def limits_sheet(limits: Sequence[Limits]) -> Sheet:
         row(f"FMA peak, {x}", "GFLOP/s", [y.gflops[x] for y in limits]) for x in limits[0].gflops
     ]
     rows += [row(f"read from {x}", "GB/s", [y.gbytes[x] for y in limits]) for x in limits[0].gbytes]
-    return Sheet("Measured limits", rows)
+    return Sheet("Measured limits", rows, warning=busy_warning(x.busy for x in limits))

@@ -10,6 +10,8 @@ from rich.text import Text
 
 from cpukernels.bench.measure.case import OURS, Measurement, geometric_mean
 
+WARNING_STYLE = "bold red"
+
 
 def figure(value: float) -> str:
     """Three figures, and never an exponent."""
@@ -25,6 +27,15 @@ def duration(seconds: float) -> str:
 def counted(n: int, noun: str) -> str:
     """Such as "1 thread" or "2 threads"."""
     return f"{n} {noun}{'s' * (n != 1)}"
+
+
+def busy_warning(signs: Iterable[str | None]) -> str:
+    """A sentence for these measurements' signs of a busy machine, or nothing if there is none."""
+    signs = list(signs)
+    if not (found := [each for each in signs if each]):
+        return ""
+    extent = f" during {len(found)} of {len(signs)} measurements" * (len(found) < len(signs))
+    return f"The machine was busy{extent}: {found[0]}. Close other programs and measure again."
 
 
 def by_group(measurements: Iterable[Measurement]) -> dict[tuple[str, int], list[Measurement]]:
@@ -47,6 +58,7 @@ class Sheet(NamedTuple):
     rows: Sequence[Mapping[str, str]]
     labels: int = 1
     note: str = ""
+    warning: str = ""
 
     @property
     def headings(self) -> list[str]:
@@ -57,11 +69,12 @@ class Sheet(NamedTuple):
         return list(self.rows[0]).index(heading) < self.labels
 
     def __rich__(self) -> Table:
-        note = Text(self.note, "dim") if self.note else None
+        lines = Text(self.note, "dim"), Text(self.warning, WARNING_STYLE)
+        note = Text("\n").join(each for each in lines if each) or None
         style: dict[str, Any] = {"title_justify": "left", "caption_justify": "left"}
         style |= {"box": box.SIMPLE_HEAD, "collapse_padding": True, "pad_edge": False}
         table = Table(title=Text(self.title, "bold"), caption=note, **style)
-        table.min_width, headings = min(max(len(self.title), len(self.note)), 78), self.headings
+        table.min_width, headings = min(max(len(self.title), len(note or "")), 78), self.headings
         for heading in headings:
             justify: Any = "left" if self.is_label(heading) else "right"
             table.add_column(heading, justify=justify, overflow="fold", no_wrap=justify == "right")
@@ -80,7 +93,8 @@ def _table(group: str, threads: int, rows: list[Measurement]) -> Sheet:
     summary = f"geometric mean {mean:.2f}, worst {worst_ratio(rows):.2f}" if mean else "no peer"
     contenders = list(dict.fromkeys(name for row in rows for name in row.timings))
     title = f"{group}, {counted(threads, 'thread')}: {summary}"
-    return Sheet(title, [_cells(row, contenders) for row in rows], labels=2)
+    warning = busy_warning(row.busy for row in rows)
+    return Sheet(title, [_cells(row, contenders) for row in rows], labels=2, warning=warning)
 
 
 def _cells(row: Measurement, contenders: list[str]) -> dict[str, str]:
