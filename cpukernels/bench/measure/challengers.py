@@ -27,7 +27,8 @@ def _split(call: Call) -> tuple[list[Any], dict[str, Any], dict[str, Any]]:
     """A call's arrays and required arguments; the options that it sets; and all their defaults."""
     signature = inspect.signature(call.op)
     given = signature.bind(*call.args, **call.kwargs).arguments
-    arrays, options, defaults = [], {}, {}
+    arrays: list[Any] = []
+    options, defaults = {}, {}
     for name, p in signature.parameters.items():
         is_operand = p.default is p.empty or hasattr(given.get(name), "shape")
         if p.kind is p.VAR_POSITIONAL:
