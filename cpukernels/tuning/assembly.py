@@ -13,6 +13,7 @@ from cpukernels.dispatch.family import forget_plans
 from cpukernels.dispatch.signature import OPERATORS
 from cpukernels.jit.compiled import use_listeners
 from cpukernels.jit.compiler import COMPILER_LOCK, MachineCode
+from cpukernels.jit.listing import Listing
 
 _COMMENT = re.compile(r"(?:^|\s)(?:#+|//|;)\s")  # on Arm, "#16" is a number
 _BLOCK = re.compile(r"\.?L(BB\d+_\d+):|(?:#+|//|;) %bb\.\d+:")
@@ -185,7 +186,7 @@ def _demangled(symbol: str) -> str:
 def loops_in(library: Any) -> list[Loop]:
     """The main loop of an `@njit` function's library, and of each callee that is not inlined."""
     with COMPILER_LOCK:
-        _, *pieces = _FUNCTION.split(MachineCode(library, "", "").assembly())
+        _, *pieces = _FUNCTION.split(Listing(library).assembly())
     return _ranked(
         main_loop(inner_loops(_demangled(symbol), text))
         for symbol, text in zip(pieces[::2], pieces[1::2], strict=True)

@@ -137,6 +137,8 @@ def _ladder(study: Study) -> Sheet:
     ]
     note = f"Each result of yours is within the error bound of {study.op}."
     note *= bool(study.measurement.kernels)
+    if study.measurement.threads > 1:
+        note = f"{note} A plain @njit loop uses one thread: compare with --threads 1.".strip()
     return Sheet(f"Ladder of {label(study.case)}", rows, 1, note, _warning(study))
 
 
