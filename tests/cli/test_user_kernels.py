@@ -52,6 +52,21 @@ def squares(x, step=1):
 
 
 @njit
+def pairwise(x):  # recursion keeps it from being inlined
+    if x.size > 100:
+        return pairwise(x[: x.size // 2]) + pairwise(x[x.size // 2 :])
+    result = 0.0
+    for each in x:
+        result += each * each
+    return result
+
+
+@njit
+def norm(x):
+    return pairwise(x) ** 0.5
+
+
+@njit
 def first(x):
     return x[0]
 
@@ -249,6 +264,7 @@ def test_explain_finds_the_loop_of_a_cached_callee(run, mine):
         ("total", "(float64[::1])\n\nInner loop of total"),
         ("total --signature int32[:]", "(int32[:])\n\nInner loop of total"),
         ("axpy --set alpha=2.0 --dtype float64", "(float64, float64[::1], float64[::1])\n\nInner"),
+        ("norm", "(float32[::1])\n\nInner loop of pairwise"),
         ("first --signature float32[:]", "has no loop"),
     ],
 )
