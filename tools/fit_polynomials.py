@@ -63,6 +63,15 @@ def _normal_tail(t: Any) -> Any:
     return (a + 2) * mp.ncdf(-a) * mp.exp(a * a / 2)
 
 
+def _odd(function: Callable[[Any], Any], limit: float, terms: int) -> Fit:
+    """The fit for `function(x) = x + x**3 p(x**2)`, up to a limit for x."""
+
+    def slope(z: Any) -> Any:
+        return function(mp.sqrt(z)) / mp.sqrt(z)
+
+    return Fit(lambda z: (slope(z) - 1) / z, lambda z: z / slope(z), 0, limit**2, terms)
+
+
 def fits(single: bool) -> dict[str, tuple[str, Fit]]:
     """By name, what each polynomial p stands for, and its fit for float32 or else float64."""
     half_ln2, quarter_turn = 0.3467, 1.5712  # with room for a quotient that rounds the other way
@@ -114,13 +123,19 @@ def fits(single: bool) -> dict[str, tuple[str, Fit]]:
         ),
         "SIN": (
             "sin(r) = r + r**3 p(r**2), for |r| <= pi / 2",
-            Fit(
-                lambda z: (mp.sinc(mp.sqrt(z)) - 1) / z,
-                lambda z: z / mp.sinc(mp.sqrt(z)),
-                0,
-                (quarter_turn + pick(0.01, 0)) ** 2,
-                pick(4, 8),
-            ),
+            _odd(mp.sin, quarter_turn + pick(0.01, 0), pick(4, 8)),
+        ),
+        "TAN": (
+            "tan(r) = r + r**3 p(r**2), for |r| <= pi / 4",
+            _odd(mp.tan, (quarter_turn + pick(0.01, 0)) / 2, pick(7, 15)),
+        ),
+        "ARCSIN": (
+            "arcsin(s) = s + s**3 p(s**2), for |s| <= 1/2",
+            _odd(mp.asin, 0.5, pick(5, 13)),
+        ),
+        "ARCTAN": (
+            "arctan(t) = t + t**3 p(t**2), for |t| <= 1",
+            _odd(mp.atan, 1, pick(8, 20)),
         ),
         "ERF": (
             "erf(a) = 1 - (1 - (a + a p(a)) / 4)**4, from 0 until it rounds to 1",

@@ -21,6 +21,7 @@ from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.simd import Span, bitcast, cast, inline, iota, maths, select, splat, store, traced
 
 _LANES, _TASKS = 16, 256
+_OF_ANY_SIZE = "sin", "cos", "tan", "cbrt"
 
 
 def _logistic(x: Any) -> Any:
@@ -33,6 +34,11 @@ def _gelu_tanh(x: Any) -> Any:
 
 EXACT: dict[str, Callable[[Any], Any]] = {
     **{name: getattr(mp, name) for name in ("exp", "expm1", "log", "log1p", "sin", "cos", "tanh")},
+    **{name: getattr(mp, name) for name in ("log10", "tan", "sinh", "cosh")},
+    **{"arc" + x: getattr(mp, "a" + x) for x in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    "exp2": lambda x: 2**x,
+    "log2": lambda x: mp.log(x, 2),
+    "cbrt": lambda x: mp.sign(x) * mp.cbrt(abs(x)),
     "erf": mp.erf,
     "sigmoid": _logistic,
     "silu": lambda x: x * _logistic(x),
@@ -99,15 +105,24 @@ def worst_against_mpmath(function: Callable[..., Any], exact: Callable[..., Any]
 def worst_float64(name: str, samples: int) -> float:
     """On arguments of every scale, and many of the scales at which the functions bend."""
     rng = np.random.default_rng(0)
-    largest = 1023 if name in ("log", "log1p", "sin", "cos") else 10
+    largest = 1023 if name.startswith(("log", "arc")) or name in _OF_ANY_SIZE else 10
     x = np.exp2(
         np.r_[rng.uniform(-1074, largest, samples // 4), rng.uniform(-8, 10, samples * 3 // 4)]
     )
-    x = np.where(
-        (rng.random(x.size) < 0.5) & (name != "log") & ((name != "log1p") | (x < 1)), -x, x
-    )
-    function = (lambda x: ck.gelu(x, "tanh")) if name == "gelu_tanh" else getattr(ck, name)
-    return worst_against_mpmath(function, EXACT[name], x)
+    if name in ("arcsin", "arccos", "arctanh"):
+        x = np.where(x < 1, x, 1 - 1 / (1 + np.minimum(x, 2.0**50)))
+    if name == "arccosh":
+        x += 1
+    elif name not in ("log", "log2", "log10"):
+        x = np.where((rng.random(x.size) < 0.5) & ((name != "log1p") | (x < 1)), -x, x)
+    return worst_against_mpmath(operator_for(name), EXACT[name], x)
+
+
+def operator_for(name: str) -> Callable[..., Any]:
+    """What runs a function on arrays. A few are offered only within `fuse`."""
+    if name == "gelu_tanh":
+        return lambda x: ck.gelu(x, "tanh")
+    return getattr(ck, name, None) or ck.fuse(getattr(np, name))
 
 
 def main() -> None:

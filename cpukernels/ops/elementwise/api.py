@@ -220,6 +220,128 @@ tanh = unary(
     array([ 0.46211716, -1.        ])
     """,
 )
+square = unary(
+    "square",
+    """`x * x`, correctly rounded.
+
+    >>> ck.square([-3, 4])
+    array([ 9, 16])
+    """,
+)
+reciprocal = unary(
+    "reciprocal",
+    """`1 / x`, correctly rounded. An integer other than 1 and -1 gives 0.
+
+    >>> ck.reciprocal([4.0, 0.0])
+    array([0.25,  inf])
+    """,
+)
+cbrt = unary(
+    "cbrt",
+    """The cube root, within 4 ULP, and exact for a cube.
+
+    >>> ck.cbrt([-27.0, 0.125])
+    array([-3. ,  0.5])
+    """,
+)
+hypot = binary(
+    "hypot",
+    """`sqrt(x1**2 + x2**2)`, within 4 ULP. Only the result can overflow, not the squares.
+
+    >>> ck.hypot([3.0, 3e300], [4.0, 4e300])
+    array([5.e+000, 5.e+300])
+    """,
+)
+exp2 = unary(
+    "exp2",
+    """`2**x`, within 4 ULP, and exact for a whole `x`.
+
+    >>> ck.exp2([-1.0, 3.0])
+    array([0.5, 8. ])
+    """,
+)
+log2 = unary(
+    "log2",
+    """The logarithm to base 2, within 4 ULP, and exact for its powers.
+
+    >>> ck.log2([0.5, 8.0])
+    array([-1.,  3.])
+    """,
+)
+log10 = unary(
+    "log10",
+    """The logarithm to base 10, within 4 ULP, and exact for 1, 10, 100 and so on.
+
+    >>> ck.log10([1000.0, 0.0])
+    array([  3., -inf])
+    """,
+)
+logaddexp = binary(
+    "logaddexp",
+    """`log(exp(x1) + exp(x2))`, without overflow.
+
+    The error is within 4 ULP of the result or, where they cancel, of the larger argument.
+
+    >>> ck.logaddexp([0.0, 1000.0], 0.0)
+    array([6.93147181e-01, 1.00000000e+03])
+    """,
+)
+tan = unary(
+    "tan",
+    """The tangent of an angle in radians, within 4 ULP however large the angle is.
+
+    >>> ck.tan([0.0, 1.0])
+    array([0.        , 1.55740772])
+    """,
+)
+arcsin = unary(
+    "arcsin",
+    """The inverse sine in radians, within 4 ULP; NaN outside -1 to 1.
+
+    >>> ck.arcsin([1.0, 2.0])
+    array([1.57079633,        nan])
+    """,
+)
+arccos = unary(
+    "arccos",
+    """The inverse cosine in radians, within 4 ULP; NaN outside -1 to 1.
+
+    >>> ck.arccos([1.0, -1.0])
+    array([0.        , 3.14159265])
+    """,
+)
+arctan = unary(
+    "arctan",
+    """The inverse tangent in radians, within 4 ULP.
+
+    >>> ck.arctan([1.0, np.inf])
+    array([0.78539816, 1.57079633])
+    """,
+)
+arctan2 = binary(
+    "arctan2",
+    """The angle of the point `(x2, x1)`, within 4 ULP, with the special cases of C's `atan2`.
+
+    >>> ck.arctan2([1.0, -0.0], -1.0)
+    array([ 2.35619449, -3.14159265])
+    """,
+)
+sinh = unary(
+    "sinh",
+    """The hyperbolic sine, within 4 ULP.
+
+    >>> ck.sinh([0.0, -1.0])
+    array([ 0.        , -1.17520119])
+    """,
+)
+cosh = unary(
+    "cosh",
+    """The hyperbolic cosine, within 4 ULP.
+
+    >>> ck.cosh([0.0, -1.0])
+    array([1.        , 1.54308063])
+    """,
+)
 erf = unary(
     "erf",
     """The error function, within 4 ULP. Integers give float64.

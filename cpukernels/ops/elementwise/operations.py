@@ -9,7 +9,7 @@ import numpy as np
 
 from cpukernels.simd import cast, maths, maximum, minimum, select, sqrt
 from cpukernels.simd.integers import divide_integers, integer_power
-from cpukernels.simd.maths.floats import copysign, to_whole
+from cpukernels.simd.maths.floats import bits_of, copysign, to_whole
 from cpukernels.simd.remainder import divide_floats
 
 # Takes each argument's dtype, or `int` or `float` for a Python scalar, which is weak (NEP 50).
@@ -145,6 +145,27 @@ _UFUNCS = (
     _ufunc(np.sin, maths.sin, 24),
     _ufunc(np.cos, maths.cos, 24),
     _ufunc(np.tanh, maths.tanh, 20),
+    _ufunc(np.exp2, maths.exp2, 12),
+    _ufunc(np.log2, maths.log2, 15),
+    _ufunc(np.log10, maths.log10, 17),
+    _ufunc(np.logaddexp, maths.logaddexp, 75),
+    _ufunc(np.tan, maths.tan, 45),
+    _ufunc(np.arcsin, maths.arcsin, 45),
+    _ufunc(np.arccos, maths.arccos, 45),
+    _ufunc(np.arctan, maths.arctan, 40),
+    _ufunc(np.arctan2, maths.arctan2, 45),
+    _ufunc(np.sinh, maths.sinh, 42),
+    _ufunc(np.cosh, maths.cosh, 35),
+    _ufunc(np.arcsinh, maths.arcsinh, 90),
+    _ufunc(np.arccosh, maths.arccosh, 70),
+    _ufunc(np.arctanh, maths.arctanh, 55),
+    _ufunc(np.hypot, maths.hypot, 45),
+    _ufunc(np.cbrt, maths.cbrt, 75),
+    *(_ufunc(each, lambda x: x * (np.pi / 180)) for each in (np.radians, np.deg2rad)),
+    *(_ufunc(each, lambda x: x * (180 / np.pi)) for each in (np.degrees, np.rad2deg)),
+    _ufunc(np.fmax, lambda a, b: select((a > b) | (b != b), a, b), 3),
+    _ufunc(np.fmin, lambda a, b: select((a < b) | (b != b), a, b), 3),
+    _ufunc(np.signbit, lambda x: bits_of(x) < 0),
     _ufunc(np.isnan, lambda x: x != x),
     _ufunc(np.isinf, lambda x: (x - x != 0) & (x == x) if x.kind == "f" else x != x),
     _ufunc(np.isfinite, lambda x: x - x == 0 if x.kind == "f" else x == x),

@@ -58,7 +58,7 @@ class Program(NamedTuple):
     def wide(self) -> int:
         """Lanes in the main loop: several registers, whose chains of steps then overlap."""
         # Their rare paths are long, and each copy would add to the time to compile.
-        bulky = self.instructions > 100 or any(step.op in ("sin", "cos") for step in self.steps)
+        bulky = self.instructions > 100 or any(x.op in ("sin", "cos", "tan") for x in self.steps)
         return self.lanes * (1 if bulky else TARGET.registers // 8)
 
 

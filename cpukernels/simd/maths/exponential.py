@@ -108,6 +108,15 @@ def exp(x: Value) -> Any:
 
 
 @traced
+def exp2(x: Value) -> Any:
+    """`2**x`, which is exact for a whole x."""
+    limit = far_beyond_range(x) / math.log(2)
+    x = at_most(at_least(x, -limit), limit)
+    exponent = nearest_exponent(x, 1.0, format_of(x).bias)
+    return scaled(exp_near_zero((x - exponent.n) * math.log(2)), exponent)
+
+
+@traced
 def exp_of_nonpositive(x: Value) -> Any:
     """The bits of `exp`, in fewer steps, for `x <= 40` or NaN."""
     offset = format_of(x).bias // 2  # keeps the power of two normal where the result is not

@@ -87,6 +87,11 @@ def polynomial(x: Value, table: Mapping[str, Sequence[float]]) -> Any:
     return horner(x, table[x.element])
 
 
+def odd_polynomial(x: Value, square: Value, table: Mapping[str, Sequence[float]]) -> Any:
+    """`x + x**3 p(x**2)`, given the square."""
+    return fma(x * square, polynomial(square, table), x)
+
+
 def _split(x: Value) -> tuple[Any, Any]:
     """Two floats that add up to `x`, so short that products of such parts are exact."""
     spread = x * (2.0 ** (format_of(x).fraction_bits // 2 + 1) + 1)

@@ -1,6 +1,8 @@
 """`log` and its kin: `x = 2**n m` with m near 1, so that `log(x) = n ln(2) + log(m)`."""
 
 import math
+from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 from cpukernels.jit.tracing import Value, traced
@@ -17,6 +19,7 @@ from cpukernels.simd.maths.floats import (
 )
 
 _THREE_QUARTERS_UP, _NAN_IF_NEGATIVE = 0b0011, 0b1000  # modes of vgetmant
+_LOG10_OF_2 = Fraction("0.301029995663981195213738894724493026768")
 
 
 def _split(bits: Value, element: str) -> tuple[Any, Any]:
@@ -52,18 +55,38 @@ def _log1p_near_zero(f: Value) -> Any:
     return fma(f * f, polynomial(f, LOG1P), f)
 
 
-@traced
-def log(x: Value) -> Any:
-    """The natural logarithm: `-inf` at 0, and NaN below."""
+def _logarithm(x: Value, combine: Callable[[Any, Any], Any]) -> Any:
+    """Give `combine(n, log(m))`."""
 
     def from_parts(n: Any, m: Any) -> Any:
-        return fma(n, math.log(2), _log1p_near_zero(m - 1))
+        return combine(n, _log1p_near_zero(m - 1))
 
     if fills_avx512_registers(x):
         return from_parts(*exponent_and_mantissa(x))
     normal = (x >= 2.0 ** (1 - format_of(x).bias)) & (x < math.inf)
     usual = from_parts(*_split(bits_of(x), x.element))
     return rarely(~normal, lambda: from_parts(*exponent_and_mantissa(x)), usual)
+
+
+@traced
+def log(x: Value) -> Any:
+    """The natural logarithm: `-inf` at 0, and NaN below."""
+    return _logarithm(x, lambda n, rest: fma(n, math.log(2), rest))
+
+
+@traced
+def log2(x: Value) -> Any:
+    """The logarithm to base 2, which is exact for its powers."""
+    return _logarithm(x, lambda n, rest: fma(rest, 1 / math.log(2), n))
+
+
+@traced
+def log10(x: Value) -> Any:
+    """The logarithm to base 10, which is exact for 1, 10, 100 and so on."""
+    # The short part is rounded down, so that an infinite n meets no negative factor.
+    short = Fraction(math.floor(_LOG10_OF_2 * 2**15), 2**15)
+    high, low, factor = float(short), float(_LOG10_OF_2 - short), math.log10(math.e)
+    return _logarithm(x, lambda n, rest: fma(n, high, fma(rest, factor, n * low)))
 
 
 @traced

@@ -1,5 +1,6 @@
-"""`power`: `exp(y log(x))`, with the logarithm and the product carried in two floats each.
+"""Powers and roots.
 
+`power` is `exp(y log(x))`, with the logarithm and the product carried in two floats each.
 The exponential magnifies an error in its argument by up to 700, which is why one float won't do.
 """
 
@@ -7,10 +8,12 @@ import math
 from typing import Any
 
 from cpukernels.jit.tracing import Value, traced
-from cpukernels.simd.arithmetic import fma, select, unify
+from cpukernels.simd.arithmetic import fma, select, sqrt, unify
+from cpukernels.simd.convert import like
 from cpukernels.simd.maths.coefficients import ATANH, EXPM1
 from cpukernels.simd.maths.exponential import (
     LN2,
+    exp2,
     far_beyond_range,
     nearest_exponent,
     scaled,
@@ -21,13 +24,14 @@ from cpukernels.simd.maths.floats import (
     at_most,
     bits_of,
     cancelling_fma,
+    copysign,
     format_of,
     polynomial,
     to_whole,
     two_product,
     two_sum,
 )
-from cpukernels.simd.maths.logarithm import exponent_and_mantissa
+from cpukernels.simd.maths.logarithm import exponent_and_mantissa, log1p, log2
 
 
 def _long_log(x: Value) -> tuple[Any, Any]:
@@ -72,3 +76,34 @@ def power(x: Any, y: Any) -> Any:
     size = select((y == 0) | (x == 1) | ((x == -1) & whole), 1, size)
     signed = select(odd & (bits_of(x) < 0), -size, size)
     return select((x < 0) & (x > -math.inf) & ~whole, math.nan, signed)
+
+
+@traced
+def cbrt(x: Value) -> Any:
+    """The cube root, which is exact for a cube: `2**(log2(x) / 3)`, and one of Newton's steps."""
+    rough = exp2(log2(abs(x)) * (1 / 3))
+    square, lost = two_product(rough, rough)
+    root = fma((rough - abs(x) / square) + lost / rough, -1 / 3, rough)
+    return select((x == 0) | (abs(x) == math.inf), x, copysign(root, x))
+
+
+@traced
+def hypot(x: Any, y: Any) -> Any:
+    """`sqrt(x**2 + y**2)`, scaled so that no square leaves the range. An infinity beats NaN."""
+    x, y = map(abs, unify(x, y))
+    larger, limit = select(x > y, x, y), 2.0 ** (format_of(x).bias * 2 // 5)
+
+    def scale(power: int) -> Any:
+        factor = 2.0 ** (format_of(x).bias * 3 // 4 * power)
+        return select(larger > limit, 1 / factor, select(larger < 1 / limit, factor, like(1, x)))
+
+    a, b = x * scale(1), y * scale(1)
+    return select((x == math.inf) | (y == math.inf), math.inf, sqrt(fma(a, a, b * b)) * scale(-1))
+
+
+@traced
+def logaddexp(x: Any, y: Any) -> Any:
+    """`log(exp(x) + exp(y))`, as the larger plus `log1p(exp(smaller - larger))`."""
+    x, y = unify(x, y)
+    larger, smaller = select(x > y, x, y), select(x > y, y, x)
+    return larger + select(x == y, math.log(2), log1p(_long_exp(*two_sum(smaller, -larger))))
