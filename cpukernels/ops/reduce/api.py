@@ -28,18 +28,6 @@ from cpukernels.runtime.arrays import Array, c_strides, element_of, result_for
 from cpukernels.runtime.dtypes import kind_of, optional_dtype
 from cpukernels.runtime.options import flag, real_number
 
-_REDUCTIONS = {  # each has a reducer and an epilogue
-    "sum": (reducers.Sum, reducers.first_plane),
-    "prod": (reducers.Product, reducers.product),
-    "mean": (reducers.Sum, reducers.average),
-    "var": (reducers.Moments, reducers.variance),
-    "std": (reducers.Moments, reducers.deviation),
-    "max": (reducers.Maximum, reducers.first_plane),
-    "min": (reducers.Minimum, reducers.first_plane),
-    "argmax": (reducers.ArgMax, reducers.second_plane),
-    "argmin": (reducers.ArgMin, reducers.second_plane),
-}
-
 
 def _sum_dtype(x: Array, dtype: DType | None, out: Array | None) -> DType:
     """Small integers are summed in 64 bits, and an `out` that is wider still decides."""
@@ -66,7 +54,7 @@ def _for_numpy(op: str, x: Array, axis: AxisLike, **options: Any) -> tuple[DType
 def _analyse_sum(
     op: str, x: Array, out: Any, axis: AxisLike, asked: DType | None, keep: bool, ddof: float
 ) -> Rows:
-    (reducer, epilogue), divides = _REDUCTIONS[op], op not in ("sum", "prod")
+    (reducer, epilogue), divides = reducers.BY_NAME[op], op not in ("sum", "prod")
     whole = divides and asked is None and kind_of(x.dtype) in ("b", "i", "u")
     dtype, fallback = np.dtype(np.float64) if whole else _sum_dtype(x, asked, out), None
     if not (element_of(x.dtype) and element_of(dtype)) or (divides and kind_of(dtype) != "f"):
@@ -82,7 +70,8 @@ def _analyse_extreme(op: str, x: Array, out: Any, axis: AxisLike, keep: bool) ->
     dtype, fallback = np.dtype(np.intp) if finds else x.dtype, None
     if not element_of(x.dtype):
         dtype, fallback = _for_numpy(op, x, axis, keepdims=keep)
-    p = reduction(op, x, out, axis, keep, dtype, *_REDUCTIONS[op], ordered=finds, fallback=fallback)
+    how = reducers.BY_NAME[op]
+    p = reduction(op, x, out, axis, keep, dtype, *how, ordered=finds, fallback=fallback)
     if not p.length:
         raise ValueError(f"{op}: a has shape {x.shape}, so there is no element along axis={axis}")
     return p

@@ -61,6 +61,9 @@ class Band(NamedTuple):
     origin: Spans
     rows: int
     workspace: Span
+    line: int  # its place among the outer kept axes
+    row: int  # its first, along the innermost one
+    follows: int  # whether the task has just had the same rows of the line before
 
 
 class State(NamedTuple):
@@ -87,6 +90,7 @@ class Terms(NamedTuple):
     divisor: float  # of a variance
     eps: float
     group: int  # neighbouring rows that share their statistics
+    ddof: float  # for a divisor that depends on the data
 
 
 class VisitBlock(Fn):
@@ -146,6 +150,7 @@ class ReduceParameters(NamedTuple):
     run_pass: RunPass
     merge: MergeStates
     finish: FinishRows
+    lines: int = 0  # if given, bands go through so many lines before they move on along them
 
 
 class Memory(NamedTuple):
@@ -184,7 +189,7 @@ def _visit_bands(start: int, stop: int, workspace: Span, p: ReduceParameters, m:
     if p.on_stack:
         workspace = stack("uint8", STACK_BYTES)
     for number in range(start, stop):
-        band = _band(p, m, number, workspace)
+        band = _band(p, m, number, workspace, start)
         states = shared_state(p, m, number, 0, workspace).data if p.split else workspace
         if p.reading.visit:
             _reduce_band(p, m, band, states)
@@ -219,7 +224,7 @@ def _reduce_band(p: ReduceParameters, m: Memory, band: Band, states: Span) -> No
 def visit_segment(index: int, workspace: Span, p: ReduceParameters, m: Memory, writes: int) -> None:
     """Read one segment of one band into its shared state, or write it."""
     segment, number = divmod(index, p.bands)
-    start, band = segment * p.segment, _band(p, m, number, workspace)
+    start, band = segment * p.segment, _band(p, m, number, workspace, number)
     state = shared_state(p, m, number, 0 if writes else segment, workspace)
     which, axes = (p.writing, m.write_axes) if writes else (p.reading, m.read_axes)
     p.run_pass(which, axes, band, start, minimum(start + p.segment, p.length), state)
@@ -267,11 +272,17 @@ def _from(operand: Staged, run: Span, column: int) -> Matrix:
 
 
 @inline
-def _band(p: ReduceParameters, m: Memory, number: int, workspace: Span) -> Band:
-    line, place = divmod(number, p.line_bands) if number >= p.line_bands else (0, number)
+def _band(p: ReduceParameters, m: Memory, number: int, workspace: Span, first: int) -> Band:
+    """Find a band of a task that began with the band `first`."""
+    line, place, follows = 0, number, 0
+    if p.lines:
+        place, line = divmod(number, p.lines)
+        follows = minimum(minimum(line, number - first), 1)
+    elif number >= p.line_bands:
+        line, place = divmod(number, p.line_bands)
     axis, row = line_of(m.kept, 0), place * p.width
     origin = moved(locate(m.kept, 1, line, m.arrays), row, axis)
-    return Band(origin, minimum(axis[0] - row, p.width), workspace)
+    return Band(origin, minimum(axis[0] - row, p.width), workspace, line, row, follows)
 
 
 @traced

@@ -16,7 +16,7 @@ be anything, and that is the algorithm `naive`.
     state       [ a  b  c  d  ] [ e  f  . . ]
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import astuple
 from typing import Any, NamedTuple
 
@@ -52,6 +52,20 @@ from cpukernels.simd import (
 )
 from cpukernels.simd.compress import any_true
 
+# Gives the vector at a column, from `(column, lanes, live, ahead)`: see `prefetch_vector`.
+Read = Callable[[Any, int, Any, Any], Vector]
+
+
+def reader(x: Span, stride: Any = None) -> Read:
+    """Read from memory. The columns are contiguous, unless they lie `stride` bytes apart."""
+
+    def read(j: Any, lanes: int, live: Any, ahead: Any) -> Vector:
+        column = x + j if stride is None else advance(x, j * stride)
+        prefetch_vector(column, lanes, ahead)
+        return load(column, 0, live, lanes=lanes)
+
+    return read
+
 
 class Fold(NamedTuple):
     """A reducer, the element type that it reads and the vectors' way, fixed at compile time."""
@@ -60,6 +74,10 @@ class Fold(NamedTuple):
     source: str
     along: bool
 
+    def reader(self, block: Matrix, row: int) -> Read:
+        """Read a row of a block, or a strip from that row on."""
+        return reader(at(block, row, 0, self.source), None if self.along else block.column_stride)
+
 
 @VisitBlock.routine()
 def fold_along(
@@ -67,7 +85,7 @@ def fold_along(
 ) -> None:
     """Add to the state a block whose rows are contiguous."""
     for row in range(rows):
-        _add_rows(row, ALL, how, block.x, columns, state, progress)
+        add_rows(row, ALL, how, block.x, columns, state, progress)
 
 
 @VisitBlock.routine()
@@ -76,67 +94,68 @@ def fold_across(
 ) -> None:
     """Add to the state a block whose columns are contiguous. Aligned strips gain 30% in L2."""
     lanes, wide, x = how.reducer.lanes, how.reducer.wide, at(block.x, 0, 0, how.source)
-    for_wide_vectors(rows, lanes, wide, x, _add_rows, how, block.x, columns, state, progress)
+    for_wide_vectors(rows, lanes, wide, x, add_rows, how, block.x, columns, state, progress)
 
 
-def fold_row(reducer: Reducer, x: Span, context: Context, ahead: Any = None) -> Vectors:
+def fold_row(reducer: Reducer, x: Span | Read, context: Context, ahead: Any = None) -> Vectors:
     """Fold a block of one row down to a single lane: wide steps first, and then masked ones."""
     count, wide, lanes = context.count, reducer.wide, reducer.lanes
     pivot, scale = (each if each is None else each[0] for each in (context.pivot, context.scale))
     context, whole = context._replace(pivot=pivot, scale=scale), count & -wide
+    read = reader(x) if isinstance(x, Span) else x
 
     def body(j: Any, sums: Vectors) -> Vectors:
-        prefetch_vector(x + j, wide, ahead)
-        return _step(reducer, sums, x + j, wide, ALL, context._replace(column=j))
+        return _step(reducer, sums, read(j, wide, ALL, ahead), ALL, context._replace(column=j))
 
     def tail(j: Any, sums: Vectors) -> Vectors:
-        return _step(reducer, sums, x + j, lanes, count - j, context._replace(column=j))
+        live = count - j
+        return _step(reducer, sums, read(j, lanes, live, None), live, context._replace(column=j))
 
     sums = loop(0, whole, wide, body, reducer.start(reducer.registers * lanes))
     sums = loop(whole, count, lanes, tail, narrowed(reducer, sums, lanes))
-    return reducer.collapse(sums, lambda j: _load(reducer, x + j, wide, count - j), context)
+    return reducer.collapse(sums, lambda j: _work(reducer, read(j, wide, count - j, None)), context)
 
 
 def _fold_strip(
-    reducer: Reducer, x: Span, stride: Any, lanes: int, live: Any, context: Context, ahead: Any
+    reducer: Reducer, read: Read, lanes: int, live: Any, context: Context, ahead: Any
 ) -> Vectors:
-    """Fold a block that has one row in each lane, and columns `stride` bytes apart."""
+    """Fold a block that has one row in each lane."""
 
     def body(j: Any, sums: Vectors) -> Vectors:
-        column = advance(x, j * stride)
-        prefetch_vector(column, lanes, ahead if lanes > 1 else None)  # masked strips gain too
-        return _step(reducer, sums, column, lanes, live, context._replace(column=j))
+        x = read(j, lanes, live, ahead if lanes > 1 else None)  # masked strips gain too
+        return _step(reducer, sums, x, live, context._replace(column=j))
 
     return loop(0, context.count, 1, body, reducer.start(lanes))
 
 
-def _step(
-    reducer: Reducer, sums: Vectors, x: Span, lanes: int, live: Any, context: Context
-) -> Vectors:
+def _step(reducer: Reducer, sums: Vectors, x: Vector, live: Any, context: Context) -> Vectors:
     """Take one step, in which dead lanes keep their accumulators."""
-    stepped = reducer.step(sums, _load(reducer, x, lanes, live), context)
+    stepped = reducer.step(sums, _work(reducer, x), context)
     if live is ALL:
         return stepped
-    return tuple(select(first(live, lanes), *pair) for pair in zip(stepped, sums, strict=True))
+    return tuple(select(first(live, x.lanes), *pair) for pair in zip(stepped, sums, strict=True))
 
 
-def _load(reducer: Reducer, x: Span, lanes: int, live: Any) -> Vector:
-    return cast(cast(load(x, 0, live, lanes=lanes), reducer.element), reducer.work)
+def _work(reducer: Reducer, x: Vector) -> Vector:
+    return cast(cast(x, reducer.element), reducer.work)
 
 
 @traced
-def _add_rows(
-    row: int, live: Any, how: Fold, block: Matrix, columns: int, state: State, progress: Progress
+def add_rows(
+    row: int, live: Any, how: Any, block: Any, columns: int, state: State, progress: Progress
 ) -> None:
-    """Fold one row of a block, or a strip of them, and merge that into the state."""
-    reducer, x = how.reducer, at(block, row, 0, how.source)
+    """Fold one row of a block, or a strip of them, and merge that into the state.
+
+    `how` is a `Fold`, or anything like it whose `reader` knows the block.
+    """
+    reducer, read = how.reducer, how.reader(block, row)
     lanes = 1 if how.along else reducer.wide if live is ALL else reducer.lanes
 
     def fold(each: Reducer, context: Context, ahead: Any) -> Vectors:
         if how.along:
-            sums = fold_row(each, x, context, ahead)
+            sums = fold_row(each, read, context, ahead)
         else:
-            sums = _fold_strip(each, x, block.column_stride, lanes, live, context, ahead)
+            sums = _fold_strip(each, read, lanes, live, context, ahead)
         return each.to_state(sums, context)
 
     context = Context(columns, progress.position, _scale(reducer, state, row, lanes))

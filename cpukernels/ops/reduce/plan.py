@@ -30,7 +30,7 @@ from cpukernels.runtime.machine import machine
 from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import CACHE_LINE, ELEMENTS, TARGET, cdiv, round_up
 
-_REPRODUCIBLE_BYTES = 64  # the vector that `mode="reproducible"` imitates on every machine
+REPRODUCIBLE_BYTES = 64  # the vector that `mode="reproducible"` imitates on every machine
 _BAND_BYTES = 256 << 10  # so that a band that is read twice stays in L2, if it cannot in L1
 _WIDEST = 4096  # rows of `across`: long lines suit the prefetcher, and their state fits L2
 _WIDEST_STAGED, _WIDEST_ALONG = 512, 256  # enough to hide the calls for each band
@@ -39,11 +39,11 @@ _MOST_SEGMENTS = 64
 _SPLIT_BYTES = 4 << 20  # of state for all segments; with more, there are bands for every thread
 
 LONGEST_STAGED = 4096  # columns in a staged block, however many a routine asks for
-_STAGED_COLUMNS = 1024  # so that a staged block stays in L1 or L2
+STAGED_COLUMNS = 1024  # so that a staged block stays in L1 or L2
 _INTERLEAVED_COLUMNS = 768  # so that L1 holds a block, its copy and the next; it gains 10%
 _MOST_CHANNELS = 12  # of an interleaved axis; the shuffles grow with the square of this
-_LINES = 16  # of memory that `across` reads at once: more outrun the hardware's prefetcher
-_DENSE_BYTES = 2048  # columns that lie closer than this are one line: longer blocks gain 20%
+LINES = 16  # of memory that `across` reads at once: more outrun the hardware's prefetcher
+DENSE_BYTES = 2048  # columns that lie closer than this are one line: longer blocks gain 20%
 _READ_BYTES, _WRITTEN_BYTES = 16 << 10, 4 << 10  # of a block, so that L1 holds the next too
 
 
@@ -121,13 +121,13 @@ class Strategy:
     def workspace(self) -> Workspace:
         """A task's states and one pass's buffers; and, for a split call, every segment's state."""
         shared = self.bands(self.width) * self.segments * driver.PLANES * self.pitch
-        return Workspace(reduce(larger, (self._staging(each)[1] for each in self.passes)), shared)
+        return Workspace(reduce(larger, (self.staging(each)[1] for each in self.passes)), shared)
 
     @property
     def layout(self) -> dict[str, Any]:
         return {"rows": self.width, "block": self.passes[0].block, "staged": self.staged}
 
-    def _staging(self, each: Pass) -> tuple[list[Staged], int]:
+    def staging(self, each: Pass) -> tuple[list[Staged], int]:
         """Give a buffer to each operand that is copied, and count a task's bytes."""
         arena, operands = Arena(), []
         arena.take(driver.TASK_PLANES * self.pitch)
@@ -153,31 +153,32 @@ class Strategy:
             stretch = self.width * each.block * self.p.sizes[X]
             return stretch + AHEAD if isinstance(copy.static, Interleave) else 0
         if self.method != "along":
-            next_block = stride * each.block if abs(stride) <= _DENSE_BYTES else 0
+            next_block = stride * each.block if abs(stride) <= DENSE_BYTES else 0
             return next_block or (0 if reads else 4 * CACHE_LINE)
         if self.reading and self.writing and self.p.streams_along(self.writing.axes[-1]):
             return AHEAD if reads else width * self.kept[-1].strides[X]  # the next band
         return 4 * AHEAD if reads else AHEAD  # the longer is a block of float32
 
+    def pass_parameters(self, each: Pass, visit: VisitBlock, width: int) -> PassParameters:
+        ahead, (operands, _) = self._ahead(each, width), self.staging(each)
+        return PassParameters(visit, each.block, each.joined, ahead, *operands)
+
+    def fold_routine(self, reducer: Reducer) -> VisitBlock:
+        how = fold.Fold(reducer, self.p.elements.x, along=self.method == "along")
+        return (fold.fold_along if how.along else fold.fold_across).of(how)
+
     def parameters(self, width: int, *, split: bool) -> ReduceParameters:
         """Choose the routines, for bands of `width` rows."""
-
-        def parameters_of(each: Pass, visit: VisitBlock) -> PassParameters:
-            ahead, (operands, _) = self._ahead(each, width), self._staging(each)
-            return PassParameters(visit, each.block, each.joined, ahead, *operands)
-
         p, reducer, band = self.p, self.reducer, self.kept[-1]
         reading = writing = PassParameters()
         merge, finish, count = driver.MergeStates(), driver.FinishRows(), 1.0 * p.length * p.group
         if self.reading and reducer:
-            how = fold.Fold(reducer, p.elements.x, along=self.method == "along")
-            routine = fold.fold_along if how.along else fold.fold_across
-            reading = parameters_of(self.reading, routine.of(how))
+            reading = self.pass_parameters(self.reading, self.fold_routine(reducer), width)
             merge = fold.merge_states.of(reducer) if self.segments > 1 else merge
             finish = p.finish.of(fold.Ending(reducer, p.epilogue, p.elements.out, p.sizes[OUT]))
         if self.writing and p.writer:
             visit = p.writer.routine(p, self.method, band, self.writing.axes[-1])
-            writing = parameters_of(self.writing, visit)
+            writing = self.pass_parameters(self.writing, visit, width)
         return ReduceParameters(
             width,
             line_bands=cdiv(band.extent, width),
@@ -190,16 +191,27 @@ class Strategy:
             on_stack=not split and exceeds(driver.STACK_BYTES + 1, self.workspace.per_thread),
             reading=reading,
             writing=writing,
-            terms=driver.Terms(count, max(count - p.ddof, 0.0), p.eps, p.group),
+            terms=driver.Terms(count, max(count - p.ddof, 0.0), p.eps, p.group, 1.0 * p.ddof),
             run_pass=driver.run_pass.of(),
             merge=merge,
             finish=finish,
         )
 
+    def wired(self, launch: Launch) -> Launch:
+        """Give the kernel its tables and the call's arrays."""
+        tables = [axes_table(each.axes) if each else None for each in (self.reading, self.writing)]
+        *inputs, out = arguments(self.p.inputs + 1)
+        return launch.on(axes_table(self.kept), *tables, *inputs, *[None] * (3 - len(inputs)), out)
+
 
 def schedule(method: Method, p: Rows, settings: Settings) -> Schedule:
-    """Plan a method's best strategy. Threads share out bands or, if those are few, segments."""
-    s = best_strategy(p, method, settings)
+    """Plan a method's best strategy."""
+    return schedule_of(best_strategy(p, method, settings))
+
+
+def schedule_of(s: Strategy) -> Schedule:
+    """Plan a strategy. Threads share out bands or, if those are few, segments."""
+    p, method = s.p, s.method
     bands, (private, shared) = s.bands(s.width), s.workspace
     whole = Workspace(private * exceeds(private, driver.STACK_BYTES))
     may_split = 0
@@ -215,11 +227,8 @@ def schedule(method: Method, p: Rows, settings: Settings) -> Schedule:
             parts = round_up(cdiv(extent, width), threads)
             width = min(round_up(cdiv(extent, parts), unit), width)
         spans, workspace = ("int64", *["uint8"] * 6), s.workspace if split else whole
-        tables = [axes_table(each.axes) if each else None for each in (s.reading, s.writing)]
-        *inputs, out = arguments(p.inputs + 1)
         parameters = s.parameters(width, split=split)
-        launch = driver.reduce_rows.bind(parameters, spans, threads, workspace)
-        return launch.on(axes_table(s.kept), *tables, *inputs, *[None] * (3 - p.inputs), out)
+        return s.wired(driver.reduce_rows.bind(parameters, spans, threads, workspace))
 
     tasks = larger(p.rows // unit, bands * larger(s.segments * may_split, 1))
     most = Workspace(larger(whole.per_thread, private * may_split), shared * may_split)
@@ -229,7 +238,7 @@ def schedule(method: Method, p: Rows, settings: Settings) -> Schedule:
 def best_strategy(p: Rows, method: Method, settings: Settings) -> Strategy:
     """Find the cheapest choice of axes for a method."""
     fixed, free = settings.reproducible, p.group == 1
-    vector_bytes = 0 if method == "naive" else _REPRODUCIBLE_BYTES if fixed else TARGET.vector_bytes
+    vector_bytes = 0 if method == "naive" else REPRODUCIBLE_BYTES if fixed else TARGET.vector_bytes
     element = p.elements.x if p.ordered else p.elements.out  # a search gives indices
     reducer = p.reducer(ELEMENTS[element].register, vector_bytes) if p.reducer else None
 
@@ -258,7 +267,7 @@ def _reading(p: Rows, reducer: Reducer, method: Method, band: Axis, reproducible
     if method == "along":
         loop = LoopCost(lanes, cycles, depth * reducer.wide, 8 + 5 * cycles)
     else:  # with a prepass there is more to do for each block
-        block = _LINES * (2 if reducer.prepass else 1)
+        block = LINES * (2 if reducer.prepass else 1)
         loop = LoopCost(lanes, cycles, block, 4 * cycles, depth, _READ_BYTES)
     own = tuple(Axis(extent, (strides[X], 0, 0, 0)) for extent, strides in p.reduced)
     orders = _orders(p, own, p.length, not (p.ordered or reproducible))
@@ -271,7 +280,7 @@ def _writing(p: Rows, method: Method, band: Axis, reproducible: bool) -> Pass:
     loop, join = p.writer.along, reproducible and p.ordered
     if method != "along":  # half of the lines are read, and half written
         lanes = 1 if method == "naive" else loop.lanes
-        loop = LoopCost(lanes, loop.cycles, _LINES // 2, 10, 64, _WRITTEN_BYTES)
+        loop = LoopCost(lanes, loop.cycles, LINES // 2, 10, 64, _WRITTEN_BYTES)
     orders = _orders(p, p.reduced, p.length, not p.ordered)
     passes = (_pass(p.sizes, method, loop, band, axes, join) for axes in orders)
     return min(passes, key=lambda each: each.cycles)
@@ -283,14 +292,14 @@ def _pass(
     """Plan a pass over operands of these sizes. With `join`, strides may not move its blocks."""
     run, length = axes[-1], math.prod(axis.extent for axis in axes)
     joined, stride = join and len(axes) > 1, abs(run.strides[X])
-    each = (_copy(i, size, method, band, run, joined) for i, size in enumerate(sizes))
+    each = (choose_copy(i, size, method, band, run, joined) for i, size in enumerate(sizes))
     copies, copy_cycles = zip(*each, strict=True)
-    block = loop.block or (_STAGED_COLUMNS if any(copies) else run.extent)
+    block = loop.block or (STAGED_COLUMNS if any(copies) else run.extent)
     if any(copies) or join:
         block = min(block, LONGEST_STAGED)
     if len(sizes) == 1 and isinstance(copies[X].static, Interleave) and not join:
         block = min(block, _INTERLEAVED_COLUMNS)
-    if loop.dense_block and stride <= _DENSE_BYTES:
+    if loop.dense_block and stride <= DENSE_BYTES:
         block = larger(block, smaller(loop.dense_bytes // (stride or 1), loop.dense_block))
     block = smaller(block or 1, (length if joined else run.extent) or 1)
     blocks, rows = cdiv(length, block), smaller(band.extent or 1, 256)
@@ -303,7 +312,7 @@ def _pass(
     return Pass(cycles, axes, block, copies, joined)
 
 
-def _copy(
+def choose_copy(
     operand: int, size: int, method: Method, band: Axis, run: Axis, joined: bool
 ) -> tuple[CopyBlock, float]:
     """Choose a copy for an operand that the vectors cannot reach, and give its cycles a cell.

@@ -149,6 +149,23 @@ class Minimum(Maximum):
         return minimum(b, a)
 
 
+class NanMaximum(Maximum):
+    """The largest element that is no NaN, or NaN if there is none."""
+
+    def start(self, lanes: int) -> Vectors:
+        is_float = ELEMENTS[self.work].kind == "f"
+        return (splat(math.nan, self.work, lanes),) if is_float else super().start(lanes)
+
+    def operation(self, a: Vector, b: Vector) -> Vector:
+        return select((b > a if self.identity < 0 else b < a) | (a != a), b, a)
+
+
+class NanMinimum(NanMaximum):
+    """The smallest element that is no NaN, or NaN if there is none."""
+
+    identity = math.inf
+
+
 class IntegerProduct(Reducer):
     """A product that wraps around."""
 
@@ -187,6 +204,40 @@ class Sum(Reducer):
 
     def merge(self, a: Vectors, seen: Any, b: Vectors, count: Any) -> Vectors:
         return self.accumulate(a[0], b[0], a)
+
+
+class Count(Sum):
+    """The number of true elements. Within a block, 32 bits hold it."""
+
+    depth, work, planes = 512, "int32", ("int64",)
+
+
+class NanMean(Sum):
+    """The sum of the elements that are no NaN, and their number."""
+
+    cycles, accumulators = 2, 2
+
+    @property
+    def planes(self) -> tuple[str, ...]:
+        return "float64", "float64", *self.residual
+
+    def counts(self, x: Vector) -> Any:
+        return x == x
+
+    def step(self, sums: Vectors, x: Vector, context: Context) -> Vectors:
+        counts = self.counts(x)
+        return select(counts, sums[0] + x, sums[0]), select(counts, sums[1] + 1, sums[1])
+
+    def merge(self, a: Vectors, seen: Any, b: Vectors, count: Any) -> Vectors:
+        total, *residual = self.accumulate(a[0], b[0], a)
+        return total, a[1] + b[1], *residual
+
+
+class MeanOfSquares(NanMean):
+    """The same for squares, where a negative number marks a gap and NaN counts."""
+
+    def counts(self, x: Vector) -> Any:
+        return ~(x < 0)
 
 
 class Product(Reducer):
@@ -384,6 +435,19 @@ def average(reducer: Reducer, state: Vectors, scale: Any, terms: Terms) -> Any:
 
 
 @traced
+def counted_average(reducer: Reducer, state: Vectors, scale: Any, terms: Terms) -> Any:
+    """Divide a sum by its own count less `ddof`. Give NaN if that leaves nothing."""
+    divisor = state[1] - terms.ddof
+    return select(divisor > 0, state[0] / divisor, math.nan)
+
+
+@traced
+def counted_root(reducer: Reducer, state: Vectors, scale: Any, terms: Terms) -> Any:
+    """Give the root of `counted_average`."""
+    return sqrt(counted_average(reducer, state, scale, terms))
+
+
+@traced
 def variance(reducer: Reducer, state: Vectors, scale: Any, terms: Terms) -> Any:
     """Undo the scale in two steps, so that only a true value out of range is infinite."""
     scaled = cast(divided(reducer, state[0], terms.divisor), reducer.work)
@@ -399,3 +463,25 @@ def deviation(reducer: Reducer, state: Vectors, scale: Any, terms: Terms) -> Any
 def _unscaled(x: Any, scale: Any) -> Any:
     limits = LIMITS[x.element]
     return x * select(scale < 1, 1 / limits.down, select(scale > 1, 1 / limits.up, scale))
+
+
+BY_NAME: dict[str, tuple[type[Reducer], Any]] = {  # NumPy's reductions: a reducer and an epilogue
+    "sum": (Sum, first_plane),
+    "prod": (Product, product),
+    "mean": (Sum, average),
+    "var": (Moments, variance),
+    "std": (Moments, deviation),
+    "max": (Maximum, first_plane),
+    "min": (Minimum, first_plane),
+    "argmax": (ArgMax, second_plane),
+    "argmin": (ArgMin, second_plane),
+    # These read what a formula has made of the elements: truth values, or squared deviations.
+    "any": (Maximum, first_plane),
+    "all": (Minimum, first_plane),
+    "count_nonzero": (Count, first_plane),
+    "nanmax": (NanMaximum, first_plane),
+    "nanmin": (NanMinimum, first_plane),
+    "nanmean": (NanMean, counted_average),
+    "nanvar": (MeanOfSquares, counted_average),
+    "nanstd": (MeanOfSquares, counted_root),
+}
