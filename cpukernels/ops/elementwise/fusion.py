@@ -6,16 +6,20 @@ import operator
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from cpukernels.dispatch.algorithm import Algorithm, numpy_fallback
 from cpukernels.dispatch.deferring import hand_over
 from cpukernels.dispatch.family import public
 from cpukernels.dispatch.settings import changed_settings, current_settings
 from cpukernels.dispatch.signature import Request
+from cpukernels.ops.elementwise import chain
 from cpukernels.ops.elementwise.formula import Formula, Node, constant_kind, formula_of
-from cpukernels.ops.elementwise.plan import broadcast
+from cpukernels.ops.elementwise.passes import Passes, analyse_passes
+from cpukernels.ops.elementwise.plan import Map, analyse, broadcast, shapes_of
 from cpukernels.ops.elementwise.program import packer, typing_of
 from cpukernels.ops.elementwise.purity import VALUES, Reach
 from cpukernels.ops.elementwise.repeats import Repeat, repeater
@@ -27,7 +31,8 @@ from cpukernels.ops.elementwise.symbols import (
     has_own_arithmetic,
     operand_of,
 )
-from cpukernels.ops.elementwise.table import Elementwise, dtype_of
+from cpukernels.ops.elementwise.table import MAPS, Elementwise, dtype_of, with_numpy
+from cpukernels.ops.elementwise.varying import KINDS, Scalars
 from cpukernels.runtime.arrays import Array, as_array, as_out, element_of, result_for, same_view
 
 _PLAIN = (str, int, float)
@@ -46,6 +51,30 @@ class Trace(NamedTuple):
     records: dict[Any, Array]  # the constants packed, by the inputs' dtypes
 
 
+def _analyse(op: str, constants: Any, *arguments: Any) -> Map | Passes:
+    *inputs, out, formula = arguments
+    if formula.is_elementwise:
+        return analyse(op, constants, *arguments)
+    return analyse_passes(op, formula, inputs, out, first=1)
+
+
+def _only_for(kind: type, algorithm: Algorithm[Any], reason: str) -> Algorithm[Any]:
+    return replace(algorithm, legal=lambda p: algorithm.legal(p) if type(p) is kind else reason)
+
+
+_TABLE = (
+    *(
+        _only_for(Map, x, "the formula has a view or a reduction")
+        for x in MAPS
+        if x.name != "numpy"
+    ),
+    chain.ALONG,
+    chain.ACROSS,
+    _only_for(Passes, chain.MIXED, "the formula has no view and no reduction"),
+    numpy_fallback(lambda p: with_numpy(p) if isinstance(p, Map) else chain.with_numpy(p)),
+)
+
+
 def _is_several(returned: Any) -> bool:
     return issubclass(type(returned), tuple | list)
 
@@ -60,8 +89,10 @@ class Fused:
         with suppress(ValueError):  # a builtin may have no signature
             if not (isinstance(function, np.ufunc) or hasattr(function, "_family")):
                 self._clashes = inspect.signature(function).parameters.keys() & {"out", "algo"}
-        self._family = Elementwise(self.__name__)
+        self._family = Elementwise(self.__name__, _analyse, _TABLE)
         self._latest: Trace | None = None
+        self._general: tuple[Trace, Scalars] | None = None  # for any values of some scalars
+        self._fixed: set[frozenset[int]] = set()  # places of scalars that have failed to vary
         self._repeat: Callable[..., Any] | None = None  # of the arguments, `out` and `algo`
 
     def __repr__(self) -> str:
@@ -144,10 +175,44 @@ class Fused:
             alike = keywords == latest.keywords and len(arguments) == len(latest.arguments)
             if alike and all(map(operator.is_, arguments, latest.arguments)):
                 return latest
+            if alike and (varied := self._varied(latest, arguments)):
+                self._latest = varied
+                return varied
         else:
             latest = None
         is_known = latest and VALUES.issuperset(map(type, arguments))
         reach = latest.reach if latest and is_known else Reach(self._function, arguments, keywords)
+        trace = self._run_on_symbols(arguments, keywords, arrays, reach)
+        self._latest = trace if reach.pure and reach.repeatable else None
+        return trace
+
+    def _varied(self, latest: Trace, arguments: list[Any]) -> Trace | None:
+        """The trace for a call that differs from the latest in scalars, if none decides a step."""
+        general = self._general
+        if general and (general[0].reach, general[0].keywords) != (latest.reach, latest.keywords):
+            general = None
+        if not (
+            general and len(general[1].arguments) == len(arguments) and general[1].fit(arguments)
+        ):
+            changed = {i for i, x in enumerate(arguments) if x is not latest.arguments[i]}
+            places = frozenset(changed.union(general[1].places if general else ()))
+            are_numbers = all(i < len(arguments) and type(arguments[i]) in KINDS for i in places)
+            if places in self._fixed or not are_numbers:
+                return None
+            scalars, general = Scalars(arguments, places), None
+            with suppress(Exception):  # if the function itself raises, it will again
+                trace = self._run_on_symbols(scalars.arguments, latest.keywords, (), latest.reach)
+                general = None if scalars.spoiled else (trace, scalars)
+            if not general:
+                self._fixed.add(places)
+                return None
+            self._general = general
+        constants = general[1].evaluate(general[0].constants, arguments)
+        return general[0]._replace(arguments=arguments, constants=constants, records={})
+
+    def _run_on_symbols(
+        self, arguments: list[Any], keywords: tuple[str, ...], arrays: Sequence[Array], reach: Reach
+    ) -> Trace:
         tape = Tape(self.__name__, reach.operands if reach.pure else ())
         if reach.asks_type:
             tape.refuse("type() of what may be an array", "write isinstance(x, np.ndarray)")
@@ -155,10 +220,10 @@ class Fused:
         results = tuple(self._result_nodes(tape, returned))
         tape.open = False
         formula, constants = formula_of(tuple(tape.nodes), results), tuple(tape.constants)
+        if not formula.is_elementwise:  # an element may be read after another's result is written
+            self._family.in_place.clear()
         recorded = formula, constants, tuple(tape.captured), _is_several(returned)
-        trace = Trace(arguments, keywords, reach, *recorded, {})
-        self._latest = trace if reach.pure and reach.repeatable else None
-        return trace
+        return Trace(arguments, keywords, reach, *recorded, {})
 
     def _record(
         self,
@@ -189,7 +254,7 @@ class Fused:
 
     def _result_nodes(self, tape: Tape, returned: Any) -> Iterator[int]:
         for x in returned if _is_several(returned) and returned else [returned]:
-            if not (isinstance(x, Symbol | np.ndarray) or constant_kind(x)):
+            if not (issubclass(type(x), Symbol | np.ndarray) or constant_kind(x)):
                 expected = "expected an array or a tuple of arrays"
                 raise TypeError(f"{self.__name__}: the function returned {x!r}, {expected}")
             index = tape.symbol_of(x)._index
@@ -203,11 +268,13 @@ class Fused:
             raise TypeError(f"{op}: out must be a tuple of {count} arrays, one for each result")
         if len(out) != count:
             raise ValueError(f"{op}: out has {len(out)} arrays, expected {count}")
-        shape = broadcast(op, [x.shape for x in inputs])
         _, dtypes = typing_of(op, formula, [x.dtype for x in inputs])
+        if direct := formula.is_elementwise:
+            shapes = [broadcast(op, [x.shape for x in inputs])] * count
+        else:
+            shapes = [*map(shapes_of(op, formula.nodes, inputs).__getitem__, formula.results)]
         targets: list[Any] = [x if x is None else as_out(x, op) for x in out]
-        direct = True
-        for i, (target, dtype) in enumerate(zip(targets, dtypes, strict=True)):
+        for i, (target, shape, dtype) in enumerate(zip(targets, shapes, dtypes, strict=True)):
             if target is not None and not target.flags.writeable:
                 raise ValueError(f"{op}: out is read-only")
             direct &= result_for(op, shape, dtype, target).in_out and not (
@@ -226,11 +293,12 @@ class Fused:
 
 @public
 def fuse(function: Callable[..., Any]) -> Fused:
-    """Turn a function of arrays and scalars into one vector loop, without temporaries.
+    """Turn a function of arrays and scalars into vector loops, without NumPy's temporaries.
 
-    The function may use arithmetic, comparisons, `& | ^ ~`, `astype`, our elementwise operators
-    and their NumPy namesakes. It gives what the plain function
-    gives. Anything that cannot be fused raises `TypeError` and says what to write instead.
+    The function may use arithmetic, comparisons, `& | ^ ~`, `astype`, our elementwise operators,
+    NumPy's common ufuncs, reductions such as `sum` and `argmin`, slices, `None`, `.T` and
+    `reshape`. It gives what the plain function gives. Anything that cannot be fused raises
+    `TypeError` and says what to write instead.
 
     Parameters
     ----------
@@ -240,14 +308,16 @@ def fuse(function: Callable[..., Any]) -> Fused:
     Returns
     -------
     callable
-        It takes the same arguments, and `out` (a tuple, for several results) and `algo`. Every
-        result has the shape of all the arrays broadcast together. `explain` shows the bytes that
-        fusion saves. A function of one argument also serves as the `activation` of `linear`.
+        It takes the same arguments, and `out` (a tuple, for several results) and `algo`. Without
+        views and reductions, every result has the shape of all the arrays broadcast together, and
+        a function of one argument also serves as the `activation` of `linear`. `explain` shows the
+        passes over memory, and the bytes that fusion saves.
 
     Notes
     -----
     Each step has NumPy's dtype and is rounded as if it ran alone, except that float16 and bfloat16
-    stay float32 until the end. A new value for a scalar compiles nothing.
+    stay float32 until the end. Reductions have the accuracy of our own. A new value for a scalar
+    compiles nothing.
 
     Examples
     --------
@@ -256,6 +326,9 @@ def fuse(function: Callable[..., Any]) -> Fused:
     ...     return ck.where(x > 0, x, slope * x)
     >>> leaky(np.float32([-2, 3]), 0.25)
     array([-0.5,  3. ], dtype=float32)
+    >>> nearest = ck.fuse(lambda a, b: ((a[:, None] - b) ** 2).sum(-1).argmin(1))
+    >>> nearest(np.array([[0.0, 1], [5, 5]]), np.array([[4.0, 4], [0, 0]]))
+    array([1, 0])
     """
     if not callable(function):
         raise TypeError(f"fuse: expected a function, got {type(function).__name__}")

@@ -1,5 +1,6 @@
 """Every step that a formula can take: its arithmetic, its rule for dtypes and its cost."""
 
+import math
 import operator
 from collections.abc import Callable
 from functools import partial
@@ -7,15 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cpukernels.simd import cast, maths, maximum, minimum, select, sqrt
+from cpukernels.simd import ELEMENTS, cast, like, maths, maximum, minimum, select, sqrt
 from cpukernels.simd.integers import divide_integers, integer_power
 from cpukernels.simd.maths.floats import bits_of, copysign, to_whole
+from cpukernels.simd.narrow import narrow, widen
 from cpukernels.simd.remainder import divide_floats
 
-# Takes each argument's dtype, or `int` or `float` for a Python scalar, which is weak (NEP 50).
-# Gives the dtypes that the arguments are converted to, and then the result's.
+# Takes each argument's dtype, or `int` or `float` for a Python scalar, which is weak (NEP 50), and
+# then the step's detail. Gives the dtypes that the arguments are converted to, and the result's.
 Typing = Callable[..., tuple[np.dtype[Any], ...]]
-_BOOL = np.dtype(bool)
+_BOOL, _DOUBLE, _INDEX = np.dtype(bool), np.dtype(float), np.dtype(np.intp)
 
 
 class Operation(NamedTuple):
@@ -25,6 +27,16 @@ class Operation(NamedTuple):
     typing: Typing
     numpy: Callable[..., Any] | None = None  # what serves exotic dtypes
     instructions: int = 1  # roughly, for one vector of float32
+    sees_element: bool = False  # whether `compute` is also told its result's, which may be 16 bits
+
+
+class Over(NamedTuple):
+    """The detail of a reduction."""
+
+    axis: int | tuple[int, ...] | None
+    keepdims: bool
+    dtype: np.dtype[Any] | None = None
+    ddof: float = 0.0
 
 
 def _common(*kinds: Any) -> np.dtype[Any]:
@@ -38,7 +50,7 @@ def _all_alike(*kinds: Any) -> tuple[np.dtype[Any], ...]:
 def _all_floats(*kinds: Any) -> tuple[np.dtype[Any], ...]:
     """The typing in which integers give float64, as in SciPy."""
     dtype = _common(*kinds)
-    return (np.dtype(float) if dtype.kind in "biu" else dtype,) * (len(kinds) + 1)
+    return (_DOUBLE if dtype.kind in "biu" else dtype,) * (len(kinds) + 1)
 
 
 def _fill_typing(x: Any, mask: Any, _value: Any) -> tuple[np.dtype[Any], ...]:
@@ -117,6 +129,81 @@ def _ours(compute: Callable[..., Any], instructions: int) -> Operation:
 def _gated(activation: Callable[[Any], Any], instructions: int) -> Operation:
     return _ours(lambda gate, up: activation(gate) * up, instructions)
 
+
+def _rounded_to(x: Any, _model: Any, element: str) -> Any:
+    return x if x.element == element else widen(narrow(x, element), element)
+
+
+def _rounding(compute: Callable[[Any, Any], Any], in_floats: bool = False) -> Operation:
+    """`np.round`, of x and a power of ten. The detail is the number of decimals."""
+
+    def typing(x: Any, _scale: Any, decimals: int) -> tuple[np.dtype[Any], ...]:
+        result, floats = np.round(np.empty(0, x), decimals).dtype, _all_floats(x)[0]
+        return floats if in_floats else result, floats, result
+
+    def unless_whole(x: Any, scale: Any, element: str) -> Any:
+        return cast(compute(x, scale), ELEMENTS[element].register) if x.kind == "f" else x
+
+    return Operation(unless_whole, typing, lambda x, _, decimals: np.round(x, decimals), 22, True)
+
+
+def _largest(x: Any, element: str) -> Any:
+    """The largest finite float. For the 16-bit ones `np.finfo` may need an import."""
+    short = {"float16": 65504.0, "bfloat16": 255 * 2.0**120}
+    return like(short.get(element) or float(np.finfo(element).max), x)
+
+
+def _nan_to_num(x: Any, nan: Any, high: Any, low: Any) -> Any:
+    if x.kind != "f":
+        return x
+    return select(x != x, nan, select(x == math.inf, high, select(x == -math.inf, low, x)))
+
+
+def _view(function: Callable[..., Any]) -> Operation:
+    """A step that computes nothing: see `views.py`."""
+    return Operation(NotImplemented, lambda x, *_: (x, x), function, 0)
+
+
+def _indexed(x: Any, *items: Any) -> Any:
+    return x[tuple(slice(*item) if type(item) is tuple else item for item in items)]
+
+
+def _reduction(name: str, dtypes: Callable[[Any, Any], tuple[Any, Any]]) -> Operation:
+    """`dtypes` takes the elements' and the one asked for. It gives the terms' and the result's."""
+
+    def typing(*given: Any) -> tuple[np.dtype[Any], ...]:
+        *kinds, over = given
+        term, result = dtypes(kinds[-1], over.dtype)
+        return *[term] * len(kinds), result
+
+    def with_numpy(x: Any, over: Over) -> Any:
+        options: dict[str, Any] = {} if over.dtype is None else {"dtype": over.dtype}
+        options |= {"ddof": over.ddof} if over.ddof else {}
+        return getattr(np, name)(x, over.axis, keepdims=over.keepdims, **options)
+
+    return Operation(NotImplemented, typing, with_numpy, 0)
+
+
+def _sum_dtypes(x: Any, asked: Any) -> tuple[Any, Any]:
+    usual = np.dtype({"b": np.int_, "i": np.int_, "u": np.uint}.get(x.kind, x))
+    return (usual, usual) if asked is None else (asked, asked)
+
+
+def _mean_dtypes(x: Any, asked: Any) -> tuple[Any, Any]:
+    return _all_floats(x if asked is None else asked)  # type: ignore[return-value]
+
+
+AVERAGES = "mean", "var", "std", "nanmean", "nanvar", "nanstd"
+EXTREMES = "max", "min", "nanmax", "nanmin", "argmax", "argmin"
+REDUCTIONS: dict[str, Callable[[Any, Any], tuple[Any, Any]]] = {
+    **dict.fromkeys(("sum", "prod", "nansum"), _sum_dtypes),
+    **dict.fromkeys(AVERAGES[:4], _mean_dtypes),
+    **dict.fromkeys(AVERAGES[4:], lambda x, asked: (_DOUBLE, _mean_dtypes(x, asked)[1])),
+    **dict.fromkeys(EXTREMES[:4], lambda x, _: (x, x)),
+    **dict.fromkeys(EXTREMES[4:], lambda x, _: (x, _INDEX)),
+    **dict.fromkeys(("any", "all"), lambda *_: (_BOOL, _BOOL)),
+    "count_nonzero": lambda *_: (_BOOL, _INDEX),
+}
 
 _UFUNCS = (
     _ufunc(np.add, _unless_bool(operator.add, operator.or_)),
@@ -204,8 +291,26 @@ OPERATIONS: dict[str, Operation] = {
     "clip above": Operation(minimum, _all_alike, lambda x, high: np.clip(x, None, high), 3),
     "copy": Operation(lambda x: x, _all_alike, np.array),
     # These two give their first argument the dtype of the second.
-    "astype": Operation(lambda x, _: x, lambda _, model: (model,) * 3, _converted),
+    "astype": Operation(_rounded_to, lambda _, model: (model,) * 3, _converted, 1, True),
     "assign": Operation(lambda x, _: x, _assign_typing, _converted),
+    "round": _rounding(lambda x, scale: to_whole(x * scale) / scale),
+    "round to tens": _rounding(lambda x, scale: to_whole(x / scale) * scale, in_floats=True),
+    "largest": Operation(
+        _largest, _all_floats, lambda x: np.finfo(_all_floats(x.dtype)[0]).max, 0, True
+    ),
+    "nan_to_num": Operation(
+        _nan_to_num,
+        lambda x, *_: (_common(x), *_all_floats(x, x), _common(x)),
+        lambda x, *numbers: np.nan_to_num(x, True, *numbers),
+        6,
+    ),
+    "index": _view(_indexed),
+    **{name: _view(getattr(np, name)) for name in ("transpose", "swapaxes", "reshape")},
+    **{name: _reduction(name, dtypes) for name, dtypes in REDUCTIONS.items()},
+    # What `formula.expanded` makes the reductions that skip NaN of.
+    "nan to zero": Operation(lambda x: select(x == x, x, 0), _all_alike, None, 2),
+    "to float64": Operation(lambda x: x, lambda _: (_DOUBLE, _DOUBLE)),
+    "squared deviation": _ours(lambda x, mean: select(x == x, (x - mean) * (x - mean), -1), 4),
     "relu": Operation(_relu, _all_alike),
     "erf": _ours(maths.erf, 18),
     "sigmoid": _ours(maths.sigmoid, 20),

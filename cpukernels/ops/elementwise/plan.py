@@ -8,7 +8,10 @@ from typing import Any
 
 from cpukernels.loops.axes import Axes, Axis, merge_axes, volume
 from cpukernels.ops.elementwise.formula import Formula
+from cpukernels.ops.elementwise.operations import EXTREMES, REDUCTIONS
 from cpukernels.ops.elementwise.program import Program, typing_of
+from cpukernels.ops.elementwise.views import VIEWS, Shape, View
+from cpukernels.ops.reduce.problem import split_axes
 from cpukernels.runtime.arrays import (
     Array,
     Result,
@@ -22,8 +25,6 @@ from cpukernels.simd import size_of
 
 MAX_OPERANDS = 64  # inputs and results together, as in NumPy
 _SMALL_BLOCK = 256  # elements: with fewer, finding a block takes longer than computing it
-
-Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def broadcast(op: str, shapes: Sequence[Shape]) -> Shape:
     return tuple(common)
 
 
-def _loop_axes(shape: Shape, strides: Sequence[Shape], sizes: Sequence[int]) -> Axes:
+def loop_axes(shape: Shape, strides: Sequence[Shape], sizes: Sequence[int]) -> Axes:
     """Walk the last result in memory order, over the fewest axes."""
     order = by_stride(range(len(shape)), strides[-1])
     axes = [*merge_axes(*(tuple(each[axis] for axis in order) for each in (shape, *strides)))]
@@ -88,13 +89,35 @@ def _loop_axes(shape: Shape, strides: Sequence[Shape], sizes: Sequence[int]) -> 
     return (*axes, rows, columns)
 
 
-def _unfused_bytes(op: str, program: Program, inputs: Sequence[Array]) -> int:
-    given, shapes, nbytes, total = iter(inputs), list[Shape](), [], 0
-    for step in program.steps:
+def _reduced_shape(op: str, name: str, shape: Shape, over: Any) -> Shape:
+    kept, reduced = split_axes(name, over.axis, len(shape))
+    if name in EXTREMES and any(shape[axis] == 0 for axis in reduced):
+        raise ValueError(f"{op}: {name} of shape {shape} has no element along axis={over.axis}")
+    return tuple(n if i in kept else 1 for i, n in enumerate(shape) if over.keepdims or i in kept)
+
+
+def shapes_of(op: str, steps: Sequence[Any], inputs: Sequence[Array]) -> list[Shape]:
+    """The shape that NumPy would give each node of a formula, or each step of a program."""
+    given, shapes = iter(inputs), list[Shape]()
+    for step in steps:
         used = [shapes[each] for each in step.arguments]
-        shapes.append(next(given).shape if step.op == "input" else broadcast(op, used))
-        nbytes.append(0 if step.op == "constant" else math.prod(shapes[-1]) * size_of(step.element))
-        if used:
+        if step.op in VIEWS:
+            shapes.append(
+                VIEWS[step.op](op, View(used[0], (0,) * len(used[0])), *step.detail).shape
+            )
+        elif step.op in REDUCTIONS:
+            shapes.append(_reduced_shape(op, step.op, used[0], *step.detail))
+        else:
+            shapes.append(next(given).shape if step.op == "input" else broadcast(op, used))
+    return shapes
+
+
+def unfused_bytes(program: Program, shapes: Sequence[Shape]) -> int:
+    """The traffic if each step but the views made an array."""
+    nbytes, total = list[int](), 0
+    for step, shape in zip(program.steps, shapes, strict=True):
+        nbytes.append(0 if step.op == "constant" else math.prod(shape) * size_of(step.element))
+        if step.arguments and step.op not in VIEWS:
             total += nbytes[-1] + sum(nbytes[each] for each in set(step.arguments))
     return total
 
@@ -122,6 +145,8 @@ def analyse(op: str, _constants: Any, *arguments: Any) -> Map:
     strides += [each.strides for each in given or results]
     sizes = [x.itemsize for x in inputs] + [dtype.itemsize for dtype in dtypes]
     nbytes = written + sum(x.nbytes for x in inputs)
-    unfused = _unfused_bytes(op, program, inputs) if program and formula.steps > 1 else nbytes
-    axes = _loop_axes(shape, strides, sizes)
+    unfused = nbytes
+    if program and formula.steps > 1:
+        unfused = unfused_bytes(program, shapes_of(op, program.steps, inputs))
+    axes = loop_axes(shape, strides, sizes)
     return Map(op, formula, program, () if given else tuple(results), axes, nbytes, unfused)

@@ -5,16 +5,24 @@ NumPy would convert them.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cpukernels.ops.elementwise.formula import WEAK, Formula, evaluate_with_numpy
-from cpukernels.ops.elementwise.operations import COMPARISONS, OPERATIONS
+from cpukernels.ops.elementwise.formula import WEAK, Formula, Node, evaluate_with_numpy, expanded
+from cpukernels.ops.elementwise.operations import (
+    AVERAGES,
+    COMPARISONS,
+    OPERATIONS,
+    REDUCTIONS,
+    Over,
+)
+from cpukernels.ops.elementwise.views import VIEWS
 from cpukernels.runtime.arrays import Array, element_of
+from cpukernels.runtime.dtypes import kind_of
 from cpukernels.simd import ELEMENTS, TARGET, Span, Value, cast, native_lanes, traced, view
-from cpukernels.simd.narrow import narrow, widen
 
 NEGATIVE_POWER = "integers to negative integer powers are not allowed"
 
@@ -26,6 +34,7 @@ class Step(NamedTuple):
     element: str  # of its value
     arguments: tuple[int, ...] = ()
     converted: tuple[str, ...] = ()  # what each argument becomes first
+    detail: tuple[Any, ...] = ()  # the node's; of a constant, its place in the record
 
 
 class Program(NamedTuple):
@@ -65,22 +74,25 @@ class Program(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def program_for(formula: Formula, inputs: tuple[str, ...]) -> Program:
     """Type a formula for inputs with these elements. A constant takes the type of its use."""
-    given, alone = iter(inputs), formula.steps == 1
+    given, alone, places = iter(inputs), formula.steps == 1, itertools.count()
+    formula = formula if formula.is_elementwise else expanded(formula)
     steps: list[Step] = []
     kinds: list[Any] = []
-    for op, arguments, kind in formula.nodes:
+    for op, arguments, kind, detail in formula.nodes:
         if not arguments:
-            steps.append(Step(op, kind or next(given)))
+            steps.append(Step(op, kind or next(given), detail=(next(places),) if kind else ()))
             kinds.append(WEAK.get(kind) or np.dtype(steps[-1].element))
             continue
-        *converted, result = OPERATIONS[op].typing(*(kinds[each] for each in arguments))
+        *converted, result = OPERATIONS[op].typing(*(kinds[each] for each in arguments), *detail)
         elements = tuple(each.name for each in converted)
         # Between steps, 16-bit floats stay float32, and so do the constants that meet them.
         rounds = alone or op in COMPARISONS
         for each, element in zip(arguments, elements, strict=True):
             if steps[each].op == "constant":
-                steps[each] = Step("constant", element if rounds else ELEMENTS[element].register)
-        steps.append(Step(op, result.name, arguments, elements))
+                held = element if rounds else ELEMENTS[element].register
+                steps[each] = steps[each]._replace(element=held)
+        kept = detail if op in VIEWS or op in REDUCTIONS else ()  # any other changes no code
+        steps.append(Step(op, result.name, arguments, elements, kept))
         kinds.append(result)
     return Program(tuple(steps), formula.results)
 
@@ -92,22 +104,43 @@ def signed_exponents(program: Program) -> list[int]:
     return [each for each in exponents if program.steps[each].element.startswith("int")]
 
 
+def _asks_for_numpy(node: Node) -> bool:
+    """Whether it is a complex constant, or a reduction with a `dtype` that no kernel takes."""
+    if node.op not in REDUCTIONS or (dtype := node.detail[0].dtype) is None:
+        return node.kind == "complex"
+    return kind_of(dtype) not in (("f",) if node.op in AVERAGES else ("f", "i", "u", "b"))
+
+
+def _numpys_dtypes(formula: Formula, dtypes: Sequence[Any]) -> list[Any]:
+    """Run the formula on arrays of shape (0, 1), with views and reductions that keep it."""
+
+    def keeping_shape(node: Node) -> Node:
+        if node.op in REDUCTIONS:
+            return node._replace(detail=(Over(1, True, node.detail[0].dtype),))
+        return Node("copy", node.arguments) if node.op in VIEWS else node
+
+    samples = [(WEAK.get(x.kind) or np.dtype(x.kind).type)(1) for x in formula.nodes if x.kind]
+    plain = Formula(tuple(map(keeping_shape, formula.nodes)), formula.results)
+    results = evaluate_with_numpy(plain, [np.empty((0, 1), x) for x in dtypes], samples)
+    return [np.asarray(each).dtype for each in results]
+
+
 def typing_of(op: str, formula: Formula, dtypes: Sequence[Any]) -> tuple[Program | None, Any]:
     """The program, unless a dtype is exotic, and the results' dtypes."""
     elements = tuple(map(element_of, dtypes))
-    kinds = [node.kind for node in formula.nodes if node.kind]
     try:
-        if None in elements or "complex" in kinds:
-            samples = [(WEAK.get(kind) or np.dtype(kind).type)(1) for kind in kinds]
-            results = evaluate_with_numpy(formula, [np.empty(0, x) for x in dtypes], samples)
-            return None, [np.asarray(each).dtype for each in results]
+        if None in elements or any(map(_asks_for_numpy, formula.nodes)):
+            return None, _numpys_dtypes(formula, dtypes)
         program = program_for(formula, elements)
     except TypeError as error:
         raise TypeError(f"{op}: {error}") from None
-    if any(program.steps[each].arguments for each in signed_exponents(program)):
+    checked = ("constant", "input") if formula.is_elementwise else ("constant",)
+    if any(program.steps[each].op not in checked for each in signed_exponents(program)):
         raise TypeError(
             f"{op}: an integer's exponent is computed in the loop, where it cannot be checked for"
             " negative values; convert the base with astype(float), or pass the exponent in"
+            + " as a number"
+            * (not formula.is_elementwise)
         )
     return program, [np.dtype(each) for each in program.operands[len(dtypes) :]]
 
@@ -116,15 +149,13 @@ def typing_of(op: str, formula: Formula, dtypes: Sequence[Any]) -> tuple[Program
 def evaluate(program: Program, inputs: Sequence[Value], constants: Sequence[Value]) -> list[Value]:
     """Expand a program into instructions, on vectors of one length or on scalars."""
     leaves, values = {"input": iter(inputs), "constant": iter(constants)}, []
-    for op, element, arguments, converted in program.steps:
+    for op, element, arguments, converted, _ in program.steps:
         if op in leaves:
             values.append(next(leaves[op]))
             continue
-        pairs = zip(arguments, converted, strict=True)
-        value = OPERATIONS[op].compute(*(cast(values[i], ELEMENTS[x].register) for i, x in pairs))
-        if op == "astype" and element != value.element:
-            value = widen(narrow(value, element), element)
-        values.append(value)
+        operation, pairs = OPERATIONS[op], zip(arguments, converted, strict=True)
+        given = [cast(values[i], ELEMENTS[x].register) for i, x in pairs]
+        values.append(operation.compute(*given, *[element] * operation.sees_element))
     return [values[each] for each in program.results]
 
 
@@ -184,5 +215,5 @@ def packer(op: str, formula: Formula, *dtypes: np.dtype[Any]) -> Callable[[Seque
 @traced
 def read_constants(program: Program, record: Span) -> tuple[Value, ...]:
     """The constants, as scalars."""
-    elements = enumerate(program.elements_of("constant"))
-    return tuple(view(record + i * _CONSTANT_BYTES, element)[0] for i, element in elements)
+    constants = (step for step in program.steps if step.op == "constant")
+    return tuple(view(record + x.detail[0] * _CONSTANT_BYTES, x.element)[0] for x in constants)

@@ -20,7 +20,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cpukernels.dispatch.signature import OPERATORS
-from cpukernels.ops.elementwise.symbols import FUNCTIONS, Operand, is_numpys_or_scipys
+from cpukernels.ops.elementwise.operations import REDUCTIONS
+from cpukernels.ops.elementwise.symbols import FUNCTIONS, Operand, Symbol, is_numpys_or_scipys
 from cpukernels.ops.elementwise.table import Elementwise
 from cpukernels.runtime.arrays import Array
 
@@ -33,7 +34,8 @@ _HARMLESS = {  # by address
     *(id(x) for x in vars(math).values() if callable(x)),
     *map(id, [*FUNCTIONS, *_NUMBERS, np.ndarray, np.dtype, np.isscalar, np.astype, np.append]),
 }
-_METHODS = {"astype", "clip", "append"}  # of symbols, and of lists that the function made
+# Of symbols, and of lists that the function made.
+_METHODS = {"append", *(name for name in vars(Symbol) if not name.startswith("_"))}
 # Their code is not read: it asks for types, but hands a symbol to its own methods.
 _LIBRARIES = {"cpukernels", "numpy", "scipy", "pandas", "torch", *sys.stdlib_module_names}
 _USUAL = {"__module__", "__doc__", "__dict__", "__weakref__", "__annotations__", "__init__"}
@@ -157,7 +159,8 @@ class Reach:
                     self._visit(vars(owner).get("__call__"))
 
     def _visit_function(self, f: types.FunctionType) -> None:
-        if OPERATORS.get(f.__name__) is f and isinstance(vars(f)["_family"], Elementwise):
+        is_ours = OPERATORS.get(f.__name__) is f
+        if is_ours and (f.__name__ in REDUCTIONS or isinstance(vars(f)["_family"], Elementwise)):
             return
         if _is_library(f.__globals__.get("__name__")):
             self.pure = False

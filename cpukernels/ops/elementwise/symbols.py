@@ -1,6 +1,7 @@
 """What a fused function gets in place of arrays: symbols, which record what is done to them."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Container
 from typing import Any, NamedTuple, NoReturn
@@ -8,13 +9,19 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from cpukernels.ops.elementwise.formula import Node, constant_kind, refined
-from cpukernels.ops.elementwise.operations import OPERATIONS
+from cpukernels.ops.elementwise.operations import OPERATIONS, REDUCTIONS, Over
+from cpukernels.ops.elementwise.varying import Varying
+from cpukernels.ops.elementwise.views import VIEWS, WHOLE
+from cpukernels.ops.reduce.problem import plain_axis
 from cpukernels.runtime.arrays import Array, as_array, element_of, is_sparse, is_tensor, overrides
+from cpukernels.runtime.dtypes import optional_dtype
+from cpukernels.runtime.options import flag, real_number, whole_number
 
 MAX_NODES = 4096  # stops a runaway Python loop, which tracing would unroll
 _SCIPY_NAMES = {"expit": "sigmoid"}
 _OUTSIDE = "do that outside the fused function, and pass the result in as an argument"
-
+_PASS_IT_ON = "pass it to the fused function itself"
+_EXACT_POWERS_OF_TEN = 22
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "abs", "eq", "lt")
 _OPERATOR_METHODS = tuple(f"__{name}__" for name in _ARITHMETIC)
@@ -24,7 +31,7 @@ class Operand(NamedTuple):
     """Stands for an array among the arguments, with all that tracing may know of it."""
 
     kind: type = np.ndarray
-    has_axes: bool = True
+    has_axes: bool | None = True  # None where that depends on a rank, as for `x.sum(0)`
 
 
 operand_of = functools.lru_cache(maxsize=64)(Operand)  # so that they compare by identity
@@ -62,6 +69,7 @@ class Tape:
         self.constants: list[Any] = []
         self.captured: list[Array] = []
         self.refusal: Exception | None = None  # it stands even if the function catches it
+        self.viewed: set[int] = set()  # the nodes that a view shares its memory with
         self._latest: dict[int, tuple[Array, Symbol]] = {}  # of each captured array, by address
 
     def refuse(self, what: str, instead: str, error: type[Exception] = TypeError) -> NoReturn:
@@ -82,7 +90,7 @@ class Tape:
             if x._tape is not self or not self.open:
                 self.refuse("a value from another call", "return it from that call instead")
             return x
-        if not (kind := constant_kind(x)):
+        if not (kind := constant_kind(x.sample if type(x) is Varying else x)):
             if type(x) is not np.ndarray and has_own_arithmetic(x):
                 self.refuse(f"a {type(x).__name__} that is no argument", "pass it as one")
             x = as_array(x, self.op)
@@ -104,25 +112,139 @@ class Tape:
 
 
 _SCALAR, _NO_AXES = Operand(np.generic, False), Operand(np.ndarray, False)
+_ARRAY_OR_SCALAR = Operand(np.ndarray, None)
 ARRAY = operand_of(np.ndarray, True)
 
 
-def record(op: str, *operands: Any, **keywords: Any) -> "Symbol":
-    """The symbol for one of `OPERATIONS`. At least one operand is a symbol."""
-    symbol = next(x for x in operands if type(x) is Symbol)
+def _refuse_keywords(symbol: "Symbol", op: str, keywords: dict[str, Any]) -> None:
     for name, value in keywords.items():
         if value is not None:
-            instead = (
-                "pass it to the fused function itself" if name in ("out", "algo") else _OUTSIDE
-            )
-            symbol._refuse(f"{op} with {name}=", instead)
+            ours = name in ("out", "algo")
+            symbol._refuse(f"{op} with {name}=", _PASS_IT_ON if ours else _OUTSIDE)
+
+
+def record(op: str, *operands: Any, detail: tuple[Any, ...] = (), **keywords: Any) -> "Symbol":
+    """The symbol for one of `OPERATIONS`. At least one operand is a symbol."""
+    symbol = next(x for x in operands if type(x) is Symbol)
+    _refuse_keywords(symbol, op, keywords)
     op, given = refined(op, operands)
     symbols = [*map(symbol._tape.symbol_of, given)]
     # As in NumPy, a result without axes is a scalar, except that these keep an array one.
     stays_array = op == "where" or (op == "astype" and symbol._operand != _SCALAR)
-    operand = ARRAY if any(x._operand.has_axes for x in symbols) else _SCALAR
+    ranks = {x._operand.has_axes for x in symbols}
+    operand = ARRAY if True in ranks else _ARRAY_OR_SCALAR if None in ranks else _SCALAR
     operand = _NO_AXES if stays_array and operand is _SCALAR else operand
-    return symbol._tape.add(Node(op, tuple(x._index for x in symbols)), operand)
+    return symbol._tape.add(Node(op, tuple(x._index for x in symbols), detail=detail), operand)
+
+
+def _reshaping(op: str, x: "Symbol", operand: Operand, *detail: Any) -> "Symbol":
+    """The symbol for a view or a reduction."""
+    result = record(op, x, detail=detail)
+    result._operand = operand
+    if op in VIEWS:
+        x._tape.viewed |= {x._index, result._index}
+    return result
+
+
+def over(
+    op: str, axis: Any = None, dtype: Any = None, keepdims: Any = False, ddof: Any = 0
+) -> Over:
+    """Check the options of a reduction."""
+    keep, lost = flag(op, "keepdims", keepdims), real_number(op, "ddof", ddof)
+    asked = optional_dtype(op, dtype)
+    return Over(
+        plain_axis(op, axis), keep, asked if asked is None else asked.newbyteorder("="), lost
+    )
+
+
+def _reduction(op: str) -> Callable[..., "Symbol"]:
+    """NumPy's function of this name, which also serves as the method."""
+    names = [*inspect.signature(getattr(np, op)).parameters][1:]
+
+    def reduce(a: "Symbol", *args: Any, **keywords: Any) -> "Symbol":
+        given = dict(zip(names[: len(args)], args, strict=True), **keywords)
+        ours = {x: given.pop(x) for x in ("axis", "dtype", "keepdims", "ddof") if x in given}
+        if not ours.keys() <= {*names}:
+            raise TypeError(f"{op} takes only {', '.join(names)}, got {', '.join(ours)}")
+        _refuse_keywords(a, op, given)
+        how = over(op, **ours)
+        operand = _SCALAR if how.axis is None and not how.keepdims else _ARRAY_OR_SCALAR
+        return _reshaping(op, a, ARRAY if how.keepdims and a._operand.has_axes else operand, how)
+
+    return reduce
+
+
+def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Any:
+    _refuse_keywords(x, "norm", {"ord": ord})
+    return np.sqrt(np.sum(np.square(abs(x * 1.0)), axis, keepdims=keepdims))
+
+
+def _index_by(a: "Symbol", index: Any) -> "Symbol":
+    def whole(x: Any) -> int | None:
+        if x is not None and (type(x) is bool or not issubclass(type(x), int | np.integer)):
+            a._refuse("indexing by anything but integers, slices, None and ...", _OUTSIDE)
+        return x if x is None else int(x)
+
+    def plain(x: Any) -> Any:
+        if type(x) is not slice:
+            return x if x is ... else whole(x)
+        if whole(x.step) == 0:
+            raise ValueError("slice step cannot be zero")
+        return tuple(map(whole, (x.start, x.stop, x.step)))
+
+    items = [*map(plain, index if type(index) is tuple else (index,))]
+    if items.count(...) > 1:
+        raise IndexError("an index can only have a single ellipsis ('...')")
+    has_axes = any(x is None or type(x) is tuple for x in items)
+    return _reshaping("index", a, ARRAY if has_axes else _ARRAY_OR_SCALAR, *items)
+
+
+def _integers(op: str, name: str, given: tuple[Any, ...]) -> tuple[int, ...]:
+    """Integers that came one by one, or as one sequence."""
+    given = given[0] if len(given) == 1 and type(given[0]) in (tuple, list) else given
+    return tuple(whole_number(op, name, each, "integers") for each in given)
+
+
+def _transpose(a: "Symbol", *axes: Any) -> "Symbol":
+    order = None if not axes or axes[0] is None else _integers("transpose", "axes", axes)
+    return _reshaping("transpose", a, a._operand, order)
+
+
+def _swap_axes(a: "Symbol", axis1: Any, axis2: Any) -> "Symbol":
+    return _reshaping("swapaxes", a, ARRAY, *_integers("swapaxes", "the axes", (axis1, axis2)))
+
+
+def _reshape(a: "Symbol", *shape: Any, order: Any = "C", **keywords: Any) -> "Symbol":
+    _refuse_keywords(a, "reshape", keywords | ({} if order == "C" else {"order": order}))
+    extents = _integers("reshape", "shape", shape)
+    return _reshaping("reshape", a, ARRAY if extents else _ARRAY_OR_SCALAR, extents)
+
+
+def _ravel(a: "Symbol", order: Any = "C") -> "Symbol":
+    return _reshape(a, -1, order=order)
+
+
+def _expand_dims(a: "Symbol", axis: Any) -> "Symbol":
+    if not issubclass(type(axis), int | np.integer) or abs(axis) > 64:
+        a._refuse("expand_dims with anything but one axis", "index with None")
+    items = [*[WHOLE] * axis, None] if axis >= 0 else [..., None, *[WHOLE] * (-axis - 1)]
+    return _reshaping("index", a, ARRAY, *items)
+
+
+def _round(a: "Symbol", decimals: Any = 0, out: Any = None) -> "Symbol":
+    places = whole_number("round", "decimals", decimals)
+    if abs(places) > _EXACT_POWERS_OF_TEN:
+        a._refuse(f"rounding to {places} decimals", _OUTSIDE)
+    op = "round" if places >= 0 else "round to tens"
+    return record(op, a, 10.0 ** abs(places), detail=(places,), out=out)
+
+
+def _nan_to_num(
+    x: "Symbol", copy: Any = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> "Symbol":
+    _refuse_keywords(x, "nan_to_num", {} if copy is True else {"copy": copy or False})
+    high = record("largest", x) if posinf is None else posinf
+    return record("nan_to_num", x, nan, high, -record("largest", x) if neginf is None else neginf)
 
 
 def clip_step(x: Any, low: Any, high: Any) -> tuple[str, tuple[Any, ...]]:
@@ -155,6 +277,17 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.zeros_like: lambda a, *rest, **keywords: _full_like(a, 0, *rest, **keywords),
     np.ones_like: lambda a, *rest, **keywords: _full_like(a, 1, *rest, **keywords),
     np.full_like: _full_like,
+    np.nan_to_num: _nan_to_num,
+    **dict.fromkeys((np.round, np.around), _round),
+    **{getattr(np, name): _reduction(name) for name in REDUCTIONS},
+    np.amax: _reduction("max"),
+    np.amin: _reduction("min"),
+    np.linalg.norm: _norm,
+    np.transpose: lambda a, axes=None: _transpose(a, axes),
+    np.swapaxes: _swap_axes,
+    np.reshape: lambda a, shape, order="C", **keywords: _reshape(a, shape, order=order, **keywords),
+    np.ravel: _ravel,
+    np.expand_dims: _expand_dims,
 }
 
 
@@ -166,6 +299,8 @@ def _methods(op: str) -> tuple[Callable[..., Any], ...]:
             return record(op, self, other)
         if self._tape.nodes[self._index].op == "input":
             self._refuse("changing an argument in place", "write x = x + y, and call it with out=x")
+        if self._index in self._tape.viewed:
+            self._refuse("changing a view, or what it shows, in place", "write x = x + y")
         self._index = record("assign", record(op, self, other), self)._index
         return self
 
@@ -177,7 +312,7 @@ def _refusal(what: str, instead: str) -> Any:
 
 
 class Symbol:
-    """One element of an array whose values, shape and dtype are not known yet."""
+    """An array whose values, shape and dtype are not known yet."""
 
     __slots__ = ("_index", "_operand", "_tape")
 
@@ -187,6 +322,8 @@ class Symbol:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """The class for which `isinstance` answers as it would for the array."""
+        if self._operand.has_axes is None:
+            self._refuse("asking the class of what may be an array or a scalar", _OUTSIDE)
         return self._operand.kind
 
     def __repr__(self) -> str:
@@ -223,7 +360,11 @@ class Symbol:
             raise AttributeError(name)
         self._refuse(f"an array's .{name}", _OUTSIDE, _NoSuchAttribute)
 
-    clip = _clip
+    clip, round, reshape, ravel, transpose = _clip, _round, _reshape, _ravel, _transpose
+    swapaxes, T, mT = _swap_axes, property(_transpose), property(lambda a: _swap_axes(a, -1, -2))
+    sum, prod, mean, var, std = map(_reduction, ("sum", "prod", "mean", "var", "std"))
+    max, min, argmax, argmin = map(_reduction, ("max", "min", "argmax", "argmin"))
+    any, all, __getitem__ = _reduction("any"), _reduction("all"), _index_by
     __add__, __radd__, __iadd__ = _methods("add")
     __sub__, __rsub__, __isub__ = _methods("subtract")
     __mul__, __rmul__, __imul__ = _methods("multiply")
@@ -249,12 +390,12 @@ class Symbol:
         "write ck.exp(x), np.rint(x) or x.astype(dtype)",
     )
     __setitem__ = _refusal("assigning to an index", "write x = ck.where(mask, value, x)")
-    __getitem__ = __iter__ = __len__ = _refusal("indexing, len or a loop over an array", _OUTSIDE)
+    __iter__ = __len__ = _refusal("len or a loop over an array", _OUTSIDE)
     __matmul__ = __rmatmul__ = _refusal("a matrix product", _OUTSIDE)
     __lshift__ = __rshift__ = __rlshift__ = __rrshift__ = _refusal("a shift", "write * or //")
     __divmod__ = __rdivmod__ = _refusal("divmod", "write // and %")
     __reduce_ex__ = _refusal("copying or pickling an array", _OUTSIDE)
-    __array__ = _refusal("a function that is not elementwise, or np.asarray,", _OUTSIDE)
+    __array__ = _refusal("np.asarray, or a function that calls it,", _OUTSIDE)
 
 
 class _NoSuchAttribute(AttributeError, TypeError):

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,7 @@ from cpukernels.runtime.cached import cached_property
 dtype_of = operator.attrgetter("dtype")
 
 
-def _with_numpy(p: Map) -> Run:
+def with_numpy(p: Map) -> Run:
     inputs = p.formula.count_of("input")
 
     def launch(box: Any, *arrays: Any) -> None:
@@ -53,7 +53,7 @@ MAPS = (
     Algorithm("streamed", streamed, legal=one_result_in_long_rows),
     Algorithm("buffered", buffered),
     Algorithm("naive", naive, reference=True),
-    numpy_fallback(_with_numpy),
+    numpy_fallback(with_numpy),
 )
 
 
@@ -88,10 +88,14 @@ def _are_plain(operands: tuple[Any, ...], dtypes: list[Any]) -> bool:
 class Elementwise(Family[Map]):
     """A family whose option is a formula. Its first input is the packed constants, or None."""
 
-    def __init__(self, op: str) -> None:
-        problem = functools.partial(analyse, op)
-        inputs = range(1, 1 + MAX_OPERANDS)
-        super().__init__(op, problem, *MAPS, optional=(0,), in_place=inputs, any_strides=True)
+    def __init__(
+        self, op: str, check: Any = analyse, table: Sequence[Algorithm[Any]] = MAPS
+    ) -> None:
+        self.in_place = {*range(1, 1 + MAX_OPERANDS)}  # the inputs that `out` may be
+        problem = functools.partial(check, op)
+        super().__init__(
+            op, problem, *table, optional=(0,), in_place=self.in_place, any_strides=True
+        )
         self._options: dict[Any, tuple[Any, ...]] = {}
         self._recipes: dict[Any, Recipe | None] = {}
         # Runs one of `OPERATIONS` on a tuple of array-likes and scalars or, within `fuse`, records

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import cpukernels as ck
 from cpukernels.jit.compiled import compile_listeners
+from cpukernels.ops.elementwise.fusion import Fused
 from tests.support.checks import assert_within, check, eps, run_python
 from tests.support.memory import guarded, read_only
 from tests.support.strategies import FLOATS, INTEGERS, arrangements, arrays, random_values, sizes
@@ -65,9 +66,9 @@ def test_functions_are_ours_under_any_name():
 
 
 ONE = """square reciprocal positive fabs sign floor ceil trunc rint isnan isinf isfinite invert
-    logical_not"""
+    logical_not signbit"""
 TWO = """floor_divide remainder copysign bitwise_and bitwise_or bitwise_xor logical_and logical_or
-    logical_xor less less_equal greater greater_equal equal not_equal"""
+    logical_xor less less_equal greater greater_equal equal not_equal fmax fmin"""
 
 
 @pytest.mark.parametrize(
@@ -89,6 +90,24 @@ def test_the_other_ufuncs(dtype):
         left_out = (np.reciprocal, *[np.positive, np.sign] * (dtype == "bool"))
         ufuncs = [f for f in ufuncs if f not in left_out]
     assert_as_unfused(lambda x, y: tuple(f(*(x, y)[: f.nin]) for f in ufuncs), x, y)
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    ["float32", *(pytest.param(x, marks=pytest.mark.thorough) for x in ("float64", "int16"))],
+)
+def test_round_and_nan_to_num_have_numpys_bits(dtype):
+    def function(x):
+        rounded = x.round(), np.round(x, 2), np.around(x, -1)
+        return *rounded, np.nan_to_num(x), np.nan_to_num(x, nan=2, posinf=np.inf, neginf=-1.5)
+
+    x = (random_values(500, "float64") * 100).astype(dtype)
+    x[:7] = [0.5, 1.5, 2.675, 25, *([np.nan, np.inf, -np.inf] if dtype in FLOATS else [35, -15, 0])]
+    assert_as_unfused(function, x)
+
+
+def test_nan_to_num_of_float16_stays_finite():
+    assert_as_unfused(np.nan_to_num, np.float16([np.inf, -np.inf, np.nan, 1]))
 
 
 def test_integers_compare_by_value():
@@ -143,6 +162,52 @@ def test_a_function_of_plain_values_is_traced_once():
     first = scaled._latest
     scaled(Y[:2])
     assert first is scaled._latest is not None
+
+
+def count_traces(monkeypatch):
+    traces, record = [], Fused._record
+    monkeypatch.setattr(Fused, "_record", lambda *given: traces.append(1) or record(*given))
+    return traces
+
+
+def test_a_scalar_that_only_enters_arithmetic_needs_no_new_trace(monkeypatch):
+    def function(x, rate, step, axis):
+        decay = (1 - rate) ** 2 / step if isinstance(rate, float) else 1
+        return (decay * x + np.clip(x, -rate, rate)).max(axis)
+
+    fused, traces = ck.fuse(function), count_traces(monkeypatch)
+    for step in range(1, 20):
+        assert_within(fused(X, 0.01 * step, step, 1), function(X, 0.01 * step, step, 1))
+    assert len(traces) == 2
+    with pytest.raises(ZeroDivisionError):
+        fused(X, 0.5, 0, 1)
+    for args in [(1, 2, 1), (0.5, 2, 0), (0.25, 3, 0), (0.5, 2, 1)]:
+        assert_within(fused(X, *args), function(X, *args))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, a: x * (5 if a else 7),
+        lambda x, a: x * (5 if a == 2 else 7),
+        lambda x, a: x * (5 if a in (1, 2) else 7),
+        lambda x, a: x * (5 if a - 1 != 0 else 7),
+        lambda x, a: x * max(a, 1),
+        lambda x, a: x * len(f"{10.0 * a}"),
+        lambda x, a: x * len(str([10 * a])),
+        lambda x, a: x * math.sqrt(a),
+        lambda x, a: x * float(np.exp(a)),
+        lambda x, a: x * np.float32(a),
+        lambda x, a: x * float(np.float64(3) * a),
+        lambda x, a: x * (1, 2, 3)[a],
+        lambda x, a: x ** (a + 2),
+        lambda x, a: x[a:] * 2,
+    ],
+)
+def test_a_scalar_whose_value_matters_is_seen(function):
+    fused = ck.fuse(function)
+    for a in (0, 1, 2, 0, 2, 1):
+        assert fused(X, a).tobytes() == ck.fuse(function)(X, a).tobytes()
 
 
 def test_it_sees_the_present_value_of_what_it_reads(monkeypatch):
@@ -242,14 +307,21 @@ def _leak(x):
         (lambda x: max(x, 0), r"ck\.maximum"),
         (lambda x: 0 < x < 1, r"& \|"),
         (lambda x: math.exp(x), r"ck\.exp"),
-        (lambda x: x - x.mean(), "outside the fused"),
-        (lambda x: x - np.sum(x), "outside the fused"),
+        (lambda x: x - x.cumsum(), "outside the fused"),
+        (lambda x: x - np.median(x), "outside the fused"),
+        (lambda x: x.sum(where=x > 0), "outside the fused"),
+        (lambda x: x.max(0, Y[0]), "fused function itself"),
+        (lambda x: np.linalg.norm(x, 1), "outside the fused"),
+        (lambda x: np.nan_to_num(x, copy=False), "outside the fused"),
+        (lambda x: x.reshape(-1, order="F"), "outside the fused"),
         (lambda x: np.add.reduce(x), "outside the fused"),
         (lambda x: x / x.shape[0], "outside the fused"),
-        (lambda x: x[0], "outside the fused"),
+        (lambda x: x[[0]], "outside the fused"),
+        (lambda x: x[x > 0], "outside the fused"),
+        (lambda x: x[True], "outside the fused"),
         (lambda x: x @ x, "outside the fused"),
         (lambda x: ck.matmul(x, x), "outside the fused"),
-        (lambda x: np.arctan(x), "outside the fused"),
+        (lambda x: np.nextafter(x, 0), "outside the fused"),
         (lambda x: np.exp(x, dtype="f8"), "outside the fused"),
         (lambda x: x.astype(complex), "outside the fused"),
         (lambda x: np.exp(x, out=x), "value that it returns"),

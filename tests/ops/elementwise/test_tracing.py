@@ -159,6 +159,26 @@ class Layer:
         return x + self.is_array(x)
 
 
+def changes_a_view(x):
+    y = x * 2
+    z = y[1:]
+    z += 1
+    return y
+
+
+def changes_what_a_view_shows(x):
+    y = x * 2
+    z = y[1:]
+    y += 1
+    return z
+
+
+def changes_a_scalar(x):
+    y = z = x.sum(0)
+    y += 1
+    return z
+
+
 def caught(attempt):
     def function(x):
         try:
@@ -185,7 +205,10 @@ def caught(attempt):
         lambda x: x + np.iterable(x),
         lambda x: x * pd.Series(Y),
         lambda x: numba.vectorize(["f4(f4)"])(_named_exp).ufunc(x),
-        caught(lambda x: x - x.mean()),
+        caught(lambda x: x - x.cumsum()),
+        lambda x: x + isinstance(x.sum(0), np.ndarray),
+        lambda x: x + np.isscalar(x[0] * 2),
+        *(changes_a_view, changes_what_a_view_shows, changes_a_scalar),
         caught(lambda x: x * float(x[0])),
         caught(lambda x: divmod(x, 2)[0]),
         caught(lambda x: x.astype(int, copy=False)),
