@@ -61,6 +61,8 @@ def check_activation(op: str, activation: Any) -> None:
         program, _ = typing_of(
             op, key.formula, [np.dtype(np.float32)] * key.formula.count_of("input")
         )
+        if not key.formula.is_elementwise:
+            raise ValueError(f"{op}: activation has a view or a reduction, expected neither")
         if key.captures_arrays or program is None or len(program.results) > 1:
             expected = "expected one real result from its argument and scalars alone"
             raise ValueError(f"{op}: activation has several results, or uses more; {expected}")
