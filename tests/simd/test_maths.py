@@ -10,10 +10,19 @@ from cpukernels.runtime.kernel import kernel
 from cpukernels.simd import load, maths, store, traced
 from cpukernels.simd.maths import coefficients
 from tools import fit_polynomials
-from tools.sweep_errors import EXACT, worst_against_mpmath, worst_float32, worst_float64
+from tools.sweep_errors import (
+    EXACT,
+    operator_for,
+    worst_against_mpmath,
+    worst_float32,
+    worst_float64,
+)
 
 DTYPES = ["float32", "float64"]
 INF, NAN = np.inf, np.nan
+LESS_USED = "exp2 log2 log10 tan arcsin arccos arctan sinh cosh arcsinh arccosh arctanh cbrt"
+LESS_USED = LESS_USED.split()
+FUNCTIONS = [pytest.param(x, marks=[pytest.mark.thorough] * (x in LESS_USED)) for x in EXACT]
 
 
 class Call(NamedTuple):
@@ -42,10 +51,6 @@ def apply(name, x, lanes):
     return out
 
 
-def operator(name):
-    return (lambda x: ck.gelu(x, "tanh")) if name == "gelu_tanh" else getattr(ck, name)
-
-
 def assert_identical(result, expected):
     """Also in the sign of zero."""
     np.testing.assert_array_equal(result, expected)
@@ -62,13 +67,13 @@ def hard_values(dtype):
         return np.concatenate([any_bits, special, rng.normal(0, 5, 960), underflow], dtype=dtype)
 
 
-@pytest.mark.parametrize("name", EXACT)
+@pytest.mark.parametrize("name", FUNCTIONS)
 def test_float32_is_within_4_ulp_over_its_whole_range(name):
     error, _ = worst_float32(name, stride=4099)
     assert 0.5 < error <= 4
 
 
-@pytest.mark.parametrize("name", EXACT)
+@pytest.mark.parametrize("name", FUNCTIONS)
 def test_float64_is_within_4_ulp(name):
     assert 0.4 < worst_float64(name, samples=1000) <= 4
 
@@ -94,7 +99,50 @@ def test_edges_are_exact(name, dtype):
     x = np.array([0, -0.0, INF, -INF, NAN, np.finfo(dtype).max, np.finfo(dtype).min], dtype)
     known = [i for i, each in enumerate(EDGES[name]) if each is not None]
     expected = np.array([x[i] if EDGES[name][i] == "x" else EDGES[name][i] for i in known], dtype)
-    assert_identical(operator(name)(x)[known], expected)
+    assert_identical(operator_for(name)(x)[known], expected)
+
+
+SINGLE_FIRST = ["float32", pytest.param("float64", marks=pytest.mark.thorough)]
+
+
+@pytest.mark.parametrize("dtype", SINGLE_FIRST)
+@pytest.mark.parametrize("name", [*LESS_USED, "arctan2", "hypot", "logaddexp"])
+def test_values_and_special_values_are_numpys(name, dtype):
+    info, ufunc = np.finfo(dtype), getattr(np, name)
+    sizes = np.array([0, info.smallest_subnormal, info.tiny, 0.5, 1, 3, 89, info.max, INF, NAN])
+    x = [each.astype(dtype).ravel() for each in np.meshgrid(*[np.r_[sizes, -sizes]] * ufunc.nin)]
+    with np.errstate(all="ignore"):
+        expected = ufunc(*(each.astype(np.longdouble) for each in x)).astype(dtype)
+    result, special = operator_for(name)(*x), ~np.isfinite(expected) | (expected == 0)
+    assert_identical(result[special], expected[special])
+    np.testing.assert_array_max_ulp(result[~special], expected[~special], 4)
+
+
+@pytest.mark.parametrize("dtype", SINGLE_FIRST)
+def test_functions_of_two_arguments_are_within_4_ulp(dtype):
+    rng, reach = np.random.default_rng(0), 0.9 * np.finfo(dtype).maxexp
+    scale = np.exp2(np.r_[rng.uniform(-reach, reach, 500), rng.uniform(-3, 5, 1500)])
+    x, y = (rng.standard_normal((2, scale.size)) * scale).astype(dtype)
+    assert worst_against_mpmath(ck.arctan2, mp.atan2, x, y) <= 4
+    assert worst_against_mpmath(ck.hypot, mp.hypot, x, y) <= 4
+
+    def logaddexp(x, y):
+        return max(x, y) + mp.log1p(mp.exp(max(-abs(x - y), -1000)))
+
+    assert worst_against_mpmath(ck.logaddexp, logaddexp, abs(x), y) <= 4
+    assert worst_against_mpmath(ck.logaddexp, logaddexp, abs(x[500:]) / 2**20, -abs(y[500:])) <= 4
+
+
+@pytest.mark.parametrize("dtype", SINGLE_FIRST)
+def test_whole_results_are_exact(dtype):
+    info = np.finfo(dtype)
+    n = np.arange(info.minexp - info.nmant, info.maxexp)
+    powers, tens = np.ldexp(np.ones(1, dtype), n), np.arange(int(np.log10(info.max)) + 1)
+    assert_identical(ck.exp2(n.astype(dtype)), powers)
+    assert_identical(ck.log2(powers), n)
+    assert_identical(ck.log10(np.array([f"1e{k}" for k in tens], dtype)), tens)
+    roots = np.arange(-256, 257, dtype=dtype)
+    assert_identical(ck.cbrt(roots * roots * roots), roots)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -115,6 +163,7 @@ def test_sin_and_cos_hold_next_to_their_zeros(dtype):
     )
     assert worst_against_mpmath(ck.sin, mp.sin, x) <= 4
     assert worst_against_mpmath(ck.cos, mp.cos, x) <= 4
+    assert worst_against_mpmath(ck.tan, mp.tan, x) <= 4
     assert np.abs(ck.sin(np.linspace(1.57, 1.572, 10000, dtype=dtype))).max() <= 1
     peaks = np.array([np.pi / 2, -np.pi / 2, np.pi, 2 * np.pi], dtype)
     assert [*ck.sin(peaks[:2]), *ck.cos(peaks[2:])] == [1, -1, -1, 1]
@@ -159,12 +208,12 @@ def test_exp_of_nonpositive_has_the_bits_of_exp(dtype, lanes):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     "name",
-    [x if x in ("exp", "log") else pytest.param(x, marks=pytest.mark.thorough) for x in EXACT],
+    [x if x in ("exp", "log") else pytest.param(x, marks=pytest.mark.thorough) for x in EDGES],
 )
 def test_any_number_of_lanes_gives_the_same_bits(name, dtype):
     x = hard_values(dtype)
     for lanes in (None, 3):  # neither can use AVX-512's own instructions
-        assert_identical(apply(name, x, lanes), operator(name)(x))
+        assert_identical(apply(name, x, lanes), operator_for(name)(x))
 
 
 @pytest.mark.thorough

@@ -26,7 +26,7 @@ from tests.support.strategies import (
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the references'
 DTYPES = (*FLOATS, *INTEGERS, "bool")
 EXACT = {
-    **dict.fromkeys(["negative", "abs"], 1),
+    **dict.fromkeys(["negative", "abs", "square"], 1),
     **dict.fromkeys(["add", "subtract", "multiply", "divide", "maximum", "minimum"], 2),
     **dict.fromkeys(["where", "clip"], 3),
 }
