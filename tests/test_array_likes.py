@@ -19,7 +19,7 @@ from tests.support.calls import OPERATORS, arguments, bits, call, parameters, wr
 NUMPYS = [name for name in OPERATORS if hasattr(np, name)]
 ALSO_X = [name for name in NUMPYS if "x" in parameters(name) and "x" not in arguments(name)]
 SPARSE_METHODS = {"sum", "mean", "max", "min", "argmax", "argmin", "transpose", "abs", "negative"}
-SPARSE_METHODS |= {"sqrt", "expm1", "log1p", "sin", "tanh"}
+SPARSE_METHODS |= {"sqrt", "expm1", "log1p", "sin", "tanh", "tan", "arcsin", "arctan", "sinh"}
 IN_PLACE = {"scatter": "target", "scatter_along_axis": "target", "paged_append": "v_pages"}
 
 

@@ -28,11 +28,14 @@ def _each(names: str, *protocols: str, method: bool = False) -> dict[str, Any]:
 _HOOKS: dict[str, tuple[tuple[str, ...], str]] = {
     **_each("add subtract multiply divide power maximum minimum matmul", _UFUNC),
     **_each("sqrt exp expm1 log log1p sin cos tanh", _UFUNC, method=True),
+    **_each("log2 log10 exp2 tan arcsin arccos arctan sinh cosh cbrt", _UFUNC, method=True),
+    **_each("square reciprocal arctan2 hypot logaddexp", _UFUNC),
     "abs": ((_UFUNC,), "__abs__"),
     "negative": ((_UFUNC,), "__neg__"),
-    **_each("sum prod mean var std max min cumsum clip", _UFUNC, _FUNCTION, method=True),
+    **_each("sum prod mean var std max min cumsum clip any all", _UFUNC, _FUNCTION, method=True),
     **_each("argmax argmin argsort take compress transpose", _FUNCTION, method=True),
     **_each("sort take_along_axis concatenate where", _FUNCTION),
+    **_each("count_nonzero nansum nanmean nanvar nanstd nanmin nanmax", _FUNCTION),
 }
 _PLAIN = frozenset({np.ndarray, types.NoneType, bool, int, float, complex, list, tuple})
 

@@ -29,6 +29,7 @@ _LAYERS: tuple[tuple[str, dict[str, Any]], ...] = (  # for `make_call`
     ("1x96x56x56x96x3", {"groups": 96}),
 )
 _ALONG_AN_AXIS = "sum prod mean var std max min argmax argmin cumsum softmax log_softmax logsumexp"
+_ALONG_AN_AXIS += " any all count_nonzero nansum nanmean nanvar nanstd nanmin nanmax"
 _WEIGHT_FORMATS = "q8_0", "q4_0"
 
 
