@@ -68,6 +68,7 @@ KINDS = {
 }
 NOT_LEFT_TO_IT = {
     *itertools.product(["take_along_axis", "sort"], ["pandas", "xarray"]),
+    *itertools.product(["nansum", "nanmean", "nanvar", "nanstd"], ["pandas", "xarray"]),
     *[("argsort", "pandas"), ("take", "xarray"), ("compress", "xarray")],
 }
 
@@ -145,7 +146,7 @@ def test_other_operators_take_the_values_but_never_pair_different_labels():
 @pytest.mark.parametrize("make", [scipy.sparse.csr_array, scipy.sparse.csc_matrix])
 @pytest.mark.parametrize("name", sorted({*OPERATORS} - {"matmul", "dequantize"}))
 def test_a_sparse_array_gets_numpys_answer_or_is_refused(name, make):
-    sparse = make(np.float32([[1, 0], [2, 3]]))
+    sparse = make(np.float32([[0.25, 0], [0.5, 1]]))
     given = converted(arguments(name), lambda _: sparse)
     if name in SPARSE_METHODS:
         result, expected = call(name, given), getattr(np, name)(*given.values())
