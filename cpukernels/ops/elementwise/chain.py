@@ -168,7 +168,7 @@ def schedule(methods: Sequence[Method], p: Passes, settings: Settings) -> Schedu
     )
 
 
-def has_reduction(p: Map | Passes) -> str | None:
+def has_reduction(p: Passes) -> str | None:
     """`along` and `across` are legal if there is a reduction for them to steer."""
     reduces = any(node.op in REDUCTIONS for node in p.formula.nodes)
     return None if reduces else "the formula has no reduction"

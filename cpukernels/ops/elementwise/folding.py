@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 from cpukernels.dispatch.cost import CALL, coarse
 from cpukernels.dispatch.settings import Settings
-from cpukernels.dispatch.symbolic import smaller
+from cpukernels.dispatch.symbolic import larger, smaller
 from cpukernels.jit.compiled import load_record, records, store_record
 from cpukernels.jit.tracing import loop
 from cpukernels.loops.axes import Axes, Axis, axes_table, locate, merge_axes, volume
@@ -41,12 +41,13 @@ from cpukernels.ops.reduce.driver import (
     State,
     VisitBlock,
 )
-from cpukernels.ops.reduce.problem import OUT, Elements, Method, Rows, split_axes
+from cpukernels.ops.reduce.problem import OUT, Elements, Method, Rows, X, split_axes
 from cpukernels.ops.reduce.reducers import Reducer
 from cpukernels.runtime.arrays import Result, c_strides
 from cpukernels.runtime.cached import cached_property
 from cpukernels.runtime.dtypes import dtype_named
 from cpukernels.runtime.launch import ADDRESSES, Launch, arguments
+from cpukernels.runtime.machine import machine
 from cpukernels.simd import (
     ALL,
     ELEMENTS,
@@ -54,6 +55,7 @@ from cpukernels.simd import (
     Span,
     Vector,
     cdiv,
+    maximum,
     minimum,
     size_of,
     span_at,
@@ -65,7 +67,8 @@ from cpukernels.simd import (
 
 _FIRST = OUT + 1  # the inputs' place among an axis's strides
 _TABLE_BYTES = 24 * MAX_OPERANDS  # a `Matrix` for each
-_COLUMNS = 64  # in a block of `across`, at most
+_COLUMNS, _SHARED_COLUMNS = 64, 128  # in a block of `across`, and in one that all lines share
+_STRIP = 64  # rows, at least, that `across` takes at once
 _LOCATING = 30  # cycles to find one input's block
 
 
@@ -106,13 +109,24 @@ def _add_block(
 ) -> None:
     elements = how.program.elements_of("input")
     matrices = tuple(load_record(given.x.data, k, Matrix) for k in range(len(elements)))
-    rest = how, (matrices, read_constants(how.program, given.bias.data)), columns, state, progress
+    constants, reducer = read_constants(how.program, given.bias.data), how.reducer
+
+    def add_row(row: Any, _: None) -> None:
+        fold.add_rows(row, ALL, how, (matrices, constants), columns, state, progress)
+
+    def add_columns(start: Any, _: None) -> None:
+        """A staged block may be deeper than an accumulator's roundings allow."""
+        part = tuple(corner(x, 0, start) for x in matrices)
+        later = Progress(progress.position + start, progress.seen + start, progress.ahead)
+        rest = how, (part, constants), minimum(columns - start, reducer.depth), state, later
+        k = min(range(len(part)), key=lambda k: k in how.uniform)
+        aligned = at(part[k], 0, 0, elements[k])
+        for_wide_vectors(rows, reducer.lanes, reducer.wide, aligned, fold.add_rows, *rest)
+
     if how.along:
-        loop(0, rows, 1, lambda row, _: fold.add_rows(row, ALL, *rest), None)
+        loop(0, rows, 1, add_row, None)
     else:
-        k = min(range(len(elements)), key=lambda k: k in how.uniform)
-        aligned = at(matrices[k], 0, 0, elements[k])
-        for_wide_vectors(rows, how.reducer.lanes, how.reducer.wide, aligned, fold.add_rows, *rest)
+        loop(0, maximum(columns, 1), reducer.depth, add_columns, None, short=True)
 
 
 @VisitBlock.routine()
@@ -200,6 +214,13 @@ class ProgramStrategy(plan.Strategy):
     p: ProgramRows
     reading: plan.Pass
 
+    def widest(self) -> int:
+        """Across rows, a staged block should also fit L1, in whole strips."""
+        if self.method == "along" or not self.staged:
+            return super().widest()
+        fitting = machine().l1 * 2 // 3 // (self.reading.block * self.p.sizes[X])
+        return smaller(super().widest(), larger(fitting // _STRIP, 1) * _STRIP)
+
     def fold_routine(self, reducer: Reducer) -> VisitBlock:
         vectors = self.reading.axes[-1] if self.method == "along" else self.kept[-1]
         uniform = tuple(k for k, stride in enumerate(vectors.strides[_FIRST:]) if not stride)
@@ -254,6 +275,10 @@ def _reading(
     if method == "along":
         most = plan.STAGED_COLUMNS if any(copies) and not fixed else plan.LONGEST_STAGED
         most = min(reducer.depth * reducer.wide, most)
+    elif p.length <= _SHARED_COLUMNS and any(
+        copy and _is_shared(kept, k) for k, copy in zip(inputs, copies, strict=True)
+    ):
+        most = _SHARED_COLUMNS
     else:
         most = min(reducer.depth, _COLUMNS) if _is_dense(run) else plan.LINES
     length, columns = coarse(p.length), min(coarse(run.extent), most) or 1
@@ -263,7 +288,8 @@ def _reading(
     if method == "along":
         cycles = blocks * (cdiv(columns, reducer.lanes) * vector + 8 + 5 * reducer.cycles)
     else:
-        cycles = cdiv(rows, reducer.lanes) / rows * (length * vector + blocks * 4 * reducer.cycles)
+        ends = cdiv(length, min(columns, reducer.depth)) * 4 * reducer.cycles
+        cycles = cdiv(rows, reducer.lanes) / rows * (length * vector + ends)
     for k, price in zip(inputs, prices, strict=True):
         if price:  # a copy may serve many lines, rows or columns
             uses = coarse(volume(kept[:-1])) if _is_shared(kept, k) and blocks == 1 else 1

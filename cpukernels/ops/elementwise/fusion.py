@@ -62,7 +62,7 @@ def _only_for(kind: type, algorithm: Algorithm[Any], reason: str) -> Algorithm[A
     return replace(algorithm, legal=lambda p: algorithm.legal(p) if type(p) is kind else reason)
 
 
-_TABLE = (
+_TABLE: tuple[Algorithm[Any], ...] = (
     *(
         _only_for(Map, x, "the formula has a view or a reduction")
         for x in MAPS
@@ -214,6 +214,7 @@ class Fused:
         self, arguments: list[Any], keywords: tuple[str, ...], arrays: Sequence[Array], reach: Reach
     ) -> Trace:
         tape = Tape(self.__name__, reach.operands if reach.pure else ())
+        tape.has_tensors = any(type(x) is Operand and x.is_tensor for x in arguments)
         if reach.asks_type:
             tape.refuse("type() of what may be an array", "write isinstance(x, np.ndarray)")
         returned = self._record(tape, arguments, keywords, () if reach.pure else arrays, reach)

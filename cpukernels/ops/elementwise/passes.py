@@ -21,9 +21,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cpukernels.dispatch.cost import CALL, coarse, fetch_cycles
+from cpukernels.dispatch.symbolic import larger
 from cpukernels.ops.elementwise.formula import Formula
 from cpukernels.ops.elementwise.operations import OPERATIONS, REDUCTIONS
-from cpukernels.ops.elementwise.plan import MAX_OPERANDS, shapes_of
+from cpukernels.ops.elementwise.plan import MAX_OPERANDS, Typed, shapes_of
 from cpukernels.ops.elementwise.program import Program, Step, typing_of
 from cpukernels.ops.elementwise.views import VIEWS, Shape, View
 from cpukernels.runtime.arrays import Array, Result, result_for, result_like
@@ -31,7 +32,7 @@ from cpukernels.simd import ELEMENTS, native_lanes, size_of
 
 Path = tuple[int, ...]  # the views that lie between a step and its pass's end, in order
 _PASS_CYCLES = 8 * CALL  # to start one more
-_MOST_USES = 16  # a value with more is stored, lest a chain of stencils multiply the code
+_MOST_LOADS = MAX_OPERANDS // 2  # to compute a value again, lest a chain of stencils multiply them
 
 
 @dataclass(eq=False)
@@ -47,27 +48,15 @@ class Pass:
 
 
 @dataclass(frozen=True)
-class Passes:
+class Passes(Typed):
     """A formula with views or reductions, over arrays. Its launch takes them, and its results."""
 
-    op: str
-    formula: Formula
-    typed: Program | None  # None for exotic dtypes
     first: int  # the launch's first input: 1 if it takes constants, and else 0
     shapes: Sequence[Shape]  # of the steps
     given: dict[int, tuple[int, View]]  # the steps that are inputs or their views: which, and how
     passes: Sequence[Pass]
     results: tuple[Result, ...]
     bytes: int
-
-    @property
-    def exotic(self) -> bool:
-        return self.typed is None
-
-    @property
-    def program(self) -> Program:
-        assert self.typed is not None
-        return self.typed
 
     @property
     def flops(self) -> int:
@@ -114,36 +103,37 @@ def _given(op: str, steps: Sequence[Step], inputs: Sequence[Array]) -> dict[int,
     return given
 
 
-def _instructions(steps: Sequence[Step], shapes: Sequence[Shape], last: int) -> int:
-    """Count what computing a step takes. A smaller argument has its own choice to be stored."""
+def _sources(steps: Sequence[Step], shapes: Sequence[Shape], last: int) -> set[int]:
+    """Find the steps that computing one takes. A smaller value has its own choice to be stored."""
     size, found, pending = math.prod(shapes[last]), {last}, [last]
     while pending:
         for i in {*steps[pending.pop()].arguments} - found:
-            if (
-                steps[i].arguments
-                and steps[i].op not in REDUCTIONS
-                and math.prod(shapes[i]) >= size
-            ):
+            if math.prod(shapes[i]) >= size:
                 found.add(i)
-                pending.append(i)
-    return sum(OPERATIONS[steps[i].op].instructions for i in found)
+                pending += [i] * (steps[i].op not in REDUCTIONS)
+    return found
 
 
 def _pays_to_store(
-    steps: Sequence[Step], shapes: Sequence[Shape], i: int, readers: Sequence[Pass]
+    steps: Sequence[Step], shapes: Sequence[Shape], i: int, uses: Sequence[Pass]
 ) -> bool:
-    """Compare computing a value wherever it is used with writing it once and reading it there."""
+    """Compare computing a value at each use with writing it once, and reading it in each pass."""
     step, size = steps[i], math.prod(shapes[i])
-    if not step.arguments or step.op in VIEWS:
+    repeats = sum(math.prod(each.shape) for each in uses) - size
+    if not step.arguments or step.op in VIEWS or (repeats <= 0 and len(uses) == 1):
         return False
-    repeats = sum(math.prod(each.shape) for each in readers) - size
-    if repeats <= 0 or len(readers) > _MOST_USES:
-        return len(readers) > _MOST_USES
+    ops = [steps[each].op for each in _sources(steps, shapes, i)]
+    arrays = sum(op == "input" or op in REDUCTIONS for op in ops)
+    loads = arrays + sum(op in VIEWS for op in ops)
+    if len(uses) > 1 and len(uses) * loads > _MOST_LOADS:
+        return True
     element = ELEMENTS[step.element].register
-    lanes = min(map(native_lanes, (element, *step.converted)))
-    nbytes = coarse(size) * size_of(element)
-    storing = _PASS_CYCLES + fetch_cycles((2 + len(readers)) * nbytes, 2 * nbytes)
-    return coarse(repeats) / lanes * _instructions(steps, shapes, i) / 2 > storing
+    instructions = loads + sum(OPERATIONS[op].instructions for op in ops if op in OPERATIONS)
+    vectors = coarse(larger(repeats, 0)) / min(map(native_lanes, (element, *step.converted)))
+    # A store fetches its line too. All passes but the first are spared the value's own inputs.
+    passes, nbytes = len(set(uses)), coarse(size) * size_of(element)
+    traffic = (2 + passes - (passes - 1) * arrays) * nbytes
+    return vectors * instructions / 2 > _PASS_CYCLES + fetch_cycles(traffic, 2 * nbytes)
 
 
 def _cut(program: Program, shapes: Sequence[Shape], given: Any) -> list[Pass]:

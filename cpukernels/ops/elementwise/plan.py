@@ -28,16 +28,12 @@ _SMALL_BLOCK = 256  # elements: with fewer, finding a block takes longer than co
 
 
 @dataclass(frozen=True)
-class Map:
-    """A formula over arrays. Its operands are the inputs and then the results."""
+class Typed:
+    """A call's formula, typed for its arrays."""
 
     op: str
     formula: Formula
     typed: Program | None  # None for exotic dtypes
-    results: tuple[Result, ...]  # those that dispatch makes
-    axes: Axes  # outermost first; the last two are the rows and the columns
-    bytes: int
-    unfused_bytes: int  # the traffic if each step made an array
 
     @property
     def exotic(self) -> bool:
@@ -47,6 +43,16 @@ class Map:
     def program(self) -> Program:
         assert self.typed is not None
         return self.typed
+
+
+@dataclass(frozen=True)
+class Map(Typed):
+    """An elementwise formula over arrays. Its operands are the inputs and then the results."""
+
+    results: tuple[Result, ...]  # those that dispatch makes
+    axes: Axes  # outermost first; the last two are the rows and the columns
+    bytes: int
+    unfused_bytes: int  # the traffic if each step made an array
 
     @property
     def size(self) -> int:
@@ -90,7 +96,7 @@ def loop_axes(shape: Shape, strides: Sequence[Shape], sizes: Sequence[int]) -> A
 
 
 def _reduced_shape(op: str, name: str, shape: Shape, over: Any) -> Shape:
-    kept, reduced = split_axes(name, over.axis, len(shape))
+    kept, reduced = split_axes(op, over.axis, len(shape))
     if name in EXTREMES and any(shape[axis] == 0 for axis in reduced):
         raise ValueError(f"{op}: {name} of shape {shape} has no element along axis={over.axis}")
     return tuple(n if i in kept else 1 for i, n in enumerate(shape) if over.keepdims or i in kept)

@@ -122,6 +122,8 @@ class Reach:
             self._visit_all(x)
         elif kind.__name__ == "Fused" and kind.__module__.startswith("cpukernels."):
             self._visit(x._function)
+        elif kind.__module__ == "cpukernels.numpy":  # it hands a symbol to NumPy's function
+            self._visit(x.__wrapped__)
         elif not (is_numpys_or_scipys(x) or (issubclass(kind, np.dtype) and x.isbuiltin)):
             self.pure &= _only_holds_attributes(kind)
             self.repeatable = False

@@ -22,9 +22,10 @@ _SCIPY_NAMES = {"expit": "sigmoid"}
 _OUTSIDE = "do that outside the fused function, and pass the result in as an argument"
 _PASS_IT_ON = "pass it to the fused function itself"
 _EXACT_POWERS_OF_TEN = 22
+_OTHERWISE_IN_PYTORCH = "max", "min", "var", "std", "transpose"
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "abs", "eq", "lt")
-_OPERATOR_METHODS = tuple(f"__{name}__" for name in _ARITHMETIC)
+_OPERATOR_METHODS = *(f"__{name}__" for name in _ARITHMETIC), *REDUCTIONS.keys() & dir(np.ndarray)
 
 
 class Operand(NamedTuple):
@@ -32,6 +33,10 @@ class Operand(NamedTuple):
 
     kind: type = np.ndarray
     has_axes: bool | None = True  # None where that depends on a rank, as for `x.sum(0)`
+
+    @property
+    def is_tensor(self) -> bool:
+        return hasattr(self.kind, "__torch_function__")
 
 
 operand_of = functools.lru_cache(maxsize=64)(Operand)  # so that they compare by identity
@@ -69,6 +74,7 @@ class Tape:
         self.constants: list[Any] = []
         self.captured: list[Array] = []
         self.refusal: Exception | None = None  # it stands even if the function catches it
+        self.has_tensors = False  # among the arguments
         self.viewed: set[int] = set()  # the nodes that a view shares its memory with
         self._latest: dict[int, tuple[Array, Symbol]] = {}  # of each captured array, by address
 
@@ -139,6 +145,8 @@ def record(op: str, *operands: Any, detail: tuple[Any, ...] = (), **keywords: An
 
 def _reshaping(op: str, x: "Symbol", operand: Operand, *detail: Any) -> "Symbol":
     """The symbol for a view or a reduction."""
+    if op in _OTHERWISE_IN_PYTORCH and x._tape.has_tensors:
+        x._refuse(f"{op} beside a tensor, whose method differs from NumPy's,", "pass x.numpy()")
     result = record(op, x, detail=detail)
     result._operand = operand
     if op in VIEWS:

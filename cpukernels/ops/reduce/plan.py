@@ -83,6 +83,9 @@ class Strategy:
 
     @cached_property
     def width(self) -> int:
+        return self.widest()
+
+    def widest(self) -> int:
         """The most rows in a band."""
         p, first = self.p, self.passes[0]
         fitting, width = _BAND_BYTES // (max(p.length, 1) * p.sizes[X]), 1

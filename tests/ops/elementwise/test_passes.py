@@ -47,7 +47,7 @@ def assert_as_unfused(function, *args, tolerance=0.0):
         assert_within(result, wanted, tolerance * (1 + np.abs(wanted)), f"result {i}")
 
 
-@given(data=st.data(), n=sizes(0, 20), m=sizes(0, 600), d=sizes(0, 70))
+@given(data=st.data(), n=sizes(0, 20), m=sizes(0, 600), d=sizes(0, 130))
 def test_pairwise_distances_have_the_accuracy_of_sum(data, n, m, d):
     a, b = (data.draw(arrays(shape, "float32", special=True)) for shape in ((n, d), (m, d)))
     a, b = data.draw(st.permutations([a, b]))
@@ -133,6 +133,11 @@ def test_a_chain_of_stencils_reuses_its_temporaries():
             u = u[:, :-2] + u[:, 2:] - u[:, 1:-1]
         return u
 
+    def boxes(u):
+        for _ in range(3):
+            u = sum(u[i : i - 2 or None, j : j - 2 or None] for i in range(3) for j in range(3))
+        return u
+
     def centred_often(x):
         for _ in range(9):
             x = x[:, :1] - x.max(1)[:, None]
@@ -141,6 +146,7 @@ def test_a_chain_of_stencils_reuses_its_temporaries():
 
     assert_as_unfused(function, X)
     assert 1 < len(passes_of(function, X)) <= 12
+    assert len(passes_of(boxes, np.empty((900, 900)))) == 3
     tall = np.empty((100_000, 3), "f4")
     assert ck.explain(ck.fuse(centred_often), tall).workspace < 5 * tall[:, 0].nbytes
 

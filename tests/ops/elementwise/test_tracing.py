@@ -360,6 +360,8 @@ def test_arguments_with_arithmetic_of_their_own_go_to_the_plain_function():
     fused, series = ck.fuse(lambda x, y: x * y), pd.Series(Y)
     assert fused(series, series[::-1]).equals(series**2)
     assert ck.explain(fused, X, series).algo == "numpy"
+    lenient = type("Lenient", (np.ndarray,), {"sum": lambda self: 7})
+    assert ck.fuse(lambda x: (x * 2).sum())(X.view(lenient)) == 7
     for make in (np.matrix, scipy.sparse.csr_matrix):
         matrix = make([[1, 2], [3, 4]])
         assert fused(matrix, matrix)[0, 0] == 7
@@ -376,3 +378,6 @@ def test_tensors_serve_as_arguments_and_as_out():
     assert out[0].tolist() == [1, -2, 4]
     ck.fuse(lambda x: (-x, x * x))(x, out=out)
     assert [each.tolist() for each in out] == [(-X).tolist(), (X * X).tolist()]
+    assert ck.fuse(lambda x: x[1:].sum())(x) == 1
+    with pytest.raises(TypeError, match="var beside a tensor"):
+        ck.fuse(lambda x: (x * 2).var())(x)
