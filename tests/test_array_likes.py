@@ -19,7 +19,7 @@ from tests.support.calls import OPERATORS, arguments, bits, call, parameters, wr
 NUMPYS = [name for name in OPERATORS if hasattr(np, name)]
 ALSO_X = [name for name in NUMPYS if "x" in parameters(name) and "x" not in arguments(name)]
 SPARSE_METHODS = {"sum", "mean", "max", "min", "argmax", "argmin", "transpose", "abs", "negative"}
-SPARSE_METHODS |= {"sqrt", "expm1", "log1p", "sin", "tanh"}
+SPARSE_METHODS |= {"sqrt", "expm1", "log1p", "sin", "tanh", "tan", "arcsin", "arctan", "sinh"}
 IN_PLACE = {"scatter": "target", "scatter_along_axis": "target", "paged_append": "v_pages"}
 
 
@@ -68,6 +68,7 @@ KINDS = {
 }
 NOT_LEFT_TO_IT = {
     *itertools.product(["take_along_axis", "sort"], ["pandas", "xarray"]),
+    *itertools.product(["nansum", "nanmean", "nanvar", "nanstd"], ["pandas", "xarray"]),
     *[("argsort", "pandas"), ("take", "xarray"), ("compress", "xarray")],
 }
 
@@ -145,7 +146,7 @@ def test_other_operators_take_the_values_but_never_pair_different_labels():
 @pytest.mark.parametrize("make", [scipy.sparse.csr_array, scipy.sparse.csc_matrix])
 @pytest.mark.parametrize("name", sorted({*OPERATORS} - {"matmul", "dequantize"}))
 def test_a_sparse_array_gets_numpys_answer_or_is_refused(name, make):
-    sparse = make(np.float32([[1, 0], [2, 3]]))
+    sparse = make(np.float32([[0.25, 0], [0.5, 1]]))
     given = converted(arguments(name), lambda _: sparse)
     if name in SPARSE_METHODS:
         result, expected = call(name, given), getattr(np, name)(*given.values())

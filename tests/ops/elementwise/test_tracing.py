@@ -159,6 +159,26 @@ class Layer:
         return x + self.is_array(x)
 
 
+def changes_a_view(x):
+    y = x * 2
+    z = y[1:]
+    z += 1
+    return y
+
+
+def changes_what_a_view_shows(x):
+    y = x * 2
+    z = y[1:]
+    y += 1
+    return z
+
+
+def changes_a_scalar(x):
+    y = z = x.sum(0)
+    y += 1
+    return z
+
+
 def caught(attempt):
     def function(x):
         try:
@@ -185,7 +205,10 @@ def caught(attempt):
         lambda x: x + np.iterable(x),
         lambda x: x * pd.Series(Y),
         lambda x: numba.vectorize(["f4(f4)"])(_named_exp).ufunc(x),
-        caught(lambda x: x - x.mean()),
+        caught(lambda x: x - x.cumsum()),
+        lambda x: x + isinstance(x.sum(0), np.ndarray),
+        lambda x: x + np.isscalar(x[0] * 2),
+        *(changes_a_view, changes_what_a_view_shows, changes_a_scalar),
         caught(lambda x: x * float(x[0])),
         caught(lambda x: divmod(x, 2)[0]),
         caught(lambda x: x.astype(int, copy=False)),
@@ -337,6 +360,8 @@ def test_arguments_with_arithmetic_of_their_own_go_to_the_plain_function():
     fused, series = ck.fuse(lambda x, y: x * y), pd.Series(Y)
     assert fused(series, series[::-1]).equals(series**2)
     assert ck.explain(fused, X, series).algo == "numpy"
+    lenient = type("Lenient", (np.ndarray,), {"sum": lambda self: 7})
+    assert ck.fuse(lambda x: (x * 2).sum())(X.view(lenient)) == 7
     for make in (np.matrix, scipy.sparse.csr_matrix):
         matrix = make([[1, 2], [3, 4]])
         assert fused(matrix, matrix)[0, 0] == 7
@@ -353,3 +378,6 @@ def test_tensors_serve_as_arguments_and_as_out():
     assert out[0].tolist() == [1, -2, 4]
     ck.fuse(lambda x: (-x, x * x))(x, out=out)
     assert [each.tolist() for each in out] == [(-X).tolist(), (X * X).tolist()]
+    assert ck.fuse(lambda x: x[1:].sum())(x) == 1
+    with pytest.raises(TypeError, match="var beside a tensor"):
+        ck.fuse(lambda x: (x * 2).var())(x)
