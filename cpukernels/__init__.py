@@ -1,6 +1,7 @@
 """The operators of machine learning as readable Numba loops, behind NumPy-compatible functions.
 
-What `__all__` lists is public and kept for good. The submodules are private.
+What `__all__` lists is public and kept for good. So is `cpukernels.numpy`; the other submodules are
+private.
 """
 
 from cpukernels.dispatch.algorithm import Plan
@@ -13,6 +14,7 @@ from cpukernels.formats.quantized import Quantized
 from cpukernels.formats.saved import save_weights
 from cpukernels.ops.attention.api import attention, mla_attention, paged_append, paged_attention
 from cpukernels.ops.attention.rotary import rope
+from cpukernels.ops.contract.api import dot, einsum, tensordot, vecdot
 from cpukernels.ops.conv.api import conv1d, conv2d, conv3d, pack_conv
 from cpukernels.ops.conv.transposed import conv_transpose2d
 from cpukernels.ops.elementwise.api import (
@@ -54,10 +56,12 @@ from cpukernels.ops.index.api import (
     take,
     take_along_axis,
 )
+from cpukernels.ops.index.histogram import bincount
 from cpukernels.ops.matmul.api import linear, matmul
 from cpukernels.ops.matmul.weights import Packed, pack_linear
 from cpukernels.ops.moe.api import grouped_linear, moe, moe_route
-from cpukernels.ops.move.api import concatenate, transpose
+from cpukernels.ops.move.api import concatenate, stack, transpose
+from cpukernels.ops.move.pad import pad
 from cpukernels.ops.norm.api import (
     batch_norm,
     group_norm,
@@ -71,9 +75,12 @@ from cpukernels.ops.pool.api import avg_pool2d, max_pool2d
 from cpukernels.ops.quantize.api import convert, dequantize, quantize
 from cpukernels.ops.quantize.calibrate import calibrate
 from cpukernels.ops.reduce.api import argmax, argmin, cumsum, max, mean, min, prod, std, sum, var
-from cpukernels.ops.sort.api import argsort, sample, sort, topk
+from cpukernels.ops.sort.api import argsort, partition, sample, sort, topk
+from cpukernels.ops.sort.quantiles import median, quantile
+from cpukernels.ops.sort.search import searchsorted
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.pool import set_num_threads
+from cpukernels.spelling import shorten_signature as _shorten_signature
 from cpukernels.tuning.tune import tune
 from cpukernels.tuning.warmup import warmup
 
@@ -93,6 +100,7 @@ __all__ = [
     "attention",
     "avg_pool2d",
     "batch_norm",
+    "bincount",
     "box_blur",
     "calibrate",
     "clip",
@@ -108,6 +116,8 @@ __all__ = [
     "cumsum",
     "dequantize",
     "divide",
+    "dot",
+    "einsum",
     "erf",
     "exp",
     "explain",
@@ -134,6 +144,7 @@ __all__ = [
     "max_pool2d",
     "maximum",
     "mean",
+    "median",
     "min",
     "minimum",
     "mla_attention",
@@ -143,11 +154,14 @@ __all__ = [
     "negative",
     "pack_conv",
     "pack_linear",
+    "pad",
     "paged_append",
     "paged_attention",
+    "partition",
     "power",
     "prod",
     "profile",
+    "quantile",
     "quantize",
     "relu",
     "rms_norm",
@@ -156,6 +170,7 @@ __all__ = [
     "save_weights",
     "scatter",
     "scatter_along_axis",
+    "searchsorted",
     "segment_reduce",
     "set_num_threads",
     "sigmoid",
@@ -164,6 +179,7 @@ __all__ = [
     "softmax",
     "sort",
     "sqrt",
+    "stack",
     "std",
     "subtract",
     "sum",
@@ -171,10 +187,15 @@ __all__ = [
     "take",
     "take_along_axis",
     "tanh",
+    "tensordot",
     "topk",
     "transpose",
     "tune",
     "var",
+    "vecdot",
     "warmup",
     "where",
 ]
+
+for _name in __all__:
+    _shorten_signature(globals()[_name])

@@ -67,7 +67,7 @@ KINDS = {
     "dask": chunked,
 }
 NOT_LEFT_TO_IT = {
-    *itertools.product(["take_along_axis", "sort"], ["pandas", "xarray"]),
+    *itertools.product(["take_along_axis", "sort", "partition"], ["pandas", "xarray"]),
     *[("argsort", "pandas"), ("take", "xarray"), ("compress", "xarray")],
 }
 
@@ -83,7 +83,9 @@ def test_an_object_with_its_own_rules_gets_numpys_answer(name, kind):
         assert bits(name, given) == bits(name, converted(arguments(name), with_nan))
         return
     try:
-        expected = getattr(np, name)(*given.values())
+        expected = getattr(np, name)(
+            *[*given.values()][: -1 if name == "einsum" else None], *given.get("operands", ())
+        )
     except (TypeError, ValueError, NotImplementedError) as error:
         with pytest.raises(type(error)):
             call(name, given)
@@ -248,6 +250,7 @@ def test_arguments_have_numpys_names_and_places(name):
     except ValueError:
         pytest.skip("this NumPy gives its builtins no signature")
     not_offered = {"casting", "correction", "initial", "mean", "mode", "order", "where"}
+    not_offered |= {"weights"} - {*parameters(name)}
     not_offered |= {"dtype", "subok", "signature", "axes", "axis", "keepdims", "kwargs"} - {
         *parameters(name)
     }

@@ -33,6 +33,9 @@ _HOOKS: dict[str, tuple[tuple[str, ...], str]] = {
     **_each("sum prod mean var std max min cumsum clip", _UFUNC, _FUNCTION, method=True),
     **_each("argmax argmin argsort take compress transpose", _FUNCTION, method=True),
     **_each("sort take_along_axis concatenate where", _FUNCTION),
+    **_each("dot tensordot einsum stack pad median quantile partition bincount", _FUNCTION),
+    **_each("searchsorted", _FUNCTION, method=True),
+    **_each("vecdot", _UFUNC),
 }
 _PLAIN = frozenset({np.ndarray, types.NoneType, bool, int, float, complex, list, tuple})
 
@@ -63,7 +66,8 @@ def call_numpy(op: str, out: Any, algo: Any, arguments: tuple[Any, ...] | None) 
         names = ("a_min", "a_max") if given["min"] is given["max"] is None else ("min", "max")
         operands += map(given.pop, names)
     options = {name: x for name, x in given.items() if x is not defaults[name] or name == "axis"}
-    for x in (*operands, *options.values(), *(operands[0] if op == "concatenate" else ())):
+    pieces = operands[0] if op in ("concatenate", "stack") else ()
+    for x in (*operands, *options.values(), *pieces):
         if x is ABSENT or issubclass(type(x), np.ma.MaskedArray):
             as_array(x, op)  # which refuses it
     return hand_over(request, getattr(np, op), operands, options)

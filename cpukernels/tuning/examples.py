@@ -56,6 +56,16 @@ def _arguments(name: str, dtype: Any, n: int, d: int) -> Iterator[tuple[Any, ...
             yield x(), x(d, 24)
             for a, b, _ in map(sized, (*_PRODUCTS, *_FEW_ROWS)):
                 yield from ((a, b), (a, b.mT.copy().mT))
+            yield (z := x(2048, 256)).T, z
+        case "dot":
+            yield from ((x(), x(d, 24)), (x(1 << 18), x(1 << 18)), (x(512, 512), x(512, 512)))
+        case "vecdot":
+            yield from ((x(), x()), (x(), x(), {"axis": 0}), (x(1024, 3), x(1024, 3)))
+        case "tensordot":
+            yield from ((x(), x(d, 24), 1), (x(n, 4, d), x(4, d, 24)))
+        case "einsum":
+            yield "ij,kj->ik", x(), x(24, d)
+            yield "bqhd,bkhd->bhqk", x(2, 128, 4, 64), x(2, 128, 4, 64)
         case "linear":
             yield x(), x(24, d), x(24), {"residual": x(n, 24)}
             for a, weight, _ in map(sized, ("128x3072x768", *_FEW_ROWS)):
@@ -129,6 +139,15 @@ def _arguments(name: str, dtype: Any, n: int, d: int) -> Iterator[tuple[Any, ...
             yield from ((x(), -1), (x(), 0))
         case "sort" | "argsort":
             yield from ((x(), -1), (x(1 << 19),), (x(1024, 16),))
+        case "partition":
+            yield x(), 3
+        case "median" | "quantile":
+            levels = [0.25] * (name == "quantile")
+            yield from ((each, *levels, i) for each, i in ((x(), -1), (x(), 0), (x(1 << 17), 0)))
+        case "searchsorted":
+            yield from ((np.sort(x(d)), x(), side) for side in ("left", "right"))
+        case "bincount":
+            yield from ((_ids(7, n), x(n)), (_ids(7, n),))
         case "sample":
             yield x(), {"rng": 0}
             yield from ((x(50000), each) for each in ({"top_p": 0.9}, {"top_k": 50}, {}))
@@ -154,6 +173,10 @@ def _arguments(name: str, dtype: Any, n: int, d: int) -> Iterator[tuple[Any, ...
             yield from ((x(),), (x(), {"approximate": "tanh"}))
         case "concatenate":
             yield from (([x(), x(2, d)],), ([x(), x()], 1))
+        case "stack":
+            yield from (([x(), x()],), ([x(), x()], -1))
+        case "pad":
+            yield from ((x(), 1), (x(), 3, "reflect"), (x(), 3, "edge"))
         case "transpose":
             yield from ((x(),), (x(2, 64, 12, 64), (0, 2, 1, 3)))
         case "convert":  # which takes no float64

@@ -75,6 +75,9 @@ class Traced:
                 _make_legal(values)
             parameters = inspect.signature(op).parameters.values()
             args = tuple(values.pop(p.name) for p in parameters if p.kind is p.POSITIONAL_ONLY)
+            args += tuple(
+                x for p in parameters if p.kind is p.VAR_POSITIONAL for x in values.pop(p.name)
+            )
             call = Call(op, args, values)
             check_room(call.plan().bytes)
         except (TypeError, LookupError, OverflowError, MemoryError, RecursionError) as error:

@@ -20,6 +20,8 @@ def parameters(name):
 def arguments(name, n=3):
     """New arguments by name, the same at each call, for a batch of `n`."""
     _, given, keywords = next(example_calls(name, "float32", n, 40))
+    if name == "einsum":
+        given = given[0], [*given[1:]]
     return dict(zip(parameters(name), given, strict=False)) | keywords
 
 
@@ -27,6 +29,9 @@ def call(name, given, through=None):
     """The operator's result, or that of `through(operator, ...)`."""
     op, keywords = getattr(ck, name), dict(given)
     first = [keywords.pop(x.name) for x in parameters(name).values() if x.kind == x.POSITIONAL_ONLY]
+    if name == "einsum":
+        operands = keywords.pop("operands")
+        first += operands if type(operands) is list else [operands]
     return through(op, *first, **keywords) if through else op(*first, **keywords)
 
 

@@ -37,11 +37,15 @@ _SHAPES = {
     **{"conv1d.x": "*fxf", "conv1d.weight": "xxf", "conv3d.x": "*fxfff", "conv3d.weight": "xxfff"},
     **{"paged_attention.q": "xffx", "paged_attention.v_pages": "xxxf", "moe.x": "xx"},
     **{"matmul.b": "*xf", "masked_fill.x": "*fb", "grouped_linear.bias": "*xx"},
+    **{"dot.a": "*fx", "dot.b": "*xf", "tensordot.a": "*fx", "tensordot.b": "xf*"},
+    **{"searchsorted.a": "f", "bincount.x": "x", "vecdot.x1": "*bx", "vecdot.x2": "*bx"},
     **{"segment_reduce.values": "xf*", "scatter_along_axis.indices": "bx"},
 }
-_ALONE = ("take.a", "compress.a")  # of any shape, like the only array of a call
+_ALONE = ("take.a", "compress.a", "searchsorted.v")  # of any shape, like the only array of a call
+_PRODUCTS = ("matmul", "dot", "vecdot", "tensordot", "einsum")
 _INTEGERS = ("indices", "segment_ids", "experts", "group_sizes", "page_table", "starts", "lengths")
 _ONLY_MOVED = ("transpose.a", "concatenate.arrays", "compress.condition")  # so of any dtype
+_ONLY_MOVED += ("stack.arrays", "pad.array")
 
 
 def _fits(shape, good, pattern):
@@ -60,7 +64,7 @@ def _array_is_valid(name, key, value):
     except ValueError:
         return False
     kind = "i" if type(value) is int or not array.size else array.dtype.kind
-    if kind not in ("biu" if key in _INTEGERS else "biuf"):
+    if kind not in ("biu" if key in _INTEGERS else "biufc" if name in _PRODUCTS else "biuf"):
         return False
     arrays = [each for each in good if type(good[each]) is np.ndarray]
     if key not in arrays or arrays == [key] or full in _ALONE:
@@ -136,6 +140,12 @@ _OPTIONS = {
     "output_padding": _per_axis(_whole(0, 0)),
     "sigma": _per_axis(_real(0)),
     "dtype": _is_dtype,
+    **_each("subscripts method side reflect_type stat_length end_values", lambda _: False),
+    **{"overwrite_input": _flag, "optimize": _either(_NONE, _flag), "minlength": _whole(0)},
+    "stack.axis": _whole(-3, 2),
+    "kth": _per_axis(_whole(-40, 39)),
+    "pad_width": _either(lambda x: type(x) is dict, lambda x: np.asarray(x).dtype.kind in "iu"),
+    "constant_values": lambda x: np.asarray(x).astype("f4").size <= 4,
     "activation": _among("relu"),
     "reduce": _among("sum"),
     "kind": lambda x: isinstance(x, str) and x[:1] in ("q", "h", "m", "s"),  # as NumPy reads it
@@ -150,4 +160,4 @@ def is_valid(name, key, value):
         return True
     if "array" in str(parameter.annotation).lower() and key != "out":
         return _array_is_valid(name, key, value)
-    return _OPTIONS[key](value)
+    return _OPTIONS.get(f"{name}.{key}", _OPTIONS[key])(value)

@@ -279,11 +279,12 @@ def _as_mask(condition: Any, axis: int, size: int) -> Array:
     return mask if len(mask) <= size else mask[:size]
 
 
-def _copy_into(out: Any, result: Array) -> Array:
-    target = as_out(out, "compress")
-    result_for("compress", result.shape, result.dtype, target)
+def copy_into(op: str, out: Any, result: Array) -> Array:
+    """Fill `out` with a result whose shape only the data told."""
+    target = as_out(out, op)
+    result_for(op, result.shape, result.dtype, target)
     if not target.flags.writeable:
-        raise ValueError("compress: out is read-only")
+        raise ValueError(f"{op}: out is read-only")
     np.copyto(target, result)
     return out
 
@@ -336,7 +337,7 @@ def compress(
         along = checked_axis("compress", whole_number("compress", "axis", axis), array.ndim)
     mask = _as_mask(condition, along, array.shape[along])
     result = COMPRESS.run((mask, array), (along,), None, algo, (condition, a, axis))
-    return result if out is None else _copy_into(out, result)
+    return result if out is None else copy_into("compress", out, result)
 
 
 Reduce = Literal["sum", "max", "min", "assign"]

@@ -1,24 +1,38 @@
 """`matmul` and `linear`: NumPy's rules for shapes, types and `out`."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from cpukernels.dispatch.algorithm import Run, numpy_fallback, refusing
+from cpukernels.dispatch.algorithm import Algorithm, Run, numpy_fallback, refusing
 from cpukernels.dispatch.deferring import call_numpy, defers
 from cpukernels.dispatch.family import Family
 from cpukernels.dispatch.symbolic import StandIn
 from cpukernels.formats.quantized import Quantized
 from cpukernels.loops.matrix import Operand, operand
 from cpukernels.ops.matmul.activations import Activation, activation_key, check_activation
+from cpukernels.ops.matmul.complexes import (
+    PARTS,
+    ComplexProduct,
+    both_are_complex,
+    expanded,
+    halves_are_whole,
+    panels,
+    planar,
+)
 from cpukernels.ops.matmul.pack import panel_strides
-from cpukernels.ops.matmul.product import Product, arithmetic_for, batch_axes
+from cpukernels.ops.matmul.product import Product, arithmetic_for, batch_axes, product_of
 from cpukernels.ops.matmul.quantized.plan import QuantizedProduct
 from cpukernels.ops.matmul.quantized.weights import TABLE, WIDTH, table_of
 from cpukernels.ops.matmul.sparse.api import ONLY_FOR_SPARSE, sparse_matmul
-from cpukernels.ops.matmul.table import PRODUCTS, QUANTIZED_PRODUCTS
+from cpukernels.ops.matmul.symmetric import SMALLEST, start_together
+from cpukernels.ops.matmul.table import PRODUCTS, QUANTIZED_PRODUCTS, REAL_PRODUCTS
 from cpukernels.ops.matmul.weights import Packed, PackedLinear, PackedQuantized
+from cpukernels.ops.move.steps import placed
 from cpukernels.runtime.arrays import (
     Array,
     Result,
@@ -59,8 +73,8 @@ def _result(shape: tuple[int, ...], core: int, dtype: np.dtype[Any], out: Array 
 
 
 def _analyse_matmul(
-    a: Array, b: Array, _bias: None, _residual: None, out: Any, dtype: Any
-) -> Product:
+    a: Array, b: Array, _bias: None, _residual: None, out: Any, dtype: Any, together: bool = False
+) -> Product | ComplexProduct:
     loop = _loop_dtype(a, b, out, None if dtype is None else np.dtype(dtype))
     if not a.ndim or not b.ndim:
         raise ValueError(f"matmul: a and b need at least one axis, got {a.shape} and {b.shape}")
@@ -77,23 +91,20 @@ def _analyse_matmul(
     core = (m,) * (a.ndim > 1) + (n,) * (b.ndim > 1)
     result = _result(batch + core, len(core), loop, out)
 
-    elements = [element_of(each) for each in (a.dtype, b.dtype, result.dtype, loop)]
-    a_element, b_element, c_element, loop_element = (each or "uint8" for each in elements)
-    c_strides = iter(result.strides[len(batch) :])
-    c_row, c_column = (next(c_strides) if each.ndim > 1 else 0 for each in (a, b))
-    arrays = (x.shape[:-2], x.strides[:-2]), (y.shape[:-2], y.strides[:-2])
-    return Product(
-        (result,),
-        m,
-        n,
-        k,
-        arithmetic_for(loop_element, k),
-        operand(a_element, m, k, *x.strides[-2:]),
-        operand(b_element, k, n, *y.strides[-2:]),
-        operand(c_element, m, n, c_row, c_column),
-        batch_axes(batch, *arrays, (batch, result.strides[: len(batch)]), ((), ())),
-        exotic=None in elements,
-    ).folded()
+    strides = iter(result.strides)
+    axes = [(extent, next(strides)) for extent in batch]
+    axes += [(extent, next(strides) if each.ndim > 1 else 0) for extent, each in ((m, a), (n, b))]
+    return problem_of((result,), x, y, StandIn(axes, result.dtype), loop, together)
+
+
+def problem_of(
+    results: tuple[Result, ...], a: Any, b: Any, c: Any, loop: Any, together: bool
+) -> Product | ComplexProduct:
+    """State the problem for `ALGORITHMS`, whose launch takes (a, b, None, None, c)."""
+    known = all(element_of(x.dtype) or x.dtype.name in PARTS for x in (a, b))
+    if loop.kind == "c" and loop.name in PARTS and known and "c" in (a.dtype.kind, b.dtype.kind):
+        return ComplexProduct(results, placed(0, a), placed(1, b), placed(4, c))
+    return product_of(results, a, b, c, element_of(loop), together)
 
 
 def _numpy(p: Product) -> Run:
@@ -101,10 +112,27 @@ def _numpy(p: Product) -> Run:
     return lambda a, b, _bias, _residual, c: np.matmul(a, b, out=c, dtype=dtype)
 
 
+def _only_for(kind: type, reason: str, *table: Algorithm[Any]) -> Iterator[Algorithm[Any]]:
+    def legal(own: Any, p: Any) -> str | None:
+        return own(p) if type(p) is kind else reason
+
+    return (replace(each, legal=partial(legal, each.legal)) for each in table)
+
+
+ALGORITHMS = (
+    *_only_for(Product, "the operands are complex", *REAL_PRODUCTS),
+    *_only_for(
+        ComplexProduct,
+        "the operands are real",
+        Algorithm("panels", panels, legal=halves_are_whole, reproducible=False),
+        Algorithm("expanded", expanded),
+        Algorithm("planar", planar, legal=both_are_complex, reproducible=False),
+    ),
+)
 MATMUL = Family(
     "matmul",
     _analyse_matmul,
-    *PRODUCTS,
+    *ALGORITHMS,
     *ONLY_FOR_SPARSE,
     numpy_fallback(_numpy),
     optional=(2, 3),
@@ -146,14 +174,18 @@ def matmul(
     The error is at most `k * eps * (abs(a) @ abs(b))` plus `k` subnormal steps, if
     `abs(a) @ abs(b)` is in range. In practice it is far less, since long sums are added in blocks.
     float16 and bfloat16 are summed in float32 and rounded once. Integers wrap around as in NumPy.
+    Each part of a complex result is a real sum of `2 * k` terms. `x.T @ x` takes half the work.
 
     Examples
     --------
     >>> ck.matmul([[1.0, 2.0], [3.0, 4.0]], [10.0, 1.0])
     array([12., 34.])
     """
-    if type(a) is not _NDARRAY and is_sparse(a):
-        return sparse_matmul(a, b, dtype, out, algo)
+    if type(a) is not _NDARRAY:
+        if is_sparse(a):
+            return sparse_matmul(a, b, dtype, out, algo)
+    elif a.size >= SMALLEST and dtype is None and start_together(a, b):
+        return MATMUL.run((a, b, None, None), (None, True), out, algo, (a, b, None))
     if dtype is not None:
         dtype = as_dtype("matmul", dtype)
         if not type(a) is type(b) is _NDARRAY and defers("matmul", (a, b)):

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from cpukernels.dispatch.cost import coarse
 from cpukernels.loops.axes import Axes, Axis, merge_axes, volume
-from cpukernels.loops.matrix import Operand
-from cpukernels.runtime.arrays import Result, broadcast_strides
+from cpukernels.loops.matrix import Operand, operand
+from cpukernels.runtime.arrays import Result, broadcast_strides, element_of
 from cpukernels.runtime.cached import cached_property
 from cpukernels.simd import CACHE_LINE, ELEMENTS, TARGET
 from cpukernels.simd.pages import PAGE
@@ -94,6 +94,7 @@ class _Fields(NamedTuple):
     panel: int = 0  # `nr`, if `pack_linear` has packed B
     swapped: bool = False  # whether `a` and `b` stand for the caller's second and first array
     exotic: bool = False
+    start_together: bool = False  # whether `a` and `b` begin at the same address
 
 
 class Product(_Fields):
@@ -166,3 +167,17 @@ class Product(_Fields):
                 return self
             taller[name] = old if m > 1 else old._replace(row_stride=step)
         return self._replace(m=m * axis.extent, batch=self.batch[:-1], **taller)
+
+
+def product_of(
+    results: tuple[Result, ...], a: Any, b: Any, c: Any, loop: str | None, together: bool = False
+) -> Product:
+    """Describe `c = a @ b` for arrays of two axes or more, multiplied as the element `loop`."""
+    elements = [*(element_of(x.dtype) for x in (a, b, c)), loop]
+    *names, loop = (each or "uint8" for each in elements)
+    pairs = zip(names, (a, b, c), strict=True)
+    matrices: Any = (operand(name, *x.shape[-2:], *x.strides[-2:]) for name, x in pairs)
+    batches = ((x.shape[:-2], x.strides[:-2]) for x in (a, b, c))
+    (m, k), n, batch = a.shape[-2:], b.shape[-1], batch_axes(c.shape[:-2], *batches, ((), ()))
+    p = Product(results, m, n, k, arithmetic_for(loop, k), *matrices, batch)
+    return p._replace(exotic=None in elements, start_together=together).folded()

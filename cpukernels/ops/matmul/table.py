@@ -6,6 +6,7 @@ from typing import Any
 from cpukernels.dispatch.algorithm import Algorithm
 from cpukernels.ops.matmul.batched import batched, many_tiny_products
 from cpukernels.ops.matmul.byte_dot import byte_dot, bytes_into_int32
+from cpukernels.ops.matmul.dots import both_sides_are_vectors, dots
 from cpukernels.ops.matmul.ladder import blocked, naive, weight_is_not_packed
 from cpukernels.ops.matmul.packed import direct, packed, rows_of_b_are_contiguous
 from cpukernels.ops.matmul.plan import schedule
@@ -21,6 +22,8 @@ from cpukernels.ops.matmul.skinny import (
     tall,
 )
 from cpukernels.ops.matmul.split_k import small_result, split_k
+from cpukernels.ops.matmul.symmetric import b_is_a_transposed, symmetric
+from cpukernels.ops.move.steps import composed
 
 _LADDER: dict[str, Any] = {"legal": weight_is_not_packed, "reproducible": False, "reference": True}
 PRODUCTS = (
@@ -34,6 +37,13 @@ PRODUCTS = (
     Algorithm("byte_dot", partial(schedule, byte_dot), legal=bytes_into_int32),
     Algorithm("blocked", partial(schedule, blocked), **_LADDER),
     Algorithm("naive", partial(schedule, naive), **_LADDER),
+)
+
+# Those of `matmul`, for real operands.
+REAL_PRODUCTS = (
+    *PRODUCTS,
+    Algorithm("dots", composed(dots), legal=both_sides_are_vectors, reproducible=False),
+    Algorithm("symmetric", composed(symmetric), legal=b_is_a_transposed, reproducible=False),
 )
 
 # Those of `linear` for a quantised weight.

@@ -1,4 +1,4 @@
-"""`transpose` and `concatenate`: their checks and their tables of algorithms."""
+"""`transpose`, `concatenate` and `stack`: their checks and their tables of algorithms."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -110,6 +110,19 @@ def _joined_shape(arrays: Sequence[Array], axis: int) -> tuple[int, ...]:
     return (*before, sum(x.shape[axis] for x in arrays), *after)
 
 
+def _analyse_stack(*arguments: Any) -> Join:
+    *arrays, out, axis = arguments
+    if not arrays:
+        raise ValueError("stack: arrays is empty, expected at least one array")
+    for i, x in enumerate(arrays):
+        if x.shape != arrays[0].shape:
+            shapes = f"arrays[{i}] has shape {x.shape} and arrays[0] {arrays[0].shape}"
+            raise ValueError(f"stack: {shapes}, expected the same")
+    axis = checked_axis("stack", whole_number("stack", "axis", axis), arrays[0].ndim + 1)
+    taller = [x[(*[slice(None)] * axis, None)] for x in arrays]
+    return _join("stack", taller, out, _joined_shape(taller, axis), axis)
+
+
 def _analyse_concatenate(*arguments: Any) -> Join:
     *arrays, out, axis = arguments
     if not arrays:
@@ -121,21 +134,25 @@ def _analyse_concatenate(*arguments: Any) -> Join:
     else:
         axis = checked_axis("concatenate", axis, arrays[0].ndim)
         shape = _joined_shape(arrays, axis)
+    return _join("concatenate", arrays, out, shape, axis)
+
+
+def _join(op: str, arrays: Sequence[Array], out: Any, shape: tuple[int, ...], axis: Any) -> Join:
     dtypes = dict.fromkeys(x.dtype for x in arrays)
     try:  # `result_type` has other rules for strings beside numbers
         dtype = np.concatenate([np.empty(0, each) for each in dtypes]).dtype
     except TypeError as error:
         names = ", ".join(map(str, dtypes))
-        raise type(error)(f"concatenate: arrays have dtypes {names}, with no common one") from None
+        raise type(error)(f"{op}: arrays have dtypes {names}, with no common one") from None
     converted = [each for each in dtypes if each != dtype]
     exotic = dtype.hasobject or any(not (element_of(x) and element_of(dtype)) for x in converted)
     pieces = tuple(Strided(x.shape, x.strides, x.dtype) for x in arrays)
-    return Join((result_for("concatenate", shape, dtype, out),), pieces, axis, exotic)
+    return Join((result_for(op, shape, dtype, out),), pieces, axis, exotic)
 
 
-def _numpy_concatenate(p: Join) -> Run:
+def _numpy_join(op: str, p: Join) -> Run:
     def run(*arrays: Array) -> None:
-        np.concatenate(arrays[:-1], p.axis, arrays[-1])
+        getattr(np, op)(arrays[:-1], p.axis, arrays[-1])
 
     return run
 
@@ -145,14 +162,14 @@ class _Joins(Family[Join]):
 
     unplanned: Callable[..., Array | None] | None = None
 
-    def __init__(self) -> None:
+    def __init__(self, op: str) -> None:
         super().__init__(
-            "concatenate",
-            _analyse_concatenate,
+            op,
+            _analyse_stack if op == "stack" else _analyse_concatenate,
             Algorithm("rows", rows, legal=pieces_are_rows),
             Algorithm("pieces", partial(one_by_one, COPIES)),
             Algorithm("naive", partial(one_by_one, COPIES[-1:])),
-            numpy_fallback(_numpy_concatenate),
+            numpy_fallback(partial(_numpy_join, op)),
             any_strides=True,
         )
 
@@ -161,7 +178,7 @@ class _Joins(Family[Join]):
         self.unplanned = None
 
 
-CONCATENATE = _Joins()
+CONCATENATE, STACK = _Joins("concatenate"), _Joins("stack")
 
 
 @CONCATENATE.operator
@@ -195,19 +212,68 @@ def concatenate(
     >>> ck.concatenate([[[1, 2]], [[0.5]]], axis=1)
     array([[1. , 2. , 0.5]])
     """
+    along = axis if axis is None or type(axis) is int else whole_number("concatenate", "axis", axis)
+    return _run_join(CONCATENATE, arrays, along, out, algo, (arrays, axis))
+
+
+@STACK.operator
+def stack(
+    arrays: Sequence[ArrayLike] | Array,
+    axis: int = 0,
+    out: Array | None = None,
+    *,
+    algo: str | None = None,
+) -> Array:
+    """Join arrays along a new axis, as `numpy.stack`.
+
+    Parameters
+    ----------
+    arrays : sequence of array_like
+        Of one shape. They may have any dtypes and strides.
+    axis : int
+        The new axis's place in the result.
+    out : ndarray, optional
+        Where to put the result. If it overlaps an input, the result passes through a new array.
+    algo : str, optional
+        One of `algorithms(stack)`, in place of the cheapest.
+
+    Returns
+    -------
+    ndarray
+        C-contiguous, with the dtype and the values that `np.stack` gives.
+
+    Examples
+    --------
+    >>> ck.stack([[1, 2], [3, 4]], axis=1)
+    array([[1, 3],
+           [2, 4]])
+    """
+    along = axis if axis is None else whole_number("stack", "axis", axis)  # None may be deferred
+    return _run_join(STACK, arrays, along, out, algo, (arrays, axis))
+
+
+def _run_join(family: _Joins, arrays: Any, axis: Any, out: Any, algo: Any, given: Any) -> Array:
     if type(arrays) not in (list, tuple):
         indexed = hasattr(arrays, "__getitem__") and not isinstance(arrays, Mapping)
         if not (indexed and np.iterable(arrays)):
-            raise TypeError(f"concatenate: arrays must be a sequence, got {type(arrays).__name__}")
-    inputs = tuple(arrays)
-    along = axis if axis is None or type(axis) is int else whole_number("concatenate", "axis", axis)
-    join, settings = CONCATENATE.unplanned, current_settings()
+            raise TypeError(f"{family.op}: arrays must be a sequence, got {type(arrays).__name__}")
+    inputs, join, settings = tuple(arrays), family.unplanned, current_settings()
     is_plain = algo is None and not (settings.explaining or settings.logs)
-    if join and is_plain and (result := join(inputs, along, out)) is not None:
+    if join and is_plain and (result := join(inputs, axis, out)) is not None:
         return result
     # What a family remembers of a call grows with the number of arrays.
-    family = CONCATENATE if len(inputs) <= MOST_PLANNED else _Joins()
-    result = family.run(inputs, (along,), out, algo, (arrays, axis))
-    if not join and is_plain and "concatenate" not in store().ops:
-        CONCATENATE.unplanned = joiner()
+    planner = family if len(inputs) <= MOST_PLANNED else _Joins(family.op)
+    result = planner.run(inputs, (axis,), out, algo, given)
+    if not join and is_plain and family.op not in store().ops:
+        family.unplanned = _stack_unplanned if family is STACK else joiner()
     return result
+
+
+def _stack_unplanned(arrays: tuple[Any, ...], axis: Any, out: Any) -> Array | None:
+    """Making the views takes longer than a remembered plan, so this is only for many arrays."""
+    if len(arrays) <= MOST_PLANNED or axis is None or {*map(type, arrays)} != {np.ndarray}:
+        return None
+    if {x.ndim for x in arrays} != {rank := arrays[0].ndim} or not -rank - 1 <= axis <= rank:
+        return None
+    index = (*[slice(None)] * (axis % (rank + 1)), None)
+    return joiner()(tuple([x[index] for x in arrays]), axis, out)

@@ -1,6 +1,7 @@
-"""`sort`, `argsort`, `topk` and `sample`: their checks, and their tables of algorithms."""
+"""The sorts, `partition`, `topk` and `sample`: their checks, and their tables of algorithms."""
 
 import numbers
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,6 +20,7 @@ from cpukernels.ops.sort.naive import naive
 from cpukernels.ops.sort.plan import Filters, Rows, Sampling
 from cpukernels.ops.sort.quicksort import quicksort
 from cpukernels.ops.sort.radix import radix
+from cpukernels.ops.sort.ranks import Ranked, select_ranks
 from cpukernels.ops.sort.samplesort import is_long, samplesort
 from cpukernels.ops.sort.threshold import select, threshold, with_values
 from cpukernels.runtime.arrays import ABSENT, Array, as_array, either, element_of, result_for
@@ -39,6 +41,15 @@ def _analyse_sort(op: str, x: Array, out: Array | None, axis: int, descending: b
     result = result_for(op, x.shape, np.dtype(np.intp) if tagged else x.dtype, out)
     described = x.shape, x.dtype, x.strides, axis, x.shape[axis]
     return Rows((result,), *described, descending, tagged=tagged)
+
+
+def _analyse_partition(x: Array, out: Array | None, kth: tuple[int, ...], axis: int) -> Rows:
+    axis = checked_axis("partition", axis, x.ndim)
+    n, result = x.shape[axis], result_for("partition", x.shape, x.dtype, out)
+    if x.size and (outside := [k for k in kth if not -n <= k < n]):
+        raise ValueError(f"partition: kth is {outside[0]}, expected {-n} to {n - 1}")
+    ranks = tuple(sorted(k + n if k < 0 else k for k in kth))
+    return Ranked((result,), x.shape, x.dtype, x.strides, axis, n, ranks=ranks)
 
 
 def _analyse_topk(op: str, x: Array, _out: None, k: int, axis: int, largest: bool) -> Rows:
@@ -111,6 +122,8 @@ _SELECT, _THRESHOLD = Algorithm("select", select), Algorithm("threshold", thresh
 _SORTS = _BITONIC, _QUICKSORT, _SAMPLESORT, _RADIX, _NAIVE, numpy_fallback(_numpy)
 SORT = Family("sort", partial(_analyse_sort, "sort"), *_SORTS, any_strides=True)
 ARGSORT = Family("argsort", partial(_analyse_sort, "argsort"), *_SORTS, any_strides=True)
+_PARTITIONS: Any = Algorithm("select", select_ranks), *_SORTS  # a sorted row is partitioned
+PARTITION = Family("partition", _analyse_partition, *_PARTITIONS, any_strides=True)
 TOPK = Family(
     "topk",
     partial(_analyse_topk, "topk"),
@@ -250,6 +263,55 @@ def _check_kind(op: str, kind: Any, stable: Any) -> None:
         raise TypeError(expected)
     if kind[:1].lower() not in [each[0] for each in _KINDS]:
         raise ValueError(expected)
+
+
+@PARTITION.operator
+def partition(
+    a: ArrayLike,
+    kth: int | Sequence[int],
+    axis: int | None = -1,
+    kind: str = "introselect",
+    *,
+    out: Array | None = None,
+    algo: str | None = None,
+) -> Array:
+    """A copy with some elements where a sort would put them, as `numpy.partition`.
+
+    Parameters
+    ----------
+    a : array_like
+        Of any shape and strides.
+    kth : int or sequence of int
+        The places. No greater element comes before one of them, and no lesser one after it.
+    axis : int or None
+        None takes the flattened array.
+    kind : "introselect"
+        Accepted as in NumPy.
+    out : ndarray, optional
+        Where to put the result. It may be strided, and may be `a`.
+    algo : str, optional
+        One of `algorithms(partition)`, in place of the cheapest.
+
+    Returns
+    -------
+    ndarray
+        Of the shape and dtype of `a`. The order between the places depends on the algorithm.
+
+    Examples
+    --------
+    >>> ck.partition([7, 1, 9, 3, 5], 2)[2]
+    np.int64(5)
+    """
+    given = a, kth, axis, kind
+    if defers("partition", (a,)):
+        return call_numpy("partition", out, algo, given)
+    if not isinstance(kind, str) or kind != "introselect":
+        raise ValueError(f"partition: kind must be 'introselect', got {kind!r}")
+    several: Any = kth if isinstance(kth, list | tuple | range) or np.ndim(kth) == 1 else [kth]
+    places = tuple(whole_number("partition", "kth", k) for k in several)
+    if axis is None:
+        a, axis = as_array(a, "partition").reshape(-1), 0
+    return PARTITION.run((a,), (places, whole_number("partition", "axis", axis)), out, algo, given)
 
 
 @TOPK.operator

@@ -76,8 +76,8 @@ class SortWords(Fn):
     """Sorts contiguous rows of words in place. `scratch` has room for one row.
 
     Words with equal keys come in ascending order, so a stable algorithm need not look at the tags.
-    Unless `rank` is `EVERY_RANK`, it is enough to select: to put the word of that rank in its
-    place, with no greater one before it and no lesser one after it.
+    Unless `rank` is `EVERY_RANK`, it is enough to select: to put the words of that rank and of the
+    next in their places, with no greater one before them and no lesser one after them.
     """
 
     def __call__(

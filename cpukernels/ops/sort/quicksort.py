@@ -8,7 +8,7 @@ scratch. Neither overtakes the reading, so the source may be either of the two:
 
 Both sides keep their order. A piece whose keys are all equal is therefore in order, tags and all,
 and one test serves sorted, constant and few-valued input. To select, as `topk` does, is to leave
-unsorted every piece that does not hold the wanted rank.
+unsorted every piece that holds neither the wanted rank nor the next.
 """
 
 import math
@@ -69,7 +69,7 @@ def quicksort_rows(
         source, start, stop, depth, waiting = row, 0, n, 0, 0
         while True:
             home, count = row + start, stop - start
-            wanted = rank == EVERY_RANK or start <= rank < stop
+            wanted = rank == EVERY_RANK or start - 1 <= rank < stop
             descent = first_descent(source, count) if wanted and count > limits.leaf else count
             if wanted and count <= limits.leaf:
                 _sort_in_registers(limits.word, source, home, count)

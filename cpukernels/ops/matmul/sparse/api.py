@@ -13,7 +13,7 @@ from cpukernels.loops.matrix import operand
 from cpukernels.ops.matmul.product import arithmetic_for
 from cpukernels.ops.matmul.sparse.driver import SparseProduct, check_range, check_structure
 from cpukernels.ops.matmul.sparse.rows import naive, tiles
-from cpukernels.ops.matmul.table import PRODUCTS
+from cpukernels.ops.matmul.table import REAL_PRODUCTS
 from cpukernels.ops.move.contiguous import contiguous
 from cpukernels.runtime.arrays import Array, as_array, element_of, is_sparse, result_for
 from cpukernels.runtime.dtypes import optional_dtype
@@ -91,7 +91,7 @@ ONLY_FOR_SPARSE = _refusing(_SPARSE_PRODUCTS, "a is not sparse")
 SPARSE = Family(
     "matmul",
     _analyse,
-    *_refusing(PRODUCTS, "a is sparse"),
+    *_refusing(REAL_PRODUCTS, "a is sparse"),
     *_SPARSE_PRODUCTS,
     numpy_fallback(_through_scipy),
     any_strides=True,

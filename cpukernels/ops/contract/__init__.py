@@ -1,0 +1,1 @@
+"""`einsum` and its special cases, as steps of `matmul`."""

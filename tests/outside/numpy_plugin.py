@@ -1,0 +1,42 @@
+"""A pytest plugin that runs NumPy's tests with `cpukernels.numpy` as their `np`."""
+
+import json
+
+import numpy as np
+import pytest
+
+import cpukernels as ck
+from tests.support.eager_numpy import eager_numpy
+
+OURS = eager_numpy()
+REPLACED = {
+    id(x.__wrapped__): x for name, x in vars(OURS).items() if x is not vars(np).get(name, x)
+}
+COUNTS = {"passed": 0, "with a kernel": 0, "failed": [], "operators": set()}
+
+
+def pytest_collection_modifyitems(items):
+    for module in {item.module for item in items}:
+        for name, x in [*vars(module).items()]:
+            setattr(module, name, OURS if x is np else REPLACED.get(id(x), x))
+    for item in items:
+        given = getattr(getattr(item, "callspec", None), "params", {})
+        given.update({name: REPLACED.get(id(x), x) for name, x in given.items()})
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    with ck.profile() as profile:
+        result = yield
+    COUNTS["with a kernel"] += any(call.algo != "numpy" for call in profile.calls)
+    COUNTS["operators"] |= {call.op for call in profile.calls}
+    return result
+
+
+def pytest_runtest_logreport(report):
+    COUNTS["passed"] += report.when == "call" and report.passed
+    COUNTS["failed"] += [report.nodeid.partition("::")[2]] * report.failed
+
+
+def pytest_unconfigure():
+    print(json.dumps(COUNTS, default=sorted))
