@@ -55,6 +55,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _REMEMBERED = 2048  # calls in a family; a model has a few hundred
 _describe = attrgetter("shape", "strides", "dtype", "dtype.char")  # "l" may equal "q"
 _families: "weakref.WeakSet[Family[Any]]" = weakref.WeakSet()
+forget_listeners: list[Callable[[], None]] = []  # each is called after `forget_plans`
 
 
 class _Bound(NamedTuple):
@@ -203,7 +204,8 @@ class Family(Generic[P]):
         plan, schedule = self.plan(problem, settings, request)
         if settings.explaining:
             raise Explained(plan, self._tuning_key(request, settings))
-        launch, results = schedule.bind(plan.threads), problem.results
+        results = problem.results
+        launch = _zeroing(len(results)) if settings.dry and results else schedule.bind(plan.threads)
         call = _allocating(function_of(launch), results)
         if out is not None:
             call = self._into_out(call, results[0].in_out, options, request.algo)
@@ -267,6 +269,10 @@ def _remember(memory: dict[Any, T], key: Any, value: T) -> T:
     return value
 
 
+def _zeroing(count: int) -> Run:
+    return lambda *arrays: [each.fill(0) for each in arrays[-count:]]
+
+
 def _allocating(launch: Callable[..., Any], results: tuple[Result, ...]) -> Call:
     """Add to a launch the making of its results. One without axes becomes a NumPy scalar."""
     if not results:  # it works in place, or only the data tell its result's shape
@@ -308,3 +314,5 @@ def forget_plans(op: str) -> None:
     for family in list(_families):
         if family.op == op:
             family.forget()
+    for listener in forget_listeners:
+        listener()

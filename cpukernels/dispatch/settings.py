@@ -2,7 +2,7 @@
 
 import operator
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -21,13 +21,15 @@ class Settings:
     workspace_limit: int | None = None
     chosen_layout: Layout | None = None
     explaining: bool = False
+    dry: bool = False  # whether results are zeros, for which no kernel is compiled or run
     logs: tuple[list[Any], ...] = ()  # of the profiles that are open
     key: str = field(init=False)  # all that a plan depends on; a str remembers its hash
     shortcut_key: str | None = field(init=False)  # a call that is logged takes no shortcut
 
     def __post_init__(self) -> None:
         layout = self.chosen_layout and self.chosen_layout.sections
-        self.key = repr((self.mode, self.threads, self.workspace_limit, layout, self.explaining))
+        pretence = self.explaining, self.dry
+        self.key = repr((self.mode, self.threads, self.workspace_limit, layout, *pretence))
         self.shortcut_key = None if self.logs else self.key
 
     @property
@@ -41,16 +43,22 @@ class Settings:
 
 SETTINGS = ContextVar("cpukernels.settings", default=Settings())  # noqa: B039
 current_settings = SETTINGS.get
+# Each is called with a block's settings and True once it has opened, or False once it has closed.
+settings_listeners: list[Callable[[Settings, bool], None]] = []
 
 
 @contextmanager
 def changed_settings(**changes: Any) -> Iterator[None]:
     """Give these fields of `Settings` new values within the block."""
-    token = SETTINGS.set(replace(current_settings(), **changes))
+    token = SETTINGS.set(settings := replace(current_settings(), **changes))
     try:
+        for listener in settings_listeners:
+            listener(settings, True)
         yield
     finally:
         SETTINGS.reset(token)
+        for listener in settings_listeners:
+            listener(settings, False)
 
 
 @contextmanager

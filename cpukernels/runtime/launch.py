@@ -28,6 +28,7 @@ from cpukernels.runtime.objects import (
     call_object,
     data_of,
     items_of,
+    length_of,
     new_bytes,
     release,
     retain,
@@ -72,6 +73,15 @@ def arguments(count: int) -> list[Slot]:
 def temporary(nbytes: int) -> Slot:
     """Aligned, unset bytes that last from the first step to the last."""
     return Slot(_Temporary(nbytes))
+
+
+class Marks(np.ndarray[Any, Any]):
+    """Zeros for a launch to mark. If they stay zero, its caller does nothing more."""
+
+
+# Each is called before any thread's launch: with its program, an object that keeps the program's
+# constants alive, and its arrays.
+launch_listeners: list[Callable[..., None]] = []
 
 
 class Step(NamedTuple):
@@ -130,7 +140,7 @@ _SHARED, _PRIVATE, _TEAM_WORDS = 2, 3, 5  # within a `Team`
 _ZERO, _WORKSPACE, _STATUS, _ADDRESSES, _TABLES, _FIRST_ARGUMENT = range(6)
 _STACKED_ARGUMENTS = 124  # the bases of more lie at the start of the workspace
 _MOST_POINTERS, _STACKED_BASES = 2 + MOST_SLOTS, _FIRST_ARGUMENT + _STACKED_ARGUMENTS
-_PROGRAM, _PREPARE, _FAULT, _PER_THREAD, _BLOCK, _NONE = range(6)  # the builtin's state
+_PROGRAM, _PREPARE, _FAULT, _PER_THREAD, _BLOCK, _NONE, _LISTENERS, _TELL = range(8)  # its state
 
 
 def pack_words(words: Sequence[Any]) -> bytes:
@@ -186,7 +196,13 @@ def _prepare(program: bytes) -> Block:
 
 def launcher(program: bytes | None, fault: Callable[[bytes], Any]) -> Callable[..., None]:
     """A builtin that runs a program on arrays. With None, its first argument is the program."""
-    return _launch.bind(program, _prepare, fault, per_thread, "block", None)
+    return _launch.bind(
+        program, _prepare, fault, per_thread, "block", None, launch_listeners, _tell
+    )
+
+
+def _tell(program: bytes, state: tuple[Any, ...]) -> Callable[..., Any]:
+    return lambda *arrays: [each(program, state, arrays) for each in launch_listeners.copy()]
 
 
 def _raise_fault(steps: tuple[Step, ...], report: bytes) -> Callable[..., None]:
@@ -232,6 +248,14 @@ def _launch(state: int, arrays: int, count: int) -> int:
     if count < program[_ARGUMENTS]:
         call_c("PyErr_BadArgument")
         return 0
+    if length_of(own[_LISTENERS]):
+        words[0], words[1] = source[0], state
+        tell = call_object(own[_TELL], address_of(words), 2)
+        told = call_object(tell, arrays, count) if tell else 0
+        release(tell)
+        release(told)
+        if not told:
+            return 0
     if program[_NBYTES] or program[_WORKERS]:
         block = call_c("PyObject_GetAttr", own[_PER_THREAD], own[_BLOCK])
         fits = block != 0 and words_of(items_of(block)[1])[1] >= program[_NBYTES]
@@ -283,3 +307,21 @@ def _run_steps_at(program: int, bases: int) -> int:
 
 
 _RUN_STEPS = Native(_run_steps_at, holds_gil=False)
+
+
+@inline
+def needs_of(program: Span) -> tuple[int, bool]:
+    """Give a program's bytes of workspace, and whether the pool has yet to start its workers."""
+    return program[_NBYTES], span_at(program[_SLOT], "int64")[SPAWNED] < program[_WORKERS]
+
+
+@inline
+def run_program(program: Span, addresses: Span, count: int, workspace: int) -> int:
+    """Run a program on at most 124 arrays, and return its status. It needs no GIL."""
+    bases, status = stack("int64", _STACKED_BASES), stack("int64", 1)
+    status[0], bases[_ZERO], bases[_WORKSPACE] = 0, 0, workspace
+    bases[_STATUS], bases[_ADDRESSES] = address_of(status), address_of(bases + _FIRST_ARGUMENT)
+    for i in range(count):
+        bases[_FIRST_ARGUMENT + i] = addresses[i]
+    _run_steps(program, bases)
+    return status[0]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 ALIGNMENT = 128  # a cache line on Apple's cores, and the pair that Intel's fetch together
-_KEPT_BYTES = 256 << 20  # anything larger goes back to the system after the call
+KEPT_BYTES = 256 << 20  # anything larger goes back to the system after the call
 
 
 class Workspace(NamedTuple):
@@ -54,6 +54,6 @@ def borrow(nbytes: int) -> Block:
     block = per_thread.block
     if nbytes > block.array.nbytes:
         block = _block(nbytes)
-        if nbytes <= _KEPT_BYTES:
+        if nbytes <= KEPT_BYTES:
             per_thread.block = block
     return block

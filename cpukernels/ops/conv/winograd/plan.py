@@ -46,7 +46,7 @@ from cpukernels.ops.matmul.microkernel import Tile
 from cpukernels.ops.move.contiguous import through_copies
 from cpukernels.runtime.arrays import Array
 from cpukernels.runtime.cached import cached_property
-from cpukernels.runtime.launch import arguments, sequence, temporary
+from cpukernels.runtime.launch import Marks, arguments, sequence, temporary
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import cdiv, round_up
@@ -226,7 +226,8 @@ def _bind(b: Blocking, threads: int) -> Run:
 
     def run(x: Array, weight: Array, bias: Any, residual: Any, out: Array) -> None:
         in_place = residual is not None and np.may_share_memory(residual, out)
-        saved, marks = residual.copy("K") if in_place else residual, np.zeros(count, np.uint8)
+        saved = residual.copy("K") if in_place else residual
+        marks = np.zeros(count, np.uint8).view(Marks)
         first_pass(x, weight, bias, residual, out, marks)
         if np.count_nonzero(marks):
             operand = p.residual
