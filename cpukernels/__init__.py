@@ -11,6 +11,7 @@ from cpukernels.dispatch.settings import config, get_num_threads
 from cpukernels.formats.checkpoint import Weights, load_weights
 from cpukernels.formats.quantized import Quantized
 from cpukernels.formats.saved import save_weights
+from cpukernels.nopython.register import register as _register_with_numba
 from cpukernels.ops.attention.api import attention, mla_attention, paged_append, paged_attention
 from cpukernels.ops.attention.rotary import rope
 from cpukernels.ops.conv.api import conv1d, conv2d, conv3d, pack_conv
@@ -78,6 +79,8 @@ from cpukernels.tuning.tune import tune
 from cpukernels.tuning.warmup import warmup
 
 __version__ = "0.1.0"
+
+_register_with_numba()
 
 __all__ = [
     "Packed",
