@@ -78,20 +78,20 @@ def latest_settings() -> Settings:
 
 
 def refresh() -> None:
-    """Mirror this thread's settings."""
+    """Mirror this thread's settings, and the workers'."""
     switches = ctypes.c_int64.from_address(_thread_state() + 8 * MIRROR.count_word).value - 1
     _set_local(MIRROR.key, number_of(current_settings()) << _COUNT_BITS | switches & _COUNT_MASK)
+    while _latest[0] != (number := number_of(latest_settings())):  # another thread may write, too
+        _latest[0] = number
 
 
 def note_block(settings: Settings, is_open: bool) -> None:
     """Follow a block of settings that has just opened or closed."""
-    refresh()
     if is_open and not (settings.explaining or settings.dry):
         _open[id(settings)] = settings
     else:
         _open.pop(id(settings), None)
-    while _latest[0] != (number := number_of(latest_settings())):  # another thread may write, too
-        _latest[0] = number
+    refresh()
 
 
 @inline

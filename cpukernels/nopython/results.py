@@ -106,7 +106,7 @@ def result_kind(function: Any, kinds: tuple[Kind, ...], keywords: tuple[str, ...
             call(signature.bind, kinds, keywords)
         except TypeError as error:
             raise TypeError(f"{op}: {error}") from None
-        if signature.return_annotation is None:
+        if str(signature.return_annotation) == "None":
             return NOTHING
         defaults = {name: each.default for name, each in signature.parameters.items()}
     if "out" in names and (out := kinds[names.index("out")]) != NOTHING:

@@ -164,7 +164,7 @@ class Site:
                 or place in self._operands
             ):
                 masks[place.word - FIRST_ARGUMENT] = 0  # an address, or a value that no plan reads
-        if self._repeats and not self._results:  # it writes an argument
+        if self._repeats and len(arrays) > 1:  # a plan may depend on how they overlap
             extents = [Extent(x.word, x.kind.ndim, x.kind.dtype.itemsize) for x in arrays]
         self._serving = self._serve
         header = table.header(self._serving, len(masks), size, len(extents), described.in_prange)
@@ -172,10 +172,14 @@ class Site:
 
     def _serve(self, request: bytes) -> int:
         """Serve a request of `table.py`. In `prange`, a call keeps to its own thread."""
-        frame_address, is_worker, cell, *key = array("q", request)
+        frame_address, is_worker, may_retry, cell, *key = array("q", request)
         frame = self._frame.from_address(frame_address)
         settings = mirror.latest_settings() if is_worker else current_settings()
-        is_current = key[tables.SETTINGS] == mirror.number_of(settings) != mirror.UNKNOWN
+        number = mirror.number_of(settings)
+        if may_retry and key[tables.SETTINGS] != number:
+            mirror.refresh()
+            return tables.RETRY
+        is_current = key[tables.SETTINGS] == number != mirror.UNKNOWN
         token = SETTINGS.set(settings if key[tables.POOL_THREADS] else replace(settings, threads=1))
         try:
             self._run(frame, cell, key if self._repeats and is_current else None)
@@ -241,17 +245,19 @@ class Site:
         # After marks, Python starts again, so the launch must not have changed an input.
         if len(constants) < len(bound.constants) or (bound.marks and any(overlaps)):
             return
+        if constants:  # they belong to a weight
+            weights = [x for place, x in values.items() if place.kind.form == "weight"]
+            if not weights:
+                return
+            keep(weights[0], constants)
         if converted:
             bound.bindings[0] = tables.CONSTANTS, 0
-        if weights := [x for place, x in values.items() if place.kind.form == "weight"]:
-            keep(weights[0], constants)
         new = [(x.word - 1, x.array.nbytes) for x in results if x.word != FRAME_ADDRESS]
         entry = Entry(len(new), len(bound.bindings), len(converted), bound.marks)
         parts = entry, key, result_words, *new, *bound.bindings, *converted
         words = array("q", itertools.chain(*parts))
         words.frombytes(launch.program)
-        kept = launch.keeper, bound.copies, () if weights else constants
-        table.add(cell, array("q", key).tobytes(), words, kept)
+        table.add(cell, array("q", key).tobytes(), words, (launch.keeper, bound.copies))
 
 
 def _repeats(x: Any) -> bool:

@@ -50,8 +50,9 @@ _MIX = 0x5851F42D4C957F2D  # any odd number with well-mixed bits
 _LARGEST_SINGLE = float(np.finfo(np.float32).max)
 
 MOST_WORDS, MOST_ARRAYS, MOST_CONVERSIONS = 1024, 31, 8  # of a call that gets an entry
-# A request to Python is three words and the key. The key's threads are 0 for a call in `prange`.
-FRAME, IS_WORKER, CELL, KEY = range(4)
+# A request to Python is four words and the key. The key's threads are 0 for a call in `prange`.
+FRAME, IS_WORKER, MAY_RETRY, CELL, KEY = range(5)
+RETRY = -1  # an answer to a request: the settings' number was stale, and has been renewed
 SITE, SETTINGS, POOL_THREADS, KEY_ARGUMENTS = range(4)
 _REQUEST_WORDS = KEY + KEY_ARGUMENTS + MOST_WORDS + MOST_ARRAYS
 # A binding is a word of the frame and an offset. These words are not the call's own.
@@ -116,7 +117,16 @@ _ENTRY_WORDS, _CONVERSION_WORDS = len(Entry._fields), len(Conversion._fields)
 
 
 def _call(site: int, frame_address: int) -> int:
-    """Run a call from its entry, or else have Python serve it. Give a status of `frames.py`."""
+    """Run a call, and give a status of `frames.py`."""
+    status, may_retry = RETRY, True
+    while status == RETRY:
+        status, may_retry = _attempt(site, frame_address, may_retry), False
+    return status
+
+
+@inline
+def _attempt(site: int, frame_address: int, may_retry: bool) -> int:
+    """Run a call from its entry, or else have Python serve it."""
     header, frame = load_record(span_at(site, "int64"), 0, Header), span_at(frame_address, "int64")
     request, shared = stack("int64", _REQUEST_WORDS), header.shared
     key, thread_state = request + KEY, call_c("PyGILState_GetThisThreadState")
@@ -140,6 +150,7 @@ def _call(site: int, frame_address: int) -> int:
         return DONE
 
     request[FRAME], request[IS_WORKER], request[CELL] = frame_address, thread_state == 0, cell
+    request[MAY_RETRY] = may_retry
     gil = call_c("PyGILState_Ensure")
     request[0] = new_bytes(request, KEY + count)
     answer = call_object(header.serve, address_of(request), 1) if request[0] else 0
