@@ -48,7 +48,7 @@ from cpukernels.ops.matmul.microkernel import Tile
 from cpukernels.ops.matmul.plan import remembered
 from cpukernels.ops.move.contiguous import through_copies
 from cpukernels.runtime.cached import cached_property
-from cpukernels.runtime.launch import arguments, sequence, temporary
+from cpukernels.runtime.launch import Marks, arguments, sequence, temporary
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import TARGET, cdiv, round_up
@@ -245,7 +245,8 @@ def _bind(nominal: Blocking, p: Convolution, threads: int) -> Run:
 def _run_passes(first: Callable[..., None], count: int, plan: Any, *arrays: Any) -> None:
     (cut, p, threads), (x, weight, bias, residual, out) = plan, arrays
     in_place = residual is not None and np.may_share_memory(residual, out)
-    saved, marks = residual.copy("K") if in_place else residual, np.zeros(count, np.uint8)
+    saved = residual.copy("K") if in_place else residual
+    marks = np.zeros(count, np.uint8).view(Marks)
     first(x, weight, bias, residual, out, marks)
     if np.count_nonzero(marks) or TARGET.compiles_only:  # a wheel brings both passes
         if in_place:  # the copy may have other strides
