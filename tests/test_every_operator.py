@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import cpukernels as ck
+from cpukernels.testing.memory import ARRANGEMENTS
 from tests.support.calls import OPERATORS, arguments, bits, call, parameters, written
-from tests.support.memory import ARRANGEMENTS, read_only
+from tests.support.memory import read_only
 
 each_operator = pytest.mark.parametrize("name", OPERATORS)
 

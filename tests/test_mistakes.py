@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cpukernels as ck
+from cpukernels.testing.memory import guarded
 from tests.support.calls import OPERATORS, arguments, call, parameters
 from tests.support.checks import run_python
-from tests.support.memory import guarded
 from tests.support.mistakes import ANYTHING, misshapen, mistyped
 from tests.support.valid import is_valid
 

@@ -4,10 +4,9 @@ import pytest
 import cpukernels as ck
 from cpukernels.dispatch.layouts import default_layout, load_layout
 from cpukernels.simd import native_lanes
+from cpukernels.testing import assert_close
+from cpukernels.testing.strategies import random_values
 from cpukernels.tuning.sweep import shipped_layouts
-from tests.ops.matmul.reference import product_and_bound
-from tests.support.checks import assert_within
-from tests.support.strategies import random_values
 
 A, B = random_values((150, 170), np.float32), random_values((170, 190), np.float32, 1)
 CLEAN = 'version = 1\n[matmul]\nkc = 32\nloop_order = "jr_ir"\n'
@@ -25,7 +24,7 @@ def file(tmp_path):
 
 def plan_and_check(layout):
     with ck.config(layout=layout):
-        assert_within(ck.matmul(A, B, algo="packed"), *product_and_bound(A, B, np.float32))
+        assert_close(ck.matmul(A, B, algo="packed"), ck.matmul, A, B)
         return ck.explain(ck.matmul, A, B, algo="packed").layout
 
 

@@ -12,8 +12,8 @@ import cpukernels as ck
 from cpukernels.dispatch import family
 from cpukernels.ops.matmul.api import MATMUL
 from cpukernels.simd import TARGET
+from cpukernels.testing.strategies import random_values
 from tests.support.checks import run_python
-from tests.support.strategies import random_values
 
 A = random_values((300, 300), np.float32)
 

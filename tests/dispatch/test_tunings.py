@@ -15,8 +15,8 @@ from cpukernels.dispatch.family import forget_plans
 from cpukernels.dispatch.layouts import default_layout
 from cpukernels.dispatch.signature import OPERATORS, outline
 from cpukernels.dispatch.tunings import Tuning, store
+from cpukernels.testing.strategies import random_values
 from tests.support.checks import run_python
-from tests.support.strategies import random_values
 
 A, B = random_values((100, 170), np.float32), random_values((170, 190), np.float32, 1)
 

@@ -13,9 +13,9 @@ import safetensors.numpy
 
 import cpukernels as ck
 from cpukernels.formats.safetensors_file import DTYPES
+from cpukernels.testing.strategies import random_values
 from tests.formats.writing import METADATA, assert_same_weights, write_gguf, write_shards
-from tests.ops.quantize.reference import AFFINE, BLOCK, random_quantized
-from tests.support.strategies import random_values
+from tests.ops.quantize.weights import AFFINE, BLOCK, random_quantized
 
 
 def test_what_is_saved_loads_back_identically(tmp_path):

@@ -5,8 +5,8 @@ import numpy as np
 import safetensors.numpy
 
 import cpukernels as ck
-from tests.ops.quantize.reference import assert_same, gguf_type
-from tests.support.strategies import random_values
+from cpukernels.testing.strategies import random_values
+from tests.ops.quantize.weights import assert_same, gguf_type
 
 METADATA = {"tokens": ["a", "", "字"], "numbers": [1, 2, 3], "nested": [[1], [2, 3]]}
 

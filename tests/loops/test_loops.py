@@ -16,8 +16,8 @@ from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import ALL, inline, load, reduce_sum, splat, store, traced
 from cpukernels.simd.stream import finish_streams
-from tests.support.memory import guarded
-from tests.support.strategies import arrangements
+from cpukernels.testing.memory import guarded
+from cpukernels.testing.strategies import arrangements
 
 
 class Sizes(NamedTuple):

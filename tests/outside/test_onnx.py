@@ -6,9 +6,9 @@ Attention, RotaryEmbedding, QuantizeLinear and DequantizeLinear are tested with 
 import numpy as np
 import pytest
 
+from cpukernels.testing.floats import eps
 from tests.outside.onnx_operators import OPERATORS
 from tests.outside.verdicts import Verdicts
-from tests.support.checks import eps
 
 pytestmark = [pytest.mark.thorough, pytest.mark.filterwarnings("ignore")]
 

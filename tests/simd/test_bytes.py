@@ -7,7 +7,7 @@ from cpukernels.jit.compiled import Static
 from cpukernels.runtime.kernel import kernel
 from cpukernels.simd import lanes, load, native_lanes, store, traced
 from cpukernels.simd.bytes import byte_bias, dot_bytes, dot_pairs, lookup
-from tests.support.strategies import random_values
+from cpukernels.testing.strategies import random_values
 
 LANES, WORDS = native_lanes("int32"), 8
 TABLE = [7 * i + 130 for i in range(16)]

@@ -16,7 +16,7 @@ from cpukernels.simd.compress import (
     store_packed,
     store_selected,
 )
-from tests.support.strategies import random_values
+from cpukernels.testing.strategies import random_values
 
 
 class Width(NamedTuple):

@@ -6,8 +6,8 @@ import pytest
 from cpukernels.runtime.kernel import kernel
 from cpukernels.simd import load, store
 from cpukernels.simd.gather import data_of_item, gather
-from tests.support.memory import guarded
-from tests.support.strategies import random_values
+from cpukernels.testing.memory import guarded
+from cpukernels.testing.strategies import random_values
 
 
 class Count(NamedTuple):

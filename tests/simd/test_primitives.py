@@ -11,9 +11,10 @@ from cpukernels.jit.compiled import Static
 from cpukernels.runtime.kernel import kernel
 from cpukernels.simd import load, size_of, store, traced
 from cpukernels.simd.narrow import narrow_float16_with_integers, widen_float16_with_integers
-from tests.support.checks import assert_within, eps
-from tests.support.memory import guarded
-from tests.support.strategies import INTEGERS, SPECIAL, random_values
+from cpukernels.testing.comparing import assert_within
+from cpukernels.testing.floats import eps
+from cpukernels.testing.memory import guarded
+from cpukernels.testing.strategies import INTEGERS, SPECIAL, random_values
 
 QUICK = ("float32", "float64", "int32", "uint8")
 NUMBERS = ("float32", "float64", *INTEGERS)

@@ -17,7 +17,7 @@ from cpukernels import simt
 from cpukernels.simt import cuda, kernels
 from cpukernels.simt.kernels.climbing import climb
 from cpukernels.simt.kernels.ladders import LADDERS
-from tests.support.strategies import arrays, random_values, sizes
+from cpukernels.testing.strategies import arrays, random_values, sizes
 
 H100 = json.loads(Path(__file__).with_name("ladders-h100.json").read_text())
 few = settings(max_examples=settings().max_examples // 5)

@@ -4,7 +4,7 @@ from numba import float32
 
 from cpukernels import simt
 from cpukernels.simt import cuda, wmma
-from tests.support.strategies import random_values
+from cpukernels.testing.strategies import random_values
 
 A, B = (random_values((32, 32), "f2", seed) for seed in (1, 2))
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import cpukernels as ck
+from cpukernels.testing.memory import ARRANGEMENTS
+from cpukernels.testing.strategies import random_values
 from tests.support.checks import run_python
-from tests.support.memory import ARRANGEMENTS
-from tests.support.strategies import random_values
 
 pytestmark = pytest.mark.thorough
 

@@ -4,50 +4,22 @@ import os
 import subprocess
 import sys
 import textwrap
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 
 import cpukernels as ck
+from cpukernels.testing.bounds import Expected
+from cpukernels.testing.comparing import assert_expected, assert_within, expected_of
+from cpukernels.testing.memory import poisoned
 
 ROOT = Path(__file__).parents[2]
-
-
-def eps(dtype):
-    return float(ml_dtypes.finfo(np.dtype(dtype).newbyteorder("=")).eps)
-
-
-def rounding_error(exact, dtype):
-    """The most that rounding `exact` once to `dtype` can change it."""
-    tiny = float(ml_dtypes.finfo(dtype).smallest_subnormal)
-    return eps(dtype) / 2 * np.abs(exact) + tiny
 
 
 def legal_algorithms(op, *args, **kwargs):
     candidates = ck.explain(op, *args, **kwargs).candidates
     return [name for name, cost in candidates.items() if not isinstance(cost, str)]
-
-
-def assert_within(result, expected, bound=0, label=""):
-    """NaN and infinity stand exactly where expected, and all else is within `bound` of it."""
-    result, expected = np.asarray(result), np.asarray(expected)
-    assert result.shape == expected.shape, label
-    if result.dtype.kind in "biu" and np.all(bound == 0):
-        np.testing.assert_array_equal(result, expected, label)
-        return
-    wide, expected = result.astype(np.longdouble), expected.astype(np.longdouble)
-    finite = np.isfinite(expected)
-    np.testing.assert_array_equal(wide[~finite], expected[~finite], label)
-    error, bound = np.abs(wide[finite] - expected[finite]), np.broadcast_to(bound, finite.shape)
-    wrong = ~(error <= bound[finite])
-    assert not wrong.any(), f"{label}: off by {error[wrong][:3]}, over {bound[finite][wrong][:3]}"
-
-
-def poisoned(shape, dtype):
-    """An `out` whose old contents would show in any result that used them."""
-    return np.full(shape, 1 if np.dtype(dtype).kind in "biu" else np.nan, dtype)
 
 
 def _bits(result):
@@ -71,8 +43,27 @@ def repeated(run):
     return results[-1]
 
 
-def check(op, *args, expected, dtype, bound=0, arrange_out=None, **kwargs):
-    """Run each legal algorithm; with `arrange_out`, also into a poisoned `out` so arranged."""
+def value_and_bound(op, *args, **kwargs):
+    """The reference and the documented bound, for a test that works on them further."""
+    (expected,) = expected_of(op, *args, **kwargs)
+    assert np.all(expected.bound.in_range)
+    return expected.value, expected.bound.error
+
+
+def check(op, *args, expected=None, dtype=None, bound=0, arrange_out=None, **kwargs):
+    """Run each legal algorithm; with `arrange_out`, also into a poisoned `out` so arranged.
+
+    Unless `expected` is given, the reference and the bound are those of `cpukernels.testing`.
+    """
+    documented = cache(lambda algo: expected_of(op, *args, algo=algo, **kwargs))
+    first = documented("naive")[0] if expected is None else Expected(expected, dtype)
+    shape, dtype = np.shape(first.value), first.dtype if dtype is None else dtype
+
+    def compare(result, algo, label):
+        if expected is not None:
+            return assert_within(result, expected, bound, label)
+        has_own_bound = algo in ("winograd", "float_dot")
+        return assert_expected(result, documented(algo if has_own_bound else "naive"), label)
 
     def into_out(algo):
         out = arrange_out(blank)
@@ -82,12 +73,12 @@ def check(op, *args, expected, dtype, bound=0, arrange_out=None, **kwargs):
     for algo in legal_algorithms(op, *args, **kwargs):
         result = repeated(partial(op, *args, algo=algo, **kwargs))
         assert result.dtype == dtype, algo
-        assert type(result) is np.ndarray if np.ndim(expected) else isinstance(result, np.generic)
-        assert_within(result, expected, bound, algo)
+        assert type(result) is np.ndarray if shape else isinstance(result, np.generic)
+        compare(result, algo, algo)
     if arrange_out:
-        blank = poisoned(np.shape(expected), dtype)
+        blank = poisoned(shape, dtype)
         for algo in legal_algorithms(op, *args, out=arrange_out(blank), **kwargs):
-            assert_within(repeated(partial(into_out, algo)), expected, bound, f"{algo} into out")
+            compare(repeated(partial(into_out, algo)), algo, f"{algo} into out")
 
 
 def assert_same_bits_on_any_threads(op, *args, **kwargs):

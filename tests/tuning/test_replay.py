@@ -6,8 +6,8 @@ import pytest
 
 import cpukernels as ck
 from cpukernels.dispatch.explaining import plan_and_key
+from cpukernels.testing.strategies import random_values
 from cpukernels.tuning.replay import read_trace
-from tests.support.strategies import random_values
 
 SAMPLE = Path(__file__).parents[1] / "stored/v1/trace.json"
 A = random_values((64, 64), np.float32)

@@ -3,9 +3,9 @@ import pytest
 
 import cpukernels as ck
 from cpukernels.dispatch.layouts import load_layout
+from cpukernels.testing.strategies import random_values
 from cpukernels.tuning import tune as search
 from tests.support.clocks import fake_race
-from tests.support.strategies import random_values
 
 A, B = random_values((100, 160), np.float32), random_values((160, 190), np.float32, 1)
 

@@ -9,16 +9,18 @@ from hypothesis import strategies as st
 import cpukernels as ck
 from cpukernels.dispatch import family
 from cpukernels.simd import TARGET
-from tests.ops.attention.reference import attention_and_bound, window_of
+from cpukernels.testing import assert_close
+from cpukernels.testing.comparing import assert_within
+from cpukernels.testing.memory import guarded
+from cpukernels.testing.operators.attention import window_of
+from cpukernels.testing.strategies import arrangements, broadcasting_to, random_values, sizes
 from tests.support.checks import (
     assert_same_bits_on_any_threads,
-    assert_within,
     check,
     legal_algorithms,
     run_python,
 )
-from tests.support.memory import guarded, read_only, sparse_file
-from tests.support.strategies import arrangements, broadcasting_to, random_values, sizes
+from tests.support.memory import read_only, sparse_file
 
 ALGORITHMS = ck.algorithms(ck.attention)
 each_algorithm = pytest.mark.parametrize("algo", ALGORITHMS)
@@ -30,9 +32,7 @@ def inputs(heads, kv_heads, queries, keys, depth=16, *, batch=(), dtype="float32
 
 
 def check_attention(q, k, v, dtype="float32", arrange_out=None, **options):
-    expected, bound = attention_and_bound(q, k, v, np.dtype(dtype), **options)
-    options |= {"expected": expected, "bound": bound, "dtype": dtype, "arrange_out": arrange_out}
-    check(ck.attention, q, k, v, **options)
+    check(ck.attention, q, k, v, dtype=dtype, arrange_out=arrange_out, **options)
 
 
 @st.composite
@@ -290,8 +290,7 @@ def test_a_growing_cache_is_planned_once_for_each_doubling(plans, grow):
     (q, k, v), mask = inputs(4, 1, 1, 1024, 24), np.arange(4096).reshape(4, 1, -1) % 7 > 0
     for n in range(257, 1025, 13):
         arguments, options = (q, grow(k[:, :n]), grow(v[:, :n])), {"mask": grow(mask[..., :n])}
-        expected, bound = attention_and_bound(*arguments, np.dtype("f4"), **options)
-        assert_within(ck.attention(*arguments, **options), expected, bound)
+        assert_close(ck.attention(*arguments, **options), ck.attention, *arguments, **options)
     assert len(plans) <= 2 + 2  # the first calls, and then one for each bucket
     with pytest.raises(ValueError, match="shapes"):
         ck.attention(q, k[:, :1000], v[:, :999], mask=mask[..., :1000])
@@ -304,8 +303,7 @@ def test_a_new_scale_or_softcap_is_not_planned(plans):
     arrays = inputs(4, 2, 3, 50, 24)
     for i in range(1, 20):
         options = {"scale": 1 / i, "softcap": 0.5 * i}
-        expected, bound = attention_and_bound(*arrays, np.dtype("f4"), **options)
-        assert_within(ck.attention(*arrays, **options), expected, bound)
+        assert_close(ck.attention(*arrays, **options), ck.attention, *arrays, **options)
     assert len(plans) <= 3
 
 

@@ -5,9 +5,8 @@ from hypothesis import strategies as st
 
 import cpukernels as ck
 from cpukernels.dispatch.family import forget_plans
-from tests.ops.attention.reference import attention_and_bound
+from cpukernels.testing.strategies import arrangements, random_values, sizes
 from tests.support.checks import assert_same_bits_on_any_threads, check
-from tests.support.strategies import arrangements, random_values, sizes
 
 
 def inputs(b, h, queries, keys, d=16, r=8, c=32, dv=24, dtype="float32"):
@@ -24,24 +23,8 @@ def inputs(b, h, queries, keys, d=16, r=8, c=32, dv=24, dtype="float32"):
     return [(random_values(shape, "f8", i) * scale).astype(dtype) for i, (shape, scale) in pairs]
 
 
-def expanded(latent, k_rope, w_uk, w_uv):
-    k, v = (latent[:, None] @ w.mT for w in (w_uk, w_uv))
-    rotary = np.broadcast_to(k_rope[:, None], (*k.shape[:-1], k_rope.shape[-1]))
-    return np.concatenate((k, rotary), -1), v
-
-
-def check_mla(arrays, dtype="float32", arrange_out=None, causal=True, scale=None):
-    q, q_rope, *cache = (x.astype(np.float64) for x in arrays)
-    options = {"causal": causal, "scale": scale}
-    expected, bound = attention_and_bound(
-        np.concatenate((q, q_rope), -1),
-        *expanded(*cache),
-        np.dtype(dtype),
-        sizes=expanded(*map(np.abs, cache)),
-        **options,
-    )
-    options |= {"expected": expected, "bound": bound, "dtype": dtype, "arrange_out": arrange_out}
-    check(ck.mla_attention, *arrays, **options)
+def check_mla(arrays, dtype="float32", **options):
+    check(ck.mla_attention, *arrays, dtype=dtype, **options)
 
 
 @given(data=st.data())

@@ -4,10 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cpukernels as ck
-from tests.ops.attention.reference import attention_and_bound
+from cpukernels.testing import assert_close
+from cpukernels.testing.memory import guarded
+from cpukernels.testing.strategies import arrangements, random_values, sizes
 from tests.support.checks import assert_same_bits_on_any_threads, check
-from tests.support.memory import guarded, read_only
-from tests.support.strategies import arrangements, random_values, sizes
+from tests.support.memory import read_only
 
 
 def scattered(lengths, page_size, kv_heads, depths, dtype="float32"):
@@ -27,13 +28,10 @@ def scattered(lengths, page_size, kv_heads, depths, dtype="float32"):
 
 
 def check_paged(q, k_pages, v_pages, table, lengths, caches, **options):
-    pairs = [
-        attention_and_bound(x, *cache, q.dtype.newbyteorder("="), causal=True, **options)
-        for x, cache in zip(q, caches, strict=True)
-    ]
-    expected, bound = map(np.stack, zip(*pairs, strict=True))
-    options |= {"expected": expected, "bound": bound, "dtype": q.dtype, "arrange_out": guarded}
-    check(ck.paged_attention, q, k_pages, v_pages, table, lengths, **options)
+    paged = q, k_pages, v_pages, table, lengths
+    check(ck.paged_attention, *paged, dtype=q.dtype, arrange_out=guarded, **options)
+    for x, cache, result in zip(q, caches, ck.paged_attention(*paged, **options), strict=True):
+        assert_close(result, ck.attention, x, *cache, causal=True, **options)
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import cpukernels as ck
-from tests.support.checks import eps, legal_algorithms
-from tests.support.strategies import random_values
+from cpukernels.testing.floats import eps
+from cpukernels.testing.strategies import random_values
+from tests.support.checks import legal_algorithms
 
 pytestmark = pytest.mark.thorough
 

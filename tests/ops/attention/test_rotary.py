@@ -4,33 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cpukernels as ck
-from tests.support.checks import (
-    assert_same_bits_on_any_threads,
-    assert_within,
-    check,
-    eps,
-    rounding_error,
-)
-from tests.support.strategies import arrangements, arrays, random_values, sizes
-
-
-def rope_and_bound(x, positions, base=1e4, interleaved=False, rotary_dim=None, inv_freq=None):
-    """Each pair is a complex number, and is multiplied by one of size 1."""
-    n = x.shape[-1] if rotary_dim is None else rotary_dim
-    angles = positions[..., None] * (
-        base ** (-np.arange(0, n, 2) / n) if inv_freq is None else inv_freq
-    )
-    if positions.ndim == 2:
-        angles = angles.reshape(len(angles), *[1] * (x.ndim - 3), *angles.shape[1:])
-    real, imaginary = (
-        (np.s_[0:n:2], np.s_[1:n:2]) if interleaved else (np.s_[: n // 2], np.s_[n // 2 : n])
-    )
-    exact, bound = x.astype(np.float64), np.zeros(x.shape)
-    turned = (exact[..., real] + 1j * exact[..., imaginary]) * np.exp(1j * angles)
-    exact[..., real], exact[..., imaginary] = turned.real, turned.imag
-    slip = 4 * eps("f8" if x.itemsize == 8 else "f4") + 2 * eps("f8") * np.abs(angles)
-    bound[..., real] = bound[..., imaginary] = slip * np.abs(turned)
-    return exact, bound + rounding_error(np.abs(exact) + bound, x.dtype.newbyteorder("="))
+from cpukernels.testing import assert_close
+from cpukernels.testing.comparing import assert_within
+from cpukernels.testing.floats import eps
+from cpukernels.testing.strategies import arrangements, arrays, random_values, sizes
+from tests.support.checks import assert_same_bits_on_any_threads, check
 
 
 @pytest.mark.parametrize(
@@ -38,7 +16,7 @@ def rope_and_bound(x, positions, base=1e4, interleaved=False, rotary_dim=None, i
     ["float32", *(pytest.param(x, marks=pytest.mark.thorough) for x in ("f8", "f2", "bfloat16"))],
 )
 @given(data=st.data())
-def test_every_algorithm_agrees_with_a_complex_product(dtype, data):
+def test_every_algorithm_agrees_with_the_definition(dtype, data):
     draw = data.draw
     lead, length = draw(st.lists(st.integers(0, 3), max_size=3)), draw(sizes(0, 40))
     pairs, rest = draw(sizes(1, 40)), draw(st.just(0) | sizes(0, 40))
@@ -52,17 +30,14 @@ def test_every_algorithm_agrees_with_a_complex_product(dtype, data):
         "rotary_dim": 2 * pairs if rest else None,
         "inv_freq": draw(st.none() | arrays((pairs,), "f8")),
     }
-    expected, bound = rope_and_bound(x, positions, **options)
-    options |= {"expected": expected, "bound": bound, "arrange_out": draw(arrangements)}
-    check(ck.rope, x, positions, dtype=dtype, **options)
+    check(ck.rope, x, positions, dtype=dtype, arrange_out=draw(arrangements), **options)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int32"])
 def test_frequencies_and_positions_of_other_types(dtype):
     x, positions = random_values((2, 3, 40, 36), "f4"), np.arange(80).reshape(2, 40).astype(dtype)
     inv_freq = (7 * random_values((36,), "f4")).astype(dtype)[::2]
-    expected, bound = rope_and_bound(x, positions.astype("f8"), inv_freq=inv_freq)
-    check(ck.rope, x, positions, inv_freq=inv_freq, dtype="float32", expected=expected, bound=bound)
+    check(ck.rope, x, positions, inv_freq=inv_freq, dtype="float32")
 
 
 def test_position_one_million():
@@ -75,9 +50,9 @@ def test_position_one_million():
 def test_in_place_and_on_any_threads(interleaved):
     x, positions = random_values((2, 150, 40, 36), "f4"), np.arange(40)
     assert_same_bits_on_any_threads(ck.rope, x, positions, interleaved=interleaved)
-    expected, bound = rope_and_bound(x, positions, interleaved=interleaved)
+    before = x.copy()
     assert ck.rope(x, positions, interleaved=interleaved, out=x) is x
-    assert_within(x, expected, bound)
+    assert_close(x, ck.rope, before, positions, interleaved=interleaved)
 
 
 @pytest.mark.parametrize(

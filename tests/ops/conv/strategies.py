@@ -3,7 +3,7 @@
 from hypothesis import strategies as st
 
 import cpukernels as ck
-from tests.support.strategies import arrangements, arrays, broadcasting_to, sizes
+from cpukernels.testing.strategies import arrangements, arrays, broadcasting_to, sizes
 
 OPS = {1: ck.conv1d, 2: ck.conv2d, 3: ck.conv3d}
 

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import cpukernels as ck
-from tests.support.checks import assert_within, eps, legal_algorithms
+from cpukernels.testing.comparing import assert_within
+from cpukernels.testing.floats import eps
+from tests.support.checks import legal_algorithms
 
 pytestmark = pytest.mark.thorough
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import cpukernels as ck
-from tests.support.checks import assert_within
-from tests.support.strategies import random_values
+from cpukernels.testing.comparing import assert_within
+from cpukernels.testing.strategies import random_values
 
 X, WEIGHT = np.ones((1, 4, 5, 5), "f4"), np.ones((4, 4, 3, 3), "f4")
 SHAPES = r"x has shape \(1, 4, 5, 5\) and weight"

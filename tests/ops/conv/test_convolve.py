@@ -4,11 +4,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cpukernels as ck
-from tests.ops.conv.reference import check_convolution, convolve
+from cpukernels.testing import reference
+from cpukernels.testing.comparing import assert_within
+from cpukernels.testing.memory import guarded
+from cpukernels.testing.strategies import random_values, sizes
+from tests.ops.conv.checks import check_convolution
 from tests.ops.conv.strategies import convolutions, ordered
-from tests.support.checks import assert_same_bits_on_any_threads, assert_within, legal_algorithms
-from tests.support.memory import guarded, sparse_file
-from tests.support.strategies import random_values, sizes
+from tests.support.checks import assert_same_bits_on_any_threads, legal_algorithms
+from tests.support.memory import sparse_file
 
 ORDERS = pytest.mark.parametrize("last", [False, True], ids=["channels first", "channels last"])
 
@@ -268,6 +271,6 @@ def test_the_reference_agrees_with_scipy():
     from scipy.signal import correlate
 
     x, weight, _ = layer((1, 3, 9, 8), (1, 3, 2, 3), dtype="f8")
-    ours = convolve(x, weight, (2, 3), [(1, 0), (2, 1)], (1, 1), 1)
+    ours = reference(ck.conv2d, x, weight, stride=(2, 3), padding=[(1, 0), (2, 1)])
     theirs = correlate(np.pad(x[0], [(0, 0), (1, 0), (2, 1)]), weight[0], "valid")
     assert_within(ours[0], theirs[:, ::2, ::3], 1e-12)

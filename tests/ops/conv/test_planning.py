@@ -4,10 +4,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cpukernels as ck
-from tests.ops.conv.reference import check_convolution
+from cpukernels.testing.comparing import assert_within
+from cpukernels.testing.strategies import random_values, sizes
+from tests.ops.conv.checks import check_convolution
 from tests.ops.conv.strategies import convolutions
-from tests.support.checks import assert_within, legal_algorithms
-from tests.support.strategies import random_values, sizes
+from tests.support.checks import legal_algorithms
 
 
 def plan_for(channels, filters, side, taps, last, **options):

@@ -4,9 +4,10 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import cpukernels as ck
-from tests.ops.conv.reference import check_convolution
-from tests.support.checks import assert_same_bits_on_any_threads, assert_within
-from tests.support.strategies import arrangements, arrays, random_values, sizes
+from cpukernels.testing.comparing import assert_within
+from cpukernels.testing.strategies import arrangements, arrays, random_values, sizes
+from tests.ops.conv.checks import check_convolution
+from tests.support.checks import assert_same_bits_on_any_threads
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import cpukernels as ck
-from tests.ops.conv.reference import convolve, convolve_transposed, result_and_bounds
-from tests.support.checks import assert_within
-from tests.support.memory import guarded
+from cpukernels.testing.comparing import assert_within, expected_of
+from cpukernels.testing.memory import guarded
+from tests.support.checks import value_and_bound
 
 # The shapes of x and of the weight, and the groups. The small image gets the smaller tiles.
 LAYERS = {
@@ -42,10 +42,9 @@ def run(x, weight, groups, last=False, **options):
 
 
 def reference(x, weight, groups, dilation=1):
-    rank = x.ndim - 2
-    options = {"stride": [1] * rank, "padding": [(1, 1)] * rank, "dilation": [dilation] * rank}
-    exact, _, bound = result_and_bounds(convolve, x, weight, [], x.dtype, groups=groups, **options)
-    return exact, bound
+    op = ck.conv2d if x.ndim == 4 else ck.conv3d
+    (expected,) = expected_of(op, x, weight, padding=1, dilation=dilation, groups=groups)
+    return expected.value, expected.bound.error
 
 
 def pixel(x, weight, size):
@@ -183,7 +182,7 @@ def test_the_phases_of_a_transposed_convolution_are_guarded():
     element(x, weight, 1e20)
     axes = {"stride": [2, 2], "padding": [(1, 1)] * 2, "dilation": [1, 1], "output_padding": [0, 0]}
     for a, b in [(x, weight), (np.round(x.clip(-9, 9)), np.round(weight))]:
-        exact, _, bound = result_and_bounds(convolve_transposed, a, b, [], "f4", groups=1, **axes)
+        exact, bound = value_and_bound(ck.conv_transpose2d, a, b, **axes)
         assert_within(ck.conv_transpose2d(a, b, algo="winograd", **axes), exact, bound * (a is x))
 
 

@@ -3,9 +3,10 @@ import pytest
 
 import cpukernels as ck
 from cpukernels.ops.matmul.activations import activation_key
-from tests.support.checks import assert_within, legal_algorithms
-from tests.support.memory import guarded
-from tests.support.strategies import random_values
+from cpukernels.testing.comparing import assert_within
+from cpukernels.testing.memory import guarded
+from cpukernels.testing.strategies import random_values
+from tests.support.checks import legal_algorithms
 
 ACTIVATIONS = {
     **{name: getattr(ck, name) for name in ("relu", "gelu", "silu", "sigmoid", "tanh")},

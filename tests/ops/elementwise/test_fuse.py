@@ -12,9 +12,19 @@ from hypothesis import strategies as st
 
 import cpukernels as ck
 from cpukernels.jit.compiled import compile_listeners
-from tests.support.checks import assert_within, check, eps, run_python
-from tests.support.memory import guarded, read_only
-from tests.support.strategies import FLOATS, INTEGERS, arrangements, arrays, random_values, sizes
+from cpukernels.testing.comparing import assert_within
+from cpukernels.testing.floats import eps
+from cpukernels.testing.memory import guarded
+from cpukernels.testing.strategies import (
+    FLOATS,
+    INTEGERS,
+    arrangements,
+    arrays,
+    random_values,
+    sizes,
+)
+from tests.support.checks import check, run_python
+from tests.support.memory import read_only
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the references'
 X, Y = random_values((7, 90), "float32"), random_values((7, 90), "float32", 1)

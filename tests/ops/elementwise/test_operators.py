@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 import cpukernels as ck
 from cpukernels.dispatch.signature import OPERATORS as PUBLIC
 from cpukernels.jit.compiled import compile_listeners
-from tests.support.checks import assert_same_bits_on_any_threads, assert_within, check, eps
-from tests.support.memory import ARRANGEMENTS, read_only, sparse_file
-from tests.support.strategies import (
+from cpukernels.testing.comparing import assert_within
+from cpukernels.testing.floats import eps
+from cpukernels.testing.memory import ARRANGEMENTS
+from cpukernels.testing.strategies import (
     FLOATS,
     INTEGERS,
     arrangements,
@@ -22,6 +23,8 @@ from tests.support.strategies import (
     random_values,
     sizes,
 )
+from tests.support.checks import assert_same_bits_on_any_threads, check
+from tests.support.memory import read_only, sparse_file
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the references'
 DTYPES = (*FLOATS, *INTEGERS, "bool")

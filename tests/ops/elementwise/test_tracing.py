@@ -17,7 +17,7 @@ import scipy.sparse
 
 import cpukernels as ck
 from cpukernels.ops.elementwise.symbols import ARRAY
-from tests.support.checks import assert_within
+from cpukernels.testing.comparing import assert_within
 
 X, Y = np.float32([0.5, -1, 2]), np.float32([3, 4, 5])
 SCALE = 2.0

@@ -6,55 +6,20 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 import cpukernels as ck
-from tests.support.checks import (
-    assert_same_bits_on_any_threads,
-    assert_within,
-    check,
-    eps,
-    rounding_error,
-)
-from tests.support.memory import guarded, sparse_file
-from tests.support.strategies import FLOATS, arrangements, arrays, random_values, sizes
+from cpukernels.testing.comparing import assert_within
+from cpukernels.testing.memory import guarded
+from cpukernels.testing.operators.windows import MODES
+from cpukernels.testing.strategies import FLOATS, arrangements, arrays, random_values, sizes
+from tests.support.checks import assert_same_bits_on_any_threads, check
+from tests.support.memory import sparse_file
 
 DTYPES = ["uint8", "float32", *(pytest.param(x, marks=pytest.mark.thorough) for x in FLOATS[1:])]
-PADS = {
-    "reflect": "symmetric",
-    "mirror": "reflect",
-    "nearest": "edge",
-    "wrap": "wrap",
-    "constant": "constant",
-}
 BLURS = [(ck.gaussian_blur, 1.3), (ck.box_blur, 7)]
-modes = st.tuples(*[st.sampled_from(list(PADS))] * 2)
-
-
-def gaussian(sigma, radius):
-    weights = np.exp(-0.5 * (np.arange(-radius, radius + 1, dtype=np.longdouble) / sigma) ** 2)
-    return weights / weights.sum()
-
-
-def filtered(x, filters, mode):
-    for weights, each in zip(filters, mode, strict=True):
-        pads = [(len(weights) // 2, (len(weights) - 1) // 2)] + [(0, 0)] * (x.ndim - 1)
-        padded = np.pad(x, pads, PADS[each])
-        with np.errstate(invalid="ignore"):
-            x = sum(w * padded[k : k + len(x)] for k, w in enumerate(weights)).swapaxes(0, 1)
-    return x
-
-
-def check_blur(op, image, size, filters, mode, arrange_out=guarded, **options):
-    dtype, wide = image.dtype.newbyteorder("="), image.astype(np.float64).astype(np.longdouble)
-    expected = filtered(wide, filters, mode)
-    largest = np.abs(wide).max(initial=0, where=np.isfinite(wide))
-    bound = (sum(map(len, filters)) + 4) * eps("f8" if dtype == "f8" else "f4") * largest
-    bound += 0.5 if dtype == np.uint8 else rounding_error(expected, dtype)
-    options |= {"mode": mode, "dtype": dtype, "bound": bound, "arrange_out": arrange_out}
-    check(op, image, size, expected=expected, **options)
+modes = st.tuples(*[st.sampled_from(list(MODES))] * 2)
 
 
 def check_box(image, size, mode, arrange_out=guarded):
-    filters = [np.ones(n, np.longdouble) / n for n in size]
-    check_blur(ck.box_blur, image, size, filters, mode, arrange_out)
+    check(ck.box_blur, image, size, mode=mode, arrange_out=arrange_out)
 
 
 @st.composite
@@ -70,10 +35,8 @@ def images(draw, dtype):
 def test_gaussian_agrees_with_the_definition(dtype, data, mode):
     sigma = data.draw(st.tuples(*[st.floats(0.3, 4)] * 2))
     radius = data.draw(st.tuples(*[st.integers(0, 9)] * 2))
-    image, filters = data.draw(images(dtype)), list(map(gaussian, sigma, radius))
-    check_blur(
-        ck.gaussian_blur, image, sigma, filters, mode, data.draw(arrangements), radius=radius
-    )
+    options = {"radius": radius, "mode": mode, "arrange_out": data.draw(arrangements)}
+    check(ck.gaussian_blur, data.draw(images(dtype)), sigma, dtype=dtype, **options)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -82,7 +45,7 @@ def test_box_agrees_with_the_definition(dtype, data, mode, size):
     check_box(data.draw(images(dtype)), size, mode, data.draw(arrangements))
 
 
-@pytest.mark.parametrize("mode", [*PADS, "grid-mirror", "grid-wrap", "grid-constant"])
+@pytest.mark.parametrize("mode", [*MODES, "grid-mirror", "grid-wrap", "grid-constant"])
 @pytest.mark.parametrize("shape", [(1, 1), (2, 5), (40, 1500, 3)])
 def test_radius_modes_and_even_boxes_are_scipys(mode, shape):
     image = random_values(shape, "f4")
@@ -101,7 +64,7 @@ def test_wide_boxes_are_made_of_shorter_sums(width, dtype):
     check_box(guarded(random_values((7, 1100, 3), dtype)), (3, width), ("wrap", "constant"))
 
 
-@pytest.mark.parametrize("mode", PADS)
+@pytest.mark.parametrize("mode", MODES)
 def test_filters_longer_than_the_image_are_folded(mode):
     image = random_values((3, 150), "f4")
     check_box(image, (40, 1001), (mode, mode))

@@ -4,31 +4,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cpukernels as ck
-from tests.support.checks import (
-    assert_same_bits_on_any_threads,
-    check,
-    eps,
-    legal_algorithms,
-    rounding_error,
-)
-from tests.support.memory import guarded, sparse_file
-from tests.support.strategies import FLOATS, arrangements, arrays, random_values, sizes
+from cpukernels.testing.memory import guarded
+from cpukernels.testing.strategies import FLOATS, arrangements, arrays, random_values, sizes
+from tests.support.checks import assert_same_bits_on_any_threads, check, legal_algorithms
+from tests.support.memory import sparse_file
 
 DTYPES = ["uint8", "float32", *(pytest.param(x, marks=pytest.mark.thorough) for x in FLOATS[1:])]
 
 
 def check_greyscale(image, arrange_out=guarded):
-    dtype, rgb = image.dtype.newbyteorder("="), image[..., :3]
-    if dtype == np.uint8:
-        expected, bound = (rgb @ np.array([299, 587, 114]) + 500) // 1000, 0
-    else:
-        terms = rgb.astype(np.float64) * np.array([299, 587, 114], np.longdouble) / 1000
-        with np.errstate(invalid="ignore"):
-            expected = terms.sum(-1)
-        bound = 2 * min(eps(dtype), eps("f4")) * abs(terms).sum(-1) + rounding_error(
-            expected, dtype
-        )
-    check(ck.greyscale, image, expected=expected, dtype=dtype, bound=bound, arrange_out=arrange_out)
+    """uint8 is exact, which is more than the bound says."""
+    exact = (image[..., :3] @ [299, 587, 114] + 500) // 1000 if image.dtype == np.uint8 else None
+    check(ck.greyscale, image, expected=exact, dtype=image.dtype.name, arrange_out=arrange_out)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from tests.support.strategies import arrangements, sizes
+from cpukernels.testing.strategies import arrangements, sizes
 
 
 def with_thorough(quick, rest):

@@ -4,10 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cpukernels as ck
+from cpukernels.testing.memory import guarded
+from cpukernels.testing.strategies import arrangements, arrays, random_values
 from tests.ops.index.indices import table_shapes, with_thorough
 from tests.support.checks import assert_same_bits_on_any_threads, check
-from tests.support.memory import guarded, read_only
-from tests.support.strategies import arrangements, arrays, random_values
+from tests.support.memory import read_only
 
 
 def random_mask(length, density, seed=0):

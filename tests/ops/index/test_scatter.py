@@ -6,6 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cpukernels as ck
+from cpukernels.testing.comparing import assert_within
+from cpukernels.testing.strategies import arrangements, arrays, broadcasting_to, random_values
 from tests.ops.index.indices import (
     indices_into,
     random_indices,
@@ -14,9 +16,8 @@ from tests.ops.index.indices import (
     table_shapes,
     with_thorough,
 )
-from tests.support.checks import assert_within, legal_algorithms, repeated
+from tests.support.checks import legal_algorithms, repeated
 from tests.support.memory import read_only, sparse_file
-from tests.support.strategies import arrangements, arrays, broadcasting_to, random_values
 
 REDUCTIONS = ("sum", "max", "min", "assign")
 

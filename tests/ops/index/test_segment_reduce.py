@@ -4,15 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cpukernels as ck
+from cpukernels.testing.floats import eps, rounding_error
+from cpukernels.testing.strategies import arrangements, arrays, random_values, sizes
 from tests.ops.index.indices import indices_into, random_indices, shapes, with_thorough
-from tests.support.checks import (
-    assert_same_bits_on_any_threads,
-    check,
-    eps,
-    legal_algorithms,
-    rounding_error,
-)
-from tests.support.strategies import arrangements, arrays, random_values, sizes
+from tests.support.checks import assert_same_bits_on_any_threads, check, legal_algorithms
 
 REDUCTIONS = ("sum", "mean", "max", "min")
 

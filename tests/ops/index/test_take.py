@@ -8,6 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cpukernels as ck
+from cpukernels.testing.memory import guarded
+from cpukernels.testing.strategies import INTEGERS, arrangements, arrays, random_values
 from tests.ops.index.indices import (
     indices_into,
     random_indices,
@@ -17,8 +19,7 @@ from tests.ops.index.indices import (
     with_thorough,
 )
 from tests.support.checks import assert_same_bits_on_any_threads, check, legal_algorithms
-from tests.support.memory import guarded, sparse_file
-from tests.support.strategies import INTEGERS, arrangements, arrays, random_values
+from tests.support.memory import sparse_file
 
 TYPES = with_thorough(
     [("float32", "int64"), ("bfloat16", "int8")],

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cpukernels as ck
-from tests.support.checks import poisoned
-from tests.support.strategies import arrangements, arrays, random_values, sizes
+from cpukernels.testing.memory import poisoned
+from cpukernels.testing.strategies import arrangements, arrays, random_values, sizes
 
 MIXED = (("u1", "i1"), ("i1", "u1"), ("u1", "u1"))
 PAIRS = [("i1", "i1"), *(pytest.param(*each, marks=pytest.mark.thorough) for each in MIXED)]

@@ -7,14 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cpukernels as ck
-from tests.ops.matmul.reference import product_and_bound
-from tests.support.checks import (
-    assert_same_bits_on_any_threads,
-    assert_within,
-    check,
-    legal_algorithms,
-)
-from tests.support.strategies import (
+from cpukernels.testing.comparing import assert_within
+from cpukernels.testing.strategies import (
     FLOATS,
     arrangements,
     arrays,
@@ -22,15 +16,18 @@ from tests.support.strategies import (
     random_values,
     sizes,
 )
+from tests.support.checks import (
+    assert_same_bits_on_any_threads,
+    check,
+    legal_algorithms,
+    value_and_bound,
+)
 
 
 def check_linear(x, weight, bias, residual, activation, dtype, **kwargs):
-    addends = [each for each in (bias, residual) if each is not None]
-    expected, bound = product_and_bound(x, weight.T, np.dtype(dtype), *addends)
-    expected = np.maximum(expected, 0) if activation else expected
     kwargs |= {"activation": activation, "residual": residual, "dtype": dtype}
     for form in (weight, ck.pack_linear(weight)):
-        check(ck.linear, x, form, bias, expected=expected, bound=np.nan_to_num(bound), **kwargs)
+        check(ck.linear, x, form, bias, **kwargs)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +71,7 @@ def test_the_finish_is_applied_once_over_several_blocks_of_k(size):
 
 def test_out_may_be_the_residual_without_a_copy():
     x, weight, bias, residual = layer(60, 400, 1100)
-    expected, bound = product_and_bound(x, weight.T, np.float32, bias, residual)
+    expected, bound = value_and_bound(ck.linear, x, weight, bias, residual=residual)
     for form in (weight, ck.pack_linear(weight)):
         for algo in legal_algorithms(ck.linear, x, form):
             out = residual.copy()
@@ -90,7 +87,7 @@ def test_out_may_be_the_residual_without_a_copy():
 
 def test_out_may_overlap_the_residual_in_another_order():
     x, weight, bias, residual = layer(70, 70, 30)
-    expected, bound = product_and_bound(x, weight.T, np.float32, bias, residual.T)
+    expected, bound = value_and_bound(ck.linear, x, weight, bias, residual=residual.T)
     ck.linear(x, weight, bias, residual=residual.T, out=residual)
     assert_within(residual, expected, bound)
 

@@ -7,15 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cpukernels as ck
-from tests.ops.matmul.reference import product_and_bound
-from tests.support.checks import (
-    assert_same_bits_on_any_threads,
-    assert_within,
-    check,
-    legal_algorithms,
-)
-from tests.support.memory import ARRANGEMENTS, read_only, sparse_file
-from tests.support.strategies import (
+from cpukernels.testing import assert_close
+from cpukernels.testing.comparing import assert_within
+from cpukernels.testing.memory import ARRANGEMENTS
+from cpukernels.testing.strategies import (
     FLOATS,
     INTEGERS,
     arrangements,
@@ -24,14 +19,20 @@ from tests.support.strategies import (
     random_values,
     sizes,
 )
+from tests.support.checks import (
+    assert_same_bits_on_any_threads,
+    check,
+    legal_algorithms,
+    value_and_bound,
+)
+from tests.support.memory import read_only, sparse_file
 
 thorough = pytest.mark.thorough
 
 
 def check_matmul(a, b, **kwargs):
     dtype = (np.zeros(1, a.dtype) @ np.zeros(1, b.dtype)).dtype
-    expected, bound = product_and_bound(a, b, dtype)
-    check(ck.matmul, a, b, expected=expected, bound=bound, dtype=dtype, **kwargs)
+    check(ck.matmul, a, b, dtype=dtype, **kwargs)
 
 
 @st.composite
@@ -74,11 +75,9 @@ def test_every_algorithm_agrees_with_a_wider_product(dtype, data):
 )
 def test_types_promote_as_in_numpy(dtypes):
     a, b = random_values((35, 40), dtypes[0]), random_values((40, 67), dtypes[1], 1)
-    dtype = (a @ b).dtype
-    expected, bound = product_and_bound(a, b, dtype)
     result = ck.matmul(a, b)
-    assert result.dtype == dtype
-    assert_within(result, expected, bound)
+    assert result.dtype == (a @ b).dtype
+    assert_close(result, ck.matmul, a, b)
 
 
 @pytest.mark.parametrize("order", ["CC", "CF", "FC", "FF"])
@@ -108,11 +107,10 @@ def test_sweeps_over_a_few_rows(m, dtype):
     for n, k in ((131, 128), (544, 150)):
         a, b = random_values((m, k), dtype), random_values((k, n), dtype, 1)
         assert ck.explain(ck.matmul, a, b, algo="skinny").layout["kernel"] == "sweep"
-        expected, bound = product_and_bound(a, b, b.dtype)
         results = []
         for how in ("before a guard page", "unaligned"):
             results.append(ck.matmul(np.asfortranarray(a), ARRANGEMENTS[how](b), algo="skinny"))
-            assert_within(results[-1], expected, bound)
+            assert_close(results[-1], ck.matmul, a, b)
         assert results[0].tobytes() == results[1].tobytes()
 
 
@@ -122,17 +120,14 @@ def test_several_rows_by_a_matrix_beyond_l2(m):
     k = ck.machine().l2 // 4000 + 130
     a, b = random_values((m, k), "f4"), random_values((k, 1003), "f4", 1)
     out = ARRANGEMENTS["before a guard page"](np.empty((m, 1003), "f4"))
-    assert_within(ck.matmul(a, b, out=out, algo="skinny"), *product_and_bound(a, b, b.dtype))
+    assert_close(ck.matmul(a, b, out=out, algo="skinny"), ck.matmul, a, b)
 
 
 @pytest.mark.parametrize("counts", [(1, 0, 0), (1, 3, 0, 2), (7, 4, 5, 1)])
 def test_a_sweep_serves_groups_of_any_height(counts):
     x = random_values((sum(counts), 160), "f4")
     weight = random_values((len(counts), 160, 300), "f4", 1).mT
-    experts = np.repeat(np.arange(len(counts)), counts)
-    expected, bound = product_and_bound(weight[experts], x[..., None], x.dtype)
-    result = ck.grouped_linear(x, weight, counts)
-    assert_within(result, expected[..., 0], bound[..., 0])
+    assert_close(ck.grouped_linear(x, weight, counts), ck.grouped_linear, x, weight, counts)
 
 
 def test_a_sweep_finishes_as_the_tile_does():
@@ -249,7 +244,7 @@ def test_array_likes_give_plain_arrays(tmp_path):
 def test_out_may_overlap_an_operand():
     block = random_values((80, 70), "f4")
     for a, out in ((block[:70], block[:70]), (block[:70], block[3:73]), (block[:70].T, block[:70])):
-        expected, bound = product_and_bound(a, a, np.float32)
+        expected, bound = value_and_bound(ck.matmul, a, a)
         assert ck.matmul(a, a, out=out) is out
         assert_within(out, expected, bound)
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 import cpukernels as ck
-from tests.support.memory import guarded
+from cpukernels.testing.memory import guarded
 
 FORMS = {
     "one array": guarded,

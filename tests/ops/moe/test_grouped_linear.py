@@ -6,20 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cpukernels as ck
-from tests.ops.matmul.reference import product_and_bound
+from cpukernels.testing.strategies import arrangements, arrays, random_values, sizes
 from tests.ops.moe.forms import FORMS, ODD_FORMS
 from tests.support.checks import assert_same_bits_on_any_threads, check, legal_algorithms
-from tests.support.strategies import arrangements, arrays, random_values, sizes
 
 
 def check_grouped(x, weights, counts, bias=None, activation=None, form=np.asarray, **kwargs):
-    dtype, parts = kwargs.setdefault("dtype", "float32"), np.split(x, np.cumsum(counts)[:-1])
-    biases = np.broadcast_to(np.float32(0) if bias is None else bias, weights.shape[:2])
-    groups = zip(parts, weights, biases, strict=True)
-    pairs = [product_and_bound(rows, w.T, np.dtype(dtype), b) for rows, w, b in groups]
-    expected, bound = (np.concatenate(each) for each in zip(*pairs, strict=True))
-    kwargs |= {"expected": np.maximum(expected, 0) if activation else expected}
-    kwargs |= {"bound": np.nan_to_num(bound), "activation": activation}
+    kwargs = {"dtype": "float32", "activation": activation} | kwargs
     check(ck.grouped_linear, x, form(weights), counts, bias, **kwargs)
 
 

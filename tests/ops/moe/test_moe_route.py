@@ -6,33 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cpukernels as ck
-from tests.support.checks import (
-    assert_same_bits_on_any_threads,
-    assert_within,
-    eps,
-    repeated,
-    rounding_error,
-)
-from tests.support.strategies import FLOATS, arrays, random_values, sizes
+from cpukernels.testing import assert_close
+from cpukernels.testing.strategies import FLOATS, arrays, random_values, sizes
+from tests.support.checks import assert_same_bits_on_any_threads, repeated
 
 
 def check_route(logits, k, normalize):
-    dtype, wide = logits.dtype.name, logits.astype("f8").astype(np.longdouble)
-    with np.errstate(all="ignore"):
-        is_nan = np.isnan(wide)
-        experts = np.lexsort((np.where(is_nan, 0, -wide), ~is_nan))[..., :k]
-        shifted = wide - wide.max(-1, keepdims=True)
-        chosen = np.take_along_axis(np.exp(shifted), experts, -1)
-        gates = chosen / (chosen if normalize else np.exp(shifted)).sum(-1, keepdims=True)
-        # The rounding of `logit - largest` is magnified by its size, in the sum as well.
-        spread = np.abs(shifted).max(-1, keepdims=True, initial=0, where=np.isfinite(shifted))
-        unit = eps("f8" if dtype == "float64" else "f4")
-        bound = (spread + 12) * unit * gates + rounding_error(gates, dtype)
     for algo in ck.algorithms(ck.moe_route):
         result = repeated(partial(ck.moe_route, logits, k, normalize=normalize, algo=algo))
-        assert (result[0].dtype, result[1].dtype) == (dtype, np.int64)
-        assert_within(result[1], experts, 0, algo)
-        assert_within(result[0], gates, bound, algo)
+        assert (result[0].dtype, result[1].dtype) == (logits.dtype.name, np.int64)
+        assert_close(result, ck.moe_route, logits, k, normalize=normalize)
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 from numpy.exceptions import AxisError
 
 import cpukernels as ck
+from cpukernels.testing.memory import guarded
+from cpukernels.testing.strategies import FLOATS, INTEGERS, arrangements, random_values, sizes
 from tests.ops.move.exact import check_bits, random_bits
 from tests.support.checks import assert_same_bits_on_any_threads, legal_algorithms
-from tests.support.memory import guarded, sparse_file
-from tests.support.strategies import FLOATS, INTEGERS, arrangements, random_values, sizes
+from tests.support.memory import sparse_file
 
 
 def check_concatenate(arrays, axis, arrange_out=guarded):

@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 from numpy.exceptions import AxisError
 
 import cpukernels as ck
+from cpukernels.testing.memory import ARRANGEMENTS, guarded
+from cpukernels.testing.strategies import arrangements, sizes
 from tests.ops.move.exact import check_bits, random_bits
 from tests.support.checks import assert_same_bits_on_any_threads, legal_algorithms
-from tests.support.memory import ARRANGEMENTS, guarded, read_only, sparse_file
-from tests.support.strategies import arrangements, sizes
+from tests.support.memory import read_only, sparse_file
 
 WORDS = ["u1", "f2", "f4", "f8"]
 

@@ -6,32 +6,20 @@ from numpy.exceptions import AxisError
 from numpy.lib.array_utils import normalize_axis_tuple
 
 import cpukernels as ck
-from tests.ops.norm.reference import affine, standardised
+from cpukernels.testing import assert_close
+from cpukernels.testing.comparing import assert_within
+from cpukernels.testing.memory import ARRANGEMENTS
+from cpukernels.testing.strategies import FLOATS, arrangements, arrays, random_values, sizes
 from tests.ops.reduce.drawing import (
     any_axes,
     assert_reproducible_rows,
     every_way,
     shapes,
     thorough,
-    wide,
 )
-from tests.support.checks import (
-    assert_same_bits_on_any_threads,
-    assert_within,
-    check,
-    legal_algorithms,
-)
-from tests.support.memory import ARRANGEMENTS
-from tests.support.strategies import FLOATS, arrangements, arrays, random_values, sizes
+from tests.support.checks import assert_same_bits_on_any_threads, check, legal_algorithms
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the references' own
 DTYPES = ["float32", *thorough(*FLOATS[1:])]
-
-
-def spread(parameter, x, axes):
-    """A weight or bias, shaped to broadcast against `x`."""
-    shape = [n if i in axes else 1 for i, n in enumerate(x.shape)]
-    return None if parameter is None else parameter.reshape(shape)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -44,10 +32,8 @@ def test_layer_and_rms_norm(op, dtype, data):
     parameters = st.none() | arrays(tuple(x.shape[i] for i in axes), dtype)
     centred = op is ck.layer_norm
     weight, bias = data.draw(parameters), data.draw(parameters) if centred else None
-    y, error = standardised(x, axis, 1e-3, centred=centred)
-    reference = affine(y, error, spread(weight, x, axes), spread(bias, x, axes), dtype)
     operands = (x, weight, bias)[: 2 + centred]
-    check(op, *operands, eps=1e-3, axis=axis, arrange_out=data.draw(arrangements), **reference)
+    check(op, *operands, eps=1e-3, axis=axis, arrange_out=data.draw(arrangements), dtype=dtype)
 
 
 @st.composite
@@ -59,22 +45,13 @@ def images(draw, channels, dtype):
     return draw(arrays(shape, dtype, special=True)), last
 
 
-def group_reference(x, groups, weight, bias, last):
-    first = np.moveaxis(x, -1, 1) if last else x
-    rows = first.reshape(len(x), groups, x.size // max(len(x) * groups, 1))
-    y, error = (each.reshape(first.shape) for each in standardised(rows, -1, 1e-5))
-    y, error = (np.moveaxis(each, 1, -1) if last else each for each in (y, error))
-    axes = [x.ndim - 1 if last else 1]
-    return affine(y, error, spread(weight, x, axes), spread(bias, x, axes), x.dtype.name)
-
-
 @pytest.mark.parametrize("dtype", DTYPES)
 @given(data=st.data())
 def test_group_norm(dtype, data):
     groups, members = (data.draw(st.sampled_from([1, 3, 14])) for _ in range(2))
     x, last = data.draw(images(groups * members, dtype))
     weight, bias = (data.draw(st.none() | arrays((groups * members,), dtype)) for _ in range(2))
-    kwargs = group_reference(x, groups, weight, bias, last) | {"channels_last": last}
+    kwargs = {"channels_last": last, "dtype": dtype}
     check(ck.group_norm, x, groups, weight, bias, arrange_out=data.draw(arrangements), **kwargs)
 
 
@@ -82,8 +59,7 @@ def test_group_norm(dtype, data):
 def test_group_norm_with_channels_last_over_several_tiles_and_segments(shape):
     x, weight = random_values(shape, "f4") + 100, random_values(shape[-1], "f4")
     x[0, :, :2] *= 1e25
-    reference = group_reference(x, 6, weight, None, True)
-    check(ck.group_norm, x, 6, weight, channels_last=True, **reference)
+    check(ck.group_norm, x, 6, weight, channels_last=True)
     assert_same_bits_on_any_threads(ck.group_norm, np.tile(x, (1, 2, 1)), 6, channels_last=True)
 
 
@@ -92,12 +68,10 @@ def test_group_norm_with_channels_last_over_several_tiles_and_segments(shape):
 def test_batch_norm(dtype, data):
     channels = data.draw(st.sampled_from([0, 1, 3, 17, 300]))
     x, last = data.draw(images(channels, dtype))
-    parameters, axes = arrays((channels,), dtype), [x.ndim - 1 if last else 1]
+    parameters = arrays((channels,), dtype)
     mean, var = data.draw(parameters), abs(data.draw(parameters))
     weight, bias = (data.draw(parameters) for _ in range(2)) if last else (None, None)
-    y = (wide(x) - wide(spread(mean, x, axes))) / np.sqrt(wide(spread(var, x, axes)) + 1e-5)
-    kwargs = affine(y, 4 * abs(y), spread(weight, x, axes), spread(bias, x, axes), dtype)
-    kwargs |= {"channels_last": last, "arrange_out": data.draw(arrangements)}
+    kwargs = {"dtype": dtype, "channels_last": last, "arrange_out": data.draw(arrangements)}
     check(ck.batch_norm, x, mean, var, weight, bias, **kwargs)
 
 
@@ -116,9 +90,8 @@ def test_variances_are_centred():
 @pytest.mark.parametrize(("dtype", "offset"), [("float32", 1e6), ("float64", 1e14)])
 def test_a_mean_that_no_float_holds(dtype, offset):
     x = (random_values((3, 9000), dtype) + offset).astype(dtype)
-    reference = affine(*standardised(x, 1, 1e-5), None, None, dtype)
     for y in every_way(ck.layer_norm, x):
-        assert_within(y, reference["expected"], reference["bound"])
+        assert_close(y, ck.layer_norm, x)
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])

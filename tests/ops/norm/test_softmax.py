@@ -5,13 +5,11 @@ from hypothesis import strategies as st
 from numpy.exceptions import AxisError
 
 import cpukernels as ck
-from tests.ops.norm.reference import softmax_family
+from cpukernels.testing.memory import guarded
+from cpukernels.testing.strategies import FLOATS, arrangements, arrays, random_values
 from tests.ops.reduce.drawing import any_axes, assert_reproducible_rows, every_way, shapes, thorough
 from tests.support.checks import assert_same_bits_on_any_threads, check, legal_algorithms
-from tests.support.memory import guarded
-from tests.support.strategies import FLOATS, arrangements, arrays, random_values
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the references' own
 NAMES = ["softmax", "log_softmax", "logsumexp"]
 
 
@@ -21,8 +19,8 @@ NAMES = ["softmax", "log_softmax", "logsumexp"]
 def test_every_algorithm_agrees_with_a_wider_type(name, dtype, data):
     x = data.draw(arrays(data.draw(shapes), dtype, special=True))
     axis = data.draw(any_axes(x.ndim))
-    reference = softmax_family(name, x, axis, dtype if dtype in FLOATS else "float64")
-    check(getattr(ck, name), x, axis, arrange_out=data.draw(arrangements), **reference)
+    result = dtype if dtype in FLOATS else "float64"
+    check(getattr(ck, name), x, axis, arrange_out=data.draw(arrangements), dtype=result)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -30,7 +28,7 @@ def test_every_algorithm_agrees_with_a_wider_type(name, dtype, data):
 def test_three_pass_stays_within_its_rows(dtype, length):
     x = guarded(30 * random_values((3, length), dtype))
     assert length == 1 or "three_pass" in legal_algorithms(ck.softmax, x)
-    check(ck.softmax, x, arrange_out=guarded, **softmax_family("softmax", x, -1, dtype))
+    check(ck.softmax, x, arrange_out=guarded)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -39,7 +37,7 @@ def test_long_rows_whose_maximum_keeps_rising(name, axis):
     rows = random_values((3, 70001), "f4") + np.linspace(1000, 1030, 70001, dtype="f4")
     rows[1, :40000] = -np.inf
     x = rows if axis else rows.T.copy()
-    check(getattr(ck, name), x, axis, **softmax_family(name, x, axis, "float32"))
+    check(getattr(ck, name), x, axis)
 
 
 @pytest.mark.parametrize("length", [3, 100, 9000])
@@ -115,7 +113,7 @@ def test_three_pass_takes_strided_rows_that_fit_one_block(length):
     for x in (wide[:, ::2], np.asfortranarray(wide[:, ::2])):
         out = np.empty(x.shape, "f4")
         assert ("three_pass" in legal_algorithms(ck.softmax, x, out=out)) == (length <= 4096)
-        check(ck.softmax, x, arrange_out=guarded, **softmax_family("softmax", x, -1, "float32"))
+        check(ck.softmax, x, arrange_out=guarded)
 
 
 def test_every_algorithm_writes_the_same_nan():

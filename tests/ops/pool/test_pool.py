@@ -4,66 +4,24 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cpukernels as ck
-from tests.support.checks import (
-    assert_same_bits_on_any_threads,
-    assert_within,
-    check,
-    eps,
-    legal_algorithms,
-    rounding_error,
-)
-from tests.support.memory import guarded, sparse_file
-from tests.support.strategies import FLOATS, arrangements, arrays, random_values, sizes
+from cpukernels.testing import reference
+from cpukernels.testing.comparing import assert_within
+from cpukernels.testing.floats import eps
+from cpukernels.testing.memory import guarded
+from cpukernels.testing.strategies import FLOATS, arrangements, arrays, random_values, sizes
+from tests.support.checks import assert_same_bits_on_any_threads, check, legal_algorithms
+from tests.support.memory import sparse_file
 
 DTYPES = ["float32", *(pytest.param(x, marks=pytest.mark.thorough) for x in FLOATS[1:])]
 POOLS = [ck.max_pool2d, ck.avg_pool2d]
 
 
-def cells_of_windows(size, kernel, stride, dilation, padding, ceil_mode):
-    """Each window's positions on the padded axis, without those that overhang it."""
-    windows, start, end = [], -padding[0], size + padding[1]
-    while start < size and start + (kernel - 1) * dilation < end + ceil_mode * (stride - 1):
-        cells = start + dilation * np.arange(kernel)
-        windows.append(cells[cells < end])
-        start += stride
-    return windows
-
-
-def reference(op, x, axes, ceil_mode=False, count_include_pad=True):
-    """The result and its bound, for NCHW. An axis is (kernel, stride, dilation, padding)."""
-    down, across = (
-        cells_of_windows(n, *a, ceil_mode) for n, a in zip(x.shape[2:], axes, strict=True)
-    )
-    exact, scale = np.zeros((2, *x.shape[:2], len(down), len(across)), np.longdouble)
-    wide = x.astype(np.float64).astype(np.longdouble)
-    for i, j in np.ndindex(exact.shape[2:]):
-        rows, columns = (
-            c[(c >= 0) & (c < n)] for c, n in zip((down[i], across[j]), x.shape[2:], strict=True)
-        )
-        cells = wide[:, :, rows[:, None], columns]
-        if op is ck.max_pool2d:
-            exact[..., i, j] = cells.max((2, 3), initial=-np.inf)
-        else:
-            count = down[i].size * across[j].size if count_include_pad else rows.size * columns.size
-            with np.errstate(invalid="ignore"):
-                exact[..., i, j] = cells.sum((2, 3)) / count
-            scale[..., i, j] = np.abs(cells).sum((2, 3)) / count
-    if op is ck.max_pool2d:
-        return exact, scale
-    dtype = x.dtype.newbyteorder("=")
-    steps = (axes[0][0] + axes[1][0]) * min(eps(dtype), eps("f4"))
-    return exact, steps * scale + rounding_error(exact, dtype)
-
-
 def check_pool(op, x, axes, last, arrange_out=None, **options):
-    expected, bound = reference(op, np.moveaxis(x, 3, 1) if last else x, axes, **options)
-    if last:
-        expected, bound = np.moveaxis(expected, 1, 3), np.moveaxis(bound, 1, 3)
     kernel, stride, dilation, padding = zip(*axes, strict=True)
     options |= {"stride": stride, "padding": padding, "channels_last": last}
     options |= {"dilation": dilation} if op is ck.max_pool2d else {}
     options |= {"dtype": x.dtype.newbyteorder("="), "arrange_out": arrange_out}
-    check(op, x, kernel, expected=expected, bound=bound, **options)
+    check(op, x, kernel, **options)
 
 
 @st.composite
@@ -115,7 +73,8 @@ def test_same_padding_uses_the_dilated_window_and_puts_the_odd_cell_last():
     x = random_values((1, 2, 7, 10), "f4")
     same = ck.max_pool2d(x, (2, 3), stride=(1, 3), dilation=(3, 2), padding="same")
     assert same.shape == (1, 2, 7, 4)
-    assert_within(same, reference(ck.max_pool2d, x, [(2, 1, 3, (1, 2)), (3, 3, 2, (2, 2))])[0])
+    options = {"stride": (1, 3), "dilation": (3, 2), "padding": [(1, 2), (2, 2)]}
+    assert_within(same, reference(ck.max_pool2d, x, (2, 3), **options))
     assert_within(ck.avg_pool2d(x, 3, padding="valid"), ck.avg_pool2d(x, 3))
 
 

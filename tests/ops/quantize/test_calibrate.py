@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import cpukernels as ck
-from tests.ops.quantize.reference import AFFINE
-from tests.support.strategies import random_values
+from cpukernels.testing.strategies import random_values
+from tests.ops.quantize.weights import AFFINE
 
 
 def heavy_tailed(shape):

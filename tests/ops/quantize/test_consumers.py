@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import cpukernels as ck
-from tests.ops.quantize.reference import random_quantized, values_of
-from tests.support.checks import assert_same_bits_on_any_threads, poisoned
-from tests.support.memory import ARRANGEMENTS
-from tests.support.strategies import random_values
+from cpukernels.testing.memory import ARRANGEMENTS, poisoned
+from cpukernels.testing.quantized import values_of
+from cpukernels.testing.strategies import random_values
+from tests.ops.quantize.weights import random_quantized
+from tests.support.checks import assert_same_bits_on_any_threads
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cpukernels as ck
-from tests.support.checks import assert_same_bits_on_any_threads, poisoned, repeated
-from tests.support.strategies import arrangements, arrays, random_values, sizes
+from cpukernels.testing.memory import poisoned
+from cpukernels.testing.strategies import arrangements, arrays, random_values, sizes
+from tests.support.checks import assert_same_bits_on_any_threads, repeated
 
 COMMON = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
 RARE = tuple(x for x in dir(ml_dtypes) if x.startswith("float8") and x not in COMMON)

@@ -7,26 +7,29 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cpukernels as ck
-from tests.ops.matmul.reference import product_and_bound
-from tests.ops.quantize.reference import (
+from cpukernels.testing import assert_close
+from cpukernels.testing.memory import ARRANGEMENTS, guarded, poisoned
+from cpukernels.testing.quantized import values_of
+from cpukernels.testing.strategies import (
+    arrangements,
+    arrays,
+    broadcasting_to,
+    random_values,
+    sizes,
+)
+from tests.ops.quantize.weights import (
     AFFINE,
     BLOCK,
     assert_same,
     block_size,
-    quantized_product,
     random_quantized,
     rearranged,
-    values_of,
 )
 from tests.support.checks import (
     assert_same_bits_on_any_threads,
-    assert_within,
     legal_algorithms,
-    poisoned,
     run_python,
 )
-from tests.support.memory import ARRANGEMENTS, guarded
-from tests.support.strategies import arrangements, arrays, broadcasting_to, random_values, sizes
 
 QUICK = [("q4_0", {}), ("uint8", {"block": 64})]
 OTHERS = [
@@ -44,15 +47,12 @@ WEIGHTS = [*QUICK, *(pytest.param(*each, marks=THOROUGH) for each in OTHERS)]
 
 def check_linear(x, q, bias=None, residual=None, activation=None, arrange=guarded):
     """Both algorithms, on the weight where it lies and packed. The two forms give the same bits."""
-    addends = [each for each in (bias, residual) if each is not None]
     dtype, forms = x.dtype.newbyteorder("="), (rearranged(q, guarded), ck.pack_linear(q))
     options = {"residual": residual, "activation": activation}
     for algo in legal_algorithms(ck.linear, x, q):
-        expected, bound = quantized_product(x, q, algo, dtype, *addends)
-        expected = np.maximum(expected, 0) if activation else expected
         result = ck.linear(x, forms[0], bias, algo=algo, **options)
         assert result.dtype == dtype
-        assert_within(result, expected, bound, algo)
+        assert_close(result, ck.linear, x, q, bias, algo=algo, **options)
         out = arrange(poisoned(result.shape, dtype))
         assert ck.linear(x, forms[1], bias, out=out, algo=algo, **options) is out
         np.testing.assert_array_equal(out, result)
@@ -82,8 +82,7 @@ def test_the_extreme_codes_do_not_saturate(format, granularity):
     if format in AFFINE[:3]:
         q = rearranged(q, lambda data: np.where(data & 1, 0xFF, data & 0x80).astype("u1"))
     x = np.float32([[127], [-127], [127]]) * np.sign(values_of(q)[:3] + 1e-9)
-    expected, bound = product_and_bound(x, values_of(q).T, np.float32)
-    assert_within(ck.linear(x, q), expected, bound)
+    assert_close(ck.linear(x, q), ck.linear, x, q, algo="float_dot")
 
 
 @pytest.mark.parametrize(
@@ -97,12 +96,9 @@ def test_the_result_has_the_type_of_x(dtype):
 def test_nan_and_infinity_stay_in_their_rows_and_tiny_values_are_harmless():
     x, q = random_values((7, 64), "f4"), random_quantized((33, 64), "q4_0")
     x[1, 40], x[2, 0], x[3], x[4], x[5] = np.nan, np.inf, 0, 1e-42, 1e35 * x[5]
-    finite = [0, 3, 4, 5, 6]
     for algo in ("integer_dot", "float_dot"):
         result = ck.linear(x, q, algo=algo)
-        assert np.isnan(result[1]).all()
-        assert_within(result[finite], *quantized_product(x[finite], q, algo, np.float32))
-        np.testing.assert_array_equal(result[2], quantized_product(x, q, "float_dot", "f4")[0][2])
+        assert_close(result, ck.linear, x, q, algo=algo)
 
 
 @pytest.mark.parametrize("format", ["fp8_e4m3", pytest.param("fp8_e5m2", marks=THOROUGH)])
@@ -121,9 +117,7 @@ def test_e4m3_keeps_its_bound_for_tiny_and_huge_x(format, size):
     rng = np.random.default_rng(0)
     x = (rng.uniform(0.5, 1, (2, 64)) * size).astype("f4")
     q = ck.quantize(rng.uniform(0, 0.01, (33, 64)).astype("f4"), format)
-    assert_within(
-        ck.linear(x, ck.pack_linear(q)), *quantized_product(x, q, "float_dot", np.float32)
-    )
+    assert_close(ck.linear(x, ck.pack_linear(q)), ck.linear, x, q, algo="float_dot")
 
 
 @pytest.mark.parametrize(("format", "granularity"), WEIGHTS)

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import cpukernels as ck
-from tests.ops.quantize.reference import AFFINE, CODES, codes_of
+from cpukernels.testing.quantized import codes_of
+from tests.ops.quantize.weights import AFFINE, CODES
 
 
 def onnx_cases(operator):

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import cpukernels as ck
-from tests.ops.quantize.reference import K_FORMATS, quantized_product, random_quantized, values_of
-from tests.support.checks import assert_same_bits_on_any_threads, assert_within
+from cpukernels.testing.comparing import assert_within
+from cpukernels.testing.quantized import values_of
+from tests.ops.quantize.weights import K_FORMATS, random_quantized
+from tests.support.checks import assert_same_bits_on_any_threads, value_and_bound
 
 K = 512
 OTHERS = ("q8_0", "q4_1", "q5_0", "q5_1", *K_FORMATS, "mxfp4", "int8", "uint8", "int4")
@@ -67,8 +69,8 @@ def test_outliers_that_vary_by_row_are_not_rounded(format):
     usual = normal(133, K) * ~mask
     outliers = mask * np.float32(1000) * (2 + np.tanh(normal(133, K, seed=1)))
     (first, slack), (second, more) = (
-        quantized_product(usual, q, "integer_dot", np.float32),
-        quantized_product(outliers, q, "float_dot", np.float32),
+        value_and_bound(ck.linear, usual, q, algo="integer_dot"),
+        value_and_bound(ck.linear, outliers, q, algo="float_dot"),
     )
     result = ck.linear(usual + outliers, q)
     assert_within(result, first + second, slack + more)
@@ -102,7 +104,7 @@ def test_grouped_products_carry_outliers_apart():
 @pytest.mark.parametrize("algo", [None, "integer_dot"])
 def test_float64_is_not_rounded_to_8_bits(algo):
     x, q = normal(5, 64).astype(float), random_quantized((64, 64), "q4_0")
-    expected, bound = quantized_product(x, q, "float_dot", np.float64)
+    expected, bound = value_and_bound(ck.linear, x, q, algo="float_dot")
     assert_within(ck.linear(x, q, algo=algo), expected, bound)
     assert_within(ck.grouped_linear(x, [q], [5], algo=algo), expected, bound)
     routed = x, np.ones((5, 1)), np.zeros((5, 1), int)

@@ -10,23 +10,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cpukernels as ck
-from tests.ops.quantize.reference import (
+from cpukernels.testing.memory import ARRANGEMENTS, guarded
+from cpukernels.testing.quantized import codes_of, spread, values_of
+from cpukernels.testing.strategies import arrangements, arrays, random_values, sizes
+from tests.ops.quantize.weights import (
     AFFINE,
     BLOCK,
     CODES,
     GGUF,
     assert_same,
     block_size,
-    codes_of,
     gguf_type,
     random_quantized,
     rearranged,
-    spread,
-    values_of,
 )
 from tests.support.checks import assert_same_bits_on_any_threads, check, run_python
-from tests.support.memory import ARRANGEMENTS, guarded
-from tests.support.strategies import arrangements, arrays, random_values, sizes
 
 WRITABLE = (*AFFINE, *GGUF, "mxfp4", "mxfp8")
 

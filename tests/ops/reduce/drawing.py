@@ -7,8 +7,8 @@ import pytest
 from hypothesis import strategies as st
 
 import cpukernels as ck
+from cpukernels.testing.strategies import sizes
 from tests.support.checks import legal_algorithms, repeated
-from tests.support.strategies import sizes
 
 shapes = st.one_of(
     st.tuples(sizes(0, 300), sizes(0, 70)),

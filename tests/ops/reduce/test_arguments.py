@@ -8,9 +8,9 @@ import pytest
 from numpy.exceptions import AxisError
 
 import cpukernels as ck
+from cpukernels.testing.strategies import random_values
 from tests.ops.reduce.drawing import thorough
 from tests.support.memory import read_only
-from tests.support.strategies import random_values
 
 NAMES = ["sum", "prod", "mean", "var", "std", "max", "min", "argmax", "argmin", "cumsum"]
 X = np.arange(6, dtype="f4").reshape(2, 3)

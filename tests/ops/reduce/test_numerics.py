@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import cpukernels as ck
+from cpukernels.testing.strategies import random_values
 from tests.ops.reduce.drawing import assert_reproducible_rows, every_way, thorough, wide
 from tests.support.checks import assert_same_bits_on_any_threads, legal_algorithms, run_python
 from tests.support.memory import sparse_file
-from tests.support.strategies import random_values
 
 
 def test_sums_are_blocked_on_every_axis():

@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cpukernels as ck
+from cpukernels.testing.floats import rounding_error
+from cpukernels.testing.strategies import FLOATS, INTEGERS, arrangements, arrays, random_values
 from tests.ops.reduce.drawing import any_axes, shapes, single_axes, thorough, wide, work_eps
-from tests.support.checks import check, rounding_error
-from tests.support.strategies import FLOATS, INTEGERS, arrangements, arrays, random_values
+from tests.support.checks import check
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the references' own
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from tests.support.strategies import FLOATS, INTEGERS, arrangements, random_values, sizes
+from cpukernels.testing.strategies import FLOATS, INTEGERS, arrangements, random_values, sizes
 
 
 def dtypes(*quick):

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import cpukernels as ck
+from cpukernels.testing.strategies import arrangements, random_values, sizes
 from tests.ops.sort.inputs import dtypes
 from tests.support.checks import assert_same_bits_on_any_threads, repeated
-from tests.support.strategies import arrangements, random_values, sizes
 
 EACH_ALGORITHM = pytest.mark.parametrize("algo", ck.algorithms(ck.sample))
 

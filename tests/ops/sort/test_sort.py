@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 import cpukernels as ck
 from cpukernels.ops.sort import quicksort
 from cpukernels.ops.sort.keys import Word
+from cpukernels.testing.memory import ARRANGEMENTS, guarded, poisoned
+from cpukernels.testing.strategies import arrangements, random_values
 from tests.ops.sort.inputs import (
     PATTERNS,
     arrays_and_axes,
@@ -18,14 +20,8 @@ from tests.ops.sort.inputs import (
     patterned,
     stable_order,
 )
-from tests.support.checks import (
-    assert_same_bits_on_any_threads,
-    legal_algorithms,
-    poisoned,
-    repeated,
-)
-from tests.support.memory import ARRANGEMENTS, guarded, read_only, sparse_file
-from tests.support.strategies import arrangements, random_values
+from tests.support.checks import assert_same_bits_on_any_threads, legal_algorithms, repeated
+from tests.support.memory import read_only, sparse_file
 
 BOTH = pytest.mark.parametrize("op", [ck.sort, ck.argsort])
 

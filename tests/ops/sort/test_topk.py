@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 import cpukernels as ck
 from cpukernels.ops.sort import quicksort
 from cpukernels.ops.sort.keys import Word
+from cpukernels.testing.memory import guarded
+from cpukernels.testing.strategies import random_values
 from tests.ops.sort.inputs import (
     PATTERNS,
     arrays_and_axes,
@@ -17,8 +19,6 @@ from tests.ops.sort.inputs import (
     stable_order,
 )
 from tests.support.checks import assert_same_bits_on_any_threads, legal_algorithms, repeated
-from tests.support.memory import guarded
-from tests.support.strategies import random_values
 
 
 def check_topk(x, k, axis=-1, largest=True, algos=None):

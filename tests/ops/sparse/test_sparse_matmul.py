@@ -5,15 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cpukernels as ck
-from tests.support.checks import (
-    assert_same_bits_on_any_threads,
-    check,
-    eps,
-    legal_algorithms,
-    rounding_error,
-)
-from tests.support.memory import guarded, sparse_file
-from tests.support.strategies import arrangements, arrays, random_values, sizes
+from cpukernels.testing.memory import guarded
+from cpukernels.testing.strategies import arrangements, arrays, random_values, sizes
+from tests.support.checks import assert_same_bits_on_any_threads, check, legal_algorithms
+from tests.support.memory import sparse_file
 
 
 def random_sparse(lengths, columns, block=None, dtype="f4", index_dtype="i4", seed=0):
@@ -31,29 +26,8 @@ def random_sparse(lengths, columns, block=None, dtype="f4", index_dtype="i4", se
     return a
 
 
-def reference(a, b, dtype):
-    """Entry by entry in wider arithmetic, with the bound for any order of a row's sum."""
-    height, width = a.blocksize if a.format == "bsr" else (1, 1)
-    exact_type = np.dtype(dtype).kind in "biu"
-    wide = np.dtype(dtype) if exact_type else np.longdouble
-    y = b.astype("f8" if b.dtype.kind == "V" else b.dtype).astype(wide)
-    exact = np.zeros((a.shape[0], *b.shape[1:]), wide)
-    size, lengths = np.zeros(exact.shape), np.diff(a.indptr)
-    rows = np.repeat(np.arange(len(lengths)), lengths)
-    with np.errstate(all="ignore"):
-        for i, j, block in zip(rows, a.indices, a.data.astype(wide), strict=True):
-            block, part = block.reshape(height, width), y[j * width : (j + 1) * width]
-            exact[i * height : (i + 1) * height] += block @ part
-            size[i * height : (i + 1) * height] += abs(block) @ abs(part) * lengths[i] * width
-    if exact_type:
-        return exact, 0
-    summed_in = "f8" if dtype == "float64" else "f4"
-    return exact, np.nan_to_num(eps(summed_in) * size + rounding_error(exact, dtype))
-
-
 def check_product(a, b, dtype="float32", **kwargs):
-    expected, bound = reference(a, b, dtype)
-    check(ck.matmul, a, b, expected=expected, bound=bound, dtype=dtype, **kwargs)
+    check(ck.matmul, a, b, dtype=dtype, **kwargs)
 
 
 def thorough(*values):
