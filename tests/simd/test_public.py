@@ -10,9 +10,11 @@ import scipy.special
 from numba import TypingError, njit, prange
 
 from cpukernels import simd
-from tests.support.checks import ROOT, eps, run_python
-from tests.support.memory import guarded, read_only
-from tests.support.strategies import FLOATS, INTEGERS, random_values
+from cpukernels.testing.floats import eps
+from cpukernels.testing.memory import guarded
+from cpukernels.testing.strategies import FLOATS, INTEGERS, random_values
+from tests.support.checks import ROOT, run_python
+from tests.support.memory import read_only
 
 VERBS = """aligned_empty as_bits cast fma gather iota lanes load maximum minimum prefetch reduce_max
 reduce_min reduce_sum select shuffle splat sqrt store unrolled""".split()  # noqa: SIM905

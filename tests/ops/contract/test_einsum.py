@@ -6,9 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cpukernels as ck
-from tests.support.checks import assert_same_bits_on_any_threads, check, eps
-from tests.support.memory import ARRANGEMENTS, guarded
-from tests.support.strategies import arrangements, arrays, random_values
+from cpukernels.testing.floats import eps
+from cpukernels.testing.memory import ARRANGEMENTS, guarded
+from cpukernels.testing.strategies import arrangements, arrays, random_values
+from tests.support.checks import assert_same_bits_on_any_threads, check
 
 
 def check_like_numpy(op, *args, terms=1000, arrange_out=None, **keywords):

@@ -7,16 +7,19 @@ from hypothesis import strategies as st
 
 import cpukernels as ck
 from benchmarks import programs
-from tests.ops.reduce.drawing import any_axes, shapes, single_axes, thorough
-from tests.support.checks import (
-    assert_same_bits_on_any_threads,
-    assert_within,
-    check,
-    eps,
-    legal_algorithms,
+from cpukernels.testing.comparing import assert_within
+from cpukernels.testing.floats import eps
+from cpukernels.testing.memory import guarded
+from cpukernels.testing.strategies import (
+    arrangements,
+    arrays,
+    broadcasting_to,
+    random_values,
+    sizes,
 )
-from tests.support.memory import guarded, read_only
-from tests.support.strategies import arrangements, arrays, broadcasting_to, random_values, sizes
+from tests.ops.reduce.drawing import any_axes, shapes, single_axes, thorough
+from tests.support.checks import assert_same_bits_on_any_threads, check, legal_algorithms
+from tests.support.memory import read_only
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the references'
 X, Y = random_values((7, 90), "float32"), random_values((7, 90), "float32", 1)

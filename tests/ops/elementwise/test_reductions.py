@@ -6,9 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cpukernels as ck
+from cpukernels.testing.comparing import assert_within
+from cpukernels.testing.floats import eps
+from cpukernels.testing.strategies import arrangements, random_values
 from tests.ops.reduce.drawing import any_axes, assert_reproducible_rows, every_way, shapes
-from tests.support.checks import assert_same_bits_on_any_threads, assert_within, check, eps
-from tests.support.strategies import arrangements, random_values
+from tests.support.checks import assert_same_bits_on_any_threads, check
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the references'
 EXACT = ["any", "all", "count_nonzero", "nanmin", "nanmax"]

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cpukernels as ck
-from tests.support.strategies import arrangements, arrays, sizes
+from cpukernels.testing.strategies import arrangements, arrays, sizes
 
 
 @given(st.data(), sizes(), st.sampled_from([1, 9, 4097, 10**5]), st.sampled_from([0, 5, 5000]))

@@ -6,9 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cpukernels as ck
-from tests.support.checks import assert_same_bits_on_any_threads, eps, legal_algorithms
-from tests.support.memory import ARRANGEMENTS, guarded
-from tests.support.strategies import arrangements, random_values, sizes
+from cpukernels.testing.floats import eps
+from cpukernels.testing.memory import ARRANGEMENTS, guarded
+from cpukernels.testing.strategies import arrangements, random_values, sizes
+from tests.support.checks import assert_same_bits_on_any_threads, legal_algorithms
 
 
 def values(shape, dtype, seed=0):

@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cpukernels as ck
+from cpukernels.testing.strategies import arrangements, arrays
 from tests.support.checks import check
-from tests.support.strategies import arrangements, arrays
 
 SHAPES = st.lists(st.sampled_from([1, 2, 3, 20]), min_size=1, max_size=3).map(tuple)
 WIDTHS = st.sampled_from([0, 1, 2, 7, 25])

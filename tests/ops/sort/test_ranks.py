@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cpukernels as ck
+from cpukernels.testing.memory import guarded
+from cpukernels.testing.strategies import arrangements, arrays, random_values, sizes
 from tests.support.checks import assert_same_bits_on_any_threads, check, legal_algorithms
-from tests.support.memory import guarded
-from tests.support.strategies import arrangements, arrays, random_values, sizes
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's
 
