@@ -18,7 +18,7 @@ from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.plain import Plain
 from cpukernels.runtime.arrays import Array, c_strides
 from cpukernels.runtime.workspace import Workspace
-from cpukernels.simd import size_of
+from cpukernels.simd import ELEMENTS, size_of
 
 _PYTHON_CYCLES = 10_000  # for each item of a batch
 
@@ -40,7 +40,7 @@ class Batch(NamedTuple):
     call: Callable[..., Any]
     element: str  # of the arithmetic
     shape: Sequence[int]
-    parts: Sequence[Part | None]  # for each input and result
+    parts: Sequence[Part | None]  # for each input and result; with none, those come as they are
     flops: float
     buffers: int = 0  # bytes that a call allocates
     results: int = 1
@@ -79,7 +79,9 @@ def _dense(x: Array, dtype: np.dtype[Any], *, is_read: bool) -> Array:
     return x.astype(dtype, "C") if is_read else np.empty(x.shape, dtype)
 
 
-def _bind(function: Plain, batch: Batch) -> Callable[..., None]:
+def _bind(function: Plain, batch: Batch) -> Callable[..., Any]:
+    if not batch.parts:
+        return np.errstate(all="ignore")(functools.partial(batch.call, function))
     viewers = [_viewer(batch, part) for part in batch.parts]
     dtypes = [np.dtype((part and part.wanted) or batch.element) for part in batch.parts]
     inputs, ranges = len(viewers) - batch.results, [range(n) for n in batch.shape]
@@ -124,3 +126,30 @@ def rung(
         return proposal
 
     return Algorithm(name, schedule, legal, reproducible, reference=True, by_name=True)
+
+
+def naive_row(
+    function: Any,
+    run: Callable[..., Any],
+    buffers: Callable[[Any], int],
+    legal: Callable[[Any], str | None] = always,
+    reproducible: bool = False,
+) -> Algorithm[Any]:
+    """Make the row `naive`, for which `run(problem, function, *arrays)` makes its own copies."""
+
+    def batch_of(p: Any) -> Batch:
+        return Batch(functools.partial(run, p), "", (), (), p.flops + p.bytes, buffers(p))
+
+    return rung("naive", function, batch_of, 0.1, legal, reproducible=reproducible)
+
+
+def dense(x: Array, element: str = "float64") -> Array:
+    """An array as a rung takes it: C-contiguous, aligned, and of this element."""
+    return _dense(x, np.dtype(element), is_read=True)
+
+
+def widest(element: str) -> str:
+    """The 64-bit element that holds all values of this one."""
+    if ELEMENTS[element].kind == "f":
+        return "float64"
+    return "uint64" if element == "uint64" else "int64"

@@ -39,7 +39,7 @@ class Bounds:
         self.eps, self.tiny, self.huge = wide([info.eps, info.smallest_subnormal, info.max], dtype)
 
     def product(self, k: Any, size: Any) -> Bound:
-        """`matmul`, `linear`, `grouped_linear`: a sum has `k` terms, and `size` is
+        """`matmul`, `linear`, `einsum` and their kin: a sum has `k` terms, and `size` is
         `abs(a) @ abs(b)`. A bias or residual is one more term."""
         return Bound(k * (self.eps * size + self.tiny), size < self.huge / 2)
 
@@ -125,15 +125,15 @@ class Bounds:
         return Bound((20 + abs(y)) * self.eps)
 
     def sum(self, size: Any) -> Bound:
-        """`sum`: `size` is `sum(abs(x))`."""
+        """`sum`, `nansum`: `size` is `sum(abs(x))`."""
         return Bound(20 * self.eps * size, size < self.huge / 2)
 
     def mean(self, size: Any, n: Any) -> Bound:
-        """`mean` of `n` values: `size` is `sum(abs(x))`."""
+        """`mean`, `nanmean` of `n` values: `size` is `sum(abs(x))`."""
         return Bound(20 * self.eps * size / n + self.tiny, size < self.huge / 2)
 
     def var(self, y: Any) -> Bound:
-        """`var`, `std`"""
+        """`var`, `std`, `nanvar`, `nanstd`"""
         return Bound(40 * self.eps * y + self.tiny)
 
     def prod(self, y: Any, n: Any) -> Bound:
@@ -147,6 +147,10 @@ class Bounds:
     def cumsum_of_float64(self, size: Any) -> Bound:
         """`cumsum` of float64"""
         return Bound(300 * self.eps * size, size < self.huge / 2)
+
+    def quantile(self, y: Any, peak: Any, n: int) -> Bound:
+        """`median`, `quantile` of `n` values: `peak` is the row's largest magnitude."""
+        return Bound(self.eps * abs(y) + n * 2.0**-50 * peak + self.tiny, peak < self.huge / 2)
 
     def function(self, y: Any) -> Bound:
         """`power`, `exp`, `log`, `sin`, `tanh`, `erf`, `gelu` and their kin"""

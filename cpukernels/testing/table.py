@@ -9,6 +9,7 @@ import numpy as np
 from cpukernels.dispatch.signature import OPERATORS
 from cpukernels.testing.operators import (
     attention,
+    contractions,
     elementwise,
     indexing,
     products,
@@ -24,21 +25,13 @@ class Row(NamedTuple):
     # `Expected`, or a tuple of them.
     reference: Callable[..., Any]
     draw: Callable[..., tuple[Any, ...]]  # from a `Draw` to the required positional arguments
-    ranks: tuple[int, ...] = (
-        1,
-        2,
-        3,
-    )  # of the main array, in the order in which `check` tries them
+    ranks: tuple[int, ...] = 1, 2, 3  # of the main array, in the order in which `check` tries them
     dtypes: tuple[str, ...] = ("float32", "float64")
 
 
 def _ufunc(function: np.ufunc, **accuracy: bool) -> Row:
     draw = elementwise.draw_unary if function.nin == 1 else elementwise.draw_binary
     return Row(partial(elementwise.ufunc, function, **accuracy), draw)
-
-
-def _arithmetic(function: np.ufunc) -> Row:
-    return _ufunc(function, correctly_rounded=True)
 
 
 def _special(name: str) -> Row:
@@ -61,24 +54,12 @@ def _pool(rank: int) -> Row:
     )
 
 
+_ARITHMETIC = "add subtract multiply divide sqrt negative abs maximum minimum square reciprocal"
+_FUNCTIONS = """power exp exp2 expm1 log log2 log10 log1p logaddexp sin cos tan arcsin arccos arctan
+    arctan2 sinh cosh tanh hypot cbrt"""
 ROWS: dict[str, Row] = {
-    "add": _arithmetic(np.add),
-    "subtract": _arithmetic(np.subtract),
-    "multiply": _arithmetic(np.multiply),
-    "divide": _arithmetic(np.divide),
-    "sqrt": _arithmetic(np.sqrt),
-    "negative": _arithmetic(np.negative),
-    "abs": _arithmetic(np.abs),
-    "maximum": _arithmetic(np.maximum),
-    "minimum": _arithmetic(np.minimum),
-    "power": _ufunc(np.power),
-    "exp": _ufunc(np.exp),
-    "expm1": _ufunc(np.expm1),
-    "log": _ufunc(np.log),
-    "log1p": _ufunc(np.log1p),
-    "sin": _ufunc(np.sin),
-    "cos": _ufunc(np.cos),
-    "tanh": _ufunc(np.tanh),
+    **{x: _ufunc(getattr(np, x), correctly_rounded=True) for x in _ARITHMETIC.split()},
+    **{x: _ufunc(getattr(np, x)) for x in _FUNCTIONS.split()},
     "erf": _special("erf"),
     "sigmoid": _special("sigmoid"),
     "silu": _special("silu"),
@@ -101,6 +82,16 @@ ROWS: dict[str, Row] = {
     "min": _along_axes(reductions.selection, np.min, least=1),
     "argmax": _along_axes(reductions.selection, np.argmax, least=1, several=False),
     "argmin": _along_axes(reductions.selection, np.argmin, least=1, several=False),
+    **{
+        x: _along_axes(reductions.skipping_nan, x)
+        for x in ("nansum", "nanmean", "nanvar", "nanstd")
+    },
+    **{x.__name__: _along_axes(reductions.selection, x, least=1) for x in (np.nanmax, np.nanmin)},
+    **{
+        x.__name__: _along_axes(reductions.selection, x) for x in (np.any, np.all, np.count_nonzero)
+    },
+    "median": Row(reductions.median, partial(reductions.draw_reduction, least=1)),
+    "quantile": Row(reductions.quantile, reductions.draw_quantile),
     "softmax": _along_axes(reductions.softmax, "softmax"),
     "log_softmax": _along_axes(reductions.softmax, "log_softmax"),
     "logsumexp": _along_axes(reductions.softmax, "logsumexp"),
@@ -109,6 +100,10 @@ ROWS: dict[str, Row] = {
     "group_norm": Row(reductions.group_norm, reductions.draw_group_norm, (4, 3, 2)),
     "batch_norm": Row(reductions.batch_norm, reductions.draw_batch_norm, (4, 3, 2)),
     "matmul": Row(products.matmul, products.draw_matmul, (2, 3, 4, 1)),
+    "dot": Row(contractions.dot, products.draw_matmul, (2, 3, 1)),
+    "vecdot": Row(contractions.vecdot, contractions.draw_vecdot),
+    "tensordot": Row(contractions.tensordot, contractions.draw_tensordot, (2, 3)),
+    "einsum": Row(contractions.einsum, contractions.draw_einsum, (2,)),
     "linear": Row(products.linear, products.draw_linear, (2, 3, 1)),
     "grouped_linear": Row(products.grouped_linear, products.draw_grouped_linear, (2,)),
     "moe": Row(products.moe, products.draw_moe, (2, 3, 1)),
@@ -140,8 +135,13 @@ ROWS: dict[str, Row] = {
     "segment_reduce": Row(indexing.segment_reduce, indexing.draw_segment_reduce),
     "transpose": Row(indexing.transpose, indexing.draw_transpose, (2, 3, 4)),
     "concatenate": Row(partial(indexing.join, np.concatenate), indexing.draw_concatenate),
+    "stack": Row(partial(indexing.join, np.stack), indexing.draw_stack),
+    "pad": Row(indexing.pad, indexing.draw_pad),
+    "searchsorted": Row(indexing.searchsorted, indexing.draw_searchsorted),
+    "bincount": Row(indexing.bincount, indexing.draw_bincount, (1,)),
 }
 WITHOUT_REFERENCE = {
+    "partition": "the order on either side of kth is free",
     "sample": "its result is random",
     "quantize": "its result is codes; compare their bytes, or check dequantize",
 }

@@ -24,7 +24,7 @@ import numpy as np
 
 from cpukernels.dispatch.algorithm import Plan
 from cpukernels.dispatch.explaining import explain, plan_and_key
-from cpukernels.dispatch.family import forget_plans, public
+from cpukernels.dispatch.family import family_of, forget_plans, public
 from cpukernels.dispatch.layouts import SCHEMA, Layout, default_layout
 from cpukernels.dispatch.settings import changed_settings, current_settings
 from cpukernels.dispatch.tunings import Tuning, store
@@ -159,8 +159,9 @@ def legal_costs(plan: Plan) -> dict[str, float]:
     return {name: costs[name] for name in sorted(costs, key=costs.__getitem__)}
 
 
-def _algorithms(plan: Plan, layout: Layout) -> list[Tuning]:
-    costs = legal_costs(plan)
+def _algorithms(op: Any, plan: Plan, layout: Layout) -> list[Tuning]:
+    rungs = {each.name for each in family_of(op, "tune").table if each.by_name}
+    costs = {name: cost for name, cost in legal_costs(plan).items() if name not in rungs}
     return [
         Tuning(x, layout) for x, cost in costs.items() if cost <= HOPELESS * min(costs.values())
     ]
@@ -207,7 +208,7 @@ def search(
 
     s = _Search(_rehearsal(op, args, kwargs), budget, report)
     if kwargs.get("algo") is None:
-        s.challenge("algorithms", _algorithms(default, s.best.layout), free=True)
+        s.challenge("algorithms", _algorithms(op, default, s.best.layout), free=True)
     if given := current_settings().chosen_layout:
         s.challenge("the given layout", [Tuning(s.best.algo, given)], free=True)
     for name in (*_SWITCHES, *_BLOCKS):

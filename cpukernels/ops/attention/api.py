@@ -14,6 +14,7 @@ from cpukernels.ops.attention.driver import UNBOUNDED, Scoring
 from cpukernels.ops.attention.flash import flash
 from cpukernels.ops.attention.growing import GrowingFamily, argument, bucket
 from cpukernels.ops.attention.mla import Mla, expanded, latent
+from cpukernels.ops.attention.naive import NAIVE_MLA, NAIVE_PAGED
 from cpukernels.ops.attention.pages import Append, Paging, append
 from cpukernels.ops.attention.plan import Attention, PageTable
 from cpukernels.ops.attention.rungs import RUNGS
@@ -255,7 +256,8 @@ PAGED = GrowingFamily(
     "paged_attention",
     _analyse_paged,
     *ALGORITHMS,
-    Algorithm("naive", scalar, reproducible=False, reference=True),
+    Algorithm("scalar", scalar, reproducible=False, reference=True),
+    NAIVE_PAGED,
     axes={"q": None, "k_pages": None, "v_pages": None, "page_table": -1, "lengths": None},
 )
 
@@ -430,7 +432,8 @@ MLA = GrowingFamily(
     _analyse_mla,
     Algorithm("latent", latent),
     Algorithm("expanded", expanded, reproducible=False),
-    Algorithm("naive", partial(latent, attend=scalar), reproducible=False, reference=True),
+    Algorithm("scalar", partial(latent, attend=scalar), reproducible=False, reference=True),
+    NAIVE_MLA,
     axes={"q": None, "q_rope": None, "latent": -2, "k_rope": -2, "w_uk": None, "w_uv": None},
 )
 

@@ -13,7 +13,7 @@
 
 A panel is the queries that one step takes: consecutive ones of one head or, if they are few, all
 those of several heads that share a key head. Its matrices have a row for each, head after head.
-Its state is its totals, row sums and row maxima. `flash`, `decode` and `naive` differ only in the
+Its state is its totals, row sums and row maxima. `flash`, `decode` and `scalar` differ only in the
 step, which is called by address. So this file is compiled once for each type of arithmetic.
 
 After each stretch of about ten blocks, a panel's state is added to its grand totals by compensated

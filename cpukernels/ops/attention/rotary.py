@@ -19,6 +19,7 @@ from cpukernels.loops.matrix import Matrix, Operand, at, corner
 from cpukernels.loops.staging import Arena, Staged, in_place, stage_in, unstaged
 from cpukernels.loops.tasks import Tiling, block_count, block_of, tiling
 from cpukernels.loops.vectors import for_vectors
+from cpukernels.ops.attention.naive import NAIVE_ROPE
 from cpukernels.runtime.arrays import Array, Result, element_of, result_for
 from cpukernels.runtime.dtypes import common_float
 from cpukernels.runtime.kernel import kernel
@@ -235,7 +236,8 @@ ROPE = Family(
     "rope",
     _analyse,
     Algorithm("vector", lambda p, _: _schedule(p, native_lanes(p.element)), _rows_are_contiguous),
-    Algorithm("naive", lambda p, _: _schedule(p, 1), reference=True),
+    Algorithm("scalar", lambda p, _: _schedule(p, 1), reference=True),
+    NAIVE_ROPE,
     optional=(2,),
     in_place=(0,),
     any_strides=True,

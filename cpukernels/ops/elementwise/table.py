@@ -16,9 +16,10 @@ from cpukernels.ops.elementwise.formula import (
     evaluate_with_numpy,
     one_step,
 )
-from cpukernels.ops.elementwise.naive import naive
+from cpukernels.ops.elementwise.naive import NAIVE
 from cpukernels.ops.elementwise.plan import MAX_OPERANDS, Map, analyse
 from cpukernels.ops.elementwise.program import packer, typing_of
+from cpukernels.ops.elementwise.scalar import scalar
 from cpukernels.ops.elementwise.scalars import Recipe, applier, recipe_for
 from cpukernels.ops.elementwise.symbols import Symbol, record
 from cpukernels.ops.elementwise.vector import (
@@ -52,7 +53,8 @@ MAPS = (
     Algorithm("vector", vector, legal=rows_are_contiguous),
     Algorithm("streamed", streamed, legal=one_result_in_long_rows),
     Algorithm("buffered", buffered),
-    Algorithm("naive", naive, reference=True),
+    Algorithm("scalar", scalar, reference=True),
+    NAIVE,
     numpy_fallback(with_numpy),
 )
 

@@ -11,7 +11,7 @@ from cpukernels.dispatch.family import Family
 from cpukernels.loops.window import per_axis
 from cpukernels.ops.image.box import box, is_a_box
 from cpukernels.ops.image.luma import Greyscale, one_by_one, pixels_are_contiguous, vectors
-from cpukernels.ops.image.naive import naive
+from cpukernels.ops.image.naive import NAIVE_BLUR, NAIVE_GREYSCALE
 from cpukernels.ops.image.plan import (
     MODES,
     Blur,
@@ -21,6 +21,7 @@ from cpukernels.ops.image.plan import (
     arithmetic_of,
     fold_filter,
 )
+from cpukernels.ops.image.scalar import scalar
 from cpukernels.ops.image.separable import separable
 from cpukernels.ops.move.plan import ordered_axes
 from cpukernels.runtime.arrays import Array, result_for
@@ -103,7 +104,7 @@ def _analyse_box(image: Array, out: Any, sizes: Any, modes: Any) -> Blur:
     return _blur("box_blur", image, out, [np.full(n, 1 / n) for n in sizes], modes, True)
 
 
-BLURS = Algorithm("separable", separable), Algorithm("naive", naive, reference=True)
+BLURS = Algorithm("separable", separable), Algorithm("scalar", scalar, reference=True), NAIVE_BLUR
 GAUSSIAN_BLUR = Family("gaussian_blur", _analyse_gaussian, *BLURS, any_strides=True)
 BOX_BLUR = Family(
     "box_blur",
@@ -204,7 +205,8 @@ GREYSCALE = Family(
     "greyscale",
     _analyse_greyscale,
     Algorithm("vectors", vectors, legal=pixels_are_contiguous),
-    Algorithm("naive", one_by_one, reference=True),
+    Algorithm("scalar", one_by_one, reference=True),
+    NAIVE_GREYSCALE,
     any_strides=True,
 )
 

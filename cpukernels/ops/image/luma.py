@@ -1,4 +1,4 @@
-"""Greyscale: `naive` takes one pixel at a time, and `vectors` one in each lane."""
+"""Greyscale: `scalar` takes one pixel at a time, and `vectors` one in each lane."""
 
 import math
 from typing import Any, NamedTuple
@@ -180,7 +180,7 @@ def _schedule(p: Greyscale, routine: MoveBlock, cycles: float) -> Schedule:
 
 
 def one_by_one(p: Greyscale, _: Settings) -> Schedule:
-    """Plan `naive`, which takes any strides."""
+    """Plan `scalar`, which takes any strides."""
     return _schedule(p, grey_pixels.of(p.element), 5)
 
 

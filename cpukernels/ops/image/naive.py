@@ -1,75 +1,67 @@
-"""`naive`: a blur that takes the whole window for each pixel, with no workspace."""
+"""`naive`: blurs and greyscale as plain `@njit` loops, in float64."""
 
-from typing import Any, NamedTuple
+import math
+from typing import Any
 
-from cpukernels.dispatch.algorithm import Schedule
-from cpukernels.dispatch.settings import Settings
-from cpukernels.jit.compiled import Static
-from cpukernels.ops.image.plan import (
-    Blur,
-    Geometry,
-    Kind,
-    add_tap,
-    base_of,
-    finish_sum,
-    source_of,
-    to_pixel,
-)
-from cpukernels.runtime.kernel import kernel
-from cpukernels.runtime.launch import Launch, arguments
-from cpukernels.runtime.tasks import Team, parallel
-from cpukernels.simd import Span, advance, cast, inline
+import numpy as np
+from numba import njit
+
+from cpukernels.loops.rungs import dense, naive_row
+from cpukernels.ops.image.luma import Greyscale
+from cpukernels.ops.image.plan import CONSTANT, MIRROR, NEAREST, WRAP, Blur
+from cpukernels.runtime.arrays import Array
 
 
-class NaiveParameters(NamedTuple):
-    """The naive blur's parameters. A task is a row."""
-
-    kind: Static[Kind]
-    geometry: Geometry
-
-
-@kernel
-def blur_naively(team: Team, p: NaiveParameters, weights: Span, image: Span, out: Span) -> None:
-    """Blur by the definition. It adds in the order of `separable`, and gives the same bits."""
-    parallel(team, p.geometry.down.inputs, _task, (p, weights, image, out))
-
-
-@inline
-def _task(i: int, _: Span, p: NaiveParameters, weights: Span, image: Span, out: Span) -> None:
-    kind, g = p.kind, p.geometry
-    for j in range(g.across.inputs):
-        for c in range(g.channels):
-            plane, total = advance(image, c * g.image.channel), cast(0, kind.arithmetic)
-            base = base_of(_along_row(p, weights, plane, i, j))
-            for k in range(g.down.taps):
-                x = _along_row(p, weights, plane, i + k - g.down.before, j)
-                total = add_tap(kind, total, weights[k], x, base)
-            pixel = advance(out, i * g.out.row + j * g.out.column + c * g.out.channel)
-            pixel[0] = to_pixel(finish_sum(kind, total, base), kind.element)
+@njit
+def inside(i: int, n: int, mode: int) -> int:
+    """The pixel that stands at place i of an extended axis of n, or -1 for a zero."""
+    if mode == CONSTANT:
+        return i if 0 <= i < n else -1
+    if mode == NEAREST or n == 1:
+        return min(max(i, 0), n - 1)
+    if mode == WRAP:
+        return i % n
+    period = 2 * n - 2 if mode == MIRROR else 2 * n
+    return min(i % period, (-i if mode == MIRROR else -1 - i) % period)
 
 
-@inline
-def _along_row(p: NaiveParameters, weights: Span, plane: Span, i: int, j: int) -> Any:
-    kind, g, zero = p.kind, p.geometry, cast(0, p.kind.arithmetic)
-    y = source_of(g.down, g.down_border, i)
-    if y < 0:
-        return zero
-    row, total = advance(plane, y * g.image.row), zero
-    base = base_of(cast(advance(row, j * g.image.column)[0], kind.arithmetic))
-    for k in range(g.across.taps):
-        z = source_of(g.across, g.across_border, j + k - g.across.before)
-        x = cast(advance(row, z * g.image.column)[0], kind.arithmetic) if z >= 0 else zero
-        total = add_tap(kind, total, weights[g.down.taps + k], x, base)
-    return finish_sum(kind, total, base)
+@njit
+def correlate(x: Array, weights: Array, mode: int, out: Array) -> None:
+    """Filter along the middle axis. Summing differences keeps a constant image constant."""
+    for i, j, c in np.ndindex(x.shape):
+        base, total = x[i, j, c] if math.isfinite(x[i, j, c]) else 0.0, 0.0
+        for k, weight in enumerate(weights):
+            source = inside(j + k - len(weights) // 2, x.shape[1], mode)
+            total += weight * ((x[i, source, c] if source >= 0 else 0.0) / 2 - base / 2)
+        out[i, j, c] = base + total + total
 
 
-def naive(p: Blur, _: Settings) -> Schedule:
-    """Plan `naive`, whose cost grows with the window's area."""
-    g, kind = p.geometry, p.kind
+@njit
+def luma(pixels: Array, out: Array, is_whole: bool) -> None:
+    """Weigh red, green and blue by ITU-R BT.601."""
+    for i in range(len(pixels)):
+        red, green, blue = pixels[i, 0], pixels[i, 1], pixels[i, 2]
+        if is_whole:
+            out[i] = (299 * red + 587 * green + 114 * blue + 500) // 1000
+        else:
+            out[i] = 0.587 * green + (0.114 * blue + 0.299 * red)  # in this order, white is 1
 
-    def bind(threads: int) -> Launch:
-        elements = kind.arithmetic, kind.element, kind.element
-        launch = blur_naively.bind(NaiveParameters(Static(kind), g), elements, threads)
-        return launch.on(p.weights, *arguments(2)) if p.items else Launch()
 
-    return Schedule(p.items * (20 + 4 * g.down.taps * g.across.taps), bind, tasks=g.down.inputs)
+def _blur(p: Blur, loop: Any, image: Array, out: Array) -> None:
+    g, weights = p.geometry, dense(p.weights)
+    x = dense(image).reshape(g.down.inputs, g.across.inputs, g.channels)
+    rows, both = np.empty_like(x), np.empty_like(x)
+    loop(x, weights[g.down.taps :], g.across_border.mode, rows)
+    tall = 1, g.down.inputs, g.across.inputs * g.channels
+    loop(rows.reshape(tall), weights[: g.down.taps], g.down_border.mode, both.reshape(tall))
+    out[...] = (np.rint(both, out=both) if out.dtype == np.uint8 else both).reshape(out.shape)
+
+
+def _grey(_: Greyscale, loop: Any, image: Array, out: Array) -> None:
+    grey = np.empty(out.size)
+    loop(dense(image).reshape(-1, image.shape[-1]), grey, out.dtype == np.uint8)
+    out[...] = grey.reshape(out.shape)
+
+
+NAIVE_BLUR = naive_row(correlate, _blur, lambda p: 24 * p.items)
+NAIVE_GREYSCALE = naive_row(luma, _grey, lambda p: 8 * p.flops)

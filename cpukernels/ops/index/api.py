@@ -17,11 +17,12 @@ from cpukernels.ops.index.driver import bind_check, schedule
 from cpukernels.ops.index.gather import (
     indices_are_contiguous,
     lanes,
-    naive,
     panels,
     rows,
+    scalar,
     table_is_packed,
 )
+from cpukernels.ops.index.naive import NAIVE_COMPRESS, NAIVE_GATHER, NAIVE_SCATTER, NAIVE_SEGMENTS
 from cpukernels.ops.index.plan import (
     Indexed,
     Pairing,
@@ -63,7 +64,8 @@ from cpukernels.simd import ELEMENTS, size_of
 _GATHERS = (
     Algorithm("rows", partial(schedule, rows), rows_are_contiguous),
     Algorithm("lanes", partial(schedule, lanes), indices_are_contiguous),
-    Algorithm("naive", partial(schedule, naive), table_is_not_packed),
+    Algorithm("scalar", partial(schedule, scalar), table_is_not_packed),
+    NAIVE_GATHER,
 )
 
 
@@ -261,7 +263,8 @@ COMPRESS = Family(
     Algorithm("stream", streaming, is_one_line),
     Algorithm("rows", partial(by_positions, rows), lambda p: rows_are_contiguous(p.typical)),
     Algorithm("lanes", partial(by_positions, lanes), lambda p: indices_are_contiguous(p.typical)),
-    Algorithm("naive", partial(by_positions, naive)),
+    Algorithm("scalar", partial(by_positions, scalar)),
+    NAIVE_COMPRESS,
     numpy_fallback(lambda p: partial(np.compress, axis=p.axis)),
     any_strides=True,
 )
@@ -398,7 +401,8 @@ SCATTER, SCATTER_ALONG_AXIS = (
         op,
         partial(_analyse_scatter, op),
         Algorithm("rows", partial(checked, row_update), lambda p: rows_are_contiguous(p.update)),
-        Algorithm("naive", partial(checked, cell_update)),
+        Algorithm("scalar", partial(checked, cell_update)),
+        NAIVE_SCATTER,
         numpy_fallback(_numpy_scatter),
         any_strides=True,
     )
@@ -563,7 +567,8 @@ SEGMENT_REDUCE = Family(
     _analyse_segments,
     Algorithm("table", partial(through_table, row_update), lambda p: rows_are_contiguous(p.update)),
     Algorithm("buckets", buckets, rows_of_values_are_contiguous),
-    Algorithm("naive", partial(through_table, cell_update)),
+    Algorithm("scalar", partial(through_table, cell_update)),
+    NAIVE_SEGMENTS,
     any_strides=True,
 )
 

@@ -31,7 +31,7 @@ from cpukernels.loops.axes import (
 from cpukernels.loops.matrix import Matrix, at
 from cpukernels.loops.tasks import parallel_range, task_count
 from cpukernels.loops.vectors import AHEAD
-from cpukernels.ops.index.plan import INDICES, TABLE, Bounds, Indexed, Kinds
+from cpukernels.ops.index.plan import INDICES, TABLE, Bounds, Indexed, Kinds, check_range
 from cpukernels.runtime.arrays import Array
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.launch import STATUS, Launch, arguments, sequence
@@ -202,9 +202,8 @@ def bind_blocks(p: Indexed, routine: VisitBlock, threads: int) -> Launch:
     """A launch on (axes, table, indices, dense). An index out of range raises `IndexError`."""
 
     def refuse(_status: int, _axes: Array, _table: Array, indices: Array, *_: Any) -> None:
-        op, axis, length = p.bounds[:3]
-        index = indices.max() if int(indices.max()) >= length else indices.min()
-        raise IndexError(f"{op}: index {index} is out of bounds for axis {axis} with size {length}")
+        check_range(p.bounds, indices)
+        raise IndexError(f"{p.bounds.op}: the indices changed during the call")
 
     axes, most = _splits(p)
     split = max(most, key=lambda way: min(max(most[way], 1), task_count(threads)))

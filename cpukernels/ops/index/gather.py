@@ -1,6 +1,6 @@
 """The algorithms of a gather.
 
-`naive` takes any strides, and `panels` is the same loop on a packed weight, so that a tied
+`scalar` takes any strides, and `panels` is the same loop on a packed weight, so that a tied
 embedding needs no second copy. `lanes` checks a vector of indices at once, which leaves two loads
 and a store for a cell; with the gather instruction, an Ice Lake took half as long again.
 
@@ -48,7 +48,7 @@ _LINES_AHEAD = 24
 
 
 @VisitBlock.routine()
-def gather_naive(kinds: Kinds, rows: int, columns: int, cells: Cells, lookup: Lookup) -> None:
+def gather_scalar(kinds: Kinds, rows: int, columns: int, cells: Cells, lookup: Lookup) -> None:
     """Gather every cell in turn."""
     for i in range(rows):
         _gather_part(kinds, cells, i, 0, columns, lookup)
@@ -144,9 +144,9 @@ def gather_rows(kinds: Kinds, rows: int, columns: int, cells: Cells, lookup: Loo
         finish_streams()
 
 
-def naive(p: Indexed) -> Method:
-    """Propose `naive`: about three cycles a cell."""
-    return Method(gather_naive, kinds_of(p, lanes=1), 3 * (p.cells + p.rows) + p.bytes / 8)
+def scalar(p: Indexed) -> Method:
+    """Propose `scalar`: about three cycles a cell."""
+    return Method(gather_scalar, kinds_of(p, lanes=1), 3 * (p.cells + p.rows) + p.bytes / 8)
 
 
 def table_is_packed(p: Indexed) -> str | None:
@@ -156,7 +156,7 @@ def table_is_packed(p: Indexed) -> str | None:
 
 def panels(p: Indexed) -> Method:
     """Propose `panels`: a cache miss a cell, of which a dozen overlap."""
-    return Method(gather_naive, kinds_of(p, p.panel)._replace(panel=p.panel), 16 * p.cells)
+    return Method(gather_scalar, kinds_of(p, p.panel)._replace(panel=p.panel), 16 * p.cells)
 
 
 def indices_are_contiguous(p: Indexed) -> str | None:

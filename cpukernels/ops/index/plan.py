@@ -38,6 +38,15 @@ def bounds_of(op: str, indices: Array, axis: int, length: int) -> Bounds:
     return Bounds(op, axis, length, element_of(indices.dtype) or "", axes)
 
 
+def check_range(bounds: Bounds, indices: Array) -> None:
+    """Raise for an index that is out of range. Kernels find out sooner whether there is one."""
+    op, axis, length = bounds[:3]
+    for index in (int(indices.max()), int(indices.min())) if indices.size else ():
+        if not -length <= index < length:
+            where = f"out of bounds for axis {axis} with size {length}"
+            raise IndexError(f"{op}: index {index} is {where}")
+
+
 class Pairing(NamedTuple):
     """The dense array's shape, and the strides with which the other two follow it."""
 
@@ -130,7 +139,7 @@ def gather_at(op: str, x: Any, axis: int, positions: tuple[int, ...], result: Re
 
 
 def table_is_not_packed(p: Indexed) -> str | None:
-    """`naive` is legal for any plain array."""
+    """`scalar` is legal for any plain array."""
     return "the table is a packed weight" if p.panel else None
 
 

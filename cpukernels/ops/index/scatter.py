@@ -1,6 +1,6 @@
 """The algorithms of a scatter, and the steps around them: the check and the shadow.
 
-`naive` updates one cell for each index. In `rows`, one index updates a whole contiguous row, while
+`scalar` updates one cell for each index. In `rows`, one index updates a whole contiguous row, while
 the same part of a later one is prefetched.
 """
 
@@ -46,7 +46,7 @@ _CHUNK = 1024  # indices that a task sifts at a time
 
 
 @VisitBlock.routine()
-def scatter_naive(kinds: Kinds, rows: int, columns: int, cells: Cells, lookup: Lookup) -> None:
+def scatter_scalar(kinds: Kinds, rows: int, columns: int, cells: Cells, lookup: Lookup) -> None:
     """`table[i, j, indices[i, j]] += dense[i, j]`, or another reduction."""
     for i in range(rows):
         for j in range(columns):
@@ -119,8 +119,8 @@ def _combined(reduce: str, old: Value, new: Value) -> Any:
 
 
 def cell_update(p: Indexed) -> Method:
-    """Propose `naive`: about three cycles a cell."""
-    return Method(scatter_naive, kinds_of(p, lanes=1), 3 * (p.cells + p.rows) + p.bytes / 8)
+    """Propose `scalar`: about three cycles a cell."""
+    return Method(scatter_scalar, kinds_of(p, lanes=1), 3 * (p.cells + p.rows) + p.bytes / 8)
 
 
 def row_update(p: Indexed) -> Method:

@@ -22,6 +22,7 @@ from cpukernels.ops.matmul.quantized.weights import TABLE, WIDTH, QuantizedLayou
 from cpukernels.ops.matmul.weights import Packed, PackedLinear, PackedQuantized
 from cpukernels.ops.moe import plan
 from cpukernels.ops.moe.experts import EVERY_STAGE
+from cpukernels.ops.moe.naive import NAIVE_ROUTE, naive_products
 from cpukernels.ops.moe.plan import GroupedLinear, GroupedProduct, Mixture, Stack
 from cpukernels.ops.moe.route import Routing, schedule_route
 from cpukernels.ops.move.contiguous import contiguous
@@ -148,14 +149,15 @@ def _are_integers(p: GroupedLinear | Mixture) -> str | None:
     return _are_quantized(p) or next(filter(None, reasons), None)
 
 
-def _table(schedule: Callable[..., Schedule]) -> tuple[Algorithm[Any], ...]:
-    naive = partial(schedule, plan.naive)
+def _table(op: str, schedule: Callable[..., Schedule]) -> tuple[Algorithm[Any], ...]:
+    scalar = partial(schedule, plan.scalar)
     return (
         Algorithm("adaptive", partial(schedule, plan.adaptive), _are_floats),
         Algorithm("packed", partial(schedule, plan.packed), _are_floats),
         Algorithm("integer_dot", partial(schedule, partial(plan.quantized, True)), _are_integers),
         Algorithm("float_dot", partial(schedule, partial(plan.quantized, False)), _are_quantized),
-        Algorithm("naive", naive, _are_plain, reproducible=False, reference=True),
+        Algorithm("scalar", scalar, _are_plain, reproducible=False, reference=True),
+        naive_products(op, _are_plain),
     )
 
 
@@ -188,7 +190,7 @@ def _analyse_linear(
 GROUPED_LINEAR = Family(
     "grouped_linear",
     _analyse_linear,
-    *_table(plan.schedule_linear),
+    *_table("grouped_linear", plan.schedule_linear),
     optional=(2, 4),
     any_strides=True,
 )
@@ -276,7 +278,9 @@ def _analyse_moe(x: Array, gates: Array, experts: Array, *rest: Any) -> Mixture:
     return Mixture((result,), products, copies, tokens, top, bounds, stages)
 
 
-MOE = Family("moe", _analyse_moe, *_table(plan.schedule_moe), optional=(4, 6, 8), any_strides=True)
+MOE = Family(
+    "moe", _analyse_moe, *_table("moe", plan.schedule_moe), optional=(4, 6, 8), any_strides=True
+)
 
 
 @MOE.operator
@@ -372,7 +376,8 @@ MOE_ROUTE = Family(
     "moe_route",
     _analyse_route,
     Algorithm("lanes", partial(schedule_route, _ROUTE_LANES)),
-    Algorithm("naive", partial(schedule_route, 1), reproducible=False, reference=True),
+    Algorithm("scalar", partial(schedule_route, 1), reproducible=False, reference=True),
+    NAIVE_ROUTE,
     any_strides=True,
 )
 

@@ -185,7 +185,7 @@ def packed(p: GroupedProduct, settings: Settings) -> Choice:
     return Choice(p, panels, panels)
 
 
-def naive(p: GroupedProduct, settings: Settings) -> Choice:
+def scalar(p: GroupedProduct, settings: Settings) -> Choice:
     """Run the textbook's three loops for each batch."""
     loops = fitted(scalar_strategy(p.batch(1))._replace(nc=64), settings)
     return Choice(p, loops, loops, cycles=scalar_cycles)
@@ -249,6 +249,15 @@ class GroupedLinear(NamedTuple):
         return p.active * p.stack.weight_bytes + rows
 
 
+def check_sizes(group_sizes: Array, rows: int) -> None:
+    """Raise unless they are counts that add up. A kernel finds out sooner whether they are."""
+    sizes, name = group_sizes.tolist(), "grouped_linear: group_sizes"
+    if min(sizes, default=0) < 0:
+        raise ValueError(f"{name} holds {min(sizes)}, expected counts of rows")
+    if sum(sizes) != rows:
+        raise ValueError(f"{name} adds up to {sum(sizes)}, but x has {rows} rows")
+
+
 def schedule_linear(choose: Chooser, p: GroupedLinear, settings: Settings) -> Schedule:
     """Plan `grouped_linear`: a step that checks the sizes, and then the products."""
     choice = remembered(choose, p.products[0], settings)
@@ -256,10 +265,8 @@ def schedule_linear(choose: Chooser, p: GroupedLinear, settings: Settings) -> Sc
     workspace = Workspace(choice.workspace, batches_bytes(rows, stack.groups))
 
     def refuse(_status: int, group_sizes: Array, *_: Any) -> None:
-        sizes, name = group_sizes.tolist(), "grouped_linear: group_sizes"
-        if min(sizes, default=0) < 0:
-            raise ValueError(f"{name} holds {min(sizes)}, expected counts of rows")
-        raise ValueError(f"{name} adds up to {sum(sizes)}, but x has {rows} rows")
+        check_sizes(group_sizes, rows)
+        raise ValueError("grouped_linear: group_sizes changed during the call")
 
     def bind(threads: int) -> Launch:
         x, array, ids, sizes, bias, out = arguments(6)

@@ -14,6 +14,7 @@ from cpukernels.dispatch.settings import current_settings
 from cpukernels.dispatch.tunings import store
 from cpukernels.ops.move.contiguous import COPIES, Strided
 from cpukernels.ops.move.join import Join, one_by_one, pieces_are_rows, rows
+from cpukernels.ops.move.naive import NAIVE_JOIN, NAIVE_TRANSPOSE
 from cpukernels.ops.move.plan import Copy, copy_of
 from cpukernels.ops.move.ragged import MOST_PLANNED, joiner
 from cpukernels.runtime.arrays import (
@@ -45,7 +46,12 @@ def _numpy_transpose(p: Copy) -> Run:
 
 
 TRANSPOSE = Family(
-    "transpose", _analyse_transpose, *COPIES, numpy_fallback(_numpy_transpose), any_strides=True
+    "transpose",
+    _analyse_transpose,
+    *COPIES,
+    NAIVE_TRANSPOSE,
+    numpy_fallback(_numpy_transpose),
+    any_strides=True,
 )
 
 
@@ -168,7 +174,8 @@ class _Joins(Family[Join]):
             _analyse_stack if op == "stack" else _analyse_concatenate,
             Algorithm("rows", rows, legal=pieces_are_rows),
             Algorithm("pieces", partial(one_by_one, COPIES)),
-            Algorithm("naive", partial(one_by_one, COPIES[-1:])),
+            Algorithm("scalar", partial(one_by_one, COPIES[-1:])),
+            NAIVE_JOIN,
             numpy_fallback(partial(_numpy_join, op)),
             any_strides=True,
         )

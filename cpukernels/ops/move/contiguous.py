@@ -15,7 +15,7 @@ from cpukernels.dispatch.cost import threads_for
 from cpukernels.dispatch.settings import Settings
 from cpukernels.loops.copy import Conversion, convert_block
 from cpukernels.ops.move.driver import schedule
-from cpukernels.ops.move.plain import blocked, naive, runs, runs_are_long
+from cpukernels.ops.move.plain import blocked, runs, runs_are_long, scalar
 from cpukernels.ops.move.plan import Copy, copy_of, ordered_axes
 from cpukernels.ops.move.shuffled import has_few_channels, shuffled
 from cpukernels.ops.move.tiled import holds_a_square, rows_are_long, streamed, tiled
@@ -29,7 +29,7 @@ COPIES = (
     Algorithm("streamed", streamed, legal=rows_are_long),
     Algorithm("shuffled", shuffled, legal=has_few_channels),
     Algorithm("blocked", blocked),
-    Algorithm("naive", naive),
+    Algorithm("scalar", scalar),
 )
 _BLOCK = 16, 4096  # of a copy that converts
 

@@ -1,6 +1,6 @@
 """The algorithms of a concatenation.
 
-`rows` makes one pass over the result, whose rows hold a run of each piece. `pieces` and `naive`
+`rows` makes one pass over the result, whose rows hold a run of each piece. `pieces` and `scalar`
 make one strided copy for each.
 """
 

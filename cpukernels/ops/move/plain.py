@@ -1,4 +1,4 @@
-"""`runs`, `blocked` and `naive`: a copy that takes one run of contiguous bytes at a time."""
+"""`runs`, `blocked` and `scalar`: a copy that takes one run of contiguous bytes at a time."""
 
 from typing import NamedTuple
 
@@ -65,8 +65,8 @@ def _short_runs(p: Copy, axes: Axes, most: tuple[int, int], cycles: float) -> Sc
     return schedule(routine, axes, most, cycles + 2 * CYCLES_PER_BYTE * p.size, p.size)
 
 
-def naive(p: Copy, _: Settings) -> Schedule:
-    """Plan `naive`: in the target's order, so a transpose reads a new cache line for every item."""
+def scalar(p: Copy, _: Settings) -> Schedule:
+    """Plan `scalar`: in the target's order, so a transpose reads a cache line for each item."""
     return _short_runs(p, p.axes, (1, _STRIP), 6)
 
 

@@ -17,8 +17,7 @@ from cpukernels.ops.norm.apply import keep_coefficients, writer
 from cpukernels.ops.norm.channels import given, groups_are_small, pooled
 from cpukernels.ops.norm.naive import NAIVE_BATCH_NORM, NAIVE_LOGARITHM, NAIVE_NORM, SOFTMAX_RUNGS
 from cpukernels.ops.norm.three_pass import a_row_is_one_block, three_pass
-from cpukernels.ops.reduce.naive import SCALAR
-from cpukernels.ops.reduce.plan import ACROSS, ALONG
+from cpukernels.ops.reduce.plan import ACROSS, ALONG, SCALAR
 from cpukernels.ops.reduce.problem import (
     AxisLike,
     DType,
@@ -142,7 +141,7 @@ _POOLED = Algorithm("pooled", pooled, groups_are_small, reproducible=False)
 _GIVEN = (
     Algorithm("along", partial(given, "along")),
     Algorithm("across", partial(given, "across")),
-    Algorithm("scalar", partial(given, "naive"), reference=True),
+    Algorithm("scalar", partial(given, "scalar"), reference=True),
     NAIVE_BATCH_NORM,
 )
 _family = partial(Family[Rows], in_place=(0,))

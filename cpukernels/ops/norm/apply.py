@@ -48,13 +48,13 @@ class Application(NamedTuple):
 
     @property
     def lanes(self) -> int:
-        return 1 if self.method == "naive" else native_lanes(self.work)
+        return 1 if self.method == "scalar" else native_lanes(self.work)
 
     @property
     def wide(self) -> int:
         """Lanes in the main loops: whole cache lines."""
         line = CACHE_LINE // size_of(self.work)
-        return 1 if self.method == "naive" else max(2 * self.lanes, line)
+        return 1 if self.method == "scalar" else max(2 * self.lanes, line)
 
 
 @FinishRows.routine()
@@ -156,7 +156,7 @@ def _parameters(
 
 def _routine(formula: Formula, p: Rows, method: Method, band: Axis, run: Axis) -> VisitBlock:
     weight, bias = ((band.strides[i] != 0, run.strides[i] != 0) for i in (WEIGHT, BIAS))
-    streams = method != "naive" and p.streams_along(run if method == "along" else band)
+    streams = method != "scalar" and p.streams_along(run if method == "along" else band)
     how = Application(formula, p.elements, method, streams, weight, bias)
     return (apply_along if method == "along" else apply_across).of(how)
 

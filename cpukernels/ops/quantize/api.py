@@ -15,6 +15,7 @@ from cpukernels.formats.affine import CODES, Grid
 from cpukernels.formats.quantized import Quantized, check_real, grid_for, whole
 from cpukernels.formats.table import FORMATS, format_named
 from cpukernels.ops.move.contiguous import Strided, contiguous, plan_copy, through_copies
+from cpukernels.ops.quantize.naive import naive
 from cpukernels.ops.quantize.scaling import divisors, readable, scales_for, value_range
 from cpukernels.ops.quantize.stream import Recoding, schedule
 from cpukernels.runtime.arrays import Array, element_of, result_for
@@ -32,7 +33,8 @@ _LARGEST = {
 }
 RECODINGS: tuple[Algorithm[Recoding], ...] = (
     Algorithm("stream", partial(schedule, native_lanes("float32"))),
-    Algorithm("naive", partial(schedule, 1), reference=True),
+    Algorithm("scalar", partial(schedule, 1), reference=True),
+    Algorithm("naive", naive, reference=True, by_name=True),
 )
 
 
@@ -48,9 +50,11 @@ def _analyse_convert(x: Array, out: Any, dtype: np.dtype[Any], saturate: bool) -
     source, target = arguments(2)
     given, copy = Strided(x.shape, x.strides, x.dtype), contiguous(x, x.dtype.name)
 
-    def adapt(launch: Launch) -> Launch:
+    def adapt(launch: Run) -> Run:
         if given.dtype == dtype and not saturate:  # even NaN keeps its bits
             return plan_copy(given, given._replace(strides=result.strides)).launch(1)
+        if not isinstance(launch, Launch):  # `naive` takes any strides
+            return launch
         return through_copies(launch.on(source, None, None, target), [copy], 1)
 
     return Recoding((result,), x.shape, x.dtype.name, dtype.name, -high, high, adapt=adapt)
@@ -107,7 +111,7 @@ def _analyse_quantize(
         raise ValueError(f"quantize: {format.name} can only be read; llama.cpp's tools write it")
     grid = grid_for("quantize", format, x.shape, axis, block)
 
-    def adapt(launch: Launch) -> Run:
+    def adapt(launch: Run) -> Run:
         return Hosted(_quantize, launch, format.name, grid, dtype)
 
     p = Recoding((), x.shape, dtype.name, format.name, adapt=adapt)

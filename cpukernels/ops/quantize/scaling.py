@@ -21,6 +21,11 @@ def not_finite(op: str, name: str) -> ValueError:
     return ValueError(f"{op}: {name} must be finite as float32, but holds NaN or infinity")
 
 
+def too_large(format: str) -> ValueError:
+    """The error for a block whose scale no float16 holds."""
+    return ValueError(f"quantize: x is too large for {format}: a scale overflows float16")
+
+
 def _extreme(reduce: Any, x: Array, grid: Grid) -> Array:
     (outer, length, inner), block = grid.folded, grid.block
     x = x.reshape(outer, length, inner)

@@ -19,7 +19,7 @@ from cpukernels.formats.interleave import SideBySide
 from cpukernels.formats.table import FORMATS
 from cpukernels.loops.tasks import parallel_range
 from cpukernels.ops.quantize import stages
-from cpukernels.ops.quantize.scaling import not_finite
+from cpukernels.ops.quantize.scaling import not_finite, too_large
 from cpukernels.ops.quantize.stages import Affine, Chunk, Elements, ScaleLayout, Stage
 from cpukernels.runtime.arrays import Result
 from cpukernels.runtime.dtypes import dtype_named
@@ -85,7 +85,7 @@ class Recoding(NamedTuple):
     grid: Grid | None = None  # if one of the formats is affine
     has_zero_point: bool = False
     # Makes a launch on (source, scale, zero_point, target) take the operator's own arguments.
-    adapt: Callable[[Launch], Run] = lambda launch: launch
+    adapt: Callable[[Run], Run] = lambda launch: launch
     exotic: bool = False
 
     @property
@@ -132,7 +132,7 @@ def _stages(p: Recoding, lanes: int) -> list[Stage]:
 def _refuse(format: str, status: int, *_: Any) -> None:
     if status.to_bytes(8, sys.byteorder)[stages.NOT_FINITE]:
         raise not_finite("quantize", "x")
-    raise ValueError(f"quantize: x is too large for {format}: a scale overflows float16")
+    raise too_large(format)
 
 
 def _bind(p: Recoding, lanes: int, threads: int) -> Launch:
@@ -154,7 +154,7 @@ def _bind(p: Recoding, lanes: int, threads: int) -> Launch:
 
 
 def schedule(lanes: int, p: Recoding, _: Settings) -> Schedule:
-    """Plan `stream` or, with one lane, `naive`."""
+    """Plan `stream` or, with one lane, `scalar`."""
     values = math.prod(p.shape)
     return Schedule(
         (8 * values + 100) / lanes,

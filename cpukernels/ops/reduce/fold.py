@@ -7,7 +7,7 @@ of the additions depends only on the row's length and the lanes, which `mode="re
     row 1   [ b0 b1 b2 b3 ] [ b4 b5 b6 b7 ] [ b8 . . . ]   ->   state[1]
 
 `across`: each lane holds one row, so lanes are never combined. With a single lane the strides may
-be anything, and that is the algorithm `naive`.
+be anything, and that is the algorithm `scalar`.
 
     in memory   [ a0 b0 c0 d0 ] [ e0 f0 . . ]
                 [ a1 b1 c1 d1 ] [ e1 f1 . . ]        a strip of vectors is summed downwards,

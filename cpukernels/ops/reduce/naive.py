@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,13 +9,11 @@ import numpy as np
 from numba import njit
 
 from cpukernels.dispatch.algorithm import Algorithm
-from cpukernels.loops.rungs import Batch, Part, rung
-from cpukernels.ops.reduce.plan import NAIVE
+from cpukernels.loops.rungs import Batch, Part, rung, widest
+from cpukernels.ops.reduce.plan import SCALAR
 from cpukernels.ops.reduce.problem import OUT, Rows, X
 from cpukernels.runtime.arrays import Array
 from cpukernels.simd import ELEMENTS
-
-SCALAR = replace(NAIVE, name="scalar")  # the last resort, which needs no workspace
 
 
 @njit
@@ -110,13 +107,6 @@ def part_of(p: Rows, operand: int, wanted: str = "") -> Part | None:
     return Part(p.elements[operand], shape, strides, wanted) if p.elements[operand] else None
 
 
-def widest(element: str) -> str:
-    """The 64-bit element that holds all values of this one."""
-    return (
-        "float64" if ELEMENTS[element].kind == "f" else "uint64" if element == "uint64" else "int64"
-    )
-
-
 def _sums(op: str, p: Rows) -> Batch:
     """As in NumPy, an element is first cast to an integer result's type."""
     element = "float64" if ELEMENTS[p.elements.out].kind == "f" else "int64"
@@ -157,8 +147,6 @@ _LOOPS: dict[str, tuple[Any, Callable[[str, Rows], Batch]]] = {
 
 
 def references(op: str) -> tuple[Algorithm[Rows], ...]:
-    """The last rows of an operator's table. Without a loop here, `scalar` goes by `naive`."""
-    if op not in _LOOPS:
-        return (NAIVE,)
+    """The last rows of an operator's table."""
     function, batch_of = _LOOPS[op]
     return SCALAR, rung("naive", function, partial(batch_of, op), 0.04)

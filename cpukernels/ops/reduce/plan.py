@@ -34,7 +34,7 @@ REPRODUCIBLE_BYTES = 64  # the vector that `mode="reproducible"` imitates on eve
 _BAND_BYTES = 256 << 10  # so that a band that is read twice stays in L2, if it cannot in L1
 _WIDEST = 4096  # rows of `across`: long lines suit the prefetcher, and their state fits L2
 _WIDEST_STAGED, _WIDEST_ALONG = 512, 256  # enough to hide the calls for each band
-_SEGMENT = {"along": 1 << 15, "across": 512, "naive": 1 << 12}  # columns, at least
+_SEGMENT = {"along": 1 << 15, "across": 512, "scalar": 1 << 12}  # columns, at least
 _MOST_SEGMENTS = 64
 _SPLIT_BYTES = 4 << 20  # of state for all segments; with more, there are bands for every thread
 
@@ -218,7 +218,7 @@ def schedule_of(s: Strategy) -> Schedule:
     bands, (private, shared) = s.bands(s.width), s.workspace
     whole = Workspace(private * exceeds(private, driver.STACK_BYTES))
     may_split = 0
-    if s.reading and method != "naive":
+    if s.reading and method != "scalar":
         may_split = exceeds(s.segments, 1) * (1 - exceeds(shared, _SPLIT_BYTES))
     # Threads may cut a band at multiples of this: never within a strip, a group or a shuffle.
     unit = math.lcm(64, p.group) if method == "across" else s.width if s.staged else 1
@@ -241,7 +241,7 @@ def schedule_of(s: Strategy) -> Schedule:
 def best_strategy(p: Rows, method: Method, settings: Settings) -> Strategy:
     """Find the cheapest choice of axes for a method."""
     fixed, free = settings.reproducible, p.group == 1
-    vector_bytes = 0 if method == "naive" else REPRODUCIBLE_BYTES if fixed else TARGET.vector_bytes
+    vector_bytes = 0 if method == "scalar" else REPRODUCIBLE_BYTES if fixed else TARGET.vector_bytes
     element = p.elements.x if p.ordered else p.elements.out  # a search gives indices
     reducer = p.reducer(ELEMENTS[element].register, vector_bytes) if p.reducer else None
 
@@ -282,7 +282,7 @@ def _writing(p: Rows, method: Method, band: Axis, reproducible: bool) -> Pass:
     assert p.writer
     loop, join = p.writer.along, reproducible and p.ordered
     if method != "along":  # half of the lines are read, and half written
-        lanes = 1 if method == "naive" else loop.lanes
+        lanes = 1 if method == "scalar" else loop.lanes
         loop = LoopCost(lanes, loop.cycles, LINES // 2, 10, 64, _WRITTEN_BYTES)
     orders = _orders(p, p.reduced, p.length, not p.ordered)
     passes = (_pass(p.sizes, method, loop, band, axes, join) for axes in orders)
@@ -325,7 +325,7 @@ def choose_copy(
     vectors, other = (run, band) if method == "along" else (band, run)
     stride, beside = vectors.strides[operand], other.strides[operand]
     in_reach = stride == size or vectors.extent <= 1 or (stride == 0 and operand >= WEIGHT)
-    if not size or method == "naive" or (in_reach and not joined):
+    if not size or method == "scalar" or (in_reach and not joined):
         return CopyBlock(), 0
     if beside == size and stride == other.extent * size and 1 < other.extent <= _MOST_CHANNELS:
         how = Interleave(bits(size).source, other.extent, operand != OUT, method == "across")
@@ -338,12 +338,12 @@ def choose_copy(
     return copy, 1.5 + 6 * min(abs(stride), CACHE_LINE) / CACHE_LINE
 
 
-def _naive(p: Rows, settings: Settings) -> Schedule:
+def _scalar(p: Rows, settings: Settings) -> Schedule:
     """Plan one element at a time. It needs no workspace, so the details wait until it is chosen."""
     cost = 20 * p.flops + 200 * p.rows
-    return Schedule(cost, lambda n: schedule("naive", p, settings).launch(n), tasks=p.rows)
+    return Schedule(cost, lambda n: schedule("scalar", p, settings).launch(n), tasks=p.rows)
 
 
 ALONG = Algorithm("along", partial(schedule, "along"))
 ACROSS = Algorithm("across", partial(schedule, "across"), reproducible=False)
-NAIVE = Algorithm("naive", _naive, reproducible=False, reference=True)
+SCALAR = Algorithm("scalar", _scalar, reproducible=False, reference=True)

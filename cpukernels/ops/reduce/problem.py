@@ -20,7 +20,7 @@ from cpukernels.runtime.options import whole_number
 from cpukernels.runtime.results import RECYCLED
 from cpukernels.simd import size_of
 
-Method = Literal["along", "across", "naive"]
+Method = Literal["along", "across", "scalar"]
 AxisLike = int | tuple[int, ...] | None
 DType = np.dtype[Any]
 X, OUT, WEIGHT, BIAS = range(4)  # the operands, among an axis's strides

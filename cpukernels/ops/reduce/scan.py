@@ -137,7 +137,7 @@ def _elements(scan: Scan, x: Span, live: Any) -> Vector:
 def _routine(p: Rows, method: Method, band: Axis, _run: Axis) -> VisitBlock:
     if method == "along":
         return scan_along.of(Scan(p.elements.x, p.elements.out, _LANES))
-    lanes = 1 if method == "naive" else min(CACHE_LINE // p.sizes[OUT], MOST_LANES)
+    lanes = 1 if method == "scalar" else min(CACHE_LINE // p.sizes[OUT], MOST_LANES)
     streams = method == "across" and p.streams_along(band)
     return scan_across.of(Scan(p.elements.x, p.elements.out, lanes, streams))
 

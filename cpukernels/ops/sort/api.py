@@ -16,7 +16,7 @@ from cpukernels.dispatch.settings import current_settings
 from cpukernels.ops.sort.bisection import LANES, bisection
 from cpukernels.ops.sort.bitonic import bitonic, fits_the_registers
 from cpukernels.ops.sort.driver import by_batches
-from cpukernels.ops.sort.naive import NAIVE
+from cpukernels.ops.sort.naive import NAIVE, NAIVE_SAMPLE
 from cpukernels.ops.sort.plan import Filters, Rows, Sampling
 from cpukernels.ops.sort.quicksort import quicksort
 from cpukernels.ops.sort.radix import radix
@@ -134,7 +134,8 @@ SAMPLE = Family(
     "sample",
     _analyse_sample,
     Algorithm("bisection", partial(bisection, LANES)),
-    Algorithm("naive", partial(bisection, 1), reproducible=False, reference=True),
+    Algorithm("scalar", partial(bisection, 1), reproducible=False, reference=True),
+    NAIVE_SAMPLE,
     any_strides=True,
 )
 

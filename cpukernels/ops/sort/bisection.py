@@ -11,8 +11,6 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.compiled import Fn
@@ -22,7 +20,7 @@ from cpukernels.loops.matrix import at
 from cpukernels.loops.staging import Arena, Staged, stage_in
 from cpukernels.loops.vectors import fold_vectors
 from cpukernels.ops.sort.driver import bind_rows, parallel_batches
-from cpukernels.ops.sort.plan import Filters, Rows, Sampling, batch_rows, staged_source
+from cpukernels.ops.sort.plan import Filters, Rows, Sampling, batch_rows, no_token, staged_source
 from cpukernels.ops.sort.threshold import position_of, threshold, with_values
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.launch import STATUS, Launch, arguments, sequence, temporary
@@ -305,9 +303,7 @@ def _drawing(p: Rows, filters: Filters, lanes: int) -> Schedule:
     parameters = DrawParameters(rows, source, draw_by_bisection.of(kind), filters)
 
     def refuse(status: int, *_: Any) -> None:
-        row = [int(i) for i in np.unravel_index(status - 1, p.shape[:-1])]
-        which = f"logits{row}" if row else "logits"
-        raise ValueError(f"sample: {which} has a NaN or only -inf, so nothing can be drawn")
+        raise no_token(status - 1, p.shape)
 
     def bind(threads: int) -> Launch:
         launch = bind_rows(draw_tokens, p, parameters, workspace, threads, *["int64"] * 3)

@@ -1,13 +1,13 @@
-"""`naive`: the textbook's merge sort of positions, as a plain `@njit` loop."""
+"""`naive`: the textbook's merge sort of positions, and a draw after it, as plain `@njit` loops."""
 
+import math
 from typing import Any
 
 import numpy as np
 from numba import njit
 
-from cpukernels.loops.rungs import Batch, Part, rung
-from cpukernels.ops.reduce.naive import widest
-from cpukernels.ops.sort.plan import Rows
+from cpukernels.loops.rungs import Batch, Part, dense, naive_row, plain, rung, widest
+from cpukernels.ops.sort.plan import Rows, Sampling, no_token
 from cpukernels.runtime.arrays import Array
 
 
@@ -43,6 +43,40 @@ def merge_sort(x: Array, order: Array, spare: Array, descending: bool, nan_first
             width *= 2
 
 
+@njit
+def draw(x: Array, order: Array, scale: float, top_p: float, min_p: float, uniform: float) -> int:
+    """Draw from the tokens that `order` lists, best first. Give -1 if none can be drawn."""
+    peak, weights = x[order[0]], np.zeros(len(order))
+    if not peak > -math.inf:
+        return -1
+    for rank, token in enumerate(order):
+        weights[rank] = 1.0 if x[token] == peak else math.exp((x[token] - peak) * scale)
+    missing = top_p * weights.sum() if top_p < 1 else math.inf
+    for rank, weight in enumerate(weights):
+        weights[rank] = weight if (missing > 0 and weight >= min_p) or not rank else 0
+        missing -= weight
+    if len(order) == len(x):  # without a top-k, the tokens take their turns by index
+        weights[order], order = weights.copy(), np.arange(len(x))
+    rest, found = uniform * weights.sum(), -1
+    for token, weight in zip(order, weights):  # noqa: B905
+        found, rest = token if weight > 0 and rest >= 0 else found, rest - weight
+    return found
+
+
+def _sample(p: Sampling, loop: Any, logits: Array, uniforms: Array, out: Array) -> None:
+    rows = dense(logits).reshape(-1, logits.shape[-1])
+    order = np.empty(rows.shape, np.int64)
+    plain(merge_sort)(rows, order, np.empty(rows.shape[1], np.int64), True, True)
+    kept, filters = p.best.kept if p.best else None, [*map(float, p.filters)]
+    tokens = [
+        best[0] if p.greedy else loop(x, best[:kept], *filters, uniform)
+        for x, best, uniform in zip(rows, order, uniforms.ravel().tolist(), strict=True)
+    ]
+    if -1 in tokens:
+        raise no_token(tokens.index(-1), logits.shape)
+    out[...] = np.reshape(tokens, out.shape)
+
+
 def _batch(p: Rows) -> Batch:
     """Sort a widened copy, and then pick the caller's own values, which keeps their bits."""
     axes = [*range(p.axis), *range(p.axis + 1, len(p.shape)), p.axis]
@@ -67,3 +101,4 @@ def _batch(p: Rows) -> Batch:
 
 
 NAIVE = rung("naive", merge_sort, _batch, 0.04, reproducible=True)
+NAIVE_SAMPLE = naive_row(draw, _sample, lambda p: 12 * p.flops)

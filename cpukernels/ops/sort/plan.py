@@ -150,3 +150,10 @@ class Sampling:
     flops: int
     bytes: int
     exotic = False
+
+
+def no_token(row: int, shape: tuple[int, ...]) -> ValueError:
+    """The error for a row of logits, given by its flat index."""
+    index = [int(i) for i in np.unravel_index(row, shape[:-1])]
+    which = f"logits{index}" if index else "logits"
+    return ValueError(f"sample: {which} has a NaN or only -inf, so nothing can be drawn")

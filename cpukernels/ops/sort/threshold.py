@@ -20,7 +20,7 @@ from cpukernels.loops.matrix import Matrix, at, corner
 from cpukernels.loops.staging import Arena, Staged, stage_in
 from cpukernels.loops.vectors import AHEAD
 from cpukernels.ops.index.driver import schedule
-from cpukernels.ops.index.gather import naive
+from cpukernels.ops.index.gather import scalar
 from cpukernels.ops.index.plan import gather_at
 from cpukernels.ops.sort.bitonic import longest_row
 from cpukernels.ops.sort.driver import bind_rows, parallel_batches
@@ -250,7 +250,7 @@ def with_values(p: Rows, positions: Schedule) -> Schedule:
 
     def bind(threads: int) -> Launch:
         x, values, indices = arguments(3)
-        picking = schedule(naive, gather_at("topk", p, p.axis, p.results[1].strides, p.results[0]))
+        picking = schedule(scalar, gather_at("topk", p, p.axis, p.results[1].strides, p.results[0]))
         copy = picking.launch(threads_for(picking.cost, threads))
         return sequence(positions.launch(threads).on(x, indices), copy.on(x, indices, values))
 

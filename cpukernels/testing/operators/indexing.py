@@ -60,8 +60,24 @@ def transpose(a: Any, axes: Any) -> Expected:
 
 
 def join(function: Callable[..., Any], arrays: Any, axis: int | None) -> Expected:
-    """`concatenate`."""
+    """`concatenate` or `stack`."""
     return exactly(function([dense(x) for x in arrays], axis))
+
+
+def pad(array: Any, pad_width: Any, mode: Any, **options: Any) -> Expected:
+    given = {name: x for name, x in options.items() if x is not None}
+    return exactly(np.pad(dense(array), pad_width, mode, **given))
+
+
+def searchsorted(a: Any, v: Any, side: Any, sorter: Any) -> Expected:
+    a, v = (double(x) if is_float(dense(x).dtype) else dense(x) for x in (a, v))
+    return exactly(np.searchsorted(a, v, side, sorter))
+
+
+def bincount(x: Any, weights: Any, minlength: int) -> Expected:
+    return exactly(
+        np.bincount(_indices(x), weights if weights is None else double(weights), minlength)
+    )
 
 
 _FOLDS = {"sum": np.add, "mean": np.add, "max": np.maximum, "min": np.minimum}
@@ -172,3 +188,26 @@ def draw_transpose(d: Draw) -> tuple[Any, ...]:
 def draw_concatenate(d: Draw) -> tuple[Any, ...]:
     axis, shape = d.axis(), d.shape()
     return ([d.array(_resized(shape, axis or 0, d.few(40))) for _ in range(d.integer(1, 4))],)
+
+
+def draw_stack(d: Draw) -> tuple[Any, ...]:
+    d.option("axis", *range(-d.ndim - 1, d.ndim + 1))
+    shape = d.shape()
+    return ([d.array(shape) for _ in range(d.integer(1, 4))],)
+
+
+def draw_pad(d: Draw) -> tuple[Any, ...]:
+    d.option("mode", "constant", "edge", "reflect", "symmetric", "wrap")
+    return d.array(d.shape(1)), d.option("pad_width", 1, 0, 5, more=[(2, 3)])
+
+
+def draw_searchsorted(d: Draw) -> tuple[Any, ...]:
+    d.option("side", "left", "right")
+    return d.arranged(sort(d.array((d.side(300),)), 0, None, False, None).value), d.array(d.shape())
+
+
+def draw_bincount(d: Draw) -> tuple[Any, ...]:
+    x = np.abs(d.indices(d.shape(), d.side(least=1)))
+    d.option("weights", lambda: d.array(x.shape))
+    d.option("minlength", 0, 9)
+    return (d.arranged(x),)

@@ -83,6 +83,35 @@ def reduction(name: str, a: Any, axis: Any, dtype: Any, **options: Any) -> Expec
     return Expected(y, dtype, bounds.sum(size) if name == "sum" else bounds.mean(size, n))
 
 
+def skipping_nan(name: str, a: Any, axis: Any, dtype: Any, **options: Any) -> Expected:
+    """`nansum`, `nanmean`, `nanvar` or `nanstd`."""
+    if not is_float(dense(a).dtype):
+        return reduction(name[3:], a, axis, dtype, **options)
+    dtype = np.dtype(dense(a).dtype if dtype is None else dtype)
+    (x, axes), function, bounds = _rows(a, axis, dtype), getattr(np, name), Bounds(dtype)
+    if name in ("nanvar", "nanstd"):
+        y = function(np.where(np.isinf(x), x, _centred(x, axes, np.nanmean)), axis, **options)
+        y = np.where(np.isinf(x).any(axis, keepdims=options["keepdims"]), np.nan, y)
+        return Expected(y, dtype, bounds.var(finite(y)))
+    y, size = function(x, axis, **options), np.sum(magnitude(x), axis, **options)
+    n = np.maximum(np.sum(x == x, axis, **options), 1)
+    return Expected(y, dtype, bounds.sum(size) if name == "nansum" else bounds.mean(size, n))
+
+
+def quantile(
+    a: Any, q: Any, axis: Any, overwrite_input: bool, method: Any, keepdims: bool
+) -> Expected:
+    """Rows with an infinity, where NumPy may give NaN, are not compared."""
+    x, dtype = double(a), float_dtype(np.empty(0, np.result_type(dense(a), q)))
+    peak = np.max(np.abs(np.nan_to_num(x, posinf=np.inf, neginf=np.inf)), axis, keepdims=keepdims)
+    y = np.quantile(x, q, axis, method=method, keepdims=keepdims)
+    return Expected(y, dtype, Bounds(dtype).quantile(finite(y), peak, x.size // max(peak.size, 1)))
+
+
+def median(a: Any, axis: Any, overwrite_input: bool, keepdims: bool) -> Expected:
+    return quantile(a, 0.5, axis, overwrite_input, "linear", keepdims)
+
+
 def selection(function: Callable[..., Any], a: Any, *args: Any, **options: Any) -> Expected:
     """One of NumPy's functions that only compare: the result is some values, or their places."""
     x = dense(a)
@@ -172,6 +201,11 @@ def draw_reduction(d: Draw, *, several: bool = True, least: int = 0) -> tuple[An
     if "ddof" in d.defaults:
         d.option("ddof", 0, 1)
     return (d.array(d.shape(least)),)
+
+
+def draw_quantile(d: Draw) -> tuple[Any, ...]:
+    d.option("method", "linear", "lower", "nearest", "midpoint", "hazen")
+    return *draw_reduction(d, least=1), d.option("q", 0.5, 0.3, 0.0, 1.0)
 
 
 def _draw_affine(d: Draw, shape: tuple[int, ...]) -> None:

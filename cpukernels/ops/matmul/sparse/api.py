@@ -14,7 +14,8 @@ from cpukernels.loops.axes import merge_axes
 from cpukernels.loops.matrix import operand
 from cpukernels.ops.matmul.product import arithmetic_for
 from cpukernels.ops.matmul.sparse.driver import SparseProduct, check_range, check_structure
-from cpukernels.ops.matmul.sparse.rows import naive, tiles
+from cpukernels.ops.matmul.sparse.naive import NAIVE
+from cpukernels.ops.matmul.sparse.rows import scalar, tiles
 from cpukernels.ops.matmul.table import REAL_PRODUCTS
 from cpukernels.ops.move.contiguous import contiguous
 from cpukernels.runtime.arrays import Array, as_array, element_of, is_sparse, result_for
@@ -80,7 +81,7 @@ def _through_scipy(p: SparseProduct) -> Run:
 
 def _refusing(table: Sequence[Algorithm[Any]], reason: str) -> Sequence[Algorithm[Any]]:
     """`matmul` has one list of names, so each of its families says why the other's are illegal."""
-    return refusing((each for each in table if each.name != "naive"), reason)
+    return refusing((each for each in table if each.name not in ("scalar", "naive")), reason)
 
 
 _SPARSE_PRODUCTS: tuple[Algorithm[SparseProduct], ...] = (
@@ -88,7 +89,8 @@ _SPARSE_PRODUCTS: tuple[Algorithm[SparseProduct], ...] = (
     Algorithm(
         "bsr", tiles, legal=lambda p: "a is not stored in blocks" if p.block == (1, 1) else None
     ),
-    Algorithm("naive", naive, reproducible=False),
+    Algorithm("scalar", scalar, reproducible=False),
+    NAIVE,
 )
 ONLY_FOR_SPARSE = _refusing(_SPARSE_PRODUCTS, "a is not sparse")
 SPARSE = Family(

@@ -1,4 +1,4 @@
-"""`csr`, `bsr` and `naive`: the routines that multiply some rows of a sparse A by a panel of B.
+"""`csr`, `bsr` and `scalar`: the routines that multiply some rows of a sparse A by a panel of B.
 
 In the first two, a tile of C stays in registers while a row's entries pick rows of B:
 
@@ -54,7 +54,7 @@ _CHAIN = 256  # products in one running sum; a longer row is added up in pieces
 _PANEL_BYTES = 256  # of a row of B: four cache lines repay an index, and 4096 rows fit in L2
 _REUSE = 8  # reads of a row of B that repay copying it, since aligned loads take half the time
 _AHEAD_ENTRIES = 8  # from the prefetch of a row of B to its use
-_NAIVE_MARGIN = 1000  # cycles that `naive` must save, since its long sums are less accurate
+_SCALAR_MARGIN = 1000  # cycles that `scalar` must save, since its long sums are less accurate
 
 
 class SparseKind(NamedTuple):
@@ -124,7 +124,7 @@ def _prefetch_row(how: SparseKind, b: Matrix, indices: Span, entry: int) -> None
 
 
 @MultiplyRows.routine(fastmath=("contract",))
-def multiply_naive(
+def multiply_scalar(
     how: SparseKind, first: int, end: int, columns: int, a: Compressed, b: Matrix, c: Matrix
 ) -> None:
     """Add a multiple of a row of B, of any strides, to C in memory for each stored value."""
@@ -185,9 +185,9 @@ def tiles(p: SparseProduct, settings: Settings) -> Schedule:
     return Schedule(cost, bind, workspace_for(p, nr, packs), tasks, layout)
 
 
-def naive(p: SparseProduct, _: Settings) -> Schedule:
-    """Plan `naive`, for which one panel holds all of B. It wins where packing would be wasted."""
-    routine, nr = multiply_naive.of(_kind(p, Tile(p.element, p.b.element, 1, 1))), max(p.n, 1)
+def scalar(p: SparseProduct, _: Settings) -> Schedule:
+    """Plan `scalar`, for which one panel holds all of B. It wins where packing would be wasted."""
+    routine, nr = multiply_scalar.of(_kind(p, Tile(p.element, p.b.element, 1, 1))), max(p.n, 1)
     bind = partial(bind_sparse, p, (routine, routine), nr, False)
-    cost = p.flops + p.items * (10 * p.stored + p.m * (30 + 20 * nr) + _NAIVE_MARGIN)
+    cost = p.flops + p.items * (10 * p.stored + p.m * (30 + 20 * nr) + _SCALAR_MARGIN)
     return Schedule(cost, bind, workspace_for(p, nr, False), p.m // p.block[0])

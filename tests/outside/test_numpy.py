@@ -1,0 +1,44 @@
+"""NumPy's own tests of the functions that `cpukernels.numpy` replaces, from the installed package.
+
+Each runs with the least sizes lifted, so that its small arrays reach the kernels.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support.checks import run_python
+
+pytestmark = pytest.mark.thorough
+
+# For each file, what `-k` selects.
+CHOSEN = {
+    "_core/tests/test_umath.py": """Out Add Cbrt Power Log Exp SpecialFloats AVX Hypot Arctan2
+        Maximum Minimum MinMax AbsoluteNegative SpecialMethods Subclass Attributes""",
+    "_core/tests/test_einsum.py": "Einsum",
+    "_core/tests/test_numeric.py": "NonarrayArgs Nonzero Clip StdVar Keepdims Tensordot BoolArray",
+    "_core/tests/test_multiarray.py": """Argmax Argmin MinMax TestCompress TestTake TestStats
+        TestDot TestMatmul TestWhere test_sort test_argsort test_searchsorted test_dot""",
+    "_core/tests/test_shape_base.py": "Concatenate test_stack",
+    "_core/tests/test_item_selection.py": "Take",
+    "lib/tests/test_function_base.py": "TestAny TestAll Amax Amin Cumsum Bincount Quantile Median",
+    "lib/tests/test_nanfunctions.py": "MinMax NumberTypes SumProd MeanVarStd",
+    "lib/tests/test_arraypad.py": "test",
+    "lib/tests/test_shape_base.py": "TakeAlongAxis",
+}
+KNOWN = {}
+
+
+@pytest.mark.parametrize("file", CHOSEN)
+def test_numpys_own(file, tmp_path):
+    options = ["-q", "-c", str(tmp_path / "pytest.ini"), "-p", "tests.outside.numpy_plugin"]
+    options += ["-p", "no:cacheprovider", "-m", "not slow", "-k", " or ".join(CHOSEN[file].split())]
+    (tmp_path / "pytest.ini").write_text("[pytest]\nfilterwarnings = error")
+    path = str(Path(np.__file__).parent / file)
+    printed = run_python(f"import pytest; pytest.main({[path, *options]})")
+    counts = json.loads(printed.splitlines()[-1])
+    print(f"\n{file}: {counts}")
+    assert counts["with a kernel"]
+    assert {name.partition("[")[0] for name in counts["failed"]} <= KNOWN.keys(), printed[-9000:]
