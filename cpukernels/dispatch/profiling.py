@@ -18,10 +18,7 @@ from cpukernels.files import write_atomically
 
 TRACE_FORMAT = {"format": "cpukernels.trace", "version": 1}
 _MOST_SHAPES = 8  # that a row shows
-_MANY_LENGTHS, _SMALL_STEP = (
-    8,
-    16,
-)  # a model's layers have fewer widths, and those lie further apart
+_MANY_LENGTHS, _SMALL_STEP = 8, 16  # a model's layers have fewer widths, which lie further apart
 
 Shapes = tuple[tuple[int, ...], ...]
 Pattern = tuple[tuple[int | None, ...], ...]  # shapes, with None for a length that varies

@@ -6,7 +6,7 @@ misses a change to `simd`, and races between processes, so the code goes to our 
 
 import pickle
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numba
 import numpy as np
@@ -17,17 +17,7 @@ from numba.core.registry import cpu_target
 from cpukernels.jit.compiled import Compiled, use_listeners
 from cpukernels.jit.compiler import COMPILER_LOCK
 from cpukernels.jit.disk_cache import Entry
-
-
-class _Listing(NamedTuple):
-    """What `explain` reads of compiled code."""
-
-    library: Any
-
-    def assembly(self) -> str:
-        machine = self.library.codegen._tm
-        machine.set_asm_verbosity(True)
-        return str(machine.emit_assembly(self.library._get_module_for_linking().clone()))
+from cpukernels.jit.listing import Listing
 
 
 def _type_of(argument: Any) -> Any:
@@ -71,7 +61,7 @@ class Plain(Compiled):
                 entry.write(serialize.dumps(compiled._reduce()))
             else:
                 return
-            loaded: Any = _Listing(compiled.library), compiled.entry_point
+            loaded: Any = Listing(compiled.library), compiled.entry_point
             self._loaded[outlines] = loaded
 
     def _compile_by_numba(self, signature: tuple[Any, ...]) -> Any:
