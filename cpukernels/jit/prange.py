@@ -47,7 +47,7 @@ class _CarryFailures(Rewrite):
     def __init__(self, state: Any) -> None:
         self._state, self._calls = state, []
         # A function that is being inlined has a state without `lifted`, and may end up in a loop.
-        if "lifted" in state and state.flags.auto_parallel.enabled:
+        if hasattr(state, "lifted") and state.flags.auto_parallel.enabled:
             blocks = state.func_ir.blocks.values()
             self._calls = [
                 x for each in blocks for x in each.find_exprs("call") if self._is_ours(x)

@@ -157,7 +157,7 @@ def test_a_saved_case_that_the_table_lacks_is_named(capsys, seconds, tmp_path):
     ("line", "message"),
     [
         ("matmull", "no operator 'matmull'; try matmul"),
-        ("convolution", "the families are attention, conv,"),
+        ("convolution", "the families are attention, contract, conv,"),
         ("topk --shape 4x4", "topk needs --set k=VALUE"),
         ("take --shape 4x4", "(a, indices each get --shape and --dtype)"),
         ("matmul --shape 4x4x4 --vary kc=4 --vary kc=8", "varied twice"),

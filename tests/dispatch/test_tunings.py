@@ -79,12 +79,12 @@ def test_a_tuning_serves_a_growing_cache_up_to_the_next_power_of_two(tunings):
 def test_a_tuned_cache_grows_without_planning_and_keeps_its_tuning(tunings, plans):
     q, cache = random_values((2, 1, 16), np.float32), random_values((2, 300, 16), np.float32, 1)
     kv, lengths = cache[:, :200], range(100, 300)
-    keep(ck.attention, q, kv, kv, use="naive", section="attention", values={"key_block": 40})
+    keep(ck.attention, q, kv, kv, use="scalar", section="attention", values={"key_block": 40})
     plans.clear()
     results = [ck.attention(q, cache[:, :n], cache[:, :n]) for n in lengths]
     assert len(plans) <= 2 + 3  # the first calls, and then one for each bucket
     for n, result in zip(lengths, results, strict=True):
-        algo = "naive" if 128 < n <= 256 else "decode"
+        algo = "scalar" if 128 < n <= 256 else "decode"
         assert (result == ck.attention(q, cache[:, :n], cache[:, :n], algo=algo)).all()
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from cpukernels.dispatch.symbolic import as_options
 from cpukernels.formats.affine import Grid
 from cpukernels.formats.quantized import Quantized, grid_of
 from cpukernels.ops.matmul.quantized.weights import unpack_codes
@@ -22,7 +23,8 @@ def _remembered(format: str, grid: Grid, count: int) -> tuple[Array, tuple[Any, 
     taken = grid._replace(shape=(count, *grid.shape[1:]))
     if grid.block and grid.axis == 0:
         taken = taken._replace(block=1)
-    return np.ndarray(grid.shape[0], np.uint8, b"\0", 0, (0,)), (format, taken, np.dtype("f4"))
+    options = format, taken.axis, taken.block, np.dtype("f4"), *as_options(taken.shape)
+    return np.ndarray(grid.shape[0], np.uint8, b"\0", 0, (0,)), options
 
 
 def take_quantized(gather: Gather, x: Quantized | PackedQuantized, indices: Array) -> Array:

@@ -16,13 +16,9 @@ from cpukernels.formats.quantized import Quantized
 from cpukernels.loops.matrix import Operand, operand
 from cpukernels.ops.matmul.activations import Activation, activation_key, check_activation
 from cpukernels.ops.matmul.complexes import (
+    COMPLEX_PRODUCTS,
     PARTS,
     ComplexProduct,
-    both_are_complex,
-    expanded,
-    halves_are_whole,
-    panels,
-    planar,
 )
 from cpukernels.ops.matmul.pack import panel_strides
 from cpukernels.ops.matmul.product import Product, arithmetic_for, batch_axes, product_of
@@ -121,13 +117,7 @@ def _only_for(kind: type, reason: str, *table: Algorithm[Any]) -> Iterator[Algor
 
 ALGORITHMS = (
     *_only_for(Product, "the operands are complex", *REAL_PRODUCTS),
-    *_only_for(
-        ComplexProduct,
-        "the operands are real",
-        Algorithm("panels", panels, legal=halves_are_whole, reproducible=False),
-        Algorithm("expanded", expanded),
-        Algorithm("planar", planar, legal=both_are_complex, reproducible=False),
-    ),
+    *_only_for(ComplexProduct, "the operands are real", *COMPLEX_PRODUCTS),
 )
 MATMUL = Family(
     "matmul",

@@ -256,4 +256,8 @@ def halves_are_whole(p: ComplexProduct) -> str | None:
     return "a stride is odd" if any(x % 2 for x in (*p.a.strides, *p.b.strides)) else None
 
 
-expanded, panels, planar = map(_cheaper_way, (_expanded, _panels, _planar))
+COMPLEX_PRODUCTS = (
+    Algorithm("panels", _cheaper_way(_panels), legal=halves_are_whole, reproducible=False),
+    Algorithm("expanded", _cheaper_way(_expanded)),
+    Algorithm("planar", _cheaper_way(_planar), legal=both_are_complex, reproducible=False),
+)

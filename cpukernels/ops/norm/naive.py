@@ -17,7 +17,7 @@ from cpukernels.ops.reduce.problem import BIAS, OUT, WEIGHT, Rows, X
 from cpukernels.runtime.arrays import Array
 from cpukernels.simd import ELEMENTS
 
-_NONE = np.empty((0, 0))
+_NONE, _TINY = np.empty((0, 0)), math.ulp(0)
 
 
 @njit(error_model="numpy")
@@ -27,7 +27,8 @@ def normalise(
     """`layer_norm` and `group_norm`, or else `rms_norm`."""
     for i in range(len(x)):
         e, mean, rest, squares = moments(x[i], math.sqrt(eps), is_centred)
-        deviation = math.sqrt(squares / x.shape[1] + math.ldexp(eps, -2 * e))
+        deviation = math.hypot(math.sqrt(squares / x.shape[1]), math.ldexp(math.sqrt(eps), -e))
+        deviation = max(deviation, _TINY) if eps else deviation
         for j in range(x.shape[1]):
             if is_centred:
                 y = (math.ldexp(x[i, j], -e) - mean - rest) / deviation

@@ -44,20 +44,18 @@ def means(x: Array, out: Array) -> None:
 
 
 @njit
-def products(x: Array, out: Array) -> None:
+def products(x: Array, out: Array, is_float: bool) -> None:
     """`prod`. A float's exponent is kept apart, so that no partial product leaves the range."""
     for i in range(len(x)):
-        product, exponent = x.dtype.type(1), 0
+        whole, fraction, exponent = x.dtype.type(1), 1.0, 0
         for value in x[i]:
-            if isinstance(value, float):
-                fraction, own = math.frexp(value)
-                product, carried = math.frexp(product * fraction)
-                exponent += own + carried
-            else:
-                product *= value
-        if isinstance(product, float):
-            product = math.ldexp(product, min(max(exponent, -9999), 9999))
-        out[i, 0] = product
+            own, shift = math.frexp(float(value))
+            fraction, carried = math.frexp(fraction * own)
+            whole, exponent = whole * value, exponent + shift + carried
+        if is_float:
+            out[i, 0] = math.ldexp(fraction, min(max(exponent, -9999), 9999))
+        else:
+            out[i, 0] = whole
 
 
 @njit(error_model="numpy")
@@ -110,7 +108,8 @@ def part_of(p: Rows, operand: int, wanted: str = "") -> Part | None:
 def _sums(op: str, p: Rows) -> Batch:
     """As in NumPy, an element is first cast to an integer result's type."""
     element = "float64" if ELEMENTS[p.elements.out].kind == "f" else "int64"
-    options = (max(p.length - p.ddof, 0.0), op == "std") if op in ("var", "std") else ()
+    options: Any = (max(p.length - p.ddof, 0.0), op == "std") if op in ("var", "std") else ()
+    options = (element == "float64",) if op == "prod" else options
 
     def call(reduce: Any, x: Array, out: Array) -> None:
         rows = x.astype(element, copy=False).reshape(p.rows, p.length)

@@ -66,7 +66,7 @@ def test_workspace_limit_is_met_without_changing_an_algorithms_sums(last, groups
     for limit in (0, 20_000, 200_000):
         with ck.config(workspace_limit=limit):
             legal = legal_algorithms(ck.conv2d, *call, **options)
-            assert "implicit" in legal if limit else legal == ["scalar"]
+            assert "implicit" in legal if limit else "scalar" in legal and "implicit" not in legal
             for algo in legal:
                 assert ck.explain(ck.conv2d, *call, algo=algo, **options).workspace <= limit
                 bound = 1e-3 * (algo == "winograd")  # it may take the smaller tiles

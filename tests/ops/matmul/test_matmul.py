@@ -223,7 +223,7 @@ def test_dtype_rounds_the_operands_first():
     assert (rounded.dtype, rounded) == ("bfloat16", 0)
 
 
-@pytest.mark.parametrize("dtype", [complex, np.longdouble, object])
+@pytest.mark.parametrize("dtype", [np.clongdouble, np.longdouble, object])
 def test_exotic_dtypes_go_to_numpy(dtype):
     a = np.arange(6).reshape(2, 3).astype(dtype)
     assert ck.explain(ck.matmul, a, a.T).algo == "numpy"

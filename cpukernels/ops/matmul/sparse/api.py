@@ -12,6 +12,7 @@ from cpukernels.dispatch.family import Family
 from cpukernels.dispatch.symbolic import as_options, pinned
 from cpukernels.loops.axes import merge_axes
 from cpukernels.loops.matrix import operand
+from cpukernels.ops.matmul.complexes import COMPLEX_PRODUCTS
 from cpukernels.ops.matmul.product import arithmetic_for
 from cpukernels.ops.matmul.sparse.driver import SparseProduct, check_range, check_structure
 from cpukernels.ops.matmul.sparse.naive import NAIVE
@@ -96,7 +97,7 @@ ONLY_FOR_SPARSE = _refusing(_SPARSE_PRODUCTS, "a is not sparse")
 SPARSE = Family(
     "matmul",
     _analyse,
-    *_refusing(REAL_PRODUCTS, "a is sparse"),
+    *_refusing((*REAL_PRODUCTS, *COMPLEX_PRODUCTS), "a is sparse"),
     *_SPARSE_PRODUCTS,
     numpy_fallback(_through_scipy),
     any_strides=True,
