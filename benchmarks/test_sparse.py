@@ -6,7 +6,7 @@ from cpukernels.bench.cases.sparse import random_sparse
 from cpukernels.tuning.calls import random_array
 
 
-@pytest.mark.parametrize(("algo", "block"), [("csr", 1), ("naive", 1), ("bsr", 16), ("naive", 16)])
+@pytest.mark.parametrize(("algo", "block"), [("csr", 1), ("scalar", 1), ("bsr", 16), ("naive", 16)])
 def test_each_algorithm(benchmark, algo, block):
     a, b = random_sparse(4096, 0.01, block), random_array((4096, 64), np.float32, 1)
     benchmark.group = "each algorithm of sparse matmul"

@@ -195,6 +195,8 @@ def _builder(part: Any, words: list[Any], launch: Any) -> Callable[[bytes], Any]
         items, make = part.parts, lambda filled: partial(part.function, *filled)
     elif isinstance(part, tuple):
         items, make = part, getattr(part, "_make", tuple)
+    elif isinstance(part, partial) or getattr(part, "__closure__", None):
+        raise TypeError("a function may hold sizes that no recording can replace")
     else:
         return None
     varying = [(i, each) for i, x in enumerate(items) if (each := _builder(x, words, launch))]

@@ -117,8 +117,7 @@ def _load(path: Path, key: Key, algorithms: Container[str]) -> Tuning:
         raise ValueError(f"tuning {path}: [tuned.key] is not that of the call that it is named for")
     if not isinstance(algo, str) or algo not in algorithms:
         raise ValueError(f"tuning {path}: tuned.algo is no algorithm of {key['op']}")
-    # A plain `naive` is never tuned for. In a stored tuning, that is the name of `scalar`.
-    return Tuning("scalar" if algo == "naive" and "scalar" in algorithms else algo, layout)
+    return Tuning(algo, layout)
 
 
 @functools.cache

@@ -13,6 +13,7 @@ only a pickled `Call` and this protocol, which changes only with `VERSION`:
 A tuple is its items in a row. Constants and functions take no words.
 """
 
+import copy
 import pickle
 import threading
 import uuid
@@ -104,4 +105,7 @@ class Pending(Exception):
     """
 
     def __new__(cls, thread: int = 0) -> Any:
-        return pending.pop(thread or threading.get_ident())
+        error = pending[thread or threading.get_ident()]
+        with suppress(TypeError):
+            return copy.copy(error)  # so that `pending` keeps no traceback
+        return error

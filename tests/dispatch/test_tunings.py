@@ -94,9 +94,9 @@ def test_a_class_neither_hides_a_tuning_nor_lends_it_to_other_calls(tunings, ord
     x = random_values((2, 60, 16), np.float32)
     for call in (lambda n: (x[:, :n], 0.25), lambda n: (x, 1 / n)):
         (q, scale), values = call(50), {"key_block": 40}
-        keep(ck.attention, q, x, x, scale=scale, use="naive", section="attention", values=values)
+        keep(ck.attention, q, x, x, scale=scale, use="scalar", section="attention", values=values)
         for n in order:
-            (q, scale), algo = call(n), "naive" if n == 50 else "flash"
+            (q, scale), algo = call(n), "scalar" if n == 50 else "flash"
             wanted = ck.attention(q, x, x, scale=scale, algo=algo)
             assert (ck.attention(q, x, x, scale=scale) == wanted).all()
     keep(ck.matmul, A[:50], B)
@@ -108,13 +108,13 @@ def test_a_class_neither_hides_a_tuning_nor_lends_it_to_other_calls(tunings, ord
 @pytest.mark.parametrize("restarts", [False, True])
 def test_only_a_tuned_shape_leaves_its_class(tunings, plans, restarts):
     x = random_values((200, 64), np.float32)
-    keep(ck.add, x[:150], x[:1], use="naive")
+    keep(ck.add, x[:150], x[:1], use="scalar")
     if restarts:
         restart()
     with ck.profile() as profile:
         for n in range(120, 180):
             ck.add(x[:n], x[:1])
-    assert [call.shapes[0][0] for call in profile.calls if call.algo == "naive"] == [150]
+    assert [call.shapes[0][0] for call in profile.calls if call.algo == "scalar"] == [150]
     assert len(plans) < 60 / 4
 
 

@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 
 import cpukernels as ck
+from cpukernels.numpy._table import TABLE
 from tests.support.eager_numpy import eager_numpy
 
 OURS = eager_numpy()
-REPLACED = {
-    id(x.__wrapped__): x for name, x in vars(OURS).items() if x is not vars(np).get(name, x)
-}
+REPLACED = {id(x): vars(OURS)[name] for name, x in vars(np).items() if name in TABLE}
 COUNTS = {"passed": 0, "with a kernel": 0, "failed": [], "operators": set()}
 
 

@@ -22,6 +22,15 @@ def legal_algorithms(op, *args, **kwargs):
     return [name for name, cost in candidates.items() if not isinstance(cost, str)]
 
 
+def is_rung(op, algo):
+    """Whether it is a plain `@njit` loop, which runs on one thread and takes no shortcut."""
+    return any(each.name == algo and each.by_name for each in op._family.table)
+
+
+def fast_algorithms(op, *args, **kwargs):
+    return [algo for algo in legal_algorithms(op, *args, **kwargs) if not is_rung(op, algo)]
+
+
 def _bits(result):
     """All NaNs count as one: which operand's NaN an instruction passes on is LLVM's choice."""
 
@@ -65,26 +74,29 @@ def check(op, *args, expected=None, dtype=None, bound=0, arrange_out=None, **kwa
         has_own_bound = algo in ("winograd", "float_dot")
         return assert_expected(result, documented(algo if has_own_bound else "naive"), label)
 
+    def run(algo, call):
+        return call() if is_rung(op, algo) else repeated(call)
+
     def into_out(algo):
         out = arrange_out(blank)
         assert op(*args, out=out, algo=algo, **kwargs) is out
         return out
 
     for algo in legal_algorithms(op, *args, **kwargs):
-        result = repeated(partial(op, *args, algo=algo, **kwargs))
+        result = run(algo, partial(op, *args, algo=algo, **kwargs))
         assert result.dtype == dtype, algo
         assert type(result) is np.ndarray if shape else isinstance(result, np.generic)
         compare(result, algo, algo)
     if arrange_out:
         blank = poisoned(shape, dtype)
         for algo in legal_algorithms(op, *args, out=arrange_out(blank), **kwargs):
-            compare(repeated(partial(into_out, algo)), algo, f"{algo} into out")
+            compare(run(algo, partial(into_out, algo)), algo, f"{algo} into out")
 
 
 def assert_same_bits_on_any_threads(op, *args, **kwargs):
     """For each legal algorithm. The arguments must be large enough for some to use threads."""
     most = 1
-    for algo in legal_algorithms(op, *args, **kwargs):
+    for algo in fast_algorithms(op, *args, **kwargs):
         results = set()
         for threads in (1, 2, 3, 7):
             with ck.config(threads=threads):

@@ -75,7 +75,7 @@ def _head_bytes(p: Attention, more: int = 0) -> int:
     return 16 * (p.keys + p.queries) * (p.widths + more + 4)
 
 
-NAIVE_ROPE = naive_row(rotate, _rope, lambda p: 2 * p.bytes)
+NAIVE_ROPE = naive_row(rotate, _rope, lambda p: 2 * p.bytes, reproducible=True)
 NAIVE_PAGED = naive_row(ladder.naive, _paged, _head_bytes)
 NAIVE_MLA = naive_row(
     ladder.naive, _latent, lambda p: _head_bytes(p.given, p.w_uk.shape[1] + p.w_uv.shape[1])

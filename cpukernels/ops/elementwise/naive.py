@@ -107,16 +107,16 @@ def loop_of(function: Any) -> Callable[..., None]:
         function = njit(error_model="numpy")(function)
 
     @njit(nogil=True, error_model="numpy")
-    def loop(out: Array, x: Array, y: Any = None, z: Any = None, w: Any = None) -> None:
+    def loop(out: Array, x: tuple[Array, ...]) -> None:
         for i in range(out.size):
-            if y is None:
-                out[i] = function(x[i])
-            elif z is None:
-                out[i] = function(x[i], y[i])
-            elif w is None:
-                out[i] = function(x[i], y[i], z[i])
+            if len(x) == 1:
+                out[i] = function(x[0][i])
+            elif len(x) == 2:
+                out[i] = function(x[0][i], x[1][i])
+            elif len(x) == 3:
+                out[i] = function(x[0][i], x[1][i], x[2][i])
             else:
-                out[i] = function(x[i], y[i], z[i], w[i])
+                out[i] = function(x[0][i], x[1][i], x[2][i], x[3][i])
 
     return loop
 
@@ -135,7 +135,7 @@ def _value_of(step: Step, arguments: list[Array], shape: tuple[int, ...]) -> Arr
     ]
     table = _OF_FLOATS if given[0].dtype.kind == "f" else _OF_INTEGERS
     out = np.empty(shape, held(step.element))
-    loop_of(table.get(step.op, OPERATIONS[step.op].numpy))(*map(np.ravel, (out, *given)))
+    loop_of(table.get(step.op, OPERATIONS[step.op].numpy))(out.ravel(), (*map(np.ravel, given),))
     return out.astype(dtype_named(step.element) if step.op == "astype" else register)
 
 
@@ -154,4 +154,4 @@ def _run(p: Map, _: Any, record: Array | None, *arrays: Array) -> None:
         result[...] = values[i]
 
 
-NAIVE = naive_row(loop_of, _run, lambda p: 8 * p.size * (p.formula.steps + 5))
+NAIVE = naive_row(loop_of, _run, lambda p: 8 * p.size * (p.formula.steps + 5), reproducible=True)

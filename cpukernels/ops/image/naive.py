@@ -63,5 +63,5 @@ def _grey(_: Greyscale, loop: Any, image: Array, out: Array) -> None:
     out[...] = grey.reshape(out.shape)
 
 
-NAIVE_BLUR = naive_row(correlate, _blur, lambda p: 24 * p.items)
-NAIVE_GREYSCALE = naive_row(luma, _grey, lambda p: 8 * p.flops)
+NAIVE_BLUR = naive_row(correlate, _blur, lambda p: 24 * p.items, reproducible=True)
+NAIVE_GREYSCALE = naive_row(luma, _grey, lambda p: 8 * p.flops, reproducible=True)

@@ -214,7 +214,7 @@ def _read(p: Recoding, source: Array) -> Array:
         plain(int4)(codes, dense(source, "uint8").reshape(len(codes), -1), False)
         return codes
     if p.source not in FORMATS or p.source in CODES:
-        return source
+        return source.view(dtype_named(CODES[p.source].dtype)) if p.source in CODES else source
     format, bits = FORMATS[p.source], _bits_of(p.source)
     data = dense(source, "uint8").reshape(-1, format.nbytes)
     out = np.empty((len(data), format.size), np.float32)

@@ -23,7 +23,7 @@ from cpukernels.testing.strategies import (
     random_values,
     sizes,
 )
-from tests.support.checks import assert_same_bits_on_any_threads, check
+from tests.support.checks import assert_same_bits_on_any_threads, check, fast_algorithms
 from tests.support.memory import read_only, sparse_file
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the references'
@@ -128,8 +128,9 @@ def test_functions_agree_with_float64(name, dtype):
 @pytest.mark.parametrize("name", thorough_unless(["exp", "gelu"], ROUNDED))
 def test_all_algorithms_and_positions_give_the_same_bits(name):
     x, op = random_values((5, 200), "float32") * 4, getattr(ck, name)
-    check(op, x, expected=op(x), dtype="float32")
-    check(op, x[:, 3:6], expected=op(x)[:, 3:6], dtype="float32")
+    for part in (slice(None), slice(3, 6)):
+        for algo in fast_algorithms(op, x[:, part]):
+            assert op(x[:, part], algo=algo).tobytes() == op(x)[:, part].tobytes(), algo
 
 
 def test_gated_activations():
@@ -288,7 +289,7 @@ def test_bad_arguments():
         (ValueError, "exp: out has shape", lambda: ck.exp(x, out=np.ones(4))),
         (TypeError, "exp: out has dtype", lambda: ck.exp(x, out=np.ones(3, int))),
         (ValueError, "exp: out is read-only", lambda: ck.exp(x, out=read_only(x))),
-        (ValueError, "legal: buffered, naive", lambda: ck.exp(x[::2], algo="vector")),
+        (ValueError, "legal: buffered, scalar, naive", lambda: ck.exp(x[::2], algo="vector")),
         (TypeError, "masked arrays", lambda: ck.exp(np.ma.array(x))),
         (TypeError, "add: ", lambda: ck.add(x, "a")),
         (TypeError, "NoneType", lambda: ck.add(x, None)),
@@ -339,7 +340,7 @@ def test_the_default_suits_the_strides():
     assert ck.explain(ck.add, x, x[0]).algo == "vector"
     assert ck.explain(ck.add, x, x.T).algo == "buffered"
     with ck.config(workspace_limit=0):
-        assert ck.explain(ck.add, x, x.T).algo == "naive"
+        assert ck.explain(ck.add, x, x.T).algo == "scalar"
 
 
 @pytest.mark.parametrize("shape", [(3, 100, 1001), (300_001,), (100_000, 3)])
@@ -363,7 +364,7 @@ def test_there_is_no_temporary():
 def test_offsets_past_2_to_the_31(tmp_path):
     x = sparse_file(tmp_path / "x", (3, 2**30 + 64), "int8")[:, -40:]
     x[2] = 5
-    for algo in ("vector", "buffered", "naive"):
+    for algo in ("vector", "buffered", "scalar"):
         ck.negative(x, out=x, algo=algo)
     assert x.sum(axis=1).tolist() == [0, 0, -200]
 

@@ -118,7 +118,7 @@ def test_bits_depend_on_neither_threads_nor_strides(op, size):
     with ck.config(mode="reproducible"):
         whole = op(image, size).tobytes()
         assert op(np.asfortranarray(image), size).tobytes() == whole
-        assert op(image, size, algo="naive").tobytes() == whole
+        assert op(image, size, algo="scalar").tobytes() == whole
 
 
 @pytest.mark.parametrize(("op", "size"), [*BLURS, (ck.box_blur, 101)])
@@ -127,13 +127,13 @@ def test_the_workspace_is_a_few_lines_and_honours_its_limit(op, size):
     with ck.config(threads=1):
         assert ck.explain(op, image, size).workspace < 1 << 20
     with ck.config(workspace_limit=0):
-        assert ck.explain(op, image, size).algo == "naive"
+        assert ck.explain(op, image, size).algo == "scalar"
 
 
 @pytest.mark.parametrize(("op", "size"), BLURS)
 def test_empty_images_overlap_and_far_offsets(op, size, tmp_path):
     for shape in ((0, 5), (5, 0), (2**40, 5, 0)):
-        for algo in ("separable", "naive", None):
+        for algo in ("separable", "scalar", None):
             assert op(np.empty(shape, "u1"), size, algo=algo).shape == shape
     image = sparse_file(tmp_path / "x", (3, 2**31), "u1")[:, :100]
     image[:] = copy = random_values(image.shape, "u1")

@@ -61,7 +61,7 @@ def test_one_pixel_gives_a_scalar():
 def test_bits_depend_on_neither_threads_nor_algorithm():
     image = random_values((300, 400, 3), "f4")
     assert_same_bits_on_any_threads(ck.greyscale, image)
-    assert ck.greyscale(image).tobytes() == ck.greyscale(image, algo="naive").tobytes()
+    assert ck.greyscale(image).tobytes() == ck.greyscale(image, algo="scalar").tobytes()
 
 
 def test_offsets_past_2_to_the_31(tmp_path):

@@ -86,7 +86,7 @@ def test_bits_depend_on_neither_threads_nor_algorithm(width, crowded):
     ids[: int(crowded * len(ids))] = 7
     assert_same_bits_on_any_threads(ck.segment_reduce, values, ids, 301, reduce="mean")
     algos = legal_algorithms(ck.segment_reduce, values, ids, 301)
-    assert len(algos) == 3
+    assert len(algos) == 4
     assert len({ck.segment_reduce(values, ids, 301, algo=each).tobytes() for each in algos}) == 1
 
 

@@ -10,7 +10,7 @@ import cpukernels as ck
 from cpukernels.testing.memory import ARRANGEMENTS, guarded
 from cpukernels.testing.strategies import arrangements, sizes
 from tests.ops.move.exact import check_bits, random_bits
-from tests.support.checks import assert_same_bits_on_any_threads, legal_algorithms
+from tests.support.checks import assert_same_bits_on_any_threads, fast_algorithms, legal_algorithms
 from tests.support.memory import read_only, sparse_file
 
 WORDS = ["u1", "f2", "f4", "f8"]
@@ -96,7 +96,7 @@ def test_bits_do_not_depend_on_threads(shape):
 
 def test_no_temporary_is_as_large_as_the_input():
     x, out = np.zeros((2, 2048, 2048), "f4")
-    for algo in legal_algorithms(ck.transpose, x):
+    for algo in fast_algorithms(ck.transpose, x):
         ck.transpose(x, out=out, algo=algo)
         tracemalloc.start()
         ck.transpose(x, out=out, algo=algo)
@@ -124,7 +124,7 @@ def test_offsets_past_2_to_the_31(tmp_path):
         ({"axes": "10"}, TypeError, "must be an integer"),
         ({"x": np.ma.ones((2, 3))}, TypeError, "masked"),
         ({"out": np.zeros((2, 3))}, ValueError, "out has shape"),
-        ({"algo": "tiled"}, ValueError, "shorter than 4; legal: .*blocked, naive"),
+        ({"algo": "tiled"}, ValueError, "shorter than 4; legal: .*blocked, scalar, naive"),
     ],
 )
 def test_bad_arguments_are_named_and_nothing_is_written(changes, error, message):

@@ -36,12 +36,15 @@ def around_every_boundary(name):
     return np.concatenate([near, near ^ 0x80000000]).view(np.float32)
 
 
-def assert_as_astype(x, name, algos=("stream", "naive")):
+def assert_as_astype(x, name, algos=("stream", "scalar", "naive")):
     expected = x.astype(name)
     for algo in algos:
         result = repeated(partial(ck.convert, x, name, algo=algo))
         # Whether NumPy makes a float16 NaN quiet depends on the CPU.
         quiet = 1 << ml_dtypes.finfo(name).nmant - 1 if np.float16 in (x.dtype, name) else 0
+        if algo == "naive":  # which keeps no payload
+            assert (np.isnan(result) == np.isnan(expected)).all()
+            quiet = -1
         free = np.where(np.isnan(expected), quiet, 0).astype(bits(result).dtype)
         assert result.dtype == name
         np.testing.assert_array_equal(bits(result) | free, bits(expected) | free)

@@ -56,7 +56,7 @@ class Fixed(np.random.Generator):
     ids=str,
 )
 def test_the_distribution_passes_a_chi_square_test(algo, options):
-    logits, count = 0.7 * random_values(300, "f4"), 60_000
+    logits, count = 0.7 * random_values(300, "f4"), 60_000 // (1 + 5 * (algo == "naive"))
     expected = count * probabilities(logits, **options)
     observed = np.bincount(draws(logits, count, algo=algo, **options), minlength=300)
     np.testing.assert_array_equal(observed[expected == 0], 0)

@@ -140,7 +140,7 @@ def test_offsets_past_two_to_the_31(tmp_path):
 
 def test_dispatch_knows_the_sparse_algorithms():
     a, blocks = sp.csr_array(DENSE), sp.bsr_array(DENSE, blocksize=(3, 2))
-    assert legal_algorithms(ck.matmul, a, B) == ["csr", "naive"]
+    assert legal_algorithms(ck.matmul, a, B) == ["csr", "scalar", "naive"]
     assert ck.explain(ck.matmul, blocks, B).algo == "bsr"
     for operand in (a, DENSE):
         assert {*ck.explain(ck.matmul, operand, B).candidates} == {*ck.algorithms(ck.matmul)}
@@ -149,7 +149,7 @@ def test_dispatch_knows_the_sparse_algorithms():
     assert [(call.op, call.algo) for call in profile.calls] == [("matmul", "csr")]
     with pytest.raises(ValueError, match=r"a is not sparse; legal: .*direct"):
         ck.matmul(DENSE, B, algo="csr")
-    with pytest.raises(ValueError, match="a is sparse; legal: csr, naive"):
+    with pytest.raises(ValueError, match="a is sparse; legal: csr, scalar, naive"):
         ck.matmul(a, B, algo="packed")
 
 

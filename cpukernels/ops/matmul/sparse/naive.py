@@ -28,7 +28,7 @@ def _run(p: SparseProduct, loop: Any, *arrays: Array) -> None:
     wide = "float64" if ELEMENTS[p.element].kind == "f" else "int64"
     a = dense(data, wide).reshape(-1, *p.block), dense(indices, "int64"), dense(indptr, "int64")
     sums = np.zeros((p.items, p.m, p.n), wide)
-    for y, c in zip(dense(b, wide).reshape(p.items, p.k, p.n), sums, strict=True):
+    for y, c in zip(dense(b, p.element).reshape(p.items, p.k, p.n), sums, strict=True):
         loop(*a, y, c)
     out[...] = sums.reshape(out.shape)
 
