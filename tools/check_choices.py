@@ -25,10 +25,8 @@ from cpukernels.tuning.tune import legal_costs, steered
 
 MARGIN, TARGET = 1.1, 0.9
 FLOPS = 1e5, 1e9  # a smaller call is all overhead
-PLAIN, HOPELESS = (
-    ("naive", "blocked", "scalar", "tiled"),
-    4,
-)  # these are not timed at so many times the least cost
+PLAIN = "naive", "blocked", "scalar", "tiled"
+HOPELESS = 4  # they are not timed at so many times the least cost
 
 Shape = dict[str, Any]
 

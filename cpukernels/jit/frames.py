@@ -13,7 +13,6 @@ only a pickled `Call` and this protocol, which changes only with `VERSION`:
 A tuple is its items in a row. Constants and functions take no words.
 """
 
-import copy
 import pickle
 import threading
 import uuid
@@ -107,5 +106,5 @@ class Pending(Exception):
     def __new__(cls, thread: int = 0) -> Any:
         error = pending[thread or threading.get_ident()]
         with suppress(TypeError):
-            return copy.copy(error)  # so that `pending` keeps no traceback
+            return type(error)(*error.args)  # a copy, so that `pending` keeps no traceback
         return error

@@ -77,7 +77,6 @@ _STEPS: dict[str, Callable[..., Any]] = {
     "nan_to_num": lambda x, nan, high, low: (
         nan if x != x else high if x == math.inf else low if x == -math.inf else x
     ),
-    "relu": lambda x: x if not x < 0 else x ^ x,
     "cbrt": cbrt,
     "erf": math.erf,
     "sigmoid": sigmoid,
@@ -88,11 +87,17 @@ _STEPS: dict[str, Callable[..., Any]] = {
     "geglu": lambda gate, up: gelu(gate) * up,
     "geglu_tanh": lambda gate, up: gelu_tanh(gate) * up,
 }
-_OF_FLOATS = {**_STEPS, "relu": lambda x: 0.0 if x < 0 else x}
+_OF_FLOATS = {
+    **_STEPS,
+    "relu": lambda x: 0.0 if x < 0 else x,
+    "floor_divide": lambda x, y: divmod(x, y)[0] if y else x / y,
+    "remainder": lambda x, y: divmod(x, y)[1] if y else math.nan,
+}
 _OF_INTEGERS = {
     **_STEPS,
     **dict.fromkeys(("floor", "ceil", "trunc"), _STEPS["copy"]),
     **dict.fromkeys(("power", "power 2", "power 3", "power 4", "power -1"), whole_power),
+    "relu": lambda x: x ^ x if x < 0 else x,
     "round": _STEPS["assign"],
     "nan_to_num": lambda x, _nan, _high, _low: x,
     "reciprocal": lambda x: x if abs(x) == 1 else x ^ x,
