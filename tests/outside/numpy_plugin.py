@@ -14,10 +14,17 @@ REPLACED = {id(x): vars(OURS)[name] for name, x in vars(np).items() if name in T
 COUNTS = {"passed": 0, "with a kernel": 0, "failed": [], "operators": set()}
 
 
+def replaced(x):
+    if type(x) is list and REPLACED.keys() & map(id, x):
+        return [*map(replaced, x)]
+    return OURS if x is np else REPLACED.get(id(x), x)
+
+
 def pytest_collection_modifyitems(items):
-    for module in {item.module for item in items}:
-        for name, x in [*vars(module).items()]:
-            setattr(module, name, OURS if x is np else REPLACED.get(id(x), x))
+    for scope in {each for item in items for each in (item.module, item.cls) if each}:
+        for name, x in [*vars(scope).items()]:
+            if (ours := replaced(x)) is not x:
+                setattr(scope, name, ours)
     for item in items:
         given = getattr(getattr(item, "callspec", None), "params", {})
         given.update({name: REPLACED.get(id(x), x) for name, x in given.items()})

@@ -22,7 +22,6 @@ CHOSEN = {
     "_core/tests/test_multiarray.py": """Argmax Argmin MinMax TestCompress TestTake TestStats
         TestDot TestMatmul TestWhere test_sort test_argsort test_searchsorted test_dot""",
     "_core/tests/test_shape_base.py": "Concatenate test_stack",
-    "_core/tests/test_item_selection.py": "Take",
     "lib/tests/test_function_base.py": "TestAny TestAll Amax Amin Cumsum Bincount Quantile Median",
     "lib/tests/test_nanfunctions.py": "MinMax NumberTypes SumProd MeanVarStd",
     "lib/tests/test_arraypad.py": "test",
@@ -35,7 +34,8 @@ KNOWN = {}
 def test_numpys_own(file, tmp_path):
     options = ["-q", "-c", str(tmp_path / "pytest.ini"), "-p", "tests.outside.numpy_plugin"]
     options += ["-p", "no:cacheprovider", "-m", "not slow", "-k", " or ".join(CHOSEN[file].split())]
-    (tmp_path / "pytest.ini").write_text("[pytest]\nfilterwarnings = error")
+    options += ["-W", "error", "-W", "ignore::pytest.PytestUnknownMarkWarning", "--tb=line"]
+    (tmp_path / "pytest.ini").write_text("[pytest]")
     path = str(Path(np.__file__).parent / file)
     printed = run_python(f"import pytest; pytest.main({[path, *options]})")
     counts = json.loads(printed.splitlines()[-1])

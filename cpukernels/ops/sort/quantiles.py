@@ -53,7 +53,7 @@ class Levels(NamedTuple):
 
     values: tuple[float, ...]
     shape: tuple[int, ...]
-    dtype: str  # empty for a Python float, which has no say in the result's
+    dtype: str  # empty for a Python number, which has no say in the result's
 
     def given(self) -> Any:
         return np.array(self.values, self.dtype).reshape(self.shape) if self.dtype else self[0][0]
@@ -207,7 +207,7 @@ def median(
     return MEDIAN.run((a,), options, out, algo, (a, axis, overwrite_input, keepdims))
 
 
-def _levels(q: Any) -> Levels:
+def _levels(q: Any, method: str) -> Levels:
     array = as_array(q, "quantile")
     if not element_of(array.dtype):
         raise TypeError(f"quantile: q has dtype {array.dtype}, expected real numbers")
@@ -216,7 +216,8 @@ def _levels(q: Any) -> Levels:
     values = tuple(map(float, array.ravel().tolist()))
     if not all(0 <= x <= 1 for x in values):
         raise ValueError(f"quantile: q must be from 0 to 1, got {array}")
-    return Levels(values, array.shape, "" if type(q) is float else array.dtype.name)
+    is_weak = type(q) is float or (type(q) is int and method != "linear")
+    return Levels(values, array.shape, "" if is_weak else array.dtype.name)
 
 
 @QUANTILE.operator
@@ -273,4 +274,4 @@ def quantile(
         raise ValueError(f"quantile: method must be one of {', '.join(_PLACES)}, got {method!r}")
     flag("quantile", "overwrite_input", overwrite_input)
     options = plain_axis("quantile", axis), flag("quantile", "keepdims", keepdims)
-    return QUANTILE.run((a,), (*options, _levels(q), method), out, algo, given)
+    return QUANTILE.run((a,), (*options, _levels(q, method), method), out, algo, given)
