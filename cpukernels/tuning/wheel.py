@@ -19,6 +19,7 @@ from cpukernels.dispatch.signature import OPERATORS
 from cpukernels.jit.compiler import MachineCode
 from cpukernels.jit.disk_cache import export
 from cpukernels.ops.matmul.weights import pack_linear
+from cpukernels.ops.quantize.api import quantize
 from cpukernels.runtime.arrays import Array
 from cpukernels.runtime.objects import Builtin
 from cpukernels.runtime.pool import worker_loop
@@ -28,7 +29,8 @@ from cpukernels.tuning.warmup import by_family, common_calls, folder_of, in_proc
 
 _EXTREMES = (1, 1), (300, 1), (2000, 3), (1, 300_000)  # rows and widths
 # These operators have a kernel for each short width, or for each power of two.
-_BY_WIDTH = "argsort compress cumsum moe_route segment_reduce softmax sort take topk transpose var"
+_BY_WIDTH = """argsort compress cumsum median moe_route quantile segment_reduce softmax sort take
+    topk transpose var"""
 _WIDTHS = *range(1, 17), 24, 32, 48, 64, 96, 128, 192, 256, 384, 512
 _WITH_A_NUMBER = "add divide maximum minimum multiply power subtract"
 _STREAMING = "elementwise", "index", "move", "norm"  # families that may bypass the caches
@@ -94,6 +96,8 @@ def _further_arguments(name: str, dtype: str) -> Iterator[tuple[tuple[Any, ...],
         case "take":
             for stored in ("float32", "bfloat16"):
                 yield (pack_linear(x(99, 576, dtype=stored)), [1, 2], 0), {}
+            for format, ids in itertools.product(("q8_0", "q4_0"), ([1], [1, 2], range(40))):
+                yield (pack_linear(quantize(x(99, 576), format)), np.array(ids), 0), {}
 
 
 def _further_calls(name: str, dtype: str) -> Iterator[Call]:

@@ -7,8 +7,9 @@ In `bhqd,bhkd->bhqk`, each label has a part in a batched matrix product:
     d       in both operands only               the inner dimension
 
 `matmul` takes any strides, so no operand is transposed first. It needs only that the labels of one
-part merge into one axis. Where rows or columns do not, `strided` moves the surplus to the batch,
-and `merged` copies. A diagonal is a stride, and a sum within one operand is a product with ones.
+part merge into one axis. Where rows, columns or the axes of a dot product do not, `strided` moves
+the surplus to the batch, and `merged` copies. A diagonal is a stride, and a sum within one operand
+is a product with ones.
 """
 
 import math
@@ -132,6 +133,8 @@ class _Writer(NamedTuple):
         inner = larger.by_stride(i for i in x.labels if i in shared and i not in kept)
         rows, columns = (t.by_stride(i for i in t.labels if i not in shared) for t in (x, y))
         batch = larger.by_stride(i for i in x.labels if i in shared and i in kept)
+        if not (self.copies or rows or columns) and (run := _longest_run(inner, x, y)) != inner:
+            return self.summed(self.multiply(x, y, shared - set(run), None), kept, z)
         if z is None:
             labels = (*batch, *rows, *columns)
             z = Tensor(labels, steps.new([self.p.extents[i] for i in labels], dtype))

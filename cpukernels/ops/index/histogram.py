@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cpukernels.dispatch.algorithm import Algorithm, Run, Schedule
+from cpukernels.dispatch.algorithm import Algorithm, Hosted, Run, Schedule
 from cpukernels.dispatch.deferring import call_numpy, defers
 from cpukernels.dispatch.family import Family
 from cpukernels.dispatch.settings import Settings
@@ -110,28 +110,23 @@ def _analyse(x: Array, weights: Array | None, _: None, minlength: int) -> Histog
     return Histogram(x.size, elements, minlength, copies, nbytes)
 
 
+def _count(count: Any, minlength: int, dtype: str, x: Array, weights: Array | None) -> Array:
+    x, weights = np.ascontiguousarray(x), None if weights is None else np.ascontiguousarray(weights)
+    state = np.array([0, minlength, max(minlength, _FIRST_ROOM)], np.int64)
+    bins = np.zeros(state[_ROOM], dtype)
+    while count(x, weights, bins, state) or state[_NEXT] < x.size:
+        value = whole_between("bincount", "a value", int(x[state[_NEXT]]), 0, sys.maxsize // 32)
+        state[_ROOM] = max(value + 1, 2 * bins.size)
+        old, bins = bins[: state[_LENGTH]], np.zeros(state[_ROOM], dtype)
+        bins[: old.size] = old
+    bins.resize(state[_LENGTH], refcheck=False)
+    return bins
+
+
 def _one_pass(p: Histogram, _: Settings) -> Schedule:
     def bind(_threads: int) -> Run:
-        count = count_values.bind(CountParameters(p.n), (*p.elements, "int64")).function
-
-        def run(x: Array, weights: Array | None) -> Array:
-            x, weights = (
-                np.ascontiguousarray(x),
-                None if weights is None else np.ascontiguousarray(weights),
-            )
-            state = np.array([0, p.minlength, max(p.minlength, _FIRST_ROOM)], np.int64)
-            bins = np.zeros(state[_ROOM], p.elements[2])
-            while count(x, weights, bins, state) or state[_NEXT] < p.n:
-                value = whole_between(
-                    "bincount", "a value", int(x[state[_NEXT]]), 0, sys.maxsize // 32
-                )
-                state[_ROOM] = max(value + 1, 2 * bins.size)
-                old, bins = bins[: state[_LENGTH]], np.zeros(state[_ROOM], bins.dtype)
-                bins[: old.size] = old
-            bins.resize(state[_LENGTH], refcheck=False)
-            return bins
-
-        return run
+        count = count_values.bind(CountParameters(p.n), (*p.elements, "int64"))
+        return Hosted(_count, count, p.minlength, p.elements[2])
 
     return Schedule(2 * p.n, bind, Workspace(shared=copied_bytes(p.copies)))
 

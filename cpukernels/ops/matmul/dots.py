@@ -50,6 +50,7 @@ _ROWS = 8  # steps of k that are added to C at a time, across the batch
 _STRIP = 2048  # items, whose part of C stays in L1
 _SLICE = 1 << 16  # multiplications, at least
 _MOST_SLICES = 64
+_ALIKE = 1024  # bytes; lines that lie a multiple of this apart share a few cache sets
 
 
 class Kinds(NamedTuple):
@@ -137,7 +138,7 @@ def _load(kinds: Kinds, which: int, x: Matrix, i: int, p: int, live: Any) -> Any
     if kinds.repeats[which]:
         same = splat(start[0], kinds.element, kinds.lanes)
         return same if live is ALL else select(first(live, kinds.lanes), same, 0)
-    if kinds.lanes > 1:
+    if kinds.across:  # along k, prefetches cost Zen a tenth to a fifth
         prefetch(advance(start, AHEAD))
     return _converted(kinds, start, live)
 
@@ -180,7 +181,10 @@ def _schedule(p: Product, last_k: int) -> Schedule:
         return launch.on(axes_table(outer), *arguments(3))
 
     # Both operands arrive at once, in two streams, while the FMAs run.
-    multiplying = p.items * (p.k / kinds.lanes + 4 * (not kinds.across))
+    step = 1 / kinds.lanes
+    if kinds.lanes == 1 and any(x.column_stride and not x.column_stride % _ALIKE for x in (a, b)):
+        step = 10  # the lines that the next item would reuse have evicted one another
+    multiplying = p.items * (p.k * step + 4 * (not kinds.across))
     cost = max(multiplying, 0.75 * fetch_cycles(p.bytes, p.bytes / 2))
     return Schedule(cost, bind, tasks=block_count(tasks))
 

@@ -277,8 +277,8 @@ def _run_join(family: _Joins, arrays: Any, axis: Any, out: Any, algo: Any, given
 
 
 def _stack_unplanned(arrays: tuple[Any, ...], axis: Any, out: Any) -> Array | None:
-    """Making the views takes longer than a remembered plan, so this is only for many arrays."""
-    if len(arrays) <= MOST_PLANNED or axis is None or {*map(type, arrays)} != {np.ndarray}:
+    """Concatenate views that have the new axis."""
+    if axis is None or {*map(type, arrays)} != {np.ndarray}:
         return None
     if {x.ndim for x in arrays} != {rank := arrays[0].ndim} or not -rank - 1 <= axis <= rank:
         return None
