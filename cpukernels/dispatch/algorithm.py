@@ -196,6 +196,15 @@ def refusing(table: Iterable[Algorithm[Any]], reason: str) -> tuple[Algorithm[An
     return tuple(replace(each, legal=lambda _: reason, reproducible=True) for each in table)
 
 
+def only_for(kind: type, reason: str, *table: Algorithm[Any]) -> list[Algorithm[Any]]:
+    """The same rows, for a table that also meets problems of another kind."""
+
+    def legal(own: Callable[[Any], str | None], problem: Any) -> str | None:
+        return own(problem) if type(problem) is kind else reason
+
+    return [replace(each, legal=partial(legal, each.legal)) for each in table]
+
+
 def function_of(run: Any, *, brief: bool = False) -> Any:
     """Give the quickest way to call a `Run` from Python. For `brief`, see `launcher`."""
     if isinstance(run, Launch):

@@ -90,7 +90,7 @@ def _bind(function: Plain, batch: Batch) -> Callable[..., Any]:
     def run(*arrays: Any) -> None:
         views = [view(x) for view, x in zip(viewers, arrays, strict=True)]
         for index in itertools.product(*ranges) if views[-1].size else ():
-            items = [x if x is None else x[*index, ...] for x in views]
+            items: list[Any] = [x if x is None else x[*index, ...] for x in views]
             parts = [
                 x if x is None else _dense(x, dtypes[i], is_read=i < inputs)
                 for i, x in enumerate(items)

@@ -61,7 +61,7 @@ def watching(given: dict[int, Located]) -> Iterator[list[Launched]]:
     def listen(program: bytes, keeper: Any, arrays: tuple[Any, ...]) -> None:
         if threading.get_ident() != thread:
             return
-        owners = [x if x is None else owner_of(x) for x in arrays]
+        owners: list[Any] = [x if x is None else owner_of(x) for x in arrays]
         if any(id(each) in given for each in owners):
             copies = {  # now, since other calls share the record of an operator's constants
                 i: owner.tobytes()
@@ -99,7 +99,7 @@ def bind(
         # A result without axes has become a scalar, so only its place tells which array it was.
         was_x = x is not None and not x.ndim and not result.array.ndim
         known[id(x if was_x and x.dtype == result.array.dtype else result.array)] = result
-    owners = [x if x is None else owner_of(x) for x in arrays]
+    owners: list[Any] = [x if x is None else owner_of(x) for x in arrays]
     whole = {*known.keys() - given.keys(), *map(id, out)}
     if len(known) < len(given) + len(results) or len(arrays) > table.MOST_ARRAYS:
         return None

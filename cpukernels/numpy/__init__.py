@@ -3,13 +3,12 @@
 `_table.py` lists the functions that are replaced. Every other name is NumPy's own object.
 """
 
-import typing
+from typing import TYPE_CHECKING
 
-if typing.TYPE_CHECKING:
+if TYPE_CHECKING:
     from numpy import *  # noqa: F403
 else:
     import importlib
 
-    del typing  # NumPy has a submodule of that name
     importlib.import_module("cpukernels.numpy._namespace").install(globals())
-    del importlib
+    del importlib, TYPE_CHECKING

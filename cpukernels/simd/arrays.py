@@ -109,7 +109,7 @@ class Row(NamedTuple):
 
     array: ArrayValue
     outer: list[Value]  # the indices along the other axes
-    index: Value
+    column: Value
 
     @property
     def start(self) -> Span:
@@ -119,7 +119,7 @@ class Row(NamedTuple):
         """Under `boundscheck=True`, raise unless each live lane is within the row."""
 
         def is_outside() -> Any:
-            return _is_outside(self.array, [*self.outer, self.index + offsets()]) & live()
+            return _is_outside(self.array, [*self.outer, self.column + offsets()]) & live()
 
         check_bounds(is_outside, _OUT_OF_BOUNDS)
 

@@ -131,7 +131,7 @@ def _locate(x: Any, i: Any, count: Any, lanes: Any) -> tuple[Span, Any, int]:
     if count is not ALL and not getattr(count, "lanes", None):
         count = as_integer("count", count)
     row.check(lambda: iota("int64", lanes), lambda: True if count is ALL else _mask(count, lanes))
-    return row.start + row.index, count, lanes
+    return row.start + row.column, count, lanes
 
 
 def _pointer(span: Span, llvm: Any) -> Any:
@@ -259,7 +259,7 @@ def prefetch(x: Any, i: Any = 0, level: int = 1) -> None:
         span, level = x, i or level
     else:
         row = row_at(x, i)
-        span = row.start + row.index
+        span = row.start + row.column
     if operator.index(level) not in (1, 2, 3):
         raise TypeError(f"level is {level}, expected 1, 2 or 3")
     read, locality, data = _INT32(0), _INT32(4 - level), _INT32(1)

@@ -278,7 +278,7 @@ def check(
 
     def runs(rank: int, dtype: Any, *, arrange: Any = np.asarray) -> bool:
         """Whether the function takes the simplest call that has no axis of length 1."""
-        small = limits | {"min_side": 3, "max_side": 3, "special": False, "broadcast": False}
+        small: Any = limits | {"min_side": 3, "max_side": 3, "special": False, "broadcast": False}
         simplest = calls(like, dtypes=dtype, ndim=rank, contiguous=True, **small)
         args, kwargs = hypothesis.find(simplest, lambda _: True, settings=settings)
         args = tuple(arrange(x) if isinstance(x, np.ndarray) else x for x in args)

@@ -82,8 +82,8 @@ def _further_arguments(name: str, dtype: str) -> Iterator[tuple[tuple[Any, ...],
                 yield from (((x(m, k), b), {}) for b in (x(k, n), x(n, k).T))
         case "linear":
             for stored in ("float32", "bfloat16"):
-                weight = pack_linear(x(1536, 576, dtype=stored))
-                yield from (((x(m, 576), weight), {}) for m in (*range(1, 17), 40, 256))
+                packed = pack_linear(x(1536, 576, dtype=stored))
+                yield from (((x(m, 576), packed), {}) for m in (*range(1, 17), 40, 256))
         case "attention":
             for depth, queries in itertools.product((32, 64, 128), (*range(1, 9), 12, 24, 40, 200)):
                 yield (x(2, queries, depth), x(2, 99, depth), x(2, 99, depth)), {}

@@ -40,10 +40,11 @@ def _rope(p: Any, loop: Any, x: Array, positions: Array, inv_freq: Any, out: Arr
 
 
 def _attend(p: Attention, loop: Any, q: Array, k: Array, v: Array) -> Array:
-    scale, *others = p.scoring
+    scale, softcap, left, right = p.scoring
     scale = max(q.shape[1], 1) ** -0.5 if scale is None else float(scale)
+    options = ladder.Options(scale, softcap, left, right)
     out = np.empty((len(q), v.shape[1]))
-    loop(dense(q), dense(k), dense(v), np.empty((0, 0)), out, ladder.Options(scale, *others))
+    loop(dense(q), dense(k), dense(v), np.empty((0, 0)), out, options)
     return out
 
 

@@ -62,7 +62,7 @@ def search_of(optimize: Any, count: int) -> Any:
     """The name of a search of `numpy.einsum_path`, or else the path that `optimize` gives."""
     if optimize is None or type(optimize) is bool:
         return "greedy"
-    given = [*optimize] if type(optimize) in (list, tuple) else [optimize, 0]
+    given: list[Any] = [*optimize] if type(optimize) in (list, tuple) else [optimize, 0]
     first = given[0] if given and type(given[0]) is str else None
     if first in _SEARCHES and len(given) == 2 and type(given[1]) in (int, float):
         return first  # a product of two needs no limit on memory

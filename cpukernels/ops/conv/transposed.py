@@ -158,7 +158,8 @@ def _by_phase(algorithm: Algorithm[Convolution]) -> Algorithm[Transposed]:
             parts[0].layout if parts else {},
         )
 
-    return Algorithm(**vars(algorithm) | {"schedule": schedule, "legal": legal})
+    row: Any = algorithm
+    return replace(row, schedule=schedule, legal=legal)
 
 
 TRANSPOSED = Family(_OP, _analyse, *map(_by_phase, CONVOLUTIONS), optional=(2,), any_strides=True)

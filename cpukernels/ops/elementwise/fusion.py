@@ -6,12 +6,11 @@ import operator
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cpukernels.dispatch.algorithm import Algorithm, numpy_fallback
+from cpukernels.dispatch.algorithm import Algorithm, numpy_fallback, only_for
 from cpukernels.dispatch.deferring import hand_over
 from cpukernels.dispatch.family import public
 from cpukernels.dispatch.settings import changed_settings, current_settings
@@ -58,19 +57,11 @@ def _analyse(op: str, constants: Any, *arguments: Any) -> Map | Passes:
     return analyse_passes(op, formula, inputs, out, first=1)
 
 
-def _only_for(kind: type, algorithm: Algorithm[Any], reason: str) -> Algorithm[Any]:
-    return replace(algorithm, legal=lambda p: algorithm.legal(p) if type(p) is kind else reason)
-
-
 _TABLE: tuple[Algorithm[Any], ...] = (
-    *(
-        _only_for(Map, x, "the formula has a view or a reduction")
-        for x in MAPS
-        if x.name != "numpy"
-    ),
+    *only_for(Map, "the formula has a view or a reduction", *MAPS[:-1]),
     chain.ALONG,
     chain.ACROSS,
-    _only_for(Passes, chain.MIXED, "the formula has no view and no reduction"),
+    *only_for(Passes, "the formula has no view and no reduction", chain.MIXED),
     numpy_fallback(lambda p: with_numpy(p) if isinstance(p, Map) else chain.with_numpy(p)),
 )
 

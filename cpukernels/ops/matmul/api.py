@@ -1,14 +1,11 @@
 """`matmul` and `linear`: NumPy's rules for shapes, types and `out`."""
 
-from collections.abc import Iterator
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from cpukernels.dispatch.algorithm import Algorithm, Run, numpy_fallback, refusing
+from cpukernels.dispatch.algorithm import Run, numpy_fallback, only_for, refusing
 from cpukernels.dispatch.deferring import call_numpy, defers
 from cpukernels.dispatch.family import Family
 from cpukernels.dispatch.symbolic import StandIn
@@ -108,16 +105,9 @@ def _numpy(p: Product) -> Run:
     return lambda a, b, _bias, _residual, c: np.matmul(a, b, out=c, dtype=dtype)
 
 
-def _only_for(kind: type, reason: str, *table: Algorithm[Any]) -> Iterator[Algorithm[Any]]:
-    def legal(own: Any, p: Any) -> str | None:
-        return own(p) if type(p) is kind else reason
-
-    return (replace(each, legal=partial(legal, each.legal)) for each in table)
-
-
 ALGORITHMS = (
-    *_only_for(Product, "the operands are complex", *REAL_PRODUCTS),
-    *_only_for(ComplexProduct, "the operands are real", *COMPLEX_PRODUCTS),
+    *only_for(Product, "the operands are complex", *REAL_PRODUCTS),
+    *only_for(ComplexProduct, "the operands are real", *COMPLEX_PRODUCTS),
 )
 MATMUL = Family(
     "matmul",

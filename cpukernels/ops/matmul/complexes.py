@@ -51,7 +51,7 @@ from cpukernels.simd import (
     view,
 )
 
-PARTS = {"complex64": np.dtype("float32"), "complex128": np.dtype("float64")}
+PARTS: dict[str, np.dtype[Any]] = {"complex64": np.dtype("f4"), "complex128": np.dtype("f8")}
 
 
 class Rotation(NamedTuple):

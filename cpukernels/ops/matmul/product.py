@@ -168,8 +168,8 @@ def product_of(
     elements = [*(element_of(x.dtype) for x in (a, b, c)), loop]
     *names, loop = (each or "uint8" for each in elements)
     pairs = zip(names, (a, b, c), strict=True)
-    matrices: Any = (operand(name, *x.shape[-2:], *x.strides[-2:]) for name, x in pairs)
+    x, y, z = (operand(name, *w.shape[-2:], *w.strides[-2:]) for name, w in pairs)
     batches = ((x.shape[:-2], x.strides[:-2]) for x in (a, b, c))
     (m, k), n, batch = a.shape[-2:], b.shape[-1], batch_axes(c.shape[:-2], *batches, ((), ()))
-    p = Product(results, m, n, k, arithmetic_for(loop, k), *matrices, batch)
+    p = Product(results, m, n, k, arithmetic_for(loop, k), x, y, z, batch)
     return p._replace(exotic=None in elements, start_together=together).folded()

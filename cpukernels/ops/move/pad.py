@@ -205,7 +205,7 @@ def pad(
         )
     names = "constant_values", "reflect_type", "stat_length", "end_values"
     keywords = {name: x for name, x in zip(names, given[3:], strict=True) if x is not None}
-    if surplus := keywords.keys() - _MODES.get(mode, ()):
+    if surplus := keywords.keys() - _MODES.get(str(mode), ()):
         raise ValueError(f"pad: mode {mode!r} does not take {', '.join(sorted(surplus))}")
     values = _constants(keywords.pop(names[0], 0), x) if mode == "constant" else None
     if reflect_type is not None and str(reflect_type) not in ("even", "odd"):

@@ -104,8 +104,8 @@ class Steps:
     def copy(self, source: Placed, target: Placed) -> None:
         """Copy, and convert between real dtypes. The shapes are the same."""
         if target.nbytes:
-            both = (Strided(x.shape, x.strides, x.dtype) for x in (source, target))
-            self.add("copy", plan_copy(*both), source, target)
+            old, new = (Strided(x.shape, x.strides, x.dtype) for x in (source, target))
+            self.add("copy", plan_copy(old, new), source, target)
 
     def like(self, x: Placed, groups: Groups, dtype: Any = None) -> tuple[Placed, Placed]:
         """A C-contiguous temporary with an axis for each group, and its view with those of `x`."""

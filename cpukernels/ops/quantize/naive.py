@@ -141,7 +141,7 @@ def read_k(data: Array, bits: int, halves: Array, out: Array) -> None:
 def read_mx(data: Array, bits: int, bytes_: Array, out: Array) -> None:
     """MXFP4 and MXFP8. As in GGUF, MXFP4 has no negative zero."""
     for b, block in enumerate(data):
-        scale = math.nan if block[0] == 255 else math.ldexp(1.0, np.int64(block[0]) - 127)
+        scale = math.nan if block[0] == 255 else 2.0 ** (block[0] - 127.0)
         for i in range(32):
             code = nibble(block, i)
             level = 0 - _E2M1[code - 8] if code > 7 else _E2M1[code]
@@ -176,7 +176,7 @@ def write_mx(x: Array, bits: int, sizes: Array, data: Array) -> None:
         peak = np.abs(row).max()
         data[b, 0] = max(math.frexp(peak)[1] + 126 - (8 if bits == 8 else 2), 0) if peak else 0
         for i in range(32):
-            code = nearest(math.ldexp(np.float64(abs(row[i])), 127 - np.int64(data[b, 0])), sizes)
+            code = nearest(abs(row[i]) * 2.0 ** (127.0 - data[b, 0]), sizes)
             if bits == 8:
                 data[b, 1 + i] = code | 128 * np.signbit(row[i])
             else:

@@ -44,18 +44,18 @@ _INDEX = np.dtype(np.intp)
 
 
 class SearchParameters(NamedTuple):
-    """`a` has n elements, which lie `stride` bytes apart, and `v` has `count`."""
+    """`a` has n elements, which lie `stride` bytes apart, and `v` has so many `values`."""
 
     right: Static[bool]
     n: int
     stride: int
-    count: int
+    values: int
 
 
 @kernel
 def search_sorted(team: Team, p: SearchParameters, a: Span, v: Span, out: Span) -> None:
     """For each of `v`, count the elements of `a` that come before it, compared in its type."""
-    parallel_range(team, p.count, _task, (p, a, v, out), _GROUP)
+    parallel_range(team, p.values, _task, (p, a, v, out), _GROUP)
 
 
 @inline
