@@ -19,6 +19,7 @@ from numba.core.llvm_bindings import create_pass_builder
 from numba.core.registry import cpu_target
 from numba.core.typing.templates import signature
 
+from cpukernels.jit.core import LLVM_TUNING
 from cpukernels.jit.pipeline import lower_into
 from cpukernels.jit.target import TARGET
 from cpukernels.jit.tracing import DRY_RUN, Callee, emit, from_numba, to_numba
@@ -87,8 +88,10 @@ class _Library:
     def add_ir_module(self, module: Any) -> None:
         """Align each frame for vectors. LLVM spills them unaligned, and a spill that straddles two
         pages, as it does at some depths of the stack, can double a kernel's time."""
-        for function in module.functions:
-            if TARGET.vector_bytes > _STACK_ALIGNMENT and not function.is_declaration:
+        for function in (each for each in module.functions if not each.is_declaration):
+            if LLVM_TUNING:  # llvmlite lacks the attribute's name
+                set.add(function.attributes, f'"tune-cpu"="{LLVM_TUNING}"')
+            if TARGET.vector_bytes > _STACK_ALIGNMENT:
                 function.attributes.add("uwtable")  # llvmlite omits an alignment that stands alone
                 function.attributes.alignstack = TARGET.vector_bytes
         parsed = binding.parse_assembly(cgutils.normalize_ir_text(str(_for_target(module))))

@@ -3,7 +3,7 @@
 import os
 import tomllib
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cpukernels.jit.target import TARGET
 
@@ -30,7 +30,7 @@ def shipped_folder() -> Path:
     return package / "layouts" if (package / "layouts").is_dir() else package.parent / "layouts"
 
 
-def _chosen_core() -> Core:
+def _chosen_core() -> dict[str, Any]:
     """The one that `CPUKERNELS_CORE` names, or else the one for this CPU."""
     files = sorted(shipped_folder().glob("cores/*.toml"))
     cores = {path.stem: tomllib.loads(path.read_text("utf-8")) for path in files}
@@ -38,7 +38,9 @@ def _chosen_core() -> Core:
     name = os.environ.get("CPUKERNELS_CORE", "").strip().lower() or next(fitting, "default")
     if name not in cores:
         raise ValueError(f"CPUKERNELS_CORE must be one of {', '.join(cores)}, got {name!r}")
-    return Core(*((cores["default"] | cores[name])[key] for key in Core._fields))
+    return cores["default"] | cores[name]
 
 
-CORE = _chosen_core()
+_CHOSEN = _chosen_core()
+CORE = Core._make(_CHOSEN[key] for key in Core._fields)
+LLVM_TUNING: str | None = _CHOSEN["llvm_tuning"].get(TARGET.isa)

@@ -24,7 +24,7 @@ import numba
 import platformdirs
 
 from cpukernels.files import write_atomically
-from cpukernels.jit.core import CORE
+from cpukernels.jit.core import CORE, LLVM_TUNING
 from cpukernels.jit.target import TARGET
 from cpukernels.jit.types import DATA_OFFSET
 
@@ -102,7 +102,7 @@ _PLATFORM = re.sub(r"-\w+-([a-z]+)[\d.]*", r"-\1", TARGET.triple, count=1).repla
 )
 _COMPILER = (
     (_PLATFORM, TARGET.level),
-    (numba.__version__, llvmlite.__version__, CORE),
+    (numba.__version__, llvmlite.__version__, CORE, LLVM_TUNING),
     # The binary interfaces of Python and NumPy. The offset differs in a free-threaded Python.
     (sys.implementation.cache_tag, getattr(sys, "abiflags", ""), DATA_OFFSET),
 )
