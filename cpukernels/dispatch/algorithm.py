@@ -83,9 +83,21 @@ class Algorithm(Generic[P]):
     by_name: bool = False  # whether it runs only if `algo` names it, as a rung of a ladder does
 
 
-def numpy_fallback(bind: Callable[[P], Run]) -> Algorithm[P]:
-    """The algorithm `numpy`: legal for exotic dtypes, for which nothing else is."""
-    return Algorithm("numpy", lambda problem, _: Schedule(problem.flops, lambda _: bind(problem)))
+def numpy_fallback(bind: Callable[[P], Run], also: type | tuple[()] = ()) -> Algorithm[P]:
+    """The algorithm `numpy`: legal for exotic dtypes, for which nothing else is.
+
+    For a problem of the class `also`, it is the last resort.
+    """
+
+    def legal(problem: P) -> str | None:
+        return (
+            None if problem.exotic or isinstance(problem, also) else "it is only for exotic dtypes"
+        )
+
+    def schedule(problem: P, settings: Settings) -> Schedule:
+        return Schedule(problem.flops, lambda _: bind(problem))
+
+    return Algorithm("numpy", schedule, legal, reference=True)
 
 
 @dataclass(frozen=True)
@@ -144,8 +156,8 @@ class Explained(Exception):
 
 
 def _propose(algorithm: Algorithm[P], problem: P, settings: Settings) -> Schedule | str:
-    if problem.exotic != (algorithm.name == "numpy"):
-        return "no kernel takes this dtype" if problem.exotic else "it is only for exotic dtypes"
+    if problem.exotic and algorithm.name != "numpy":
+        return "no kernel takes this dtype"
     if settings.reproducible and not algorithm.reproducible:
         return "mode='reproducible' fixes another order of summation"
     if reason := algorithm.legal(problem):

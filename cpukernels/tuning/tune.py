@@ -160,8 +160,8 @@ def legal_costs(plan: Plan) -> dict[str, float]:
 
 
 def _algorithms(op: Any, plan: Plan, layout: Layout) -> list[Tuning]:
-    rungs = {each.name for each in family_of(op, "tune").table if each.by_name}
-    costs = {name: cost for name, cost in legal_costs(plan).items() if name not in rungs}
+    apart = {"numpy"} | {each.name for each in family_of(op, "tune").table if each.by_name}
+    costs = {name: cost for name, cost in legal_costs(plan).items() if name not in apart}
     return [
         Tuning(x, layout) for x, cost in costs.items() if cost <= HOPELESS * min(costs.values())
     ]

@@ -129,7 +129,7 @@ def gather_rows(kinds: Kinds, rows: int, columns: int, cells: Cells, lookup: Loo
             for j in range(-address_of(target) % CACHE_LINE, last, CACHE_LINE):
                 prefetch(later + j)
                 stream(target, j, load(source, j, lanes=CACHE_LINE))
-        elif nbytes >= CACHE_LINE:
+        elif kinds.lanes == CACHE_LINE:
             for j in range(0, last, kinds.lanes):
                 prefetch(later + j)
                 prefetch(later_target + j)

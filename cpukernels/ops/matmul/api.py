@@ -100,7 +100,7 @@ def problem_of(
     return product_of(results, a, b, c, element_of(loop), together)
 
 
-def _numpy(p: Product) -> Run:
+def _numpy(p: Product | ComplexProduct) -> Run:
     dtype = p.results[0].dtype
     return lambda a, b, _bias, _residual, c: np.matmul(a, b, out=c, dtype=dtype)
 
@@ -114,7 +114,7 @@ MATMUL = Family(
     _analyse_matmul,
     *ALGORITHMS,
     *ONLY_FOR_SPARSE,
-    numpy_fallback(_numpy),
+    numpy_fallback(_numpy, also=ComplexProduct),
     optional=(2, 3),
     any_strides=True,
 )

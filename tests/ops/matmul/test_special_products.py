@@ -25,7 +25,7 @@ def assert_product(result, a, b):
 
 def check_complex(a, b, arrange):
     for algo in legal_algorithms(ck.matmul, a, b):
-        assert algo in ("panels", "expanded", "planar")
+        assert algo in ("panels", "expanded", "planar", "numpy")
         assert_product(result := ck.matmul(a, b, algo=algo), a, b)
         out = arrange(np.full_like(result, np.nan))
         assert_product(ck.matmul(a, b, out=out, algo=algo), a, b)
@@ -44,6 +44,12 @@ def check_complex(a, b, arrange):
 @pytest.mark.parametrize("dtypes", [("c8", "c8"), ("c8", "f4")])
 def test_complex_products(a, b, dtypes):
     check_complex(guarded(values(a, dtypes[0])), guarded(values(b, dtypes[1], 1)), guarded)
+
+
+def test_numpy_multiplies_complex_operands_only_by_name():
+    a = values((3, 3), "c8")
+    assert ck.explain(ck.matmul, a, a).algo != "numpy"
+    assert (ck.matmul(a, a, algo="numpy") == a @ a).all()
 
 
 @pytest.mark.thorough
