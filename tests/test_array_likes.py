@@ -87,7 +87,7 @@ def test_an_object_with_its_own_rules_gets_numpys_answer(name, kind):
         expected = getattr(np, name)(
             *[*given.values()][: -1 if name == "einsum" else None], *given.get("operands", ())
         )
-    except (TypeError, ValueError, NotImplementedError) as error:
+    except (AttributeError, TypeError, ValueError, NotImplementedError) as error:
         with pytest.raises(type(error)):
             call(name, given)
         return

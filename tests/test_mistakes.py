@@ -121,8 +121,12 @@ def test_an_impossible_allocation_raises_memory_error():
             huge = with_batch(name, lambda x: np.broadcast_to(x[:1], (2**32, *x.shape[1:])))
             if name == "segment_reduce":
                 huge = arguments(name) | {"num_segments": 2**31 - 1}
-            elif name == "concatenate":
+            elif name in ("concatenate", "stack"):
                 huge = {"arrays": [np.broadcast_to(np.float32(0), 2**32)] * 2}
+            elif name in ("all", "any"):  # a byte for each row
+                huge = {"a": np.broadcast_to(np.float32(0), (2**36, 2)), "axis": 1}
+            elif name == "einsum":
+                huge = {"subscripts": "i,j", "operands": [np.ones(2**17, "f4")] * 2}
             elif name == "dequantize" or name.startswith(("paged", "scatter", "grouped")):
                 continue  # in place, or the batch cannot be broadcast
             try:

@@ -56,7 +56,10 @@ ONE_OF_A_KIND = "linear attention rope layer_norm var argsort topk take scatter 
 )
 def test_every_operator(name, served):
     example = {key: tuple(x) if type(x) is list else x for key, x in arguments(name).items()}
+    example |= {f"x{i}": x for i, x in enumerate(example.pop("operands", ()))}
     variables = {key: x for key, x in example.items() if not isinstance(x, str)}
+    if name == "tensordot":
+        del variables["axes"]  # it decides the result's rank
     spelled = [
         ("" if key not in parameters(name) or parameters(name)[key].kind == 0 else f"{key}=")
         + (key if key in variables else repr(x))

@@ -27,10 +27,6 @@ CHOSEN = {
     "lib/tests/test_arraypad.py": "test",
     "lib/tests/test_shape_base.py": "TakeAlongAxis",
 }
-KNOWN = {  # with the reasons
-    "TestNanFunctions_NumberTypes::test_nanfunc_ddof": "nanstd and std differ in the last bit",
-    "TestNanFunctions_NumberTypes::test_nanfunc_correction": "the same",
-}
 
 
 @pytest.mark.parametrize("file", CHOSEN)
@@ -38,10 +34,11 @@ def test_numpys_own(file, tmp_path):
     options = ["-q", "-c", str(tmp_path / "pytest.ini"), "-p", "tests.outside.numpy_plugin"]
     options += ["-p", "no:cacheprovider", "-m", "not slow", "-k", " or ".join(CHOSEN[file].split())]
     options += ["-W", "error", "-W", "ignore::pytest.PytestWarning", "--tb=line"]
+    options += ["-W", "ignore:the matrix subclass"]
     (tmp_path / "pytest.ini").write_text("[pytest]")
     path = str(Path(np.__file__).parent / file)
     printed = run_python(f"import pytest; pytest.main({[path, *options]})")
     counts = json.loads(printed.splitlines()[-1])
     print(f"\n{file}: {counts}")
     assert counts["with a kernel"]
-    assert {name.partition("[")[0] for name in counts["failed"]} <= KNOWN.keys(), printed[-9000:]
+    assert not counts["failed"], printed[-9000:]

@@ -8,7 +8,8 @@ from tests.support.checks import ROOT, run_python
 
 CHECKS = """
 import os, threading
-from tests.support.checks import assert_within, eps
+from cpukernels.testing.comparing import assert_within
+from cpukernels.testing.floats import eps
 
 a, b = (x.compute().astype("f8") for x in (a, b))
 assert_within(product, a @ b, a.shape[1] * eps("f4") * (np.abs(a) @ np.abs(b)))

@@ -59,7 +59,7 @@ def _product(a: Any, b: Any, dtype: Any, *optional: Any) -> Expected:
 
 def _sparse_product(a: Any, b: Array, dtype: Any) -> Expected:
     """Only stored values take part, repeated ones too."""
-    entries = a.tocoo()
+    entries = a.copy().tocoo()  # a copy has index types that SciPy takes
 
     def times(values: Array, b: Array) -> Array:
         rows = np.moveaxis(b, max(b.ndim - 2, 0), 0)
