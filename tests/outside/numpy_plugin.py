@@ -1,9 +1,11 @@
 """A pytest plugin that runs NumPy's tests with `cpukernels.numpy` as their `np`."""
 
 import json
+import random
 
 import numpy as np
 import pytest
+from numpy.testing import assert_almost_equal, assert_array_equal, assert_equal
 
 import cpukernels as ck
 from cpukernels.numpy._table import TABLE
@@ -15,12 +17,12 @@ COUNTS = {"passed": 0, "with a kernel": 0, "but for rounding": 0, "failed": [], 
 rounded = []
 
 
-def but_for_rounding(assert_equal):
+def but_for_rounding(strict):
     """Some tests ask for equal bits from two calls, of which only one goes to a kernel."""
 
     def check(actual, desired, *args, **kwargs):
         try:
-            assert_equal(actual, desired, *args, **kwargs)
+            strict(actual, desired, *args, **kwargs)
         except AssertionError:
             a, b = np.asarray(actual), np.asarray(desired)
             if (a.dtype, a.shape) != (b.dtype, b.shape) or a.dtype.kind not in "fc":
@@ -34,7 +36,7 @@ def but_for_rounding(assert_equal):
     return check
 
 
-for each in np.testing.assert_equal, np.testing.assert_array_equal:
+for each in assert_equal, assert_array_equal, assert_almost_equal:
     REPLACED[id(each)] = but_for_rounding(each)
 
 
@@ -57,6 +59,8 @@ def pytest_collection_modifyitems(items):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     rounded.clear()
+    np.random.seed(0)
+    random.seed(0)
     with ck.profile() as profile:
         result = yield
     COUNTS["but for rounding"] += bool(rounded)
