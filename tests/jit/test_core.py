@@ -9,7 +9,7 @@ from tests.support.checks import run_python
 def test_each_file_has_only_known_keys_and_the_default_has_all():
     files = core.shipped_folder().glob("cores/*.toml")
     keys = {path.stem: tomllib.loads(path.read_text("utf-8")).keys() for path in files}
-    assert keys["default"] == {"cpus", *core.Core._fields}
+    assert keys["default"] == {"cpus", "llvm_tuning", *core.Core._fields}
     assert keys["zen"] <= keys["default"]
 
 
