@@ -8,7 +8,7 @@ import pytest
 from cpukernels.bench.measure.limits import Limits
 from cpukernels.bench.measure.peers import case_for
 from cpukernels.bench.measure.study import Options, study
-from cpukernels.bench.report.charts import heat_map, ladder, roofline
+from cpukernels.bench.report.charts import _roof_names, heat_map, ladder, roofline
 from cpukernels.bench.report.page import write_page
 from cpukernels.bench.report.plot import write_plot
 from cpukernels.bench.report.sheets import sheets
@@ -126,3 +126,8 @@ def test_plots(charts, tmp_path):
     write_plot(tmp_path / "a.png", **charts)
     assert ElementTree.parse(tmp_path / "a.SVG").getroot().tag.endswith("svg")
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_roofs_that_lie_close_share_a_label():
+    names = _roof_names({"L1": 80.0, "L2": 75.0, "L3": 64.0, "memory": 20.0})
+    assert names == {"L1": "L1 80.0, L2 75.0, L3 64.0", "memory": "memory 20.0"}

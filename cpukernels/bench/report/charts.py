@@ -6,7 +6,7 @@ They use only lines, rectangles, circles and text, so that `plot.py` can copy th
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cpukernels.bench.measure.case import label
@@ -137,6 +137,16 @@ def _marks(dots: Sequence[_Dot], place: Callable[[float, float], XY]) -> Iterato
         yield tag("a", *parts, href=f"#case-{dot.row}") if dot.row else tag("g", *parts)
 
 
+def _roof_names(gbytes: Mapping[str, float]) -> dict[str, str]:
+    """Label the roofs of bandwidth. Those too close to label apart share the highest one's."""
+    groups: list[list[str]] = []
+    for level in sorted(gbytes, key=gbytes.__getitem__, reverse=True):
+        if not groups or gbytes[groups[-1][-1]] > 1.4 * gbytes[level]:
+            groups.append([])
+        groups[-1].append(level)
+    return {each[0]: ", ".join(f"{x} {figure(gbytes[x])}" for x in each) for each in groups}
+
+
 def roofline(studies: Sequence[Study], limits: Limits, first_row: int = 1) -> Chart:
     """Plot speed against flops a byte. A case that only moves data has no place on it."""
     rows = [(i, x) for i, x in enumerate(studies, first_row) if x.roofline and x.flops]
@@ -170,11 +180,13 @@ def roofline(studies: Sequence[Study], limits: Limits, first_row: int = 1) -> Ch
             _line((_LEFT, y), (_RIGHT, y), "#8884"),
             text(f"{value:g}", _LEFT - 8, y + 4, "end"),
         )
+    names = _roof_names(limits.gbytes)
     for level, speed in limits.gbytes.items():
         (x, y), end = place(low, low * speed), place(peak / speed, peak)
         turn = f"rotate({math.degrees(math.atan2(end[1] - y, end[0] - x)):.1f} {x:.1f} {y:.1f})"
         shapes.append(_line((x, y), end, "#888", 1.3))
-        shapes.append(text(f"{level} {figure(speed)} GB/s", x + 10, y - 5, transform=turn))
+        if level in names:
+            shapes.append(text(f"{names[level]} GB/s", x + 10, y - 5, transform=turn))
     for dtype, speed in limits.gflops.items():
         x, y = place(max(speed / max(limits.gbytes.values()), low), speed)
         shapes += _line((_LEFT, y), (x, y), "#8884"), _line((x, y), (_RIGHT, y), "#888", 1.3)
