@@ -180,13 +180,13 @@ def roofline(studies: Sequence[Study], limits: Limits, first_row: int = 1) -> Ch
             _line((_LEFT, y), (_RIGHT, y), "#8884"),
             text(f"{value:g}", _LEFT - 8, y + 4, "end"),
         )
-    names = _roof_names(limits.gbytes)
+    roofs = _roof_names(limits.gbytes)
     for level, speed in limits.gbytes.items():
         (x, y), end = place(low, low * speed), place(peak / speed, peak)
         turn = f"rotate({math.degrees(math.atan2(end[1] - y, end[0] - x)):.1f} {x:.1f} {y:.1f})"
         shapes.append(_line((x, y), end, "#888", 1.3))
-        if level in names:
-            shapes.append(text(f"{names[level]} GB/s", x + 10, y - 5, transform=turn))
+        if level in roofs:
+            shapes.append(text(f"{roofs[level]} GB/s", x + 10, y - 5, transform=turn))
     for dtype, speed in limits.gflops.items():
         x, y = place(max(speed / max(limits.gbytes.values()), low), speed)
         shapes += _line((_LEFT, y), (x, y), "#8884"), _line((x, y), (_RIGHT, y), "#888", 1.3)
