@@ -14,11 +14,11 @@ import numpy as np
 
 from cpukernels.nopython import table
 from cpukernels.nopython.table import NO_WORD, Conversion
+from cpukernels.ops.elementwise.scalars import rule_for
 from cpukernels.runtime.arrays import Array
 from cpukernels.runtime.launch import Marks, launch_listeners
 
 _SMALL = 4096  # bytes; the record of a formula's constants has fewer
-_EXACT = 2**53  # a float64 holds every integer up to here
 
 
 class Located(NamedTuple):
@@ -134,13 +134,9 @@ def conversions(launch: Launched, scalars: Sequence[tuple[int, Any]]) -> list[Co
     dtype, record, made = launch.arrays[-1].dtype, launch.copies.get(0, b""), []
     for i, (word, value) in enumerate(scalars):
         is_whole = not isinstance(value, float | np.floating)
-        if dtype.kind == "f":
-            made.append(Conversion(word, is_whole, dtype.itemsize, -_EXACT, _EXACT))
-        elif dtype.kind in "iu" and is_whole:
-            limits = np.iinfo(dtype)
-            made.append(Conversion(word, True, 0, limits.min, min(limits.max, 2**63 - 1)))
-        else:
+        if dtype.kind not in "fiu" or (rule := rule_for(dtype.name, is_whole)) is None:
             return None
+        made.append(Conversion(word, rule))
         with np.errstate(all="ignore"):
             if not record.startswith(np.asarray(value).astype(dtype).tobytes(), 8 * i):
                 return None

@@ -19,7 +19,7 @@ import numpy as np
 
 from cpukernels.dispatch.settings import SETTINGS, current_settings
 from cpukernels.jit import frames
-from cpukernels.jit.compiled import freeze
+from cpukernels.jit.compiled import freeze, records
 from cpukernels.jit.frames import FIRST_ARGUMENT, Call, Kind, function_of, leaves
 from cpukernels.jit.operators import new_meminfo
 from cpukernels.nopython import mirror
@@ -254,7 +254,7 @@ class Site:
             bound.bindings[0] = tables.CONSTANTS, 0
         new = [(x.word - 1, x.array.nbytes) for x in results if x.word != FRAME_ADDRESS]
         entry = Entry(len(new), len(bound.bindings), len(converted), bound.marks)
-        parts = entry, key, result_words, *new, *bound.bindings, *converted
+        parts = entry, key, result_words, *new, *bound.bindings, records(converted)
         words = array("q", itertools.chain(*parts))
         words.frombytes(launch.program)
         table.add(cell, array("q", key).tobytes(), words, (launch.keeper, bound.copies))

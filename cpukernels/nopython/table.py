@@ -20,6 +20,7 @@ from cpukernels.jit.compiled import Compiled, Native, load_record
 from cpukernels.jit.frames import ABORT, DONE, FIRST_ARGUMENT
 from cpukernels.jit.operators import MEMINFO_FUNCTIONS
 from cpukernels.nopython.mirror import MIRROR, Mirror, settings_number, thread_local_word
+from cpukernels.ops.elementwise.scalars import Rule, convert_scalar
 from cpukernels.runtime.launch import needs_of, run_program
 from cpukernels.runtime.objects import call_object, new_bytes, release
 from cpukernels.runtime.pool import pool
@@ -31,13 +32,11 @@ from cpukernels.simd import (
     address_of,
     atomic_load,
     atomic_store,
-    cast,
     compare_and_swap,
     inline,
     round_up,
     span_at,
     stack,
-    view,
 )
 from cpukernels.simd.calls import call_c
 
@@ -47,7 +46,6 @@ MOST_ENTRIES, _MOST_BYTES = _CELLS // 2, 32 << 20
 _SEATS, _SEAT_WORDS = 1024, ALIGNMENT // 8
 _COUNT, _BLOCK, _BLOCK_BYTES = range(3)  # in a seat
 _MIX = 0x5851F42D4C957F2D  # any odd number with well-mixed bits
-_LARGEST_SINGLE = float(np.finfo(np.float32).max)
 
 MOST_WORDS, MOST_ARRAYS, MOST_CONVERSIONS = 1024, 31, 8  # of a call that gets an entry
 # A request to Python is four words and the key. The key's threads are 0 for a call in `prange`.
@@ -106,14 +104,11 @@ class Conversion(NamedTuple):
     """How a scalar of the frame becomes a constant of an elementwise kernel."""
 
     word: int
-    is_whole: int
-    float_bytes: int  # 0 if the constant is an integer
-    low: int  # the integers that convert as they do in Python
-    high: int
+    rule: Rule
 
 
 _HEADER_WORDS = len(Header._fields) + len(Shared._fields) + len(Mirror._fields) - 2
-_ENTRY_WORDS, _CONVERSION_WORDS = len(Entry._fields), len(Conversion._fields)
+_ENTRY_WORDS, _CONVERSION_WORDS = len(Entry._fields), 1 + len(Rule._fields)
 
 
 def _call(site: int, frame_address: int) -> int:
@@ -223,20 +218,6 @@ def _resize(seat: Span, nbytes: int) -> None:
 
 
 @inline
-def _convert(x: Conversion, frame: Span, cell: Span) -> bool:
-    """Write a constant, unless Python would refuse it or warn."""
-    cell[0] = whole = frame[x.word]
-    value = float(whole) if x.is_whole else view(frame, "float64")[x.word]
-    if x.float_bytes == 8:
-        view(cell, "float64")[0] = value
-    elif x.float_bytes == 4:
-        view(cell, "float32")[0] = cast(value, "float32")
-    if x.is_whole:
-        return x.low <= whole <= x.high
-    return x.float_bytes == 8 or not _LARGEST_SINGLE < abs(value) < np.inf
-
-
-@inline
 def _run(header: Header, words: Span, key_words: int, frame: Span, seat: Span) -> bool:
     """Run an entry. Return False, with nothing allocated, if Python has to do the call instead."""
     entry, shared = load_record(words, 0, Entry), header.shared
@@ -249,7 +230,9 @@ def _run(header: Header, words: Span, key_words: int, frame: Span, seat: Span) -
     constants, addresses = stack("int64", MOST_CONVERSIONS), stack("int64", MOST_ARRAYS)
     nbytes, lacks_workers = needs_of(program)
     for i in range(entry.conversions):
-        if not _convert(load_record(conversions, i, Conversion), frame, constants + i):
+        conversion = load_record(conversions, i, Conversion)
+        constants[i] = frame[conversion.word]
+        if not convert_scalar(conversion.rule, constants + i):
             return False
     if seat[_BLOCK_BYTES] < nbytes + entry.marks:
         _resize(seat, nbytes + entry.marks)

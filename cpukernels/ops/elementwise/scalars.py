@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cpukernels.jit.compiled import load_record
 from cpukernels.ops.elementwise.formula import Formula
 from cpukernels.ops.elementwise.program import Program, signed_exponents
 from cpukernels.runtime.arrays import Array
@@ -50,10 +51,42 @@ _REAL = frozenset({float, np.float32, np.float64})
 _EXACT = 2**53  # a float64 holds every integer up to here
 _LARGEST_SINGLE = float(np.finfo(np.float32).max)
 
-_IS_WHOLE, _FLOAT_BYTES, _LOW, _HIGH, _RULE_WORDS = range(5)  # a scalar's rule
 _OPTIONS, _RULES, _RECORD = range(3)  # in a `Recipe`
 _OP, _OPERANDS, _OUT, _ALGO, _PUBLIC, _KEY, _MISSED_COUNT = range(7)
 _GET, _RUN, _MISSED, _NDARRAY, _NONE = range(5)
+
+
+class Rule(NamedTuple):
+    """How a scalar becomes a constant of a kernel."""
+
+    is_whole: int
+    float_bytes: int  # 0 if the constant is an integer
+    low: int  # the integers that convert as they do in Python
+    high: int
+
+
+def rule_for(element: str, is_whole: bool) -> Rule | None:
+    """Make the rule for a constant of this element, unless only `packer` can convert to it."""
+    if element in ("float32", "float64"):
+        return Rule(is_whole, np.dtype(element).itemsize, -_EXACT, _EXACT)
+    if not is_whole or ELEMENTS[element].kind == "f":
+        return None
+    low, high = (0, 1) if element == "bool" else (np.iinfo(element).min, np.iinfo(element).max)
+    return Rule(True, 0, low, min(high, 2**63 - 1))
+
+
+@inline
+def convert_scalar(rule: Rule, cell: Span) -> bool:
+    """Convert a word's int64 or float64 in place. Return False if Python would refuse or warn."""
+    whole = cell[0]
+    value = float(whole) if rule.is_whole else view(cell, "float64")[0]
+    if rule.float_bytes == 8:
+        view(cell, "float64")[0] = value
+    elif rule.float_bytes == 4:
+        view(cell, "float32")[0] = cast(value, "float32")
+    if rule.is_whole:
+        return rule.low <= whole <= rule.high
+    return rule.float_bytes == 8 or not _LARGEST_SINGLE < abs(value) < np.inf
 
 
 class Recipe(NamedTuple):
@@ -73,42 +106,31 @@ def recipe_for(
     for i, x in enumerate(constants):
         if program is None or type(x) not in _WHOLE | _REAL:
             return None
-        place, is_whole = program.places_of("constant")[i], type(x) in _WHOLE
-        element = program.steps[place].element
-        if element in ("float32", "float64"):
-            words += is_whole, np.dtype(element).itemsize, -_EXACT, _EXACT
-        elif is_whole and ELEMENTS[element].kind != "f":
-            low, high = (
-                (0, 1) if element == "bool" else (np.iinfo(element).min, np.iinfo(element).max)
-            )
-            words += True, 0, 0 if place in signed_exponents(program) else low, min(high, 2**63 - 1)
-        else:
+        place = program.places_of("constant")[i]
+        rule = rule_for(program.steps[place].element, type(x) in _WHOLE)
+        if rule is None:
             return None
+        is_exponent = not rule.float_bytes and place in signed_exponents(program)
+        words += rule._replace(low=0) if is_exponent else rule
     record = np.ndarray((), np.uint8, np.zeros(_IN_USE + 1, np.int64)) if constants else None
     return Recipe(options, pack_words(words), record, op)
 
 
 @inline
-def _convert(x: int, rule: Span, cell: Span) -> bool:
-    """Write a scalar to the start of a word. Return whether the rule covers its value."""
-    if rule[_IS_WHOLE]:
+def _convert(x: int, rule: Rule, cell: Span) -> bool:
+    """Write a Python scalar to the start of a word. Return whether the rule covers its value."""
+    if rule.is_whole:
         overflow = stack("int32", 1)
         cell[0] = call_c("PyLong_AsLongLongAndOverflow", x, address_of(overflow))
-        if overflow[0] or not rule[_LOW] <= cell[0] <= rule[_HIGH]:
+        if overflow[0]:
             return False
-        value = float(cell[0])
     else:
         boxed = call_c("PyNumber_Float", x)
         if not boxed:
             return False
-        value = float_of(boxed)
+        view(cell, "float64")[0] = float_of(boxed)
         release(boxed)
-    if rule[_FLOAT_BYTES] == 8:
-        view(cell, "float64")[0] = value
-    elif rule[_FLOAT_BYTES] == 4:
-        view(cell, "float32")[0] = cast(value, "float32")
-        return not _LARGEST_SINGLE < abs(value) < np.inf  # NumPy warns of an overflow
-    return True
+    return convert_scalar(rule, cell)
 
 
 @inline
@@ -120,7 +142,7 @@ def _inputs(ndarray: int, operands: int, recipe: Span, cells: Span) -> int:
         x = items_of(operands)[i]
         if type_of(x) == ndarray:
             arrays[count], count = x, count + 1
-        elif _convert(x, rules + _RULE_WORDS * scalars, cells + scalars):
+        elif _convert(x, load_record(rules, scalars, Rule), cells + scalars):
             scalars += 1
         else:
             return 0
