@@ -10,6 +10,7 @@ ARGUMENTS = {
     ck.box_blur: ((270, 480, 3), 15),
     ck.max_pool2d: ((1, 64, 64, 64), 3),
     ck.avg_pool2d: ((1, 64, 64, 64), 3),
+    ck.interpolate: ((1, 64, 64, 64), 96),
 }
 
 

@@ -17,7 +17,7 @@ from cpukernels.ops.attention.api import attention, mla_attention, paged_append,
 from cpukernels.ops.attention.rotary import rope
 from cpukernels.ops.contract.api import dot, einsum, tensordot, vecdot
 from cpukernels.ops.conv.api import conv1d, conv2d, conv3d, pack_conv
-from cpukernels.ops.conv.transposed import conv_transpose2d
+from cpukernels.ops.conv.transposed import conv_transpose1d, conv_transpose2d, conv_transpose3d
 from cpukernels.ops.elementwise.api import (
     abs,
     add,
@@ -98,10 +98,19 @@ from cpukernels.ops.norm.api import (
     rms_norm,
     softmax,
 )
-from cpukernels.ops.pool.api import avg_pool2d, max_pool2d
+from cpukernels.ops.pool.api import (
+    adaptive_avg_pool2d,
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+)
 from cpukernels.ops.quantize.api import convert, dequantize, quantize
 from cpukernels.ops.quantize.calibrate import calibrate
 from cpukernels.ops.reduce.api import argmax, argmin, cumsum, max, mean, min, prod, std, sum, var
+from cpukernels.ops.resize.api import interpolate
 from cpukernels.ops.sort.api import argsort, partition, sample, sort, topk
 from cpukernels.ops.sort.quantiles import median, quantile
 from cpukernels.ops.sort.search import searchsorted
@@ -121,6 +130,7 @@ __all__ = [
     "Quantized",
     "Weights",
     "abs",
+    "adaptive_avg_pool2d",
     "add",
     "algorithms",
     "all",
@@ -133,7 +143,9 @@ __all__ = [
     "argmin",
     "argsort",
     "attention",
+    "avg_pool1d",
     "avg_pool2d",
+    "avg_pool3d",
     "batch_norm",
     "bincount",
     "box_blur",
@@ -146,7 +158,9 @@ __all__ = [
     "conv1d",
     "conv2d",
     "conv3d",
+    "conv_transpose1d",
     "conv_transpose2d",
+    "conv_transpose3d",
     "convert",
     "cos",
     "cosh",
@@ -170,6 +184,7 @@ __all__ = [
     "group_norm",
     "grouped_linear",
     "hypot",
+    "interpolate",
     "layer_norm",
     "linear",
     "load_weights",
@@ -184,7 +199,9 @@ __all__ = [
     "masked_fill",
     "matmul",
     "max",
+    "max_pool1d",
     "max_pool2d",
+    "max_pool3d",
     "maximum",
     "mean",
     "median",

@@ -25,6 +25,7 @@ _TITLES = {  # by the folder that defines a function; any other folder is its ow
     "moe": "Mixture of experts",
     "norm": "Norms and softmax",
     "pool": "Pooling",
+    "resize": "Interpolation",
     "image": "Images",
     "elementwise": "Elementwise",
     "reduce": "Reductions",

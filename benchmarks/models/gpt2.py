@@ -32,7 +32,7 @@ class GPT2:
 
     def __init__(self, source: str | Path = DEFAULT) -> None:
         self.config = json.loads(model_file(source, "config.json").read_bytes())
-        self.tokenizer = Tokenizer.from_file(str(model_file(source, "tokenizer.json"))).compile()
+        self.tokenizer = Tokenizer.from_file(str(model_file(source, "tokenizer.json")))
         self.weights: dict[str, Any] = {  # the matrices are stored as (in, out)
             name: ck.pack_linear(tensor.T) if ".c_" in name and tensor.ndim == 2 else tensor
             for name, tensor in read_weights(source).items()

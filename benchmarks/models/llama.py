@@ -205,9 +205,11 @@ def _in_format(weight: Any, format: str | None) -> Any:
 
 
 def _print_reply(model: Llama, message: str, count: int, **sampling: Any) -> None:
-    stream, times = model.tokenizer.decode_stream(), []
+    from tokenizers.decoders import DecodeStream
+
+    stream, times = DecodeStream(skip_special_tokens=True), []
     for token in model.reply(message, count, **sampling):
-        print(stream.step(token) or "", end="", flush=True)
+        print(stream.step(model.tokenizer, token) or "", end="", flush=True)
         times.append(time.perf_counter())
     print()
     if len(times) > 2:  # the first two may include compiling

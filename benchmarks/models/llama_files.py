@@ -73,7 +73,7 @@ def _from_hub(source: str | Path) -> Checkpoint:
     def tokenizer() -> Any:
         from tokenizers import Tokenizer
 
-        return Tokenizer.from_file(str(model_file(source, "tokenizer.json"))).compile()
+        return Tokenizer.from_file(str(model_file(source, "tokenizer.json")))
 
     return Checkpoint(
         settings, weights, {k: v for k, v in names.items() if v in weights}, False, tokenizer
@@ -103,7 +103,7 @@ def _tokenizer_in(path: Path) -> Any:
     tokenizer = Tokenizer.from_str(json.dumps(description))
     kinds = zip(tokens, given["token_type"], strict=True)
     tokenizer.add_special_tokens([token for token, kind in kinds if kind == _CONTROL])
-    return tokenizer.compile()
+    return tokenizer
 
 
 def _from_gguf(path: Path) -> Checkpoint:

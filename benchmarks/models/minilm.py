@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 from safetensors.numpy import load_file
-from tokenizers import Padding, Tokenizer, Truncation
+from tokenizers import Tokenizer
 
 import cpukernels as ck
 from benchmarks.models.hub import model_file
@@ -27,10 +27,9 @@ class MiniLM:
 
     def __init__(self, source: str | Path = DEFAULT) -> None:
         self.config = json.loads(model_file(source, "config.json").read_bytes())
-        tokenizer = Tokenizer.from_file(str(model_file(source, "tokenizer.json")))
-        tokenizer.padding = Padding(pad_id=self.config["pad_token_id"])  # to a batch's longest
-        tokenizer.truncation = Truncation(_LONGEST)
-        self.tokenizer = tokenizer.compile()
+        self.tokenizer = Tokenizer.from_file(str(model_file(source, "tokenizer.json")))
+        self.tokenizer.enable_padding(pad_id=self.config["pad_token_id"])  # to a batch's longest
+        self.tokenizer.enable_truncation(_LONGEST)
         self.weights: dict[str, Any] = load_file(model_file(source, "model.safetensors"))
         self.layers = [f"encoder.layer.{i}" for i in range(self.config["num_hidden_layers"])]
         for layer in self.layers:  # one product gives the queries, keys and values

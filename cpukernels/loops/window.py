@@ -85,6 +85,13 @@ def taps_inside(axis: WindowAxis, output: int) -> tuple[int, int, int]:
     return 0, start, taps
 
 
+def five_axes(values: tuple[int, ...], rank: int, last: bool, missing: int) -> tuple[int, ...]:
+    """A shape or strides in the order NCDHW, with `missing` for each axis that is not there."""
+    item, *rest = (missing, *values)[-rank - 2 :]
+    channel, *space = (rest[-1], *rest[:-1]) if last else rest
+    return item, channel, *[missing] * (3 - rank), *space
+
+
 def halves(total: int) -> tuple[int, int]:
     """Split a padding into (before, after). An odd element goes after, as in PyTorch."""
     return total // 2, total - total // 2

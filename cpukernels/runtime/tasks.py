@@ -31,7 +31,9 @@ from cpukernels.simd.calls import call_c, make_task, run_task
 
 # Cells of the slot. Each group has other writers, so they lie 128 bytes apart.
 TICKET, ENTRY, ARGUMENTS, FIRST, FLOAT_MODE, YIELD, STOP = range(7)
-UNFINISHED, TAKEN = 16, 32
+OPENMP, REGION, COUNT, ADMITTED = range(7, 11)  # these, and the four counters, are for `openmp.py`
+UNFINISHED, ARRIVED, CLAIMED, FROM_START, FROM_END = range(16, 21)
+TAKEN = 32
 THREADS = 48  # the most that a call may use, unless `config` says otherwise
 SPAWNED = 49  # workers that have been started
 SLEEPERS = 50  # for each thread, the lock that it sleeps on, or 0 while it is awake
@@ -82,6 +84,13 @@ def _run_job(job_slot: int, threads: int, count: int, entry: int, arguments: int
             run_task(entry, arguments, index, 0)
         return
     slot[ENTRY], slot[ARGUMENTS], slot[FLOAT_MODE] = entry, arguments, float_mode()
+    openmp = atomic_load(slot, OPENMP)
+    if openmp:
+        slot[COUNT], slot[ADMITTED] = count, threads
+        slot[ARRIVED] = slot[CLAIMED] = slot[FROM_START] = slot[FROM_END] = 0
+        call_c(openmp, slot[REGION], job_slot, 0, 0)  # on its usual team, lest it end threads
+        atomic_store(slot, TAKEN, 0)
+        return
     for first in range(0, count, _MASK):
         posted = count - first if count - first < _MASK else _MASK
         slot[FIRST], slot[UNFINISHED] = first, posted

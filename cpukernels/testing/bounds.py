@@ -161,9 +161,14 @@ class Bounds:
         return Bound(error * abs(up) + self.eps / 2 * abs(y) + self.tiny)
 
     def average(self, sides: int, size: Any, n: Any) -> Bound:
-        """`avg_pool2d` of `n` cells: `sides` is the window's height plus its width, and `size` is
-        `sum(abs(window))`."""
+        """Mean pools of `n` cells: `sides` is the window's depth times its height, plus its width,
+        and `size` is `sum(abs(window))`."""
         return Bound(sides * self.eps * size / n + self.tiny, size < self.huge / 2)
+
+    def interpolation(self, taps: int, peak: Any) -> Bound:
+        """`interpolate`: `taps` adds up the cells that an output reads along each axis, and `peak`
+        is their largest magnitude."""
+        return Bound(2 * (taps + 8) * (self.eps * peak + self.tiny), peak < self.huge / 4)
 
     def blur(self, height: int, width: int, peak: Any) -> Bound:
         """Blurs: `height` and `width` are the filter's, and `peak` is `abs(image).max()`."""

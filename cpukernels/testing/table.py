@@ -14,6 +14,7 @@ from cpukernels.testing.operators import (
     indexing,
     products,
     reductions,
+    resizing,
     windows,
 )
 
@@ -111,9 +112,10 @@ ROWS: dict[str, Row] = {
     "conv1d": _convolution(1),
     "conv2d": _convolution(2),
     "conv3d": _convolution(3),
-    "conv_transpose2d": _convolution(2),
-    "max_pool2d": _pool(2),
-    "avg_pool2d": _pool(2),
+    **{f"conv_transpose{rank}d": _convolution(rank) for rank in (1, 2, 3)},
+    **{f"{kind}_pool{rank}d": _pool(rank) for kind in ("max", "avg") for rank in (1, 2, 3)},
+    "adaptive_avg_pool2d": Row(resizing.adaptive_pool, resizing.draw_adaptive_pool, (4, 3)),
+    "interpolate": Row(resizing.interpolate, resizing.draw_interpolate, (4, 3, 5)),
     "gaussian_blur": Row(windows.gaussian_blur, windows.draw_blur, (2, 3)),
     "box_blur": Row(windows.box_blur, windows.draw_blur, (2, 3)),
     "greyscale": Row(windows.greyscale, windows.draw_greyscale, (3, 2, 4)),

@@ -97,6 +97,25 @@ def _arguments(name: str, dtype: Any, n: int, d: int) -> Iterator[tuple[Any, ...
         case "conv_transpose2d":
             yield x(n, 4, 7, 9), x(4, 6, 3, 3), x(6)
             yield x(1, 128, 28, 28), x(128, 64, 4, 4), {"stride": 2}
+        case "conv_transpose1d":
+            yield x(n, 4, 9), x(4, 6, 3), x(6)
+            yield x(1, 256, 200), x(256, 128, 16), {"stride": 8}
+        case "conv_transpose3d":
+            yield x(n, 4, 3, 4, 9), x(4, 6, 2, 3, 3), x(6)
+            yield x(1, 64, 8, 8, 8), x(64, 32, 2, 2, 2), {"stride": 2}
+        case "max_pool1d" | "avg_pool1d" | "max_pool3d" | "avg_pool3d":
+            planes = (4, 6) * name.endswith("3d")
+            yield x(n, 4, *planes, 10), 2
+            for last in (False, True):
+                yield x(4, 64, *planes, 64), 2, {"channels_last": last}
+        case "adaptive_avg_pool2d":
+            yield x(n, 4, 6, 10), 4
+            for size, last in itertools.product((1, 7), (False, True)):
+                yield x(1, 64, 56, 64), size, {"channels_last": last}
+        case "interpolate":
+            yield x(n, 4, 6, 10), 8
+            for last in (False, True):
+                yield x(1, 64, 56, 64), 112, {"mode": "bilinear", "channels_last": last}
         case "max_pool2d" | "avg_pool2d":
             yield x(n, 4, 6, 10), 2
             for last in (False, True):

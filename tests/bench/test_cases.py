@@ -19,8 +19,9 @@ def test_names_are_unique_and_the_short_selection_exists():
 def test_selection_by_operator_family_and_dtype():
     assert {operator_of(case) for case in select(["softmax"], everything=True)} == {"softmax"}
     assert {operator_of(case) for case in select(["pool"], everything=True)} == {
-        "max_pool2d",
-        "avg_pool2d",
+        *(f"{kind}_pool{rank}d" for kind in ("max", "avg") for rank in (1, 2, 3)),
+        "adaptive_avg_pool2d",
+        "interpolate",
     }
     assert {dtype_of(case) for case in select(["sort"], dtype="int32")} == {"int32"}
     assert {case.group for case in select(["paged_attention"])} == {"attention, paged"}

@@ -115,26 +115,63 @@ def _conv(x, weight, bias=None, kernel_shape=None, group=1, **window):
 def _conv_transpose(
     x, weight, bias=None, kernel_shape=None, group=1, output_padding=0, output_shape=None, **window
 ):
-    require(x.ndim == 4, "one or three spatial axes")
+    op = getattr(ck, f"conv_transpose{x.ndim - 2}d")
     options = _window(x, weight.shape[2:], **window) | {"groups": group}
     if output_shape:
-        output_padding = np.subtract(
-            output_shape, ck.conv_transpose2d(x, weight, **options).shape[2:]
-        )
-    return ck.conv_transpose2d(x, weight, bias, output_padding=output_padding, **options)
+        output_padding = np.subtract(output_shape, op(x, weight, **options).shape[2:])
+    return op(x, weight, bias, output_padding=output_padding, **options)
 
 
-def _pool(op, x, kernel_shape, ceil_mode=0, storage_order=0, count_include_pad=None, **window):
-    require(x.ndim == 4, "one or three spatial axes")
+def _pool(kind, x, kernel_shape, ceil_mode=0, storage_order=0, count_include_pad=None, **window):
+    op = getattr(ck, f"{kind}_pool{x.ndim - 2}d")
     require(x.dtype.kind == "f", "pooling of integers")
     options = _window(x, kernel_shape, **window)
-    if op is ck.avg_pool2d:
+    if kind == "avg":
         require(max(options.pop("dilation", [1])) == 1, "a dilated average")
         options["count_include_pad"] = bool(count_include_pad)
     if options["padding"] != "same":
         halves = np.array(kernel_shape)[:, None] // 2
         require((options["padding"] <= halves).all(), "padding of over half a window")
-    return op(x, kernel_shape, ceil_mode=bool(ceil_mode), **options)
+    if kind == "avg":
+        return op(x, kernel_shape, ceil_mode=bool(ceil_mode), **options)
+    y, indices = op(x, kernel_shape, ceil_mode=bool(ceil_mode), return_indices=True, **options)
+    np.testing.assert_array_equal(op(x, kernel_shape, ceil_mode=bool(ceil_mode), **options), y)
+    space = x.shape[2:]  # ONNX counts through the items and channels too
+    indices = np.ravel_multi_index(
+        np.unravel_index(indices, space), space, order="CF"[storage_order]
+    )
+    images = np.arange(0, x.size, np.prod(space)).reshape(*x.shape[:2], *[1] * len(space))
+    return y, images + indices
+
+
+def _resize(x, roi=None, scales=None, sizes=None, mode="nearest", antialias=0, axes=None, **how):
+    given = dict(zip(axes or range(x.ndim), scales if sizes is None else sizes, strict=True))
+    space = [given.get(axis, x.shape[axis] if scales is None else 1) for axis in range(2, x.ndim)]
+    places = how.pop("coordinate_transformation_mode", "half_pixel")
+    require(how.pop("keep_aspect_ratio_policy", "stretch") == "stretch", "an aspect ratio to keep")
+    if mode == "nearest":
+        modes = {
+            ("asymmetric", "floor"): mode,
+            ("half_pixel", "round_prefer_ceil"): "nearest-exact",
+        }
+        mode = modes.get((places, how.pop("nearest_mode", "round_prefer_floor")))
+        require(mode, "another rule for the nearest cell")
+        options = {}
+    else:
+        require(places in ("half_pixel", "align_corners"), "other places for the outputs")
+        mode, options = f"bi{mode}", {"align_corners": places == "align_corners"}
+        is_whole = sizes is not None or not (np.multiply(space, x.shape[2:]) % 1).any()
+        require(is_whole or places == "half_pixel", "corners at a fractional size")
+    require(not how and not antialias, "another filter, or another rule at the edges")
+    return ck.interpolate(
+        x, mode=mode, **options, **{"size" if scales is None else "scale_factor": space}
+    )
+
+
+def _pad(x, pads, value=0, axes=None, mode="constant"):
+    require(min(pads) >= 0, "negative padding")
+    widths = dict(zip(range(x.ndim) if axes is None else axes, pads.reshape(2, -1).T, strict=True))
+    return ck.pad(x, widths, mode, **({"constant_values": value} if mode == "constant" else {}))
 
 
 def _scatter(x, indices, updates, axis=0, reduction="none"):
@@ -186,8 +223,10 @@ OPERATORS = {
     "GroupedMatMul": _grouped_product,
     "Conv": _conv,
     "ConvTranspose": _conv_transpose,
-    "MaxPool": functools.partial(_pool, ck.max_pool2d),
-    "AveragePool": functools.partial(_pool, ck.avg_pool2d),
+    "MaxPool": functools.partial(_pool, "max"),
+    "AveragePool": functools.partial(_pool, "avg"),
+    "Resize": _resize,
+    "Pad": _pad,
     "Gather": lambda x, indices, axis=0: ck.take(x, indices, axis),
     "GatherElements": _gather_elements,
     "Scatter": _scatter,

@@ -32,7 +32,7 @@ def run(node, given):
 
 
 def test_the_cases_of_onnx():
-    """Further outputs, such as a norm's statistics or a pool's indices, are not compared."""
+    """Further outputs, such as a norm's statistics, are not compared."""
     from onnx.backend.test.case.node import collect_testcases
 
     verdicts = Verdicts()

@@ -1,6 +1,6 @@
 """The sample and error inputs of PyTorch's `op_db`.
 
-Convolutions and pools are tested with their families.
+Convolutions, pools and interpolation are tested with their families.
 """
 
 import re

@@ -139,6 +139,17 @@ def _take_along_dim(x, index, dim=None):
     return ck.take_along_axis(x, index.ravel() if dim is None else index, dim)
 
 
+def _pad(x, pads, mode="constant", value=None):
+    """PyTorch counts the axes from the last, and cuts where a width is negative."""
+    pairs = [(0, 0)] * (x.ndim - len(pads) // 2) + [*zip(pads[-2::-2], pads[::-2], strict=True)]
+    modes = {"replicate": "edge", "circular": "wrap"}
+    filler = {"constant_values": value or 0} if mode == "constant" else {}
+    require(x.ndim, "a 0-d array")
+    require(mode != "circular" or min(pads) >= 0, "wrapping what is cut")
+    y = ck.pad(x, np.maximum(pairs, 0), modes.get(mode, mode), **filler)
+    return y[tuple(slice(max(-before, 0), min(after, 0) or None) for before, after in pairs)]
+
+
 _ALIKE = "abs cos erf exp expm1 log log1p masked_fill matmul maximum minimum sigmoid sin sqrt tanh"
 _FUNCTIONAL = {
     **{name: getattr(ck, name) for name in ("relu", "silu", "gelu", "linear")},
@@ -147,6 +158,7 @@ _FUNCTIONAL = {
     "group_norm": _group_norm,
     "batch_norm": _batch_norm,
     "embedding": _embedding,
+    **{f"pad.{mode}": _pad for mode in ("constant", "reflect", "replicate", "circular")},
     "scaled_dot_product_attention": _attention,
 }
 OPERATORS = {

@@ -52,6 +52,8 @@ LAYERS = {
         Layer(80, 384, 3000, 3, rank=1),
         Layer(32, 32, 32, 3, rank=3),
         Layer(128, 64, 28, 4, stride=2, transposed=True),
+        Layer(256, 128, 500, 16, stride=8, rank=1, transposed=True),
+        Layer(64, 32, 16, 2, stride=2, rank=3, transposed=True),
     ],
 }
 

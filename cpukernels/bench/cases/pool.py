@@ -1,12 +1,24 @@
-"""Pools, against PyTorch in the same channel order. Sizes are N x C x H x W."""
+"""Pools and interpolation, against PyTorch in the same channel order. Sizes are N x C x H x W."""
 
 from collections.abc import Iterator
 from functools import partial
 from itertools import product
 from typing import Any
 
+import numpy as np
+
 from cpukernels.bench.measure.case import OURS, Case, Contenders, peer
-from cpukernels.ops.pool.api import avg_pool2d, max_pool2d
+from cpukernels.dispatch.explaining import explain
+from cpukernels.ops.pool.api import (
+    adaptive_avg_pool2d,
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+)
+from cpukernels.ops.resize.api import interpolate
 from cpukernels.tuning.calls import random_array
 
 POOLS = (  # operator, channels, side, kernel, stride, padding
@@ -17,27 +29,57 @@ POOLS = (  # operator, channels, side, kernel, stride, padding
     (avg_pool2d, 192, 35, 3, 1, 1),  # Inception
     (avg_pool2d, 512, 7, 7, 7, 0),  # ResNet's head
 )
+OTHER_POOLS: tuple[Any, ...] = (  # operator, shape, second argument, keywords
+    (max_pool1d, (8, 128, 2000), 2, {}),
+    (avg_pool1d, (8, 128, 2000), 2, {}),
+    (max_pool3d, (1, 64, 16, 56, 56), 2, {}),  # C3D
+    (avg_pool3d, (1, 64, 16, 56, 56), 2, {}),
+    (max_pool2d, (8, 64, 112, 112), 2, {"return_indices": True}),  # SegNet
+    (adaptive_avg_pool2d, (8, 512, 7, 7), 1, {}),
+    (adaptive_avg_pool2d, (1, 512, 64, 64), 6, {}),  # PSPNet's pyramid
+)
+RESIZES: tuple[Any, ...] = (
+    ((1, 256, 40, 40), 80, {"mode": "nearest"}),  # a feature pyramid
+    ((1, 128, 64, 64), 128, {"mode": "bilinear"}),  # U-Net
+    ((1, 384, 37, 37), 16, {"mode": "bicubic"}),  # DINOv2's positions
+    ((1, 3, 1080, 1920), 224, {"mode": "bilinear", "antialias": True}),  # a photograph
+    ((8, 80, 1000), 2500, {"mode": "linear"}),
+)
 
 
-def _case(batch: int, last: bool, op: Any, depth: int, side: int, *window: int) -> Case:
-    kernel, stride, padding = window
+def _case(
+    group: str, name: str, last: bool, op: Any, shape: tuple[int, ...], size: int, options: Any
+) -> Case:
+    first, back = (1, -1) if last else (1, 1), (-1, 1) if last else (1, 1)
 
     def prepare(_threads: int) -> Contenders:
-        x = random_array((batch, side, side, depth) if last else (batch, depth, side, side), "f4")
-        ours = partial(op, x, kernel, stride=stride, padding=padding, channels_last=last)
+        x = np.ascontiguousarray(np.moveaxis(random_array(shape, "f4"), *first))
+        ours = partial(op, x, size, channels_last=last, **options)
         if not (torch := peer("torch")):
             return {OURS: ours, "naive": partial(ours, algo="naive")}
-        tensor = torch.from_numpy(x).permute(0, 3, 1, 2) if last else torch.from_numpy(x)
-        theirs = partial(getattr(torch.nn.functional, op.__name__), tensor, *window)
-        return {OURS: ours, "torch": (lambda: theirs().permute(0, 2, 3, 1)) if last else theirs}
+        tensor = torch.from_numpy(x).movedim(*back)
+        theirs = partial(getattr(torch.nn.functional, op.__name__), tensor, size, **options)
+        if "return_indices" in options:
+            return {OURS: lambda: ours()[1], "torch": lambda: theirs()[1].movedim(*first)}
+        return {OURS: ours, "torch": (lambda: theirs().movedim(*first)) if last else theirs}
 
-    order, pooled = "NHWC" if last else "NCHW", (side + 2 * padding - kernel) // stride + 1
-    name = f"{op.__name__} {kernel}/{stride} {batch}x{depth}x{side}x{side} {order}"
-    flops, nbytes = (batch * depth * n for n in ((pooled * kernel) ** 2, 4 * (side**2 + pooled**2)))
-    return Case("pools", name, prepare, flops, nbytes, tolerance=1e-6)
+    name = f"{op.__name__} {name} {'x'.join(map(str, shape))} {'NHWC' if last else 'NCHW'}"
+    # PyTorch finds an output's place in float32.
+    tolerance = 1e-3 if op is interpolate else 1e-6
+    stand_in = np.broadcast_to(np.float32(0), shape)
+    work = explain(op, stand_in, size, **options)
+    return Case(group, name, prepare, work.flops, work.bytes, tolerance, None, op.__name__)
 
 
 def cases() -> Iterator[Case]:
-    """Every case that has a speed target."""
-    for pool, last, batch in product(POOLS, (False, True), (1, 8)):
-        yield _case(batch, last, *pool)
+    """The pools that have a speed target, and then the other layers."""
+    for (op, depth, side, kernel, stride, padding), last, batch in product(
+        POOLS, (False, True), (1, 8)
+    ):
+        shape, options = (batch, depth, side, side), {"stride": stride, "padding": padding}
+        yield _case("pools", f"{kernel}/{stride}", last, op, shape, kernel, options)
+    for (op, shape, size, options), last in product(OTHER_POOLS, (False, True)):
+        yield _case("other pools", " ".join([str(size), *options]), last, op, shape, size, options)
+    for (shape, size, options), last in product(RESIZES, (False, True)):
+        name = f"{options['mode']} to {size}"
+        yield _case("interpolation", name, last, interpolate, shape, size, options)

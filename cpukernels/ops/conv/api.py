@@ -400,8 +400,8 @@ def pack_conv(weight: ArrayLike | Packed, *, groups: int = 1) -> Packed:
     Parameters
     ----------
     weight : array_like
-        (out_channels, in_channels / groups, *kernel), of a float type. For `conv_transpose2d`,
-        (in_channels, out_channels / groups, *kernel).
+        (out_channels, in_channels / groups, *kernel), of a float type. For a transposed
+        convolution, (in_channels, out_channels / groups, *kernel).
     groups : int
         It is remembered: calls need not repeat it.
 

@@ -24,6 +24,7 @@ from cpukernels.ops.conv.patch import (
 )
 from cpukernels.ops.conv.problem import Convolution, Index, Tensor, View, index_of, strides_of
 from cpukernels.ops.conv.weights import BIAS, FORM, OUT, RESIDUAL, Panels, X, with_form
+from cpukernels.ops.matmul.pack import panel_strides
 from cpukernels.ops.matmul.product import Product
 from cpukernels.ops.matmul.table import PRODUCTS
 from cpukernels.runtime.arrays import c_strides
@@ -31,7 +32,7 @@ from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.launch import Launch, sequence, temporary
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.runtime.workspace import Workspace
-from cpukernels.simd import Span, inline
+from cpukernels.simd import Span, inline, native_lanes
 
 _LARGEST_MATRIX = 4 << 30  # bytes
 _GROUP_CYCLES = 30_000  # for the steps of a group, which start with cold caches and idle threads
@@ -105,11 +106,25 @@ def is_a_matrix_product(p: Convolution) -> str | None:
 
 
 def pointwise(p: Convolution, settings: Settings) -> Schedule:
-    """Multiply `x` and the weight where they lie. A stride is a longer step from row to row."""
+    """Multiply `x` where it lies. A stride is a longer step from row to row.
+
+    With the channels last, the weight is the B of the product, and a packed one keeps B's panels.
+    """
     steps = (stride * axis.stride for stride, axis in zip(p.x.strides, p.axes, strict=False))
     x = Tensor(p.x.element, index_of(steps, p.x.strides.c))
-    b = operand(p.weight.element, p.k, p.filters, p.weight.strides.c, p.weight.strides.n)
-    schedule = _multiply(_product(p, x, b), settings)
+    if p.packed and p.channels_last:
+        nr = settings.layout.get("matmul", "nr_vectors") * native_lanes(p.element)
+        b = Operand(p.element, *panel_strides(p.k, nr, p.size))
+        inner = _multiply(_product(p, x, b)._replace(panel=nr), settings)
+
+        def bind(threads: int) -> Run:
+            run = inner.launch(threads).on(X, FORM, BIAS, RESIDUAL, OUT)
+            return with_form(p, run, Panels(p, nr).form(threads), threads)
+
+        schedule = replace(inner, bind=bind)
+    else:
+        b = operand(p.weight.element, p.k, p.filters, p.weight.strides.c, p.weight.strides.n)
+        schedule = _multiply(_product(p, x, b), settings)
     # Where the two estimates come close, the matmul, which copies less, is the quicker.
     return replace(schedule, cost=0.85 * schedule.cost)
 

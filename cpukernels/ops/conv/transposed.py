@@ -1,4 +1,4 @@
-"""`conv_transpose2d`, as one ordinary convolution for each phase of its output.
+"""Transposed convolutions, as one ordinary convolution for each phase of the output.
 
 Input i adds tap t to output `i * stride + t * dilation - before`. The outputs with one remainder
 modulo the stride thus meet only some of the taps, and those in reverse order. With four taps
@@ -26,18 +26,16 @@ from cpukernels.dispatch.family import Family
 from cpukernels.dispatch.settings import Settings
 from cpukernels.loops.window import Padding, PerAxis, WindowAxis, halves, paddings, sizes
 from cpukernels.ops.conv.api import CONVOLUTIONS, frozen, naming_shapes, split_shape, state, unpack
-from cpukernels.ops.conv.problem import Convolution, tensor
+from cpukernels.ops.conv.problem import Convolution, index_of, tensor
 from cpukernels.ops.conv.weights import keeping_forms, kept
 from cpukernels.ops.matmul.weights import Packed
 from cpukernels.runtime.arrays import Array, Result, c_strides
 from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import cdiv
 
-_OP = "conv_transpose2d"
-
 
 class Phase(NamedTuple):
-    """The outputs from `first` on, a stride apart along both axes, and the taps that reach them."""
+    """The outputs from `first` on, a stride apart along each axis, and the taps that reach them."""
 
     first: tuple[int, ...]
     taps: tuple[range, ...]
@@ -56,21 +54,23 @@ class Transposed(NamedTuple):
     exotic: bool = False
 
 
-def _analyse(x: Array, weight: Array, bias: Any, out: Any, *options: Any) -> Transposed:
+def _analyse(
+    op: str, rank: int, x: Array, weight: Array, bias: Any, out: Any, *options: Any
+) -> Transposed:
     stride, padding, dilation, groups, channels_last, extra, packed, finite = options
-    with naming_shapes(_OP, x, weight):
-        channels, space, taps = split_shape(_OP, 2, x, weight, groups, channels_last)
+    with naming_shapes(op, x, weight):
+        channels, space, taps = split_shape(op, rank, x, weight, groups, channels_last)
         if channels != len(weight):
             raise ValueError(f"x has {channels} channels, expected the weight's {len(weight)}")
-        steps = sizes(_OP, "stride", stride, 2), sizes(_OP, "dilation", dilation, 2)
-        ends = paddings(_OP, padding, 2), sizes(_OP, "output_padding", extra, 2, least=0)
+        steps = sizes(op, "stride", stride, rank), sizes(op, "dilation", dilation, rank)
+        ends = paddings(op, padding, rank), sizes(op, "output_padding", extra, rank, least=0)
         if any(more >= max(step) for more, *step in zip(ends[1], *steps, strict=True)):
             raise ValueError(f"output_padding {extra} must be smaller than the stride or dilation")
         axes = list(map(_axis, space, taps, *steps, *ends))
         if any(axis.outputs < 1 or not axis.inputs for axis in axes):
             raise ValueError(f"the input is empty, or padding {padding} leaves no output")
     arrays, filters = (x, weight, bias, None, out), groups * weight.shape[1]
-    p = state(_OP, arrays, axes, filters, groups, channels_last, None, packed, finite)
+    p = state(op, arrays, axes, filters, groups, channels_last, None, packed, finite)
     phases = tuple(_phase(p, *each) for each in itertools.product(*map(_phases_along, axes)))
     has_gaps = sum(each.problem.pixels for each in phases) < p.pixels
     flops = 2 * x.size * weight.size // max(channels, 1)
@@ -102,16 +102,17 @@ def _phases_along(a: WindowAxis) -> Iterator[tuple[int, range, WindowAxis]]:
 def _phase(p: Convolution, *along: tuple[int, range, WindowAxis]) -> Phase:
     first, taps, axes = zip(*along, strict=True)
     shape = p.groups * p.filters, p.channels, *map(len, taps)
-    weight = tensor(p.weight.element, shape, c_strides(shape, p.weight.size), 2, False)
-    _, _, h, w, _ = strides = p.out.strides
-    out = p.out._replace(strides=strides._replace(h=h * p.axes[2].stride, w=w * p.axes[3].stride))
-    return Phase(first, taps, p._replace(axes=(*p.axes[:2], *axes), weight=weight, out=out))
+    weight = tensor(p.weight.element, shape, c_strides(shape, p.weight.size), len(axes), False)
+    steps = (step * axis.stride for step, axis in zip(p.out.strides, p.axes, strict=False))
+    out = p.out._replace(strides=index_of(steps, p.out.strides.c))
+    axes = *p.axes[: -len(axes)], *axes
+    return Phase(first, taps, p._replace(axes=axes, weight=weight, out=out))
 
 
 def _phase_weight(weight: Array, taps: tuple[range, ...], groups: int, packed: bool) -> Array:
     """Copy a phase's own weight, with its output channels first."""
-    rows, columns = (slice(each[0], None, each.step) for each in taps)
-    channels, filters, *kernel = (part := weight[:, :, rows, columns]).shape
+    part = weight[:, :, *(slice(each[0], None, each.step) for each in taps)]
+    channels, filters, *kernel = part.shape
     by_group = part.reshape(groups, channels // groups, filters, *kernel).swapaxes(1, 2)
     own = by_group.copy().reshape(groups * filters, channels // groups, *kernel)
     return keeping_forms(own) if packed else own
@@ -162,10 +163,63 @@ def _by_phase(algorithm: Algorithm[Convolution]) -> Algorithm[Transposed]:
     return replace(row, schedule=schedule, legal=legal)
 
 
-TRANSPOSED = Family(_OP, _analyse, *map(_by_phase, CONVOLUTIONS), optional=(2,), any_strides=True)
+def _family(rank: int) -> Family[Transposed]:
+    op, table = f"conv_transpose{rank}d", map(_by_phase, CONVOLUTIONS)
+    analyse = functools.partial(_analyse, op, rank)
+    return Family(op, analyse, *table, optional=(2,), any_strides=True)
 
 
-@TRANSPOSED.operator
+TRANSPOSED1D, TRANSPOSED2D, TRANSPOSED3D = map(_family, (1, 2, 3))
+
+
+def _run(family: Family[Transposed], *arguments: Any) -> Array:
+    x, weight, bias, options, out, algo = arguments
+    extra = frozen(family.op, "output_padding", options[2], 1)
+    array, key = unpack(family.op, weight, options[:2] + options[3:], extra)
+    return family.run((x, array, bias), key, out, algo, (x, weight, bias, *options))
+
+
+@TRANSPOSED1D.operator
+def conv_transpose1d(
+    x: ArrayLike,
+    weight: ArrayLike | Packed,
+    bias: ArrayLike | None = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    channels_last: bool = False,
+    out: Array | None = None,
+    algo: str | None = None,
+) -> Array:
+    """The transpose of `conv1d`. The keywords and the numerics are those of `conv_transpose2d`.
+
+    Parameters
+    ----------
+    x : array_like
+        (N, C, L), or (N, L, C) with `channels_last`. N may be left out.
+    weight : array_like or Packed
+        (C, out_channels / groups, K).
+    bias : array_like, optional
+        (out_channels,).
+
+    Returns
+    -------
+    ndarray
+        (N, out_channels, L_out), or with the channels last.
+
+    Examples
+    --------
+    >>> ck.conv_transpose1d([[1.0, 10.0]], [[[1.0, 2.0, 3.0]]], stride=2)
+    array([[ 1.,  2., 13., 20., 30.]])
+    """
+    options = stride, padding, output_padding, dilation, groups, channels_last
+    return _run(TRANSPOSED1D, x, weight, bias, options, out, algo)
+
+
+@TRANSPOSED2D.operator
 def conv_transpose2d(
     x: ArrayLike,
     weight: ArrayLike | Packed,
@@ -209,7 +263,45 @@ def conv_transpose2d(
     array([[[1., 1., 2., 2.],
             [1., 1., 2., 2.]]])
     """
-    options = stride, padding, dilation, groups, channels_last
-    array, key = unpack(_OP, weight, options, frozen(_OP, "output_padding", output_padding, 1))
-    given = x, weight, bias, stride, padding, output_padding, dilation, groups, channels_last
-    return TRANSPOSED.run((x, array, bias), key, out, algo, given)
+    options = stride, padding, output_padding, dilation, groups, channels_last
+    return _run(TRANSPOSED2D, x, weight, bias, options, out, algo)
+
+
+@TRANSPOSED3D.operator
+def conv_transpose3d(
+    x: ArrayLike,
+    weight: ArrayLike | Packed,
+    bias: ArrayLike | None = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    channels_last: bool = False,
+    out: Array | None = None,
+    algo: str | None = None,
+) -> Array:
+    """The transpose of `conv3d`. The keywords and the numerics are those of `conv_transpose2d`.
+
+    Parameters
+    ----------
+    x : array_like
+        (N, C, D, H, W), or (N, D, H, W, C) with `channels_last`. N may be left out.
+    weight : array_like or Packed
+        (C, out_channels / groups, KD, KH, KW).
+    bias : array_like, optional
+        (out_channels,).
+
+    Returns
+    -------
+    ndarray
+        (N, out_channels, D_out, H_out, W_out), or with the channels last.
+
+    Examples
+    --------
+    >>> ck.conv_transpose3d(np.ones((1, 2, 4, 4, 4)), np.ones((2, 5, 2, 2, 2)), stride=2).shape
+    (1, 5, 8, 8, 8)
+    """
+    options = stride, padding, output_padding, dilation, groups, channels_last
+    return _run(TRANSPOSED3D, x, weight, bias, options, out, algo)

@@ -38,6 +38,7 @@ _HARMLESS = {  # by address
 _METHODS = {"append", *(name for name in vars(Symbol) if not name.startswith("_"))}
 # Their code is not read: it asks for types, but hands a symbol to its own methods.
 _LIBRARIES = {"cpukernels", "numpy", "scipy", "pandas", "torch", *sys.stdlib_module_names}
+_USERS = "cpukernels.bench", "cpukernels.torch"  # these call `fuse` as a user does
 _USUAL = {"__module__", "__doc__", "__dict__", "__weakref__", "__annotations__", "__init__"}
 _USUAL |= {"__call__", "__firstlineno__", "__static_attributes__"}  # `__call__` is always read
 _LONGEST = 64  # items that are looked at in a container; more spoil the proof
@@ -45,8 +46,8 @@ _NOTHING = object()
 
 
 def _is_library(module: Any) -> bool:
-    """Whether its functions are not looked into. Those of the benchmarks stand for a user's."""
-    return str(module).partition(".")[0] in _LIBRARIES and "cpukernels.bench" not in str(module)
+    """Whether its functions are not looked into."""
+    return str(module).partition(".")[0] in _LIBRARIES and not str(module).startswith(_USERS)
 
 
 def _is_special(name: str) -> bool:

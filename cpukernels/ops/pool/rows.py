@@ -16,19 +16,19 @@ from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.cost import fetch_cycles
 from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.compiled import Static
-from cpukernels.jit.tracing import loop
 from cpukernels.loops.tasks import Tiling, block_count, block_of, task_count, tiling
 from cpukernels.loops.vectors import for_vectors
-from cpukernels.loops.window import taps_inside
 from cpukernels.ops.pool.plan import (
+    Band,
     Fold,
     Geometry,
     Pool,
+    band_of,
     combine,
     combine_at,
     counted,
     finish,
-    most_cells,
+    fold_rows,
     nothing,
     store_spaced,
 )
@@ -72,7 +72,7 @@ class RowsParameters(NamedTuple):
     fold: Static[Fold]
     taps: Static[Taps]
     geometry: Geometry
-    tasks: Tiling  # rows are counted through all planes, so that small planes cost no more
+    tasks: Tiling  # rows are counted through all channels, so that small images cost no more
     pitch: int  # cells from a line to the next
 
 
@@ -99,40 +99,41 @@ def _task(index: int, workspace: Span, p: RowsParameters, x: Span, out: Span) ->
     for j in range(windows + fold.lanes):
         widths[j] = counted(fold, g, g.across, first + minimum(j, windows - 1))
 
-    plane, i = divmod(start, g.down.outputs)
-    item, c = divmod(plane, g.channels)
-    for band in range(0, height, _LINES):
-        count, band_start = minimum(height - band, _LINES), (item, c, i)
+    image, i = divmod(start, g.deep.outputs * g.down.outputs)
+    item, c = divmod(image, g.channels)
+    for done in range(0, height, _LINES):
+        count, first_row = minimum(height - done, _LINES), (item, c, i)
         for n in range(count):
-            _, top, rows = taps_inside(g.down, i)
-            source = advance(x + left, item * g.x.item + c * g.x.channel + top * g.x.row)
+            band = band_of(fold, g, i)
+            source = advance(x + left, item * g.x.item + c * g.x.channel + band.x)
             line = lines + (n * p.pitch + left - origin)
-            for_vectors(cells, fold.lanes, _combine_down, fold, g, source, rows, line)
+            for_vectors(cells, fold.lanes, _combine_down, fold, g, source, band, line)
             item, c, i = _next_row(g, item, c, i)
-        item, c, i = band_start
+        item, c, i = first_row
         for n in range(count):
-            row = item * g.out.item + c * g.out.channel + i * g.out.row
+            band = band_of(fold, g, i)
+            row = item * g.out.item + c * g.out.channel + band.out
             target = advance(out, row + first * g.out.column)
-            _combine_across(p, lines + n * p.pitch, i, widths, windows, target)
+            _combine_across(p, lines + n * p.pitch, band.counted, widths, windows, target)
             item, c, i = _next_row(g, item, c, i)
 
 
 @traced
 def _combine_down(
-    j: int, live: Any, fold: Fold, g: Geometry, x: Span, rows: int, line: Span
+    j: int, live: Any, fold: Fold, g: Geometry, x: Span, band: Band, line: Span
 ) -> None:
-    def take_row(i: Any, total: Vector) -> Vector:
-        return combine_at(fold, total, advance(x + j, i * (g.down.dilation * g.x.row)), live)
+    def take_row(total: Vector, row: Any) -> Vector:
+        return combine_at(fold, total, advance(x + j, row), live)
 
-    store(line, j, loop(0, rows, 1, take_row, nothing(fold)), live)
+    store(line, j, fold_rows(fold, g, band, take_row, nothing(fold)), live)
 
 
 @inline
 def _combine_across(
-    p: RowsParameters, line: Span, i: int, widths: Span, windows: int, out: Span
+    p: RowsParameters, line: Span, height: float, widths: Span, windows: int, out: Span
 ) -> None:
     fold, taps, g = p.fold, p.taps, p.geometry
-    height, step = counted(fold, g, g.down, i), g.out.column
+    step = g.out.column
     for j in range(0, windows, taps.lanes):
         total = nothing(fold, taps.lanes)
         for k in range(g.across.taps):
@@ -150,7 +151,7 @@ def _load_taps(taps: Taps, line: Span) -> Vector:
 
 @inline
 def _next_row(g: Geometry, item: int, c: int, i: int) -> tuple[int, int, int]:
-    if i + 1 < g.down.outputs:
+    if i + 1 < g.deep.outputs * g.down.outputs:
         return item, c, i + 1
     return (item, c + 1, 0) if c + 1 < g.channels else (item + 1, 0, 0)
 
@@ -159,6 +160,10 @@ def rows_are_contiguous(p: Pool) -> str | None:
     """`rows` is legal if vectors can be loaded from the rows of `x`, and a window fits a line."""
     if p.geometry.x.column != p.fold.size:
         return "the rows of x are not contiguous"
+    if not p.geometry.across.stride:
+        return "the windows along a row differ in width"
+    if len(p.results) > 1:
+        return "it finds no indices"
     return f"a window is wider than {_WIDEST}" if p.geometry.across.span > _WIDEST else None
 
 
@@ -168,7 +173,7 @@ def rows(p: Pool, _: Settings) -> Schedule:
     shuffled = across.stride <= _LONGEST_SHUFFLE and across.outputs > 1
     taps = Taps(lanes, across.stride) if shuffled else Taps(1, 1)
     strip = min(max(_LINE_CELLS // across.stride, 1), across.outputs)
-    strips, count = cdiv(across.outputs, strip), g.items * g.channels * g.down.outputs
+    strips, count = cdiv(across.outputs, strip), g.items * g.channels * p.rows
     span = (strip - 1) * across.stride + across.span
     pitch = round_up(span + taps.lanes * taps.stride, lanes)
     workspace = Workspace((_LINES * pitch + strip + lanes) * size_of(p.fold.arithmetic))
@@ -178,7 +183,7 @@ def rows(p: Pool, _: Settings) -> Schedule:
         parameters = RowsParameters(Static(p.fold), Static(taps), g, tasks, pitch)
         return pool_rows.bind(parameters, [p.fold.element] * 2, threads, workspace)
 
-    down = cdiv(min(span, across.inputs), lanes) * (2 + 2 * most_cells(g.down))
+    down = cdiv(min(span, across.inputs), lanes) * (2 + 2 * p.column)
     along = cdiv(strip, taps.lanes) * (4 + across.taps * (1 + taps.stride))
     cost = count * strips * (20 + down + along) + fetch_cycles(p.bytes, p.bytes)
     return Schedule(cost, bind, workspace, count * strips, {"strip": strip, "lanes": taps.lanes})

@@ -1,14 +1,28 @@
 """`scalar`: one cell at a time, for any strides."""
 
+from typing import Any
+
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.cost import fetch_cycles
 from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.compiled import Static
-from cpukernels.loops.window import taps_inside
-from cpukernels.ops.pool.plan import Pool, PoolParameters, combine, counted, finish, nothing
+from cpukernels.ops.pool.plan import (
+    Band,
+    Fold,
+    Geometry,
+    Pool,
+    PoolParameters,
+    band_of,
+    cells_of,
+    combine,
+    counted,
+    finish,
+    fold_rows,
+    nothing,
+)
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.tasks import Team, parallel
-from cpukernels.simd import Span, advance, inline
+from cpukernels.simd import Span, advance, inline, traced
 
 _COMPILING = 10_000  # cycles; it keeps small calls from compiling this beside a faster kernel
 
@@ -23,21 +37,26 @@ def pool_scalar(team: Team, p: PoolParameters, x: Span, out: Span) -> None:
 def _task(index: int, _workspace: Span, p: PoolParameters, x: Span, out: Span) -> None:
     fold, g = p
     item, c = divmod(index, g.channels)
-    plane = advance(x, item * g.x.item + c * g.x.channel)
+    image = advance(x, item * g.x.item + c * g.x.channel)
     pooled = advance(out, item * g.out.item + c * g.out.channel)
-    for i in range(g.down.outputs):
-        _, top, rows = taps_inside(g.down, i)
+    for i in range(g.deep.outputs * g.down.outputs):
+        band = band_of(fold, g, i)
         for j in range(g.across.outputs):
-            _, left, columns = taps_inside(g.across, j)
+            left, columns = cells_of(fold, g.across, j)
             total = nothing(fold)[0]
             for q in range(columns):
-                column = nothing(fold)[0]
-                for r in range(rows):
-                    y, z = top + r * g.down.dilation, left + q * g.across.dilation
-                    column = combine(fold, column, advance(plane, y * g.x.row + z * g.x.column)[0])
-                total = combine(fold, total, column)
-            divisor = counted(fold, g, g.down, i) * counted(fold, g, g.across, j)
-            advance(pooled, i * g.out.row + j * g.out.column)[0] = finish(fold, total, divisor)
+                top = advance(image, band.x + (left + q * g.across.dilation) * g.x.column)
+                total = combine(fold, total, _column(fold, g, band, top))
+            divisor = band.counted * counted(fold, g, g.across, j)
+            advance(pooled, band.out + j * g.out.column)[0] = finish(fold, total, divisor)
+
+
+@traced
+def _column(fold: Fold, g: Geometry, band: Band, top: Span) -> Any:
+    def take(total: Any, row: Any) -> Any:
+        return combine(fold, total, advance(top, row)[0])
+
+    return fold_rows(fold, g, band, take, nothing(fold)[0])
 
 
 def scalar(p: Pool, _: Settings) -> Schedule:

@@ -50,7 +50,8 @@ def _taps(axes: Sequence[Axis]) -> Iterator[tuple[Any, ...]]:
         yield tuple((..., *index) for index in zip(*along, strict=True))
 
 
-def _each(option: Any, rank: int) -> list[Any]:
+def for_each_axis(option: Any, rank: int) -> list[Any]:
+    """An option's value along each axis."""
     values = list(option) if isinstance(option, tuple | list) or np.ndim(option) else [option]
     return values * (rank // len(values))
 
@@ -65,11 +66,14 @@ def _axes(
     output_padding: Any = None,
 ) -> list[Axis]:
     """With an `output_padding`, the axes are a transposed convolution's: `space` counts windows."""
-    axes, options = [], (_each(x, len(space)) for x in (stride, padding, dilation, output_padding))
+    axes, options = (
+        [],
+        (for_each_axis(x, len(space)) for x in (stride, padding, dilation, output_padding)),
+    )
     for n, taps, step, pads, gap, more in zip(space, kernel, *options, strict=True):
         span = (taps - 1) * gap + 1
         if not isinstance(pads, str):
-            before, after = _each(pads, 2)
+            before, after = for_each_axis(pads, 2)
         else:
             total = span - step if more is not None else max(span - 1 - (n - 1) % step, 0)
             before = max(total, 0) // 2 if pads == "same" else 0
@@ -141,10 +145,11 @@ def pool(
     channels_last: bool,
     dilation: Any = 1,
     count_include_pad: bool | None = None,
+    return_indices: bool = False,
     **window: Any,
-) -> Expected:
+) -> Expected | tuple[Expected, Expected]:
     """The maximum or, if there is a `count_include_pad`, the mean."""
-    dtype, kernel = dense(x).dtype, _each(kernel_size, rank)
+    dtype, kernel = dense(x).dtype, for_each_axis(kernel_size, rank)
     channels = (-1 if channels_last else -1 - rank, -1 - rank)
     x = np.moveaxis(wide(x, dtype), *channels)
     axes = _axes(
@@ -158,12 +163,34 @@ def pool(
         return np.moveaxis(y, *channels[::-1])
 
     if count_include_pad is None:
-        return Expected(folded(x, axes, np.maximum, -np.inf), dtype)
+        largest = Expected(folded(x, axes, np.maximum, -np.inf), dtype)
+        if not return_indices:
+            return largest
+        indices = np.moveaxis(_indices_of_largest(x, axes), *channels[::-1])
+        return largest, Expected(indices, np.dtype(np.int64))
     padded = [a._replace(cells=a.before + a.cells + a.after, before=0) for a in axes]
     counted = padded if count_include_pad else axes
     n = folded(np.ones((1, *(axis.cells for axis in counted))), counted)
-    bound = Bounds(dtype).average(sum(kernel), folded(magnitude(x), axes), n)
+    bound = Bounds(dtype).average(
+        math.prod(kernel[:-1]) + kernel[-1], folded(magnitude(x), axes), n
+    )
     return Expected(folded(x, axes) / n, dtype, bound)
+
+
+def _indices_of_largest(x: Array, axes: list[Axis]) -> Array:
+    """The first of equal cells, or the last NaN. The search starts at the first tap after the
+    padding."""
+    space, first = x.shape[-len(axes) :], np.zeros((), int)
+    for axis in axes:
+        starts = np.arange(axis.windows) * axis.stride - axis.before
+        first = np.add.outer(first * axis.cells, np.maximum(starts, starts % axis.dilation))
+    best = np.full(x.shape[: -len(axes)] + first.shape, -np.inf)
+    indices, flat = first + np.zeros(best.shape, int), np.arange(math.prod(space)).reshape(space)
+    for _, cells, windows in _taps(axes):
+        wins = (x[cells] > best[windows]) | np.isnan(x[cells])
+        np.copyto(best[windows], x[cells], where=wins)
+        np.copyto(indices[windows], flat[cells], where=wins)
+    return indices
 
 
 # SciPy's names for the modes, and NumPy's.
@@ -175,7 +202,7 @@ _ALIASES = {"grid-mirror": "reflect", "grid-wrap": "wrap", "grid-constant": "con
 def _blur(image: Any, filters: list[Array], mode: Any) -> Expected:
     dtype = dense(image).dtype
     x = y = wide(image, dtype)
-    for weights, name in zip(filters, _each(mode, 2), strict=True) if x.size else ():
+    for weights, name in zip(filters, for_each_axis(mode, 2), strict=True) if x.size else ():
         pads = [(len(weights) // 2, (len(weights) - 1) // 2)] + [(0, 0)] * (x.ndim - 1)
         how: Any = MODES[_ALIASES.get(name, name)]
         padded, shares = np.pad(y, pads, how), (weights / weights.sum()).astype(x.dtype)
@@ -188,12 +215,12 @@ def _blur(image: Any, filters: list[Array], mode: Any) -> Expected:
 
 
 def box_blur(image: Any, size: Any, mode: Any) -> Expected:
-    return _blur(image, [np.ones(n, np.longdouble) for n in _each(size, 2)], mode)
+    return _blur(image, [np.ones(n, np.longdouble) for n in for_each_axis(size, 2)], mode)
 
 
 def gaussian_blur(image: Any, sigma: Any, radius: Any, mode: Any) -> Expected:
     filters = []
-    for width, reach in zip(_each(sigma, 2), _each(radius, 2), strict=True):
+    for width, reach in zip(for_each_axis(sigma, 2), for_each_axis(radius, 2), strict=True):
         reach = 0 if not width else int(4 * width + 0.5) if reach is None else reach
         bell = np.exp(
             -((np.arange(-reach, reach + 1, dtype=np.longdouble) / (width or 1)) ** 2) / 2
@@ -221,11 +248,15 @@ def _draw_steps(d: Draw, name: str, rank: int, *choices: int, more: Sequence[Any
 
 def _draw_space(d: Draw, kernel: Sequence[int], dilation: Any, longest: int) -> list[int]:
     """An image that holds a window without any padding."""
-    spans = [(n - 1) * gap + 1 for n, gap in zip(kernel, _each(dilation, len(kernel)), strict=True)]
+    spans = [
+        (n - 1) * gap + 1
+        for n, gap in zip(kernel, for_each_axis(dilation, len(kernel)), strict=True)
+    ]
     return [*(d.few(span + 6, span) for span in spans[:-1]), d.side(longest, spans[-1])]
 
 
-def _image_shape(d: Draw, items: tuple[int, ...], channels: int, space: Sequence[int]) -> Any:
+def image_shape(d: Draw, items: tuple[int, ...], channels: int, space: Sequence[int]) -> Any:
+    """The shape in the order of channels that has been drawn."""
     last = d.options.get("channels_last")
     return (*items, *space, channels) if last else (*items, channels, *space)
 
@@ -240,15 +271,17 @@ def draw_convolution(d: Draw, rank: int) -> tuple[Any, ...]:
     padding = _draw_steps(d, "padding", rank, 0, 1, 2, more=["same", pairs])
     space, items = _draw_space(d, kernel, dilation, 70 // rank), d.batch(d.ndim - rank - 1)
     if "output_padding" in d.defaults:
-        d.option("output_padding", *range(min(_each(stride, rank))))
-        edges = [1] * rank if isinstance(padding, str) else _each(padding, rank)
-        space = [max(n, sum(_each(edge, 2)) + 1) for n, edge in zip(space, edges, strict=True)]
+        d.option("output_padding", *range(min(for_each_axis(stride, rank))))
+        edges = [1] * rank if isinstance(padding, str) else for_each_axis(padding, rank)
+        space = [
+            max(n, sum(for_each_axis(edge, 2)) + 1) for n, edge in zip(space, edges, strict=True)
+        ]
         weight, outputs = (groups * channels, filters), space
     else:
         outputs = [axis.windows for axis in _axes(space, kernel, stride, padding, dilation)]
         weight = groups * filters, channels
-    draw_epilogue(d, groups * filters, _image_shape(d, items, groups * filters, outputs))
-    return d.array(_image_shape(d, items, groups * channels, space)), d.array((*weight, *kernel))
+    draw_epilogue(d, groups * filters, image_shape(d, items, groups * filters, outputs))
+    return d.array(image_shape(d, items, groups * channels, space)), d.array((*weight, *kernel))
 
 
 def draw_pool(d: Draw, rank: int) -> tuple[Any, ...]:
@@ -257,12 +290,12 @@ def draw_pool(d: Draw, rank: int) -> tuple[Any, ...]:
             d.flag(name)
     least = 2 * int(np.max(0 if isinstance(pads := d.fixed.get("padding", 0), str) else pads))
     size = _draw_steps(d, "kernel_size", rank, *(max(n, least) for n in (2, 3, 1, 5)))
-    kernel, dilation = _each(size, rank), _draw_steps(d, "dilation", rank, 1, 1, 2)
+    kernel, dilation = for_each_axis(size, rank), _draw_steps(d, "dilation", rank, 1, 1, 2)
     _draw_steps(d, "stride", rank, 1, 2, 3)
     half = min(kernel) // 2
     _draw_steps(d, "padding", rank, 0, half, more=["same", [(0, half)] * rank])
     space = _draw_space(d, kernel, dilation, 70)
-    return d.array(_image_shape(d, d.batch(d.ndim - rank - 1), d.few(33, 1), space)), size
+    return d.array(image_shape(d, d.batch(d.ndim - rank - 1), d.few(33, 1), space)), size
 
 
 def draw_blur(d: Draw) -> tuple[Any, ...]:

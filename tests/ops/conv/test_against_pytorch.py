@@ -9,16 +9,11 @@ import cpukernels as ck
 from cpukernels.testing.comparing import assert_within
 from cpukernels.testing.floats import eps
 from tests.support.checks import legal_algorithms
+from tests.support.op_db import pytorch_entry
 
 pytestmark = pytest.mark.thorough
 
-NAMES = ["conv1d", "conv2d", "conv3d", "conv_transpose2d"]
-
-
-def op_info(name):
-    from torch.testing._internal.common_methods_invocations import op_db
-
-    return next(each for each in op_db if each.name == f"nn.functional.{name}")
+NAMES = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
 
 
 def arrays_of(sample):
@@ -31,7 +26,7 @@ def arrays_of(sample):
 def test_samples(name, dtype):
     import torch
 
-    info, op = op_info(name), getattr(ck, name)
+    info, op = pytorch_entry(f"nn.functional.{name}"), getattr(ck, name)
     samples = list(info.sample_inputs("cpu", getattr(torch, dtype)))
     assert len(samples) > 4
     for sample in samples:
@@ -51,7 +46,7 @@ def is_a_stated_difference(error):
 
 @pytest.mark.parametrize("name", NAMES[:3])
 def test_errors(name):
-    op, errors = getattr(ck, name), list(op_info(name).error_inputs("cpu"))
+    op, errors = getattr(ck, name), list(pytorch_entry(f"nn.functional.{name}").error_inputs("cpu"))
     refused = [each.sample_input for each in errors if not is_a_stated_difference(each)]
     assert len(refused) > 4
     for sample in refused:

@@ -4,10 +4,11 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import cpukernels as ck
+from cpukernels.testing import calls
 from cpukernels.testing.comparing import assert_within
 from cpukernels.testing.strategies import arrangements, arrays, random_values, sizes
 from tests.ops.conv.checks import check_convolution
-from tests.support.checks import assert_same_bits_on_any_threads
+from tests.support.checks import assert_same_bits_on_any_threads, check
 
 
 @pytest.mark.parametrize(
@@ -43,6 +44,13 @@ def test_every_algorithm_agrees_with_the_definition(dtype, data):
         channels_last=last,
         arrange_out=data.draw(arrangements),
     )
+
+
+@pytest.mark.parametrize("op", [ck.conv_transpose1d, ck.conv_transpose3d])
+@given(data=st.data())
+def test_one_and_three_axes(op, data):
+    args, options = data.draw(calls(op, dtypes="float32", max_side=12))
+    check(op, *args, arrange_out=data.draw(arrangements), **options)
 
 
 @pytest.mark.parametrize(("taps", "stride"), [(3, 1), (6, 2), (2, 2), (4, 2)])

@@ -4,16 +4,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cpukernels as ck
-from cpukernels.testing import reference
+from cpukernels.testing import assert_close, calls, reference
 from cpukernels.testing.comparing import assert_within
 from cpukernels.testing.floats import eps
 from cpukernels.testing.memory import guarded
 from cpukernels.testing.strategies import FLOATS, arrangements, arrays, random_values, sizes
 from tests.support.checks import assert_same_bits_on_any_threads, check, legal_algorithms
 from tests.support.memory import sparse_file
+from tests.support.op_db import pytorch_entry
 
 DTYPES = ["float32", *(pytest.param(x, marks=pytest.mark.thorough) for x in FLOATS[1:])]
 POOLS = [ck.max_pool2d, ck.avg_pool2d]
+OTHER_RANKS = [ck.max_pool1d, ck.avg_pool1d, ck.max_pool3d, ck.avg_pool3d]
 
 
 def check_pool(op, x, axes, last, arrange_out=None, **options):
@@ -143,40 +145,73 @@ def test_bad_arguments_are_named_and_nothing_is_written(op, changes, error, mess
     assert not arguments["out"].any()
 
 
-def pytorch_entry(op):
-    pytest.importorskip("expecttest")
-    entries = pytest.importorskip("torch.testing._internal.common_methods_invocations").op_db
-    return next(each for each in entries if each.name == f"nn.functional.{op.__name__}")
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("op", [*OTHER_RANKS, ck.adaptive_avg_pool2d])
+@given(data=st.data())
+def test_other_ranks_and_adaptive_windows(op, dtype, data):
+    args, options = data.draw(calls(op, dtypes=dtype, max_side=20))
+    check(op, *args, arrange_out=data.draw(arrangements), **options)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("op", [ck.max_pool1d, ck.max_pool2d, ck.max_pool3d])
+@given(data=st.data())
+def test_indices(op, dtype, data):
+    (x, size), options = data.draw(calls(op, dtypes=dtype, max_side=20, return_indices=True))
+    x = data.draw(st.sampled_from([x, guarded(np.ascontiguousarray(x))]))
+    for algo in legal_algorithms(op, x, size, **options):
+        assert_close(op(x, size, algo=algo, **options), op, x, size, **options)
+
+
+def test_the_first_of_equal_cells_or_the_last_nan_is_indexed_and_out_may_be_x():
+    x = np.float32([[2, 7, 7, np.nan, np.nan]])
+    y, indices = ck.max_pool1d(x, 3, stride=1, padding=1, return_indices=True, out=x)
+    assert y is x
+    assert indices.tolist() == [[1, 1, 3, 4, 4]]
+    assert_within(x, np.float32([[7, 7, np.nan, np.nan, np.nan]]))
+
+
+def test_threads_change_no_bit_of_volumes_or_indices():
+    x = random_values((2, 9, 20, 30, 40), "f4")
+    for last in (False, True):
+        assert_same_bits_on_any_threads(ck.avg_pool3d, x, 3, channels_last=last)
+        assert_same_bits_on_any_threads(
+            ck.max_pool3d, x, 2, channels_last=last, return_indices=True
+        )
 
 
 def options_of(sample):
-    """A sample's arguments by name, without the two that only PyTorch has."""
+    """A sample's arguments by name, without `divisor_override`, which only PyTorch has."""
     names = ("kernel_size", "stride", "padding", "ceil_mode", "count_include_pad")
     options = dict(zip(names, sample.args, strict=False)) | sample.kwargs
-    return {k: v for k, v in options.items() if k not in ("return_indices", "divisor_override")}
+    return {k: v for k, v in options.items() if k != "divisor_override"}
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("op", POOLS)
+@pytest.mark.parametrize("op", [*POOLS, *OTHER_RANKS, ck.adaptive_avg_pool2d])
 def test_pytorch_samples(op):
-    entry, torch = pytorch_entry(op), pytest.importorskip("torch")
+    entry, torch = pytorch_entry(f"nn.functional.{op.__name__}"), pytest.importorskip("torch")
     samples = list(entry.sample_inputs("cpu", torch.float32))
     assert samples
     for sample in samples:
-        x, options = sample.input.numpy(), options_of(sample)
-        expected = entry.op(sample.input.double(), **options).numpy()
-        bound = 0 if op is ck.max_pool2d else 12 * eps("f4") * np.abs(x).max()
+        x, options, channels = sample.input.numpy(), options_of(sample), -1 - int(op.__name__[-2])
+        args = [options.pop("kernel_size")]
+        if options.pop("return_indices", False):
+            _, indices = entry.op(sample.input, *args, return_indices=True, **options)
+            assert_within(op(x, *args, return_indices=True, **options)[1], indices.numpy())
+        expected = entry.op(sample.input.double(), *args, **options).numpy()
+        bound = 0 if "max" in op.__name__ else 12 * eps("f4") * np.abs(x).max(initial=0)
         options |= {"dtype": "f4", "bound": bound}
-        check(op, x, expected=expected, **options)
-        x, expected = np.moveaxis(x, -3, -1).copy(), np.moveaxis(expected, -3, -1)
-        check(op, x, expected=expected, channels_last=True, **options)
+        check(op, x, *args, expected=expected, **options)
+        x, expected = np.moveaxis(x, channels, -1).copy(), np.moveaxis(expected, channels, -1)
+        check(op, x, *args, expected=expected, channels_last=True, **options)
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("op", POOLS)
+@pytest.mark.parametrize("op", [*POOLS, ck.max_pool3d, ck.avg_pool3d])
 def test_pytorch_errors(op):
-    samples = [each.sample_input for each in pytorch_entry(op).error_inputs("cpu")]
-    samples = [each for each in samples if "divisor_override" not in each.kwargs]
+    errors = pytorch_entry(f"nn.functional.{op.__name__}").error_inputs("cpu")
+    samples = [x.sample_input for x in errors if "divisor_override" not in x.sample_input.kwargs]
     assert samples
     for sample in samples:
         with pytest.raises(ValueError, match=op.__name__):

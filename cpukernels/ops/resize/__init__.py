@@ -1,0 +1,1 @@
+"""Interpolation: a signal, an image or a volume at another size."""
