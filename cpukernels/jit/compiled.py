@@ -245,6 +245,12 @@ class Compiled:
         return self.load(*outlines)[1]
 
 
+class CFunction(Compiled):
+    """A function of integers whose address C code can call."""
+
+    caller = "C"
+
+
 class Native(Compiled):
     """A function of integers and arrays that Python calls itself, without threads or workspace."""
 

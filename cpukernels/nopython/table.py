@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cpukernels.jit.compiled import Compiled, Native, load_record
+from cpukernels.jit.compiled import CFunction, Native, load_record
 from cpukernels.jit.frames import ABORT, DONE, FIRST_ARGUMENT
 from cpukernels.jit.operators import MEMINFO_FUNCTIONS
 from cpukernels.nopython.mirror import MIRROR, Mirror, settings_number, thread_local_word
@@ -265,15 +265,11 @@ def _run(header: Header, words: Span, key_words: int, frame: Span, seat: Span) -
     return not has_failed
 
 
-class _FromC(Compiled):
-    caller = "C"
-
-
 def _store(address: int, word: int) -> None:
     atomic_store(span_at(address, "int64"), 0, word)
 
 
-_CALL, _STORE = _FromC(_call), Native(_store, holds_gil=True)
+_CALL, _STORE = CFunction(_call), Native(_store, holds_gil=True)
 
 
 def address(words: "array[int]") -> int:

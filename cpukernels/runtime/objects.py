@@ -21,7 +21,7 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.jit.compiled import Compiled
+from cpukernels.jit.compiled import CFunction
 from cpukernels.runtime.cached import cached_property
 from cpukernels.simd import TARGET, Span, address_of, cast, select, span_at, traced, when
 from cpukernels.simd.calls import call_c
@@ -200,14 +200,13 @@ _new_builtin = ctypes.PYFUNCTYPE(
 )(("PyCFunction_NewEx", ctypes.pythonapi))
 
 
-class Builtin(Compiled):
+class Builtin(CFunction):
     """A function `(state, arguments, count)` that returns a new reference, or 0 to raise.
 
     `arguments` is the address of a C array of `count` objects. Its twin is a Python function
     `(state, *arguments)` that does the same.
     """
 
-    caller = "C"
     _twin: Callable[..., Any]
 
     def twin(self, function: Callable[..., Any]) -> Callable[..., Any]:

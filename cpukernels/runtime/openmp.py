@@ -8,7 +8,7 @@ import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from cpukernels.jit.compiled import Fn
+from cpukernels.jit.compiled import CFunction
 from cpukernels.jit.float_mode import swap_float_mode
 from cpukernels.runtime import tasks
 from cpukernels.runtime.pool import pool
@@ -16,14 +16,7 @@ from cpukernels.simd import atomic_add, span_at
 from cpukernels.simd.calls import run_task
 
 
-class Region(Fn):
-    """What each thread of an OpenMP team calls."""
-
-    def __call__(self, job_slot: int) -> None: ...
-
-
-@Region.routine()
-def take_tasks(_: None, job_slot: int) -> None:
+def _take_tasks(job_slot: int) -> None:
     """Threads are numbered as they arrive. As with our workers, the odd ones start at the end."""
     slot = span_at(job_slot, "int64")
     thread, count = atomic_add(slot, tasks.ARRIVED, 1), slot[tasks.COUNT]
@@ -36,6 +29,9 @@ def take_tasks(_: None, job_slot: int) -> None:
         swap_float_mode(before)
 
 
+REGION = CFunction(_take_tasks)  # what each thread of an OpenMP team calls
+
+
 def find_openmp(library: str) -> int:
     """The address of `GOMP_parallel` in the runtime that a loaded library uses, or else 0."""
     function = getattr(ctypes.CDLL(library), "GOMP_parallel", 0)
@@ -45,7 +41,7 @@ def find_openmp(library: str) -> int:
 @contextmanager
 def borrowed(openmp: int) -> Iterator[None]:
     """Send all jobs to the runtime from `find_openmp`. That changes no result."""
-    pool.job_slot[tasks.REGION] = take_tasks.address(None)
+    pool.job_slot[tasks.REGION] = REGION.load(int)[1]
     pool.job_slot[tasks.OPENMP] = openmp
     try:
         yield

@@ -23,17 +23,16 @@ from cpukernels.torch.nodes import (
     is_constant,
     is_scalar,
     is_view,
+    numpy_dtype,
     value,
 )
 from cpukernels.torch.views import VIEWS
-
-_BFLOAT16 = DTYPES[torch.bfloat16]
 
 
 def to_array(x: torch.Tensor) -> Any:
     """`Tensor.numpy` lacks bfloat16, so that crosses as integers."""
     if x.dtype is torch.bfloat16:
-        return x.resolve_neg().view(torch.int16).numpy().view(_BFLOAT16)
+        return x.resolve_neg().view(torch.int16).numpy().view(numpy_dtype(x.dtype))
     return x.numpy(force=True)
 
 
@@ -41,7 +40,7 @@ def to_tensor(order: tuple[int, ...], x: Any) -> torch.Tensor:
     """A dense tensor whose axes lie in this order, from the outermost in memory."""
     dense = np.asarray(x).transpose(order)
     dense = dense if dense.flags.c_contiguous else ck.transpose(x, order)
-    if dense.dtype == _BFLOAT16:
+    if dense.dtype.kind == "V":  # bfloat16
         tensor = torch.from_numpy(dense.view(np.int16)).view(torch.bfloat16)
     else:
         tensor = torch.from_numpy(dense)

@@ -14,7 +14,6 @@ from torch.fx import Graph, Node
 import cpukernels as ck
 from cpukernels.torch.layers import convolution, linear
 from cpukernels.torch.nodes import (
-    DTYPES,
     FLOATS,
     arguments,
     aten,
@@ -22,6 +21,7 @@ from cpukernels.torch.nodes import (
     by_overload,
     candidates,
     is_tensor,
+    numpy_dtype,
     same,
     value,
 )
@@ -192,10 +192,10 @@ def _function(chain: list[Node], inputs: Sequence[Node], *, converts: bool = Tru
         wide = torch.promote_types(result, torch.float32)
         converts_here = converts and node.target not in COMPARISONS
         dtypes = [
-            DTYPES[wide] if converts_here and is_tensor(x) and value(x).dtype != wide else None
+            numpy_dtype(wide) if converts_here and is_tensor(x) and value(x).dtype != wide else None
             for x in args
         ]
-        rounded = DTYPES[result] if converts_here and result != wide else None
+        rounded = numpy_dtype(result) if converts_here and result != wide else None
         steps.append((STEPS[node.target], (*map(place, args),), (*dtypes,), rounded))
     return _fused(tuple(steps), tuple(literals))
 

@@ -17,7 +17,14 @@ from torch.fx.node import map_arg
 import cpukernels as ck
 from cpukernels.torch.executor import to_array
 from cpukernels.torch.layers import convolution, linear
-from cpukernels.torch.nodes import DTYPES, escaping, is_constant, is_tensor, obstacle, value
+from cpukernels.torch.nodes import (
+    escaping,
+    is_constant,
+    is_tensor,
+    numpy_dtype,
+    obstacle,
+    value,
+)
 
 # Where a format has a choice: blocks of 32 for the coarsest, and else a scale for each row.
 _SCALES: dict[str, Any] = {"int4": {"block": 32}} | {
@@ -53,7 +60,7 @@ def mark_constants(graph: Graph, weights: Container[int]) -> None:
 
 def _refusal(weight: torch.Tensor, format: str) -> str | None:
     try:
-        ck.explain(ck.quantize, np.zeros((1, weight.shape[1]), DTYPES[weight.dtype]), format)
+        ck.explain(ck.quantize, np.zeros((1, weight.shape[1]), numpy_dtype(weight.dtype)), format)
     except (TypeError, ValueError) as error:
         return str(error)
     return None

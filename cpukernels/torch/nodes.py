@@ -7,11 +7,12 @@ A node's `meta` has PyTorch's "val", a fake tensor with eager's dtype, shape and
     "constant"   it depends on frozen weights alone
 """
 
+import functools
+import importlib
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-import ml_dtypes
 import numpy as np
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -23,9 +24,15 @@ T = TypeVar("T")
 
 aten = torch.ops.aten
 FLOATS = torch.float32, torch.float64, torch.float16, torch.bfloat16
-_NAMES = "float32 float64 float16 bool uint8 int8 int16 int32 int64"
-DTYPES = {getattr(torch, name): np.dtype(name) for name in _NAMES.split()}
-DTYPES[torch.bfloat16] = np.dtype(ml_dtypes.bfloat16)
+DTYPES = {*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+
+
+@functools.cache
+def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    """That of one of `DTYPES`. The package that has bfloat16 takes a second to import."""
+    if dtype is torch.bfloat16:
+        importlib.import_module("ml_dtypes")
+    return np.dtype(str(dtype).removeprefix("torch."))
 
 
 def overloads(names: str) -> list[Any]:

@@ -22,7 +22,7 @@ from cpukernels.ops.matmul.weights import pack_linear
 from cpukernels.ops.quantize.api import quantize
 from cpukernels.runtime.arrays import Array
 from cpukernels.runtime.objects import Builtin
-from cpukernels.runtime.openmp import take_tasks
+from cpukernels.runtime.openmp import REGION
 from cpukernels.runtime.pool import worker_loop
 from cpukernels.tuning.calls import Call, operator_named, operator_names
 from cpukernels.tuning.examples import example_calls
@@ -135,7 +135,7 @@ def for_wheel(folder: str, *names: str) -> None:
         for family in by_family(chosen)
     ]
     worker_loop()
-    take_tasks.address(None)
+    REGION.load(int)
     for builtin in _builtins():  # first, or each process would compile those that all calls need
         builtin.load(int, int, int)
     failed = in_processes(jobs, get_num_threads(), lambda doing, share: None, __name__)
