@@ -1,7 +1,7 @@
 """The operators of machine learning as readable Numba loops, behind NumPy-compatible functions.
 
-What `__all__` lists is public and kept for good. So are the documented names of `numpy`, `simd`,
-`testing` and `simt`; the other submodules are private.
+What `__all__` lists is public and kept for good. So are the documented names of `numpy`, `torch`,
+`simd`, `testing` and `simt`; the other submodules are private.
 """
 
 from cpukernels.dispatch.algorithm import Plan

@@ -12,13 +12,14 @@ from cpukernels.jit.compiled import CFunction
 from cpukernels.jit.float_mode import swap_float_mode
 from cpukernels.runtime import tasks
 from cpukernels.runtime.pool import pool
-from cpukernels.simd import atomic_add, span_at
+from cpukernels.simd import atomic_add, atomic_store, span_at
 from cpukernels.simd.calls import run_task
 
 
 def _take_tasks(job_slot: int) -> None:
     """Threads are numbered as they arrive. As with our workers, the odd ones start at the end."""
     slot = span_at(job_slot, "int64")
+    atomic_store(slot, tasks.TICKET, 0)  # the last job's would keep our workers awake
     thread, count = atomic_add(slot, tasks.ARRIVED, 1), slot[tasks.COUNT]
     if thread < slot[tasks.ADMITTED]:
         before = swap_float_mode(slot[tasks.FLOAT_MODE])

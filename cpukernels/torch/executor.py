@@ -7,6 +7,7 @@ where it is read, from its base and on the reader's side. Results so alias as in
 
 import functools
 import operator
+import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -65,6 +66,20 @@ class Step(NamedTuple):
     frees: list[int]  # the slots that no later step reads
 
 
+def _run(calls: list[Any], values: list[Any]) -> None:
+    for function, reads, writes, frees in calls:
+        values[writes] = function(*reads(values))
+        for slot in frees:
+            values[slot] = None
+
+
+# CPython keeps frames in chunks of 16 KiB, and maps a new one for each call that does not fit. If
+# the caller's depth puts a chunk's end in that loop, decoding takes twice as long. A frame that is
+# larger than a chunk gets one of its own, with room for all steps.
+_run_on_new_stack = types.FunctionType(_run.__code__.replace(co_stacksize=2048), globals())
+_MANY_STEPS = 100
+
+
 class Program:
     """Runs a graph whose nodes are ours or PyTorch's.
 
@@ -84,7 +99,7 @@ class Program:
         last_reader = {slot: step for step in self._steps for slot in step.reads}
         for slot, step in last_reader.items():
             step.frees.append(slot)
-        self._run = [(x.function, _getter(x.reads), x.writes, x.frees) for x in self._steps]
+        self._calls = [(x.function, _getter(x.reads), x.writes, x.frees) for x in self._steps]
         del self._made, self._steps
 
     def __call__(self, inputs: list[Any], constants: Iterable[Any]) -> Any:
@@ -92,10 +107,7 @@ class Program:
         for slot, x in zip(self._inputs, (*inputs, *constants), strict=True):
             values[slot] = x
         inputs.clear()  # so that a backward graph frees what was saved for it
-        for function, reads, writes, frees in self._run:
-            values[writes] = function(*reads(values))
-            for slot in frees:
-                values[slot] = None
+        (_run if len(self._calls) < _MANY_STEPS else _run_on_new_stack)(self._calls, values)
         return values[self._result]
 
     def _compile(self, module: GraphModule, graph: Graph) -> int:
@@ -134,7 +146,7 @@ class Program:
         if not _has_nodes(x):
             return self._slot(x)
         if not isinstance(x, Node):
-            return self._call(_gathered, x, {}, as_array)
+            return self._call(_list if isinstance(x, list) else _tuple, x, {}, as_array)
         as_array &= not is_scalar(x)
         if (x, as_array) not in self._made:
             self._made[x, as_array] = self._convert(x, as_array)
@@ -182,8 +194,12 @@ def _size(x: Any, axis: int) -> int:
     return x.shape[axis]
 
 
-def _gathered(*items: Any) -> tuple[Any, ...]:
+def _tuple(*items: Any) -> tuple[Any, ...]:
     return items
+
+
+def _list(*items: Any) -> list[Any]:
+    return [*items]
 
 
 def _with_keywords(function: Any, names: tuple[str, ...], *args: Any) -> Any:

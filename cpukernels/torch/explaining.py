@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from cpukernels.torch.backend import LOG, backend
+from cpukernels.torch.compiling import LOG, backend
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from torch.fx.node import map_arg
 
 T = TypeVar("T")
 
+_MOST_AXES = 32  # NumPy broadcasts no more
 aten = torch.ops.aten
 FLOATS = torch.float32, torch.float64, torch.float16, torch.bfloat16
 DTYPES = {*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
@@ -75,6 +76,11 @@ def is_view(node: Node) -> bool:
     return node.target in RESHAPES or getattr(node.target, "is_view", False)
 
 
+def base_of(node: Node) -> Node:
+    """The node that is no view, and whose memory this one shows."""
+    return base_of(node.args[0]) if is_view(node) else node
+
+
 def same(a: Any, b: Any) -> bool:
     """Whether two sizes or shapes are equal in every call. Asking adds no guard."""
     a, b = (tuple(x) if isinstance(x, Sequence) else x for x in (a, b))
@@ -107,8 +113,10 @@ def obstacle(node: Node) -> str | None:
             return f"a tensor is {x.dtype}"
         if None in (sizes := [*map(hint, x.shape)]):
             return "a shape depends on the data"
-        if 0 in sizes or len(sizes) > 16:
-            return "a tensor is empty, or has over 16 axes"
+        if 0 in sizes:
+            return "a tensor is empty"
+        if len(sizes) > _MOST_AXES:
+            return f"a tensor has over {_MOST_AXES} axes"
     return None
 
 
@@ -126,7 +134,7 @@ def escaping(graph: Graph) -> set[Node]:
     """The results of the graph, and all whose memory they show."""
     found = set(graph.output_node().all_input_nodes)
     for node in reversed(graph.nodes):
-        if node in found and is_view(node):
+        if node in found and (is_view(node) or node.target is operator.getitem):
             found.add(node.args[0])
     return found
 

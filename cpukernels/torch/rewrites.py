@@ -13,6 +13,7 @@ from cpukernels.torch.nodes import (
     RESHAPES,
     arguments,
     aten,
+    base_of,
     become,
     candidates,
     escaping,
@@ -35,7 +36,8 @@ PRODUCTS = overloads("mm addmm bmm convolution")
 
 
 def _replace(old: Node, new: Node) -> None:
-    new.meta["val"] = value(old)  # for the strides
+    """The new node gets the old one's strides, and is not frozen: it may be a result."""
+    new.meta.update(val=value(old), constant=False)
     old.replace_all_uses_with(new)
 
 
@@ -44,7 +46,9 @@ def drop_clones(graph: Graph) -> None:
     kept = escaping(graph)
     for node in candidates(graph, _CLONE):
         old, new = value(node.args[0]), value(node)
-        if node not in kept and same(old.stride(), new.stride()) and same(old.storage_offset(), 0):
+        is_input = base_of(node.args[0]).op == "placeholder"  # whose offset may change
+        is_alike = same((*old.stride(), old.storage_offset()), (*new.stride(), 0))
+        if is_alike and not is_input and node not in kept:
             node.replace_all_uses_with(node.args[0])
 
 

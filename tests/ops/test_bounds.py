@@ -29,6 +29,7 @@ LIMITS = {
     "matmul": {"ndim": 2, "max_side": 70, "contiguous": True},
     "rope": {},
     "avg_pool2d": {"kernel_size": 3, "stride": 1},
+    "interpolate": {"ndim": 4, "mode": "bicubic"},
     "greyscale": {},
     "box_blur": {"size": 5},
     "gaussian_blur": {"sigma": 1.0, "radius": 2},

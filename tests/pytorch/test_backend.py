@@ -196,6 +196,21 @@ def test_frozen_weights_need_no_gradient_and_results_are_always_new():
     assert_like(ours(x), (model(x), model[0].bias[1:] * 2))
 
 
+def test_no_frozen_value_reaches_the_caller_or_stands_for_random_numbers():
+    norm, weight = Block().norm, nn.Parameter(torch.randn(2, 8, 3, 3))
+
+    def function():
+        return weight.sort()[0], norm(weight), torch.cat([weight[:0], weight]), torch.rand(5) * 2
+
+    ours = compiled(function, **FROZEN)
+    *first, noise = ours()
+    for each in first:
+        each.zero_()
+    *second, other_noise = ours()
+    assert_like(second, [*function()[:3]])
+    assert not torch.equal(noise, other_noise)
+
+
 @torch.no_grad()
 def test_a_frozen_buffer_may_still_be_updated():
     model, x = Block().train(), torch.randn(4, 8, 5, 5)

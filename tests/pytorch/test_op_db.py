@@ -4,12 +4,11 @@ import collections
 import itertools
 import operator
 import random
-import sys
 
 import pytest
 import torch
 
-from cpukernels.torch import formulas, layers, rewrites, views
+from cpukernels.torch import compiling, formulas, layers, rewrites, views
 from cpukernels.torch.nodes import aten
 from tests.pytorch.checks import check
 from tests.support.op_db import pytorch_entry
@@ -38,7 +37,7 @@ CLAIMED = {*layers.LAYERS, *formulas.STEPS, *rewrites.PRODUCTS, rewrites.BATCH_N
 @pytest.fixture(scope="module")
 def served():
     """Counts the nodes of each ATen operator that came, less those that stayed."""
-    counts, backend = collections.Counter(), sys.modules["cpukernels.torch.backend"]
+    counts = collections.Counter()
 
     def came(graph):
         counts.update(node.target for node in graph.nodes)
@@ -47,7 +46,7 @@ def served():
         counts.subtract(node.target for node in graph.nodes if node.target not in views.VIEWS)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(backend, "_PASSES", (came, *backend._PASSES, stayed))
+        patch.setattr(compiling, "_PASSES", (came, *compiling._PASSES, stayed))
         yield counts
 
 

@@ -9,6 +9,7 @@ image, and each lane gathers for one output. A tap of weight 0 must not make NaN
 it reads the zero at the line's end.
 """
 
+import math
 from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
@@ -45,6 +46,7 @@ from cpukernels.simd import (
 )
 
 _CHAINS = 4  # vectors of a line that are summed at a time, to hide the latency of an FMA
+_REORDERING = 2  # cycles for each element of a result that is copied, beyond the copy's estimate
 
 
 class Kind(NamedTuple):
@@ -244,6 +246,8 @@ def list_steps(order: tuple[int, ...], p: Resize, steps: Steps) -> None:
     if x is not p.x:
         steps.copy(p.x, x)
     sizes = (items, channels, False) if order[-1] == 1 else (items * channels, 1, True)
-    steps.add("resize", _schedule(p, *sizes), x, out)
+    schedule = _schedule(p, *sizes)
+    schedule.cost += 0 if out is p.out else _REORDERING * math.prod(out.shape)
+    steps.add("resize", schedule, x, out)
     if out is not p.out:
         steps.copy(out, p.out)
