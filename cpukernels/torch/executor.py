@@ -138,9 +138,8 @@ class Program:
             function = functools.partial(function, **fixed)
         if varying:
             function = functools.partial(_with_keywords, function, (*varying,))
-        return self._emit(
-            function, [self._argument(x, on_arrays) for x in (*varying.values(), *args)]
-        )
+        reads = [self._argument(x, on_arrays) for x in (*varying.values(), *args)]
+        return self._emit(function, reads)
 
     def _argument(self, x: Any, as_array: bool) -> int:
         if not _has_nodes(x):

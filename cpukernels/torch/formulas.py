@@ -45,10 +45,6 @@ def _elu(x: Any, alpha: Any, scale: Any, input_scale: Any) -> Any:
     return ck.where(x > 0, _times(x, scale), ck.expm1(_times(x, input_scale)) * (alpha * scale))
 
 
-def _power(x: Any, y: Any) -> Any:
-    return x**y
-
-
 def _spread(op: Any) -> Callable[..., Any]:
     def spread(x: Any, axes: Any, correction: Any, keep: bool) -> Any:
         return op(x, axes or None, ddof=1 if correction is None else correction, keepdims=keep)
@@ -72,7 +68,7 @@ ELEMENTWISE: dict[Any, Callable[..., Any]] = by_overload(
         "rsub.Tensor rsub.Scalar": lambda a, b, alpha: b - _times(a, alpha),
         "mul.Tensor mul.Scalar": ck.multiply,
         "div.Tensor div.Scalar": ck.divide,
-        "pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar": _power,
+        "pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar": lambda x, y: x**y,
         "neg": ck.negative,
         "rsqrt": lambda x: 1 / ck.sqrt(x),
         "clamp clamp.Tensor hardtanh": ck.clip,
@@ -219,19 +215,14 @@ def _is_activation(chain: list[Node]) -> bool:
 def fuse_chains(graph: Graph) -> None:
     """Make each chain a fused function, or the activation of the product before it."""
     for chain in reversed(_chains(graph)):
-        inputs, last, names = (
-            _inputs(chain),
-            chain[-1],
-            ", ".join(node.target._opname for node in chain),
-        )
+        inputs, last = _inputs(chain), chain[-1]
+        names = ", ".join(node.target._opname for node in chain)
         if _is_activation(chain):
             (product,) = inputs
             is_relu = [node.target for node in chain] == [aten.relu.default]
             activation = "relu" if is_relu else _function(chain, inputs, converts=False)
-            options = {**product.kwargs, "activation": activation}
-            become(
-                last, f"{product.meta['ours']} + {names}", product.target, *product.args, **options
-            )
+            name, options = product.meta["ours"], {**product.kwargs, "activation": activation}
+            become(last, f"{name} + {names}", product.target, *product.args, **options)
         elif len(chain) == 1 and last.target in REDUCTIONS:  # the operator may be compiled already
             become(last, names, STEPS[last.target], *_arguments(last))
         else:

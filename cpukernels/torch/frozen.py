@@ -123,7 +123,8 @@ class Constants:
 def _evaluate(nodes: list[Node], as_array: bool, weights: dict[Node, torch.Tensor]) -> Any:
     def identity(node: Node) -> Any:
         if (x := weights.get(node)) is not None:
-            return x.data_ptr(), _version(x), x.dtype, x.shape, x.stride()
+            memory = weakref.ref(x.untyped_storage())  # since an address may be used again
+            return memory, x.data_ptr(), _version(x), x.dtype, x.shape, x.stride()
         return node.target, repr(map_arg((node.args, node.kwargs), nodes.index))
 
     is_packed = "ours" in nodes[-1].meta

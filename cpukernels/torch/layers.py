@@ -25,6 +25,7 @@ from cpukernels.torch.nodes import (
 )
 from cpukernels.torch.views import reshape
 
+FURTHER_RESULTS = "its further results are used, as for a gradient"
 _TO_LAST = {n: (0, *range(2, n), 1) for n in (3, 4, 5)}  # by the number of axes
 _TO_FIRST = {n: (0, n - 1, *range(1, n - 1)) for n in (3, 4, 5)}
 _CONVOLUTIONS = {3: ck.conv1d, 4: ck.conv2d, 5: ck.conv3d}
@@ -255,7 +256,7 @@ def look_up(graph: Graph) -> None:
         (name, functions, refusal), args = LAYERS[node.target], arguments(node)
         parts = {x: x.args[1] for x in node.users if x.target is operator.getitem} or {node: 0}
         if max(parts.values()) >= len(functions):
-            node.meta["left"] = "its further results are used, as for a gradient"
+            node.meta["left"] = FURTHER_RESULTS
         elif reason := refusal(*value(args)):
             node.meta["left"] = reason
         else:

@@ -1,5 +1,6 @@
 """Patterns of several nodes: products with their epilogues, and idioms that are one operator."""
 
+import functools
 import math
 from typing import Any
 
@@ -7,7 +8,14 @@ import torch
 from torch.fx import Graph, Node
 
 import cpukernels as ck
-from cpukernels.torch.layers import are_natural, attention, convolution, linear, widths_of
+from cpukernels.torch.layers import (
+    FURTHER_RESULTS,
+    are_natural,
+    attention,
+    convolution,
+    linear,
+    widths_of,
+)
 from cpukernels.torch.nodes import (
     FLOATS,
     RESHAPES,
@@ -63,27 +71,21 @@ def drop_empty_parts(graph: Graph) -> None:
 def expand_batch_norms(graph: Graph) -> None:
     """Write `x * scale + shift`, as eager computes it. A product or a chain then takes that in."""
     for node in candidates(graph, [BATCH_NORM]):
-        x, weight, bias, mean, var, _, eps = arguments(node)
         if any(user.args[1] for user in node.users):
-            node.meta["left"] = "its further results are used, as for a gradient"
+            node.meta["left"] = FURTHER_RESULTS
             continue
-
-        def call(op: Any, *args: Any, place: Node = node) -> Node:
-            return insert(place, op, *args)
-
-        wide, channels = torch.promote_types(value(x).dtype, torch.float32), [-1]
-        channels += [1] * (value(x).ndim - 2)
-        x, weight, bias, mean, var = (
-            each and _converted(node, each, wide) for each in (x, weight, bias, mean, var)
-        )
+        *tensors, _, eps = arguments(node)
+        call, dtype = functools.partial(insert, node), value(tensors[0]).dtype
+        wide = torch.promote_types(dtype, torch.float32)
+        x, weight, bias, mean, var = (each and _converted(node, each, wide) for each in tensors)
         scale = call(aten.rsqrt.default, call(_ADD, var, eps))
         scale = call(_MUL, scale, weight) if weight else scale
-        shift = call(
-            aten.rsub.Tensor if bias else aten.rsub.Scalar, call(_MUL, mean, scale), bias or 0
-        )
+        scaled = call(_MUL, mean, scale)
+        shift = call(aten.rsub.Tensor if bias else aten.rsub.Scalar, scaled, bias or 0)
+        channels = [-1] + [1] * (value(x).ndim - 2)
         y = call(_ADD, call(_MUL, x, call(_VIEW, scale, channels)), call(_VIEW, shift, channels))
         for user in list(node.users):
-            _replace(user, _converted(node, y, value(user).dtype))
+            _replace(user, _converted(node, y, dtype))
 
 
 def _converted(place: Node, x: Node, dtype: torch.dtype) -> Node:
@@ -124,10 +126,8 @@ def simplify_attention(graph: Graph) -> None:
 
 def _unrepeated(x: Node) -> Node | None:
     """The heads of which `x` holds each several times in a row."""
-    if (
-        not (split := source(x, RESHAPES, _CLONE, _EXPAND))
-        or split.target != aten.unsqueeze.default
-    ):
+    split = source(x, RESHAPES, _CLONE, _EXPAND)
+    if not split or split.target is not aten.unsqueeze.default:
         return None
     heads, axis = split.args
     few, many = value(heads).shape, value(x).shape
@@ -163,33 +163,39 @@ def _unpadded(x: Node, padding: tuple[Any, ...]) -> tuple[Node, Any]:
     return inner, tuple((own + before, own + after) for own, (before, after) in pairs)
 
 
-def _state_product(node: Node) -> Node | None:
-    """Make a node a `linear` or a `convolution`, if it can be one."""
-    args = arguments(node)
-    if value(node).dtype not in FLOATS:
-        node.meta["left"] = f"it works on {value(node).dtype}"
-    elif node.target is aten.convolution.default:
-        x, weight, bias, stride, padding, dilation, transposed, extra, groups = args
-        options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-        if transposed:
-            options["output_padding"] = extra
-        else:
-            x, options["padding"] = _unpadded(x, padding)
-        name = f"conv{'_transpose' * transposed}{value(x).ndim - 2}d"
-        return become(node, name, convolution, x, weight, bias, **options)
-    elif node.target is aten.addmm.default and args[3:] != [1, 1]:
-        node.meta["left"] = "it has alpha or beta"
+def _state_convolution(node: Node) -> Node:
+    x, weight, bias, stride, padding, dilation, transposed, extra, groups = arguments(node)
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    if transposed:
+        options["output_padding"] = extra
     else:
-        addend, x, b = args[:3] if node.target is aten.addmm.default else (None, *args)
-        if b := _matrix(b) if node.target is aten.bmm.default else b:
-            weight = source(b, [aten.t.default]) or insert(node, aten.t.default, b)
-            if addend is None or same(value(addend).shape, value(node).shape[1:]):
-                return become(node, "linear", linear, x, weight, addend)
-            elif same(value(addend).shape, value(node).shape):
-                return become(node, "linear + residual", linear, x, weight, None, residual=addend)
-            else:
-                node.meta["left"] = "its addend broadcasts, but is no bias"
-    return None
+        x, options["padding"] = _unpadded(x, padding)
+    name = f"conv{'_transpose' * transposed}{value(x).ndim - 2}d"
+    return become(node, name, convolution, x, weight, bias, **options)
+
+
+def _state_linear(node: Node) -> Node | None:
+    """None for a product of two batches, which the table has, or for one that stays."""
+    args = arguments(node)
+    addend, x, b, *factors = args if node.target is aten.addmm.default else (None, *args)
+    if not (b := _matrix(b) if node.target is aten.bmm.default else b):
+        return None
+    shape = value(node).shape
+    is_bias = addend is None or same(value(addend).shape, shape[1:])
+    if any(each != 1 for each in factors) or not (is_bias or same(value(addend).shape, shape)):
+        node.meta["left"] = "it has alpha or beta, or an addend that broadcasts and is no bias"
+        return None
+    weight = source(b, [aten.t.default]) or insert(node, aten.t.default, b)
+    if is_bias:
+        return become(node, "linear", linear, x, weight, addend)
+    return become(node, "linear + residual", linear, x, weight, None, residual=addend)
+
+
+def _repays_scaling(weight: Node, scale: Node, result: Node) -> bool:
+    """A frozen weight is scaled once, if the scale is frozen too. Any other is at each call."""
+    if is_constant(weight):
+        return is_constant(scale)
+    return hint(value(weight).numel()) < hint(value(result).numel())
 
 
 def _is_per_channel(x: Node, product: Node) -> bool:
@@ -212,12 +218,7 @@ def _take_in(product: Node, user: Node) -> Node | None:
         return None
     is_wide, is_vector = value(product).dtype in _WIDE, _is_per_channel(other, product)
     if user.target is _MUL:
-        is_cheap = is_constant(weight, other) or hint(value(weight).numel()) < hint(
-            value(user).numel()
-        )
-        if not (is_wide and is_vector and is_cheap) or (
-            is_constant(weight) and not is_constant(other)
-        ):
+        if not (is_wide and is_vector and _repays_scaling(weight, other, user)):
             return None
         column = insert(user, _VIEW, other, [-1] + [1] * (value(weight).ndim - 1))
         weight = insert(user, _MUL, weight, column)
@@ -237,6 +238,10 @@ def _take_in(product: Node, user: Node) -> Node | None:
 def state_products(graph: Graph) -> None:
     """Make the products ours, each with the scales, biases and residual that follow it."""
     for node in candidates(graph, PRODUCTS):
-        product = _state_product(node)
+        if value(node).dtype not in FLOATS:
+            node.meta["left"] = f"it works on {value(node).dtype}"
+            continue
+        is_convolution = node.target is aten.convolution.default
+        product = _state_convolution(node) if is_convolution else _state_linear(node)
         while product and (user := sole_user(product)):
             product = _take_in(product, user)

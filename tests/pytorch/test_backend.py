@@ -187,6 +187,17 @@ def test_frozen_weights_belong_to_their_module_and_die_with_it():
     assert len(frozen.packed) == 2
 
 
+@torch.no_grad()
+def test_a_reset_forgets_what_was_frozen():
+    model, x = mlp(), torch.randn(3, 64)
+    compiled(model, **FROZEN)(x)
+    held = [*frozen.packed.values()]  # as a graph that has not been collected would
+    model[0].weight.data.mul_(2)
+    torch.compiler.reset()
+    assert_like(compiled(model, **FROZEN)(x), model(x))
+    assert len(held) == 2
+
+
 def test_frozen_weights_need_no_gradient_and_results_are_always_new():
     model, x = mlp(), torch.randn(3, 64)
     ours = compiled(lambda x: (model(x), (model[0].bias * 2)[1:]), **FROZEN)

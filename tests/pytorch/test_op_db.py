@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import operator
 import random
 
 import pytest
@@ -68,15 +67,12 @@ def test_samples(name, served):
             for args, kwargs in calls
             if args[1] is not None
         ]
-    # Some entries wrap their function in one that seeds the generator, which Dynamo cannot trace.
-    op, is_view = (
-        operator.attrgetter(entry.name)(torch) if "nn." in name else entry.op,
-        name in VIEWS,
-    )
+    # That entry wraps its function in one that seeds the generator, which Dynamo cannot trace.
+    op = torch.nn.functional.scaled_dot_product_attention if "attention" in name else entry.op
 
     def all_calls():
         results = [op(*args, **kwargs) for args, kwargs in calls]
-        if not is_view:
+        if name not in VIEWS:
             return results
         return [-x for x in itertools.chain(*([y] if torch.is_tensor(y) else y for y in results))]
 
