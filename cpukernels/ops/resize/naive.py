@@ -7,7 +7,7 @@ import numpy as np
 from numba import njit
 
 from cpukernels.loops.rungs import Batch, Part, rung
-from cpukernels.ops.resize.plan import Filter, Resize, Scale
+from cpukernels.ops.resize.plan import LEAST_WEIGHT, Filter, Resize, Scale
 from cpukernels.runtime.arrays import Array
 
 
@@ -26,7 +26,7 @@ def weights_of(how: Filter, axis: Scale, i: int) -> list[tuple[int, float]]:
         t, inside = abs(cell - place) / widening, min(max(cell, 0), axis.inputs - 1)
         cubic = (t - 1) * ((a + 2) * t * t - t - 1 if t < 1 else a * (t - 2) ** 2)
         weight = 1 - t if how.reach == 1 else cubic
-        if t < how.reach and weight and (cell == inside or not how.antialias):
+        if t < how.reach and abs(weight) >= LEAST_WEIGHT and (cell == inside or not how.antialias):
             taps.append((inside, weight))
             total += weight
     return [(cell, weight / total) for cell, weight in taps]

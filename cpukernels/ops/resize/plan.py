@@ -6,6 +6,8 @@ from typing import NamedTuple
 from cpukernels.ops.move.steps import Placed
 from cpukernels.runtime.arrays import Result
 
+LEAST_WEIGHT = 2.0**-40  # a smaller one is a 0 that rounding has missed
+
 
 class Filter(NamedTuple):
     """How the cells near an output are weighed."""

@@ -20,7 +20,7 @@ from cpukernels.loops.staging import Arena
 from cpukernels.loops.tasks import parallel_range
 from cpukernels.loops.vectors import for_vectors
 from cpukernels.ops.move.steps import Placed, Steps
-from cpukernels.ops.resize.plan import Filter, Resize, Scale
+from cpukernels.ops.resize.plan import LEAST_WEIGHT, Filter, Resize, Scale
 from cpukernels.runtime.arrays import c_strides
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.tasks import Team, shared_workspace
@@ -133,7 +133,8 @@ def _blend(
 ) -> None:
     def blend(j: Any, live: Any, first: Any, lanes: int) -> None:
         def term(k: Any) -> Any:
-            return load(x + sources[k], first + j, live, lanes=lanes), shares[k]
+            cells = load(x + sources[k], first + j, live, lanes=lanes)
+            return cast(cells, kind.arithmetic), shares[k]
 
         store(line, first + j, _weighted_sum(kind, count, term, lanes), live)
 
@@ -185,25 +186,24 @@ def _tabulate(how: Filter, table: Table, i: int, cells: Span, weights: Span) -> 
     place = (i + 0.5) * step - 0.5 if how.centred else i * step
     widening = maximum(step, 1.0) if how.antialias else 1.0
     first = int(place - how.reach * widening + taps) - taps + 1  # `int` rounds toward 0
-    total = 0.0 if how.antialias else 1.0
-    for cell in range(maximum(first, 0), minimum(first + taps, n) * how.antialias):
-        total += _weight(how, abs(cell - place) / widening)
+    total = 0.0
+    for cell in range(first, first + taps):
+        total += _weight(how, n, cell, abs(cell - place) / widening)
     for k in range(taps):
-        cell = minimum(maximum(first + k, 0), n - 1)
-        is_cut = how.antialias and cell != first + k
-        weight = 0.0 if is_cut else _weight(how, abs(first + k - place) / widening) / total
-        cells[k * table.pitch], weights[k * table.pitch] = cell if weight else n, weight
+        weight = _weight(how, n, first + k, abs(first + k - place) / widening) / total
+        inside = minimum(maximum(first + k, 0), n - 1)
+        cells[k * table.pitch], weights[k * table.pitch] = inside if weight else n, weight
 
 
 @inline
-def _weight(how: Filter, t: float) -> float:
-    """The triangle, or Keys's cubic, at a distance of t cells."""
-    a = -0.5 if how.antialias else -0.75  # as in Pillow, and as in OpenCV
-    if t >= how.reach:
+def _weight(how: Filter, n: int, cell: int, t: float) -> float:
+    """The triangle, or Keys's cubic, for one of n cells at a distance of t."""
+    if t >= how.reach or (how.antialias and not 0 <= cell < n):
         return 0.0
-    if how.reach == 1:
-        return 1 - t
-    return (t - 1) * ((a + 2) * t * t - t - 1) if t < 1 else a * (t - 1) * (t - 2) * (t - 2)
+    a = -0.5 if how.antialias else -0.75  # as in Pillow, and as in OpenCV
+    cubic = (t - 1) * ((a + 2) * t * t - t - 1 if t < 1 else a * (t - 2) * (t - 2))
+    weight = 1 - t if how.reach == 1 else cubic
+    return weight if abs(weight) >= LEAST_WEIGHT else 0.0
 
 
 def _schedule(p: Resize, images: int, channels: int, gathers: bool) -> Schedule:

@@ -51,7 +51,7 @@ def _taps(
             cells = np.arange(n) if antialias else np.arange(-2, 3) + math.floor(place)
             t = abs(cells - place) / widening
             weights = _keys(t, -0.5 if antialias else -0.75) if reach == 2 else 1 - t
-            read = (t < reach) & (weights != 0)
+            read = (t < reach) & (abs(weights) >= 2.0**-40)
             yield cells[read].clip(0, n - 1), weights[read] / weights[read].sum()
 
 

@@ -45,6 +45,13 @@ def test_an_infinity_reaches_only_the_outputs_that_weigh_it():
     check(ck.interpolate, x, 5, mode="linear", align_corners=True, expected=expected, dtype="f4")
 
 
+def test_a_cell_at_the_very_edge_of_a_filter_is_not_read():
+    x = np.ones((1, 1, 33), "f4")
+    x[..., 27] = np.nan  # the last output's filter ends there
+    for algo in ck.algorithms(ck.interpolate):
+        assert np.isfinite(ck.interpolate(x, 9, mode="linear", antialias=True, algo=algo)[0, 0, 8])
+
+
 def test_the_nearest_cell_keeps_its_sign():
     for algo in ck.algorithms(ck.interpolate):
         assert np.signbit(ck.interpolate(np.float32([[[-0.0]]]), 3, algo=algo)).all()
