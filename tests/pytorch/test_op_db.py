@@ -76,7 +76,8 @@ def test_samples(name, served):
             return results
         return [-x for x in itertools.chain(*([y] if torch.is_tensor(y) else y for y in results))]
 
-    assert check(all_calls).graphs
+    # A sum may cancel, and the order in which PyTorch adds its terms depends on the CPU.
+    assert check(all_calls, least=2).graphs
 
 
 def test_the_overloads_that_op_db_lacks(served):
