@@ -12,6 +12,7 @@ from cpukernels.dispatch.settings import config, get_num_threads
 from cpukernels.formats.checkpoint import Weights, load_weights
 from cpukernels.formats.quantized import Quantized
 from cpukernels.formats.saved import save_weights
+from cpukernels.gradients.api import vjp
 from cpukernels.nopython.register import register as _register_with_numba
 from cpukernels.ops.attention.api import attention, mla_attention, paged_append, paged_attention
 from cpukernels.ops.attention.rotary import rope
@@ -98,6 +99,7 @@ from cpukernels.ops.norm.api import (
     rms_norm,
     softmax,
 )
+from cpukernels.ops.norm.cross_entropy import cross_entropy
 from cpukernels.ops.pool.api import (
     adaptive_avg_pool2d,
     avg_pool1d,
@@ -165,6 +167,7 @@ __all__ = [
     "cos",
     "cosh",
     "count_nonzero",
+    "cross_entropy",
     "cumsum",
     "dequantize",
     "divide",
@@ -263,6 +266,7 @@ __all__ = [
     "tune",
     "var",
     "vecdot",
+    "vjp",
     "warmup",
     "where",
 ]

@@ -33,6 +33,7 @@ _TITLES = {  # by the folder that defines a function; any other folder is its ow
     "index": "Indexing",
     "move": "Moving data",
     "quantize": "Low precision",
+    "gradients": "Gradients",
     "formats": "Checkpoints",
     **dict.fromkeys(("dispatch", "runtime", "tuning"), "Steering"),
 }

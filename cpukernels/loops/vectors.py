@@ -13,9 +13,12 @@ from cpukernels.simd import (
     advance,
     cast,
     minimum,
+    native_lanes,
     prefetch,
+    reduce_sum,
     select,
     size_of,
+    splat,
     store,
     traced,
     when,
@@ -26,6 +29,7 @@ from cpukernels.simd.stream import stream
 # Bytes from a load to its prefetch: memory's latency times the bandwidth of one core. The
 # hardware's own prefetcher stops at the end of each page, and lags behind stores.
 AHEAD = 2048
+_SUMMED = 64
 _WORTH_ALIGNING = 8  # wide steps in a row
 _LEAST_CACHE = 32 << 20  # for machines that report no shared cache, or a small one
 
@@ -49,6 +53,22 @@ def fold_vectors(count: int, lanes: int, step: Any, state: Any, *arguments: Any)
     return once_if(
         whole < count, lambda state: step(whole, count - whole, state, *arguments), state
     )
+
+
+@traced
+def sum_vectors(count: int, element: str, sums: int, step: Any) -> Any:
+    """Run `fold_vectors` on a tuple of so many accumulators, and give their totals in float64.
+
+    Each has two registers, and is emptied after `_SUMMED` steps, so that long sums stay accurate.
+    """
+    zero = splat(0, element, 2 * native_lanes(element))
+
+    def block(start: Any, totals: Any) -> Any:
+        length = minimum(count - start, _SUMMED * zero.lanes)
+        parts = fold_vectors(length, zero.lanes, lambda j, *x: step(start + j, *x), (zero,) * sums)
+        return tuple(a + cast(reduce_sum(b), "float64") for a, b in zip(totals, parts, strict=True))
+
+    return loop(0, count, _SUMMED * zero.lanes, block, (cast(0, "float64"),) * sums, short=True)
 
 
 @traced

@@ -48,7 +48,7 @@ _ONLY_LAUNCHES = """matmul linear grouped_linear moe moe_route conv1d conv2d con
     batch_norm softmax log_softmax logsumexp sum prod mean var std max min argmax argmin cumsum sort
     argsort topk take take_along_axis scatter scatter_along_axis segment_reduce transpose
     max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool2d
-    interpolate gaussian_blur box_blur greyscale"""
+    interpolate cross_entropy gaussian_blur box_blur greyscale"""
 REPEATABLE = frozenset(_ONLY_LAUNCHES.split())
 
 

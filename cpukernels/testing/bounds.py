@@ -124,6 +124,10 @@ class Bounds:
         """`log_softmax`, `logsumexp`"""
         return Bound((20 + abs(y)) * self.eps)
 
+    def cross_entropy(self, y: Any, n: Any) -> Bound:
+        """`cross_entropy` of a row of `n` logits"""
+        return Bound(20 * (1 + y) * self.eps, n * y < self.huge / 2)
+
     def sum(self, size: Any) -> Bound:
         """`sum`, `nansum`: `size` is `sum(abs(x))`."""
         return Bound(20 * self.eps * size, size < self.huge / 2)

@@ -96,6 +96,7 @@ ROWS: dict[str, Row] = {
     "softmax": _along_axes(reductions.softmax, "softmax"),
     "log_softmax": _along_axes(reductions.softmax, "log_softmax"),
     "logsumexp": _along_axes(reductions.softmax, "logsumexp"),
+    "cross_entropy": Row(reductions.cross_entropy, reductions.draw_cross_entropy, (2, 3, 1)),
     "layer_norm": Row(reductions.layer_norm, reductions.draw_layer_norm),
     "rms_norm": Row(partial(reductions.layer_norm, centred=False), reductions.draw_layer_norm),
     "group_norm": Row(reductions.group_norm, reductions.draw_group_norm, (4, 3, 2)),

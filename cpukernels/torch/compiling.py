@@ -13,11 +13,11 @@ from torch.fx import Graph, GraphModule, Node
 
 import cpukernels as ck
 from cpukernels.runtime.openmp import borrowed, find_openmp
-from cpukernels.torch import frozen, rewrites
+from cpukernels.torch import frozen, rewrites, training
 from cpukernels.torch.executor import Program, is_lazy
 from cpukernels.torch.formulas import fuse_chains
 from cpukernels.torch.interpolation import keep_whole
-from cpukernels.torch.layers import look_up
+from cpukernels.torch.layers import LAYERS, look_up
 from cpukernels.torch.nodes import is_constant, is_scalar
 
 _PASSES = (
@@ -26,7 +26,9 @@ _PASSES = (
     rewrites.expand_batch_norms,
     rewrites.find_rms_norms,
     rewrites.state_products,
-    look_up,
+    functools.partial(look_up, LAYERS),
+    training.find_cross_entropies,
+    functools.partial(look_up, training.TRAINING),
     rewrites.simplify_attention,
     fuse_chains,
 )
@@ -47,9 +49,11 @@ def backend(
     weights = _detach_weights(module, inputs) if freeze else set()
     keep_whole(module)
     module.recompile()
-    forward = functools.partial(_compile, weights, format)
-    backward = functools.partial(_compile, set(), None)
-    return aot_autograd(fw_compiler=forward, bw_compiler=backward)(module, inputs)
+    return aot_autograd(
+        fw_compiler=functools.partial(_compile, weights, format, False),
+        bw_compiler=functools.partial(_compile, set(), None, True),
+        decompositions=training.DECOMPOSITIONS,
+    )(module, inputs)
 
 
 backend.reset = frozen.packed.clear  # type: ignore[attr-defined]  # `torch.compiler.reset` calls it
@@ -105,11 +109,12 @@ def _notes(graph: Graph) -> Iterator[tuple[str, Any]]:
 
 
 def _compile(
-    weights: set[int], format: str | None, module: GraphModule, _inputs: Any
+    weights: set[int], format: str | None, is_backward: bool, module: GraphModule, _inputs: Any
 ) -> Callable[[list[Any]], Any]:
     graph = module.graph
+    metadata: Any = None if is_backward else torch._guards.TracingContext.get().fw_metadata
     if weights:
-        changed = torch._guards.TracingContext.get().fw_metadata.mutated_inp_runtime_indices
+        changed = metadata.mutated_inp_runtime_indices
         nodes = graph.find_nodes(op="placeholder")
         origins = [getattr(node.meta.get("desc"), "idx", None) for node in nodes]
         frozen.mark_constants(
@@ -119,7 +124,10 @@ def _compile(
         rewrite(graph)
         graph.eliminate_dead_code()
     frozen.pack_weights(graph, format)
-    notes, program = [*_notes(graph)], Program(module)
+    notes, program = (
+        [*_notes(graph)],
+        Program(module, None if is_backward else metadata.num_forward),
+    )
     constants = frozen.Constants(module, program.frozen)
 
     def run(inputs: list[Any]) -> Any:

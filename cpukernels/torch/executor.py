@@ -3,6 +3,9 @@
 Our results may lie in any order in memory. One becomes a tensor with the strides that eager would
 give it, so PyTorch's operators, and the caller, see what they would see in eager. A view is made
 where it is read, from its base and on the reader's side. Results so alias as in eager too.
+
+Only what a forward graph saves for its backward graph keeps our order. If PyTorch's operators read
+it there, it gets eager's strides then.
 """
 
 import functools
@@ -13,13 +16,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node
 
 import cpukernels as ck
 from cpukernels.torch.nodes import (
     DTYPES,
     arguments,
     aten,
+    base_of,
     hint,
     is_constant,
     is_scalar,
@@ -57,6 +61,27 @@ def _order_of(x: torch.Tensor) -> tuple[int, ...]:
     return tuple(sorted(range(x.ndim), key=keys.__getitem__))
 
 
+def _is_dense(x: Any) -> bool:
+    """Whether it is a tensor whose strides `_order_of` tells, and which could have others."""
+    is_plain = isinstance(x, torch.Tensor) and x.is_cpu and x.layout == torch.strided
+    if not (is_plain and x.dtype in DTYPES and 1 < x.ndim <= 64 and all(map(hint, x.shape))):
+        return False
+    step = 1
+    for axis in reversed(_order_of(x)):
+        if hint(x.shape[axis]) > 1 and hint(x.stride(axis)) != step:
+            return False
+        step *= hint(x.shape[axis])
+    return True
+
+
+def _as_it_lies(x: Any) -> torch.Tensor:
+    return to_tensor(tuple(sorted(range(x.ndim), key=lambda axis: -x.strides[axis])), x)
+
+
+def _reordered(order: tuple[int, ...], x: torch.Tensor) -> torch.Tensor:
+    return x if x.permute(order).is_contiguous() else to_tensor(order, to_array(x))
+
+
 class Step(NamedTuple):
     """A call. Each value has a slot in one list."""
 
@@ -83,24 +108,27 @@ _MANY_STEPS = 100
 class Program:
     """Runs a graph whose nodes are ours or PyTorch's.
 
+    `returned` is the number of results before those that it saves, or None for a backward graph.
+
     Attributes
     ----------
     frozen : list of (Node, bool)
         The constants that it needs after the graph's inputs, and whether each is to be an array.
     """
 
-    def __init__(self, module: GraphModule) -> None:
+    def __init__(self, module: GraphModule, returned: int | None) -> None:
         self._slots: list[Any] = []  # those of literals are filled
         self._steps: list[Step] = []
         self._made: dict[tuple[Node, bool], int] = {}  # by node, and whether it is an array
         self._inputs: list[int] = []
+        self._saved: dict[Node, int] = {}  # the inputs that may lie in any order
         self.frozen: list[tuple[Node, bool]] = []
-        self._result = self._compile(module, module.graph)
+        self._result = self._compile(module, returned)
         last_reader = {slot: step for step in self._steps for slot in step.reads}
         for slot, step in last_reader.items():
             step.frees.append(slot)
         self._calls = [(x.function, _getter(x.reads), x.writes, x.frees) for x in self._steps]
-        del self._made, self._steps
+        del self._made, self._saved, self._steps
 
     def __call__(self, inputs: list[Any], constants: Iterable[Any]) -> Any:
         values = self._slots.copy()
@@ -110,19 +138,30 @@ class Program:
         (_run if len(self._calls) < _MANY_STEPS else _run_on_new_stack)(self._calls, values)
         return values[self._result]
 
-    def _compile(self, module: GraphModule, graph: Graph) -> int:
-        for node in graph.nodes:
+    def _compile(self, module: GraphModule, returned: int | None) -> int:
+        for node in module.graph.nodes:
             is_ours = "ours" in node.meta
-            if node.op == "placeholder":
+            if node.op == "placeholder" and returned is None and _is_dense(value(node)):
+                self._inputs.append(self._saved.setdefault(node, self._slot()))
+            elif node.op == "placeholder":
                 self._inputs.append(self._made.setdefault((node, False), self._slot()))
             elif node.op == "get_attr":
                 self._made[node, False] = self._slot(operator.attrgetter(node.target)(module))
             elif node.target is aten.sym_size.int:  # which must not cost a copy into a tensor
-                is_array = self._is_array(node.args[0])
+                is_array = self._is_array(node.args[0]) or node.args[0] in self._saved
                 self._made[node, False] = self._call(_size, node.args, {}, is_array)
             elif not (node.op == "output" or is_constant(node) or is_lazy(node)):
                 self._made[node, is_ours] = self._call(node.target, node.args, node.kwargs, is_ours)
-        return self._argument(graph.output_node().args[0], False)
+        results = module.graph.output_node().args[0]
+        seen = {base_of(x) for x in results[:returned] if isinstance(x, Node)}
+
+        def result(x: Any) -> int:
+            is_saved = isinstance(x, Node) and base_of(x) not in seen and not is_constant(x)
+            if is_saved and self._is_array(x) and _is_dense(value(x)):
+                return self._emit(_as_it_lies, [self._argument(x, True)])
+            return self._argument(x, False)
+
+        return self._emit(_list, [*map(result, results)])
 
     def _slot(self, literal: Any = None) -> int:
         self._slots.append(literal)
@@ -153,6 +192,9 @@ class Program:
 
     def _convert(self, node: Node, as_array: bool) -> int:
         """Make a view, ask for a constant, or take a value to the other side."""
+        if node in self._saved:
+            reorder = functools.partial(_reordered, _order_of(value(node)))
+            return self._emit(to_array if as_array else reorder, [self._saved[node]])
         if is_lazy(node) and not as_array:
             return self._call(node.target, node.args, node.kwargs, False)
         if is_lazy(node) and node.target in VIEWS and self._has_array(node.args[0]):

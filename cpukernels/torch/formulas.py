@@ -12,6 +12,7 @@ import torch
 from torch.fx import Graph, Node
 
 import cpukernels as ck
+from cpukernels.gradients.derivatives import gelu_slope, silu_slope
 from cpukernels.torch.layers import convolution, linear
 from cpukernels.torch.nodes import (
     FLOATS,
@@ -83,6 +84,19 @@ ELEMENTWISE: dict[Any, Callable[..., Any]] = by_overload(
         "where.self": lambda condition, a, b: ck.where(condition != 0, a, b),
         "masked_fill.Scalar masked_fill.Tensor": lambda x, mask, y: ck.where(mask != 0, y, x),
         "_to_copy": lambda x, *_: x,
+        # Gradients, from that of the result and either the input x or the result y.
+        "threshold_backward": lambda g, x, threshold: ck.where(x <= threshold, 0, g),
+        "hardtanh_backward": lambda g, x, low, high: ck.where((x <= low) | (x >= high), 0, g),
+        "leaky_relu_backward": lambda g, x, slope, _: ck.where(x > 0, g, g * slope),
+        "hardsigmoid_backward": lambda g, x: ck.where(abs(x) < 3, g / 6, 0),
+        "hardswish_backward": lambda g, x: ck.where(
+            x <= -3, 0, ck.where(x < 3, g * (x / 3 + 0.5), g)
+        ),
+        "gelu_backward": lambda g, x, approximate: g * gelu_slope(x, approximate),
+        "silu_backward": lambda g, x: g * silu_slope(x),
+        "sigmoid_backward": lambda g, y: g * (1 - y) * y,
+        "tanh_backward": lambda g, y: g * (1 - y * y),
+        "native_dropout_backward": lambda g, mask, scale: g * mask * scale,
     }
 )
 COMPARISONS: dict[Any, Callable[..., Any]] = by_overload(

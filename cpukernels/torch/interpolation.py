@@ -8,6 +8,8 @@ from torch.fx import GraphModule
 from torch.nn import functional
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from cpukernels.torch.nodes import WIDE, hint
+
 _MODES = "nearest", "nearest-exact", "linear", "bilinear", "trilinear", "bicubic"
 
 
@@ -28,6 +30,35 @@ torch.library.custom_op("cpukernels::interpolate", _in_pytorch, mutates_args=())
 INTERPOLATE = torch.ops.cpukernels.interpolate.default
 
 
+@torch.library.custom_op("cpukernels::interpolate_backward", mutates_args=())
+def _backward(
+    dy: torch.Tensor,
+    shape: Sequence[int],
+    size: Sequence[int] | None,
+    factors: Sequence[float] | None,
+    mode: str,
+    corners: bool | None,
+    antialias: bool,
+) -> torch.Tensor:
+    """It runs only if a tensor is empty. All other calls become `interpolation_gradient`."""
+    assert not dy.numel()
+    return dy.new_zeros(shape)
+
+
+_backward.register_fake(lambda dy, shape, *_: dy.new_empty(shape))
+INTERPOLATE_BACKWARD = torch.ops.cpukernels.interpolate_backward.default
+torch.library.register_autograd(
+    INTERPOLATE,
+    lambda context, dy: (INTERPOLATE_BACKWARD(dy, *context.given), *[None] * 5),
+    setup_context=lambda ctx, inputs, output: setattr(ctx, "given", (inputs[0].shape, *inputs[1:])),
+)
+
+
+def is_ambiguous(factors: Sequence[float] | None) -> bool:
+    """Whether a factor may keep or double a size, on which PyTorch's own kernels disagree."""
+    return any(1 < x < 3 and x != 2 for x in factors or ())
+
+
 def _traced(
     input: torch.Tensor,
     size: Any = None,
@@ -45,15 +76,18 @@ def _traced(
     are_numbers = all(isinstance(n, int | torch.SymInt) for n in sizes or ()) and all(
         type(x) in (int, float) for x in factors or ()
     )
-    needs_more = (input.requires_grad and torch.is_grad_enabled()) or recompute_scale_factor
-    if mode in _MODES and are_numbers and not (needs_more or is_traceable_wrapper_subclass(input)):
+    is_plain = are_numbers and not (recompute_scale_factor or is_traceable_wrapper_subclass(input))
+    if is_plain and input.requires_grad and torch.is_grad_enabled():  # our gradient must serve
+        has_sizes = None not in map(hint, (*input.shape, *(sizes or ())))
+        is_plain = has_sizes and input.is_cpu and input.dtype in WIDE and not is_ambiguous(factors)
+    if mode in _MODES and is_plain:
         return INTERPOLATE(input, sizes, factors, mode, align_corners, antialias)
     options = mode, align_corners, recompute_scale_factor, antialias
     return functional.interpolate(input, size, scale_factor, *options)
 
 
 def keep_whole(module: GraphModule) -> None:
-    """Have the calls in Dynamo's graph become one operator each, unless a gradient is needed."""
+    """Have the calls in Dynamo's graph become one operator each."""
     for node in module.graph.find_nodes(op="call_function", target=functional.interpolate):
         with module.graph.inserting_before(node):
             whole = module.graph.call_function(_traced, node.args, node.kwargs)

@@ -13,7 +13,7 @@ import numpy as np
 from torch.fx import Graph
 
 import cpukernels as ck
-from cpukernels.torch.interpolation import INTERPOLATE
+from cpukernels.torch.interpolation import INTERPOLATE, is_ambiguous
 from cpukernels.torch.nodes import (
     FLOATS,
     arguments,
@@ -25,7 +25,7 @@ from cpukernels.torch.nodes import (
 )
 from cpukernels.torch.views import reshape
 
-FURTHER_RESULTS = "its further results are used, as for a gradient"
+FURTHER_RESULTS = "its further results are used"
 _TO_LAST = {n: (0, *range(2, n), 1) for n in (3, 4, 5)}  # by the number of axes
 _TO_FIRST = {n: (0, n - 1, *range(1, n - 1)) for n in (3, 4, 5)}
 _CONVOLUTIONS = {3: ck.conv1d, 4: ck.conv2d, 5: ck.conv3d}
@@ -44,26 +44,36 @@ def convolution(x: Any, weight: Any, bias: Any, **options: Any) -> Any:
     """It is transposed if it has an `output_padding`."""
     op = (_TRANSPOSED if "output_padding" in options else _CONVOLUTIONS)[x.ndim]
     if "residual" in options:
-        options["residual"] = options["residual"].transpose(_TO_LAST[x.ndim])
-    y = op(x.transpose(_TO_LAST[x.ndim]), weight, bias, channels_last=True, **options)
-    return y.transpose(_TO_FIRST[x.ndim])
+        options["residual"] = to_last(options["residual"])
+    return to_first(op(to_last(x), weight, bias, channels_last=True, **options))
 
 
-def _has_channels_last(x: Any) -> bool:
+def to_last(x: Any) -> Any:
+    """The view whose last axis is the channels."""
+    return x.transpose(_TO_LAST[x.ndim])
+
+
+def to_first(x: Any) -> Any:
+    """The opposite of `to_last`."""
+    return x.transpose(_TO_FIRST[x.ndim])
+
+
+def has_channels_last(x: Any) -> bool:
+    """Whether they come last in memory."""
     return x.ndim in _TO_LAST and x.strides[1] < x.strides[-1] and x.shape[1] > 1
 
 
 def _window(op: Any, rank: int, x: Any, *args: Any, **options: Any) -> Any:
-    if x.ndim == rank + 1 or not _has_channels_last(x):
+    if x.ndim == rank + 1 or not has_channels_last(x):
         return op(x, *args, **options)
-    y = op(x.transpose(_TO_LAST[x.ndim]), *args, channels_last=True, **options)
-    return (y[1] if "return_indices" in options else y).transpose(_TO_FIRST[x.ndim])
+    y = op(to_last(x), *args, channels_last=True, **options)
+    return tuple(map(to_first, y)) if type(y) is tuple else to_first(y)
 
 
-def _max_pool(op: Any, rank: int, x: Any, size: Any, *window: Any, **indices: Any) -> Any:
+def max_pool(rank: int, x: Any, size: Any, *window: Any, **indices: Any) -> Any:
+    """With `return_indices`, it gives both of ATen's results."""
     options = dict(zip(("stride", "padding", "dilation", "ceil_mode"), window, strict=True))
-    y = _window(op, rank, x, size, **options, **indices)
-    return y[1] if isinstance(y, tuple) else y
+    return _window(getattr(ck, f"max_pool{rank}d"), rank, x, size, **options, **indices)
 
 
 def _avg_pool(op: Any, rank: int, x: Any, size: Any, *window: Any) -> Any:
@@ -84,18 +94,16 @@ def widths_of(pads: tuple[int, ...], rank: int) -> list[tuple[int, int]]:
 def _pad(mode: str, x: Any, pads: tuple[int, ...], *filler: Any) -> Any:
     widths = widths_of(pads, x.ndim)
     pad = partial(ck.pad, mode=mode, constant_values=filler[0] if filler else None)
-    if not _has_channels_last(x):
+    if not has_channels_last(x):
         return pad(x, widths)
-    order = _TO_LAST[x.ndim]
-    return pad(x.transpose(order), [widths[i] for i in order]).transpose(_TO_FIRST[x.ndim])
+    return to_first(pad(to_last(x), [widths[i] for i in _TO_LAST[x.ndim]]))
 
 
 def _cat(arrays: Any, axis: int) -> Any:
-    if not all(map(_has_channels_last, arrays)):
+    if not all(map(has_channels_last, arrays)):
         return ck.concatenate(arrays, axis)
-    order = _TO_LAST[rank := arrays[0].ndim]
-    joined = ck.concatenate([x.transpose(order) for x in arrays], order.index(axis % rank))
-    return joined.transpose(_TO_FIRST[rank])
+    rank = arrays[0].ndim
+    return to_first(ck.concatenate([*map(to_last, arrays)], _TO_LAST[rank].index(axis % rank)))
 
 
 def attention(q: Any, k: Any, v: Any, _dropout: float, causal: bool, mask: Any, scale: Any) -> Any:
@@ -121,7 +129,8 @@ def _gather(x: Any, axis: int, indices: Any, _sparse: bool) -> Any:
     return ck.take_along_axis(x[*part], _from_zero(indices), axis)
 
 
-def _layer_norm(x: Any, shape: Any, weight: Any, bias: Any, eps: float) -> Any:
+def layer_norm(x: Any, shape: Any, weight: Any, bias: Any, eps: float) -> Any:
+    """The shape is that of the last axes."""
     axis = tuple(range(-len(shape), 0)) if len(shape) > 1 else -1
     return ck.layer_norm(x, weight, bias, eps=eps, axis=axis)
 
@@ -160,6 +169,7 @@ class Row(NamedTuple):
     name: str
     functions: tuple[Callable[..., Any], ...]
     refusal: Callable[..., str | None]  # takes fake tensors, and gives the reason if there is one
+    together: bool = False  # whether one function gives a tuple of all results
 
 
 def _row(name: str, *functions: Callable[..., Any], refusal: Any = _floats) -> Row:
@@ -168,9 +178,8 @@ def _row(name: str, *functions: Callable[..., Any], refusal: Any = _floats) -> R
 
 def _pools(rank: int) -> dict[str, Row]:
     largest, mean = f"max_pool{rank}d", f"avg_pool{rank}d"
-    values = partial(_max_pool, getattr(ck, largest), rank)
     return {
-        f"{largest}_with_indices": _row(largest, values, partial(values, return_indices=True)),
+        f"{largest}_with_indices": _row(largest, partial(max_pool, rank)),
         mean: _row(
             mean,
             partial(_avg_pool, getattr(ck, mean), rank),
@@ -196,7 +205,7 @@ LAYERS: dict[Any, Row] = by_overload(
                 "it has dropout, or its batch broadcasts",
             ),
         ),
-        "native_layer_norm": _row("layer_norm", _layer_norm, refusal=_EPS),
+        "native_layer_norm": _row("layer_norm", layer_norm, refusal=_EPS),
         "native_group_norm": _row(
             "group_norm",
             lambda x, weight, bias, *rest: ck.group_norm(x, rest[-2], weight, bias, eps=rest[-1]),
@@ -243,22 +252,26 @@ LAYERS: dict[Any, Row] = by_overload(
 LAYERS[INTERPOLATE] = _row(
     "interpolate",
     _interpolate,
-    refusal=_unless(  # if such a factor keeps or doubles a size, PyTorch's own kernels disagree
-        lambda _, __, factors, *___: any(1 < x < 3 and x != 2 for x in factors or ()),
+    refusal=_unless(
+        lambda _, __, factors, *___: is_ambiguous(factors),
         "a factor lies between 1 and 3, and is not 2",
     ),
 )
 
 
-def look_up(graph: Graph) -> None:
-    """Make each node that is in the table ours, unless its row refuses."""
-    for node in candidates(graph, LAYERS):
-        (name, functions, refusal), args = LAYERS[node.target], arguments(node)
+def look_up(table: dict[Any, Row], graph: Graph) -> None:
+    """Make each node that is in a table ours, unless its row refuses."""
+    for node in candidates(graph, table):
+        (name, functions, refusal, together), args = table[node.target], arguments(node)
         parts = {x: x.args[1] for x in node.users if x.target is operator.getitem} or {node: 0}
-        if max(parts.values()) >= len(functions):
+        if max(parts.values()) >= len(functions) and not together:
             node.meta["left"] = FURTHER_RESULTS
         elif reason := refusal(*value(args)):
             node.meta["left"] = reason
+        elif together:
+            become(node, name, functions[0], *args)
+            for part in parts:
+                part.meta["ours"] = name
         else:
             for part, index in parts.items():
                 become(part, name, functions[index], *args)

@@ -25,6 +25,7 @@ T = TypeVar("T")
 _MOST_AXES = 32  # NumPy broadcasts no more
 aten = torch.ops.aten
 FLOATS = torch.float32, torch.float64, torch.float16, torch.bfloat16
+WIDE = FLOATS[:2]
 DTYPES = {*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 
 

@@ -19,6 +19,7 @@ from cpukernels.torch.layers import (
 from cpukernels.torch.nodes import (
     FLOATS,
     RESHAPES,
+    WIDE,
     arguments,
     aten,
     base_of,
@@ -38,7 +39,6 @@ from cpukernels.torch.nodes import (
 
 _ADD, _MUL, _VIEW = aten.add.Tensor, aten.mul.Tensor, aten.view.default
 _CLONE, _EXPAND = [aten.clone.default], [aten.expand.default]
-_WIDE = torch.float32, torch.float64  # in which a weight can be scaled without a visible rounding
 BATCH_NORM = aten._native_batch_norm_legit_no_training.default
 PRODUCTS = overloads("mm addmm bmm convolution")
 
@@ -97,7 +97,7 @@ def find_rms_norms(graph: Graph) -> None:
     chain = [aten.rsqrt.default], [_ADD], [aten.mean.dim], [aten.pow.Tensor_Scalar]
     for node in candidates(graph, [_MUL]):
         x, root = node.args
-        if source(root, *chain) is not x or not is_tensor(x) or value(x).dtype not in _WIDE:
+        if source(root, *chain) is not x or not is_tensor(x) or value(x).dtype not in WIDE:
             continue
         mean, eps, alpha = arguments(root.args[0])
         squares, axes, *rest = arguments(mean)
@@ -216,8 +216,8 @@ def _take_in(product: Node, user: Node) -> Node | None:
     is_open = options.keys().isdisjoint(("residual", "output_padding"))
     if not (other and is_open and same(value(user).shape, value(product).shape)):
         return None
-    is_wide, is_vector = value(product).dtype in _WIDE, _is_per_channel(other, product)
-    if user.target is _MUL:
+    is_wide, is_vector = value(product).dtype in WIDE, _is_per_channel(other, product)
+    if user.target is _MUL:  # in 16 bits, scaling a weight would be a visible rounding
         if not (is_wide and is_vector and _repays_scaling(weight, other, user)):
             return None
         column = insert(user, _VIEW, other, [-1] + [1] * (value(weight).ndim - 1))

@@ -155,6 +155,10 @@ def _arguments(name: str, dtype: Any, n: int, d: int) -> Iterator[tuple[Any, ...
         case "batch_norm":
             yield x(n, 4, d), x(4), abs(x(4)), x(4), x(4)
             yield x(1, 128, 32, 32), x(128), abs(x(128))
+            yield x(2, 128, 16, 16), None, None, x(128), x(128)
+        case "cross_entropy":
+            yield x(), _ids(d, n), {"reduction": "none"}
+            yield x(64, 8192), _ids(8192, 64)
         case _ if name in _ALONG_AN_AXIS.split():
             yield from ((x(), -1), (x(), 0))
         case "sort" | "argsort":

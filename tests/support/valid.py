@@ -44,11 +44,13 @@ _SHAPES = {
     **{"matmul.b": "*xf", "masked_fill.x": "*fb", "grouped_linear.bias": "*xx"},
     **{"dot.a": "*fx", "dot.b": "*xf", "tensordot.a": "*fx", "tensordot.b": "xf*"},
     **{"searchsorted.a": "f", "bincount.x": "x", "vecdot.x1": "*bx", "vecdot.x2": "*bx"},
+    **{"cross_entropy.logits": "xf"},
     **{"segment_reduce.values": "xf*", "scatter_along_axis.indices": "bx"},
 }
 _ALONE = ("take.a", "compress.a", "searchsorted.v")  # of any shape, like the only array of a call
 _PRODUCTS = ("matmul", "dot", "vecdot", "tensordot", "einsum")
 _INTEGERS = ("indices", "segment_ids", "experts", "group_sizes", "page_table", "starts", "lengths")
+_INTEGERS += ("targets",)
 _ONLY_MOVED = ("transpose.a", "concatenate.arrays", "compress.condition")  # so of any dtype
 _ONLY_MOVED += ("stack.arrays", "pad.array")
 
@@ -136,11 +138,11 @@ _OPTIONS = {
     **_each("k num_segments", _whole(0)),
     **_each("eps temperature", _real(0)),
     **_each("softcap base", _real(1e-300)),
-    **_each("top_p min_p", _real(0, 1)),
+    **_each("top_p min_p label_smoothing", _real(0, 1)),
     **_each("scale ddof", _real()),
     **_each("axis axes", _either(_NONE, _per_axis(_whole(-2, 1)))),
     **_each("radius window", _per_axis(_either(_NONE, _whole(0)))),
-    **_each("out algo mode approximate format q", lambda _: False),
+    **_each("out algo mode approximate format q reduction", lambda _: False),
     "padding": _either(_among("same"), _per_axis(_whole(0))),
     "output_padding": _per_axis(_whole(0, 0)),
     "output_size": _per_axis(_either(_NONE, _whole(1))),
@@ -149,6 +151,7 @@ _OPTIONS = {
     "dtype": _is_dtype,
     **_each("subscripts method side reflect_type stat_length end_values", lambda _: False),
     **{"overwrite_input": _flag, "optimize": _either(_NONE, _flag), "minlength": _whole(0)},
+    "ignore_index": _whole(),
     "stack.axis": _whole(-3, 2),
     "kth": _per_axis(_whole(-40, 39)),
     "pad_width": _either(lambda x: type(x) is dict, lambda x: np.asarray(x).dtype.kind in "iu"),

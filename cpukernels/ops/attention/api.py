@@ -42,7 +42,7 @@ def _reach(op: str, keys: Any, least: int) -> int:
     return min(whole_between(op, "window", keys, least), UNBOUNDED)
 
 
-def _scoring(op: str, causal: Any, scale: Any, window: Any, softcap: Any) -> tuple[Any, ...]:
+def checked_scoring(op: str, causal: Any, scale: Any, window: Any, softcap: Any) -> tuple[Any, ...]:
     """Check the fields of a `Scoring`. Each call must, since `True == 1 == 1.0` in a key."""
     left = right = UNBOUNDED
     if isinstance(window, tuple | list):
@@ -61,7 +61,9 @@ def _scoring(op: str, causal: Any, scale: Any, window: Any, softcap: Any) -> tup
 
 
 # By `causal`, without other options: the checks would add 30% to a small call.
-_USUAL_SCORING = tuple(_scoring("attention", causal, None, None, None) for causal in (False, True))
+_USUAL_SCORING = tuple(
+    checked_scoring("attention", causal, None, None, None) for causal in (False, True)
+)
 
 
 def _within(capacity: int, scoring: Scoring) -> Scoring:
@@ -91,7 +93,8 @@ def _check_mask(mask: Array, scores: tuple[int, ...]) -> None:
         )
 
 
-def _analyse_dense(q: Array, k: Array, v: Array, mask: Any, out: Any, *options: Any) -> Attention:
+def analyse_dense(q: Array, k: Array, v: Array, mask: Any, out: Any, *options: Any) -> Attention:
+    """Check a call of `attention`."""
     dtype = common_float("attention", q=q, k=k, v=v)
     rank = max(q.ndim, k.ndim, v.ndim)
     shapes = [(1,) * (max(rank, 3) - x.ndim) + x.shape for x in (q, k, v)]
@@ -122,7 +125,7 @@ def _analyse_dense(q: Array, k: Array, v: Array, mask: Any, out: Any, *options: 
 
 ATTENTION = GrowingFamily(
     "attention",
-    _analyse_dense,
+    analyse_dense,
     *ALGORITHMS,
     Algorithm("scalar", scalar, reproducible=False, reference=True),
     *RUNGS,
@@ -192,7 +195,7 @@ def attention(
     if scale is None and window is None and softcap is None and type(causal) is bool:
         scoring = _USUAL_SCORING[causal]
     else:
-        scoring = _scoring("attention", causal, scale, window, softcap)
+        scoring = checked_scoring("attention", causal, scale, window, softcap)
     return ATTENTION.run(
         (q, k, v, mask), scoring, out, algo, (q, k, v, mask, causal, scale, window, softcap)
     )
@@ -315,7 +318,7 @@ def paged_attention(
     if scale is None and window is None and softcap is None:
         scoring = _USUAL_SCORING[True]
     else:
-        scoring = _scoring("paged_attention", True, scale, window, softcap)
+        scoring = checked_scoring("paged_attention", True, scale, window, softcap)
     inputs = q, k_pages, v_pages, page_table, lengths
     return PAGED.run(inputs, scoring, out, algo, (*inputs, scale, window, softcap))
 
@@ -485,6 +488,6 @@ def mla_attention(
     >>> ck.mla_attention(q, q_rope, latent, k_rope, np.ones((1, 2, 1)), [[[1.0], [10.0]]]).ravel()
     array([ 2., 20.])
     """
-    scoring = _scoring("mla_attention", causal, scale, None, None)
+    scoring = checked_scoring("mla_attention", causal, scale, None, None)
     inputs = q, q_rope, latent, k_rope, w_uk, w_uv
     return MLA.run(inputs, scoring, out, algo, (*inputs, causal, scale))

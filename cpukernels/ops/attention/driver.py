@@ -27,7 +27,7 @@ from typing import Any, NamedTuple
 from cpukernels.jit.compiled import Static
 from cpukernels.loops.axes import line_of, locate, matrices
 from cpukernels.loops.copy import CopyBlock
-from cpukernels.loops.matrix import Matrix, at, corner
+from cpukernels.loops.matrix import Matrix, at, corner, present
 from cpukernels.loops.staging import Buffer, Staged, in_buffer, stage_in
 from cpukernels.ops.attention import softmax
 from cpukernels.ops.attention.pages import mark_and_pages
@@ -62,7 +62,7 @@ def flash_attention(task: int, workspace: Span, p: "AttentionParameters", call: 
     start, share, splits = _cut(p, length)
     if split >= splits:
         return
-    (queries, caches, mask, out), width = _arrays_of(call, item), p.value_depth
+    (queries, caches, mask, out, kept), width = _arrays_of(call, item), p.value_depth
 
     panels = minimum(p.panels - query_block * p.task_panels, p.task_panels)
     first = last = _panel(p, kv_head, query_block, 0, workspace)
@@ -97,6 +97,9 @@ def flash_attention(task: int, workspace: Span, p: "AttentionParameters", call: 
     for i in range(panels):
         panel = _panel(p, kv_head, query_block, i, workspace)
         if splits == 1:
+            if present(kept.first):
+                statistics = corner(panel.state, 0, width)
+                _copy_panel(p.copy_state, panel, softmax.STATISTICS, kept, 0, statistics, False)
             softmax.normalise(p.element, panel.state, panel.heads * panel.queries, width)
         _copy_panel(copy, panel, width, out, 0, panel.state, False)
 
@@ -115,9 +118,13 @@ def parallel_attention(
     v: Span,
     mask: Span,
     out: Span,
+    statistics: Span,
 ) -> None:
-    """Run all tasks, and then merge the splits. Only MLA has the rotary parts."""
-    arrays = q, q_rotary, k, k_rotary, v, mask, out
+    """Run all tasks, and then merge the splits.
+
+    Only MLA has the rotary parts, and only a gradient needs each query's row sum and row max kept.
+    """
+    arrays = q, q_rotary, k, k_rotary, v, mask, out, statistics
     call = Call(axes, page_table, positions, arrays, shared_workspace(team))
     key_heads = p.items * p.kv_heads
     parallel(team, key_heads * p.query_blocks * p.splits.most, flash_attention, (p, call))
@@ -215,12 +222,12 @@ def _head(heads: Heads, index: int) -> Matrix:
 
 
 @traced
-def _arrays_of(call: Call, item: int) -> tuple[Any, Any, Heads, Heads]:
-    """Find one item's two parts of the queries, its three caches, its mask and its result."""
+def _arrays_of(call: Call, item: int) -> tuple[Any, Any, Heads, Heads, Heads]:
+    """Find one item's two parts of the queries, three caches, mask, result and statistics."""
     heads, pages = line_of(call.axes, _HEADS), line_of(call.axes, _PAGES)
     firsts = matrices(call.axes, locate(call.axes, _BATCH, item, call.arrays))
     each = tuple(Heads(first, heads[i], pages[i]) for i, first in enumerate(firsts, 1))
-    return each[:2], each[2:5], each[5], each[6]
+    return each[:2], each[2:5], each[5], each[6], each[7]
 
 
 @inline
@@ -309,7 +316,6 @@ def _copy_panel(
 @inline
 def _load_queries(p: AttentionParameters, panel: QueryPanel, parts: Any) -> None:
     """Bring in the queries, scaled, and give them the state of having seen nothing."""
-    cells, scale = at(panel.q, 0, 0, p.element), p.scoring.scale
     for i in range(p.panel_bytes):  # the padding too: stale numbers might be subnormal, and slow
         panel.q.data[i] = 0
     for i in range(p.panel_rows):
@@ -318,11 +324,7 @@ def _load_queries(p: AttentionParameters, panel: QueryPanel, parts: Any) -> None
     for i in range(2 if p.caches[1].width else 1):
         own = corner(panel.q, 0, i * p.caches[0].width)
         _copy_panel(p.copy_q[i], panel, p.caches[i].width, parts[i], 0, own, True)
-    if 2.0**-126 <= abs(scale) <= 2.0**127:
-        softmax.rescale(cells, p.query_cells, scale)
-    else:  # float32 cannot hold the scale, so multiply in float64
-        for i in range(p.query_cells):
-            cells[i] *= scale
+    softmax.apply_scale(at(panel.q, 0, 0, p.element), p.query_cells, p.scoring.scale)
 
 
 # What a panel sees of a block
@@ -432,5 +434,8 @@ def _merge_splits(task: int, _: Span, p: AttentionParameters, call: Call) -> Non
         for i in range(p.queries):
             states = Matrix(at(firsts, i, 0), p.splits.row_stride, p.size)
             softmax.merge(p.element, states, splits, width)
+        _, _, _, out, kept = _arrays_of(call, item)
+        if present(kept.first):
+            p.copy_state(p.queries, softmax.STATISTICS, corner(firsts, 0, width), _head(kept, head))
         softmax.normalise(p.element, firsts, p.queries, width)
-        p.copy_out(p.queries, width, firsts, _head(_arrays_of(call, item)[3], head))
+        p.copy_out(p.queries, width, firsts, _head(out, head))

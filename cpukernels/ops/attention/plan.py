@@ -59,17 +59,29 @@ class Attention(NamedTuple):
     q_rotary: Strided | None = None  # further columns of `q` and `k`, which MLA stores apart
     k_rotary: Strided | None = None
     table: PageTable | None = None
+    statistics: Strided | None = None  # a further result: each query's row sum and row max
     exotic: bool = False
 
     @property
     def arrays(self) -> tuple[Strided | None, ...]:
         """The arrays in the kernel's order."""
-        return self.q, self.q_rotary, self.k, self.k_rotary, self.v, self.mask, self.out
+        inputs = self.q, self.q_rotary, self.k, self.k_rotary, self.v, self.mask
+        return *inputs, self.out, self.statistics
 
     @property
     def element(self) -> str:
         """The type of the arithmetic."""
         return ELEMENTS[self.out.element].register
+
+    @property
+    def hiding(self) -> float:
+        """The entry of the mask that hides a key: see `BlockMask`."""
+        return math.nan if self.mask is None else 0.0 if self.mask.element == "bool" else -math.inf
+
+    @property
+    def scale(self) -> Any:
+        depth = self.widths - self.v.shape[-1]
+        return max(depth, 1) ** -0.5 if self.scoring.scale is None else self.scoring.scale
 
     @property
     def items(self) -> int:
@@ -209,7 +221,8 @@ def _in_lines(count: int, element: str) -> int:
     return round_up(max(count, 1), CACHE_LINE // size_of(element))
 
 
-def _copy(source: Strided | None, target: str) -> CopyBlock:
+def copy_from(source: Strided | None, target: str) -> CopyBlock:
+    """Name the routine that converts an array, or the null one if it is absent."""
     if source is None:
         return CopyBlock()
     return convert_block.of(Conversion(source.element.replace("bool", "uint8"), target))
@@ -245,7 +258,7 @@ def _parameters(s: Strategy) -> tuple[AttentionParameters, Workspace]:
     arena.take((s.task_panels - 1) * panel_bytes)
     overhang = max(tile.mr for tile in s.tiles) * s.transposed  # of a block's last tile
     mask = panel_matrix(block) if p.mask else Buffer()  # a step reads on into the scores
-    scale = max(depth, 1) ** -0.5 if p.scoring.scale is None else p.scoring.scale
+    copies_state = s.splits > 1 or p.statistics
     splits = Splits(s.splits, s.split_keys, _in_lines(state_width, element) * size)
     parameters = AttentionParameters(
         element=Static(element),
@@ -257,8 +270,8 @@ def _parameters(s: Strategy) -> tuple[AttentionParameters, Workspace]:
         value_depth=value_depth,
         page_size=p.table.paging.page_size if p.table else 0,
         table_width=p.table.paging.width if p.table else 0,
-        scoring=p.scoring._replace(scale=scale),
-        hiding=math.nan if p.mask is None else 0.0 if p.mask.element == "bool" else -math.inf,
+        scoring=p.scoring._replace(scale=p.scale),
+        hiding=p.hiding,
         panel_rows=rows,
         panel_heads=s.panel_heads,
         panel_queries=s.panel_queries,
@@ -277,9 +290,9 @@ def _parameters(s: Strategy) -> tuple[AttentionParameters, Workspace]:
         mask=mask,
         scores=panel_matrix(block + overhang),
         caches=tuple(map(cache_layout, (p.k, p.k_rotary, p.v))),
-        copy_q=(_copy(p.q, element), _copy(p.q_rotary, element)),
-        copy_mask=_copy(p.mask, element),
-        copy_state=convert_block.of(Conversion(element, element)) if s.splits > 1 else CopyBlock(),
+        copy_q=(copy_from(p.q, element), copy_from(p.q_rotary, element)),
+        copy_mask=copy_from(p.mask, element),
+        copy_state=convert_block.of(Conversion(element, element)) if copies_state else CopyBlock(),
         copy_out=convert_block.of(Conversion(element, p.out.element)),
     )
     states = p.items * p.kv_heads * p.group * p.queries * s.splits if s.splits > 1 else 0
@@ -320,7 +333,7 @@ def _bind(s: Strategy, threads: int) -> Launch:
         s = s._replace(query_block=min(s.task_panels, cdiv(s.panels, blocks)) * s.panel_rows)
     parameters, workspace = _parameters(s)
     positions = _positions(s.panel_rows, p.element)
-    run = parallel_attention.bind(parameters, ("int64",) * 2 + ("uint8",) * 8, threads, workspace)
+    run = parallel_attention.bind(parameters, ("int64",) * 2 + ("uint8",) * 9, threads, workspace)
     constants = (
         _axes_table(p),
         table,

@@ -146,19 +146,20 @@ def normalise(element: Any, state: Matrix, rows: int, width: int) -> None:
     """Divide the totals by the row sums, along the contiguous axis. This spoils the rest."""
     if state.row_stride < state.column_stride:
         for i in range(0, rows, lanes(element)):
-            factor = _reciprocal(load(at(state, i, width + ROW_SUM, element)))
+            factor = reciprocal(load(at(state, i, width + ROW_SUM, element)))
             for d in range(width):
                 totals = at(state, i, d, element)
                 store(totals, 0, load(totals) * factor)
     else:
         for i in range(rows):
             totals = at(state, i, 0, element)
-            rescale(totals, width, _reciprocal(totals[width + ROW_SUM]))
+            rescale(totals, width, reciprocal(totals[width + ROW_SUM]))
 
 
 @traced
-def _reciprocal(row_sum: Any) -> Any:
-    return select(row_sum == 0, 0, 1 / row_sum)  # a query that sees nothing gives zeros
+def reciprocal(row_sum: Any) -> Any:
+    """What a query's totals are multiplied by. One that sees nothing gives zeros."""
+    return select(row_sum == 0, 0, 1 / row_sum)
 
 
 @inline
@@ -166,6 +167,16 @@ def rescale(data: Span, count: int, factor: float) -> None:
     """Multiply in place, up to the end of the last vector."""
     for i in range(0, count, lanes(data)):
         store(data, i, load(data, i) * factor)
+
+
+@inline
+def apply_scale(data: Span, count: int, scale: float) -> None:
+    """`rescale` by the caller's number, in float64 if float32 cannot hold it."""
+    if 2.0**-126 <= abs(scale) <= 2.0**127:
+        rescale(data, count, scale)
+    else:
+        for i in range(count):
+            data[i] *= scale
 
 
 @inline
@@ -208,3 +219,4 @@ def merge(element: Any, states: Matrix, count: int, width: int) -> None:
             addend = fma(state[width + ROW_MAX], load(state, d), residual)
             total, residual = compensated_add(total, addend)
         store(merged, d, total)
+    merged[width + ROW_MAX] = row_max

@@ -69,7 +69,8 @@ def convolve_boxes(
 @inline
 def _task(index: int, patch: Span, p: ConvParameters, a: Views, w: Span, tables: Span) -> None:
     """Compute a box for each block of groups. The workspace starts with the patch."""
-    first, origin, box = _box_of(p, index)
+    first, origin, box = box_of(p.extents, p.box, p.boxes, index)
+    first *= p.task_groups
     if p.cleared:
         clear(patch, p.cleared)
     elif has_padding(p.patch, origin, box):
@@ -124,15 +125,15 @@ def _task(index: int, patch: Span, p: ConvParameters, a: Views, w: Span, tables:
 
 
 @traced
-def _box_of(p: ConvParameters, index: int) -> tuple[Any, Index, Index]:
-    """Give a task's first group, and the origin and extents of its box."""
+def box_of(extents: Index, full: Index, counts: Index, index: int) -> tuple[Any, Index, Index]:
+    """Count through the boxes. Give how often they came round, and one's origin and extents."""
     origin: list[Any] = []
-    for count, size in zip(p.boxes[::-1], p.box[::-1], strict=True):
+    for count, size in zip(counts[::-1], full[::-1], strict=True):
         index, i = divide(index, count)
         origin.insert(0, i * size)
-    sizes = zip(p.extents, origin, p.box, strict=True)
+    sizes = zip(extents, origin, full, strict=True)
     box = Index(*(minimum(extent - start, size) for extent, start, size in sizes))
-    return index * p.task_groups, Index(*origin), box
+    return index, Index(*origin), box
 
 
 @traced

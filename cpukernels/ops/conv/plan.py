@@ -244,13 +244,13 @@ def _with_pixels(s: Strategy, mc: int) -> Strategy:
     """Give a strategy a box of about `mc` pixels."""
     space, multiple, mc = s.p.space, s.multiples[0], max(mc, 1)
     if not s.by_rows:
-        return replace(s, box=_flat_box(space, mc, multiple))
+        return replace(s, box=flat_box(space, mc, multiple))
     # Pieces of some 8 rows or more have little halo, which saves a tenth on a wide image.
-    width = _flat_box(space, max(mc // 8, min(mc, 4 * multiple)), multiple)[3]
+    width = flat_box(space, max(mc // 8, min(mc, 4 * multiple)), multiple)[3]
     return replace(s, box=(1, 1, even_block(space[2], mc // width), width))
 
 
-def _flat_box(space: tuple[int, ...], mc: int, multiple: int) -> tuple[int, ...]:
+def flat_box(space: tuple[int, ...], mc: int, multiple: int) -> tuple[int, ...]:
     """Take about `mc` consecutive pixels: part of a row, or whole rows, planes or items."""
     box: list[int] = []
     for extent in space[::-1]:

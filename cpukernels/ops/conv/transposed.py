@@ -66,7 +66,7 @@ def _analyse(
         ends = paddings(op, padding, rank), sizes(op, "output_padding", extra, rank, least=0)
         if any(more >= max(step) for more, *step in zip(ends[1], *steps, strict=True)):
             raise ValueError(f"output_padding {extra} must be smaller than the stride or dilation")
-        axes = list(map(_axis, space, taps, *steps, *ends))
+        axes = list(map(transposed_axis, space, taps, *steps, *ends))
         if any(axis.outputs < 1 or not axis.inputs for axis in axes):
             raise ValueError(f"the input is empty, or padding {padding} leaves no output")
     arrays, filters = (x, weight, bias, None, out), groups * weight.shape[1]
@@ -77,7 +77,9 @@ def _analyse(
     return Transposed(p.results, phases, has_gaps, p.channel_axis, flops, p.bytes)
 
 
-def _axis(inputs: int, taps: int, stride: int, dilation: int, pads: Any, more: int) -> WindowAxis:
+def transposed_axis(
+    inputs: int, taps: int, stride: int, dilation: int, pads: Any, more: int
+) -> WindowAxis:
     """Count the outputs along an axis. Here the window slides over them, not over the inputs."""
     overlap = (taps - 1) * dilation + 1 - stride  # of one window with the next
     same = halves(overlap) if overlap > 0 else (0, overlap)

@@ -66,6 +66,19 @@ _TABLE: tuple[Algorithm[Any], ...] = (
 )
 
 
+def formula_family(op: str) -> Elementwise:
+    """Make a family for any formulas. It takes the packed constants and the inputs."""
+    return Elementwise(op, _analyse, _TABLE)
+
+
+def as_operand(x: Any, op: str) -> Array | None:
+    """The array that a fused function's argument stands for. None if it gets the object itself."""
+    if x is None or constant_kind(x) or isinstance(x, _PLAIN):
+        return None
+    array = as_array(x, op)
+    return None if array.shape == () and array[()] is x else array
+
+
 def _is_several(returned: Any) -> bool:
     return issubclass(type(returned), tuple | list)
 
@@ -77,10 +90,13 @@ class Fused:
         functools.update_wrapper(self, function, updated=())
         self.__name__: str = getattr(function, "__name__", "fused")
         self._function, self._clashes = function, set[str]()
+        self.positional: list[str] = []  # the names of the parameters that come first
         with suppress(ValueError):  # a builtin may have no signature
+            parameters = inspect.signature(function).parameters
+            self.positional = [x for x, p in parameters.items() if p.kind < p.VAR_POSITIONAL]
             if not (isinstance(function, np.ufunc) or hasattr(function, "_family")):
-                self._clashes = inspect.signature(function).parameters.keys() & {"out", "algo"}
-        self._family = Elementwise(self.__name__, _analyse, _TABLE)
+                self._clashes = parameters.keys() & {"out", "algo"}
+        self._family = formula_family(self.__name__)
         self._latest: Trace | None = None
         self._general: tuple[Trace, Scalars] | None = None  # for any values of some scalars
         self._fixed: set[frozenset[int]] = set()  # places of scalars that have failed to vary
@@ -105,7 +121,7 @@ class Fused:
         if repeat and not keywords and (result := repeat(args, out, algo)) is not None:
             return result
         if self._clashes:
-            self._check_keywords(out=out, algo=algo)
+            self.check_keywords(out=out, algo=algo)
         arrays: list[Array] = []
         given: list[Any] = []
         for x in (*args, *keywords.values()) if keywords else args:
@@ -125,24 +141,31 @@ class Fused:
                 return hand_over(
                     Request(self.__name__, None, None, algo), self._function, args, keywords
                 )
-            elif (array := as_array(x, self.__name__)).shape == () and array[()] is x:
-                given.append(x)  # any other object, which the function gets as it is
+            elif (array := as_operand(x, self.__name__)) is None:
+                given.append(x)
             else:
                 given.append(operand_of(kind, array.ndim > 0))
                 arrays.append(array)
         before, trace = self._latest, self.trace(given, (*keywords,), arrays)
+        result = self.run(trace, arrays, out, algo)
+        is_plain = not (trace.returns_tuple or keywords or trace.captured or self._clashes)
+        if is_plain and trace is self._latest:
+            again = repeater()  # which so compiles in the first call
+            if trace is before and all(map(element_of, dtypes := (*map(dtype_of, arrays),))):
+                repeat = self._repeat_of(trace, args, trace.records.get(dtypes))
+                self._repeat = functools.partial(again, repeat)
+        return result
+
+    def run(self, trace: Trace, arrays: Sequence[Array], out: Any, algo: Any) -> Any:
+        """Compute what a trace has recorded, on the arrays among its arguments."""
         _, _, _, formula, constants, captured, returns_tuple, records = trace
-        arrays += captured
-        dtypes = (*map(dtype_of, arrays),)
+        inputs = *arrays, *captured
+        dtypes = (*map(dtype_of, inputs),)
         if (record := records.get(dtypes)) is None and constants:
             record = records[dtypes] = packer(self.__name__, formula, *dtypes)(constants)
         if out is not None and len(formula.results) > 1:
-            return self._into_several(formula, record, arrays, out, algo)
-        result = self._family.run((record, *arrays), (formula,), out, algo, None)
-        if trace is self._latest and not (returns_tuple or keywords or captured or self._clashes):
-            again = repeater()  # which so compiles in the first call
-            if trace is before and all(map(element_of, dtypes)):
-                self._repeat = functools.partial(again, self._repeat_of(trace, args, record))
+            return self._into_several(formula, record, inputs, out, algo)
+        result = self._family.run((record, *inputs), (formula,), out, algo, None)
         return (result,) if returns_tuple and len(formula.results) == 1 else result
 
     def _repeat_of(self, trace: Trace, args: tuple[Any, ...], record: Array | None) -> Repeat:
@@ -151,7 +174,8 @@ class Fused:
         reach = tuple(trace.reach.probes), tuple(trace.reach.values)
         return Repeat(models, *reach, record, (trace.formula,), self._family.run)
 
-    def _check_keywords(self, **ours: Any) -> None:
+    def check_keywords(self, **ours: Any) -> None:
+        """Refuse an `out` or `algo` that may be meant for a parameter of that name."""
         for name, value in ours.items():
             if value is not None and name in self._clashes:
                 clash = f"{name}= is a keyword of every fused function, and a parameter of this one"

@@ -11,6 +11,7 @@ import numpy as np
 from cpukernels.simd import ELEMENTS, cast, like, maths, maximum, minimum, select, sqrt
 from cpukernels.simd.integers import divide_integers, integer_power
 from cpukernels.simd.maths.floats import bits_of, copysign, to_whole
+from cpukernels.simd.maths.sigmoids import gelu_slope
 from cpukernels.simd.narrow import narrow, widen
 from cpukernels.simd.remainder import divide_floats
 
@@ -290,7 +291,8 @@ OPERATIONS: dict[str, Operation] = {
     "clip below": Operation(maximum, _all_alike, lambda x, low: np.clip(x, low, None), 3),
     "clip above": Operation(minimum, _all_alike, lambda x, high: np.clip(x, None, high), 3),
     "copy": Operation(lambda x: x, _all_alike, np.array),
-    # These two give their first argument the dtype of the second.
+    # These give their first argument the dtype of the second. Only `astype` rounds to 16 bits.
+    "like": Operation(lambda x, _: x, lambda _, model: (model,) * 3, _converted, 0),
     "astype": Operation(_rounded_to, lambda _, model: (model,) * 3, _converted, 1, True),
     "assign": Operation(lambda x, _: x, _assign_typing, _converted),
     "round": _rounding(lambda x, scale: to_whole(x * scale) / scale),
@@ -316,6 +318,7 @@ OPERATIONS: dict[str, Operation] = {
     "sigmoid": _ours(maths.sigmoid, 20),
     "silu": _ours(maths.silu, 20),
     "gelu": _ours(maths.gelu, 32),
+    "gelu slope": _ours(gelu_slope, 30),
     "gelu_tanh": _ours(maths.gelu_tanh, 28),
     "swiglu": _gated(maths.silu, 21),
     "geglu": _gated(maths.gelu, 33),

@@ -21,7 +21,13 @@ import numpy as np
 
 from cpukernels.dispatch.signature import OPERATORS
 from cpukernels.ops.elementwise.operations import REDUCTIONS
-from cpukernels.ops.elementwise.symbols import FUNCTIONS, Operand, Symbol, is_numpys_or_scipys
+from cpukernels.ops.elementwise.symbols import (
+    FUNCTIONS,
+    Operand,
+    Symbol,
+    is_numpys_or_scipys,
+    record,
+)
 from cpukernels.ops.elementwise.table import Elementwise
 from cpukernels.runtime.arrays import Array
 
@@ -30,6 +36,7 @@ _BUILTINS = """abs all any bool complex divmod enumerate float int isinstance le
 _NUMBERS = {kind for kind in np.sctypeDict.values() if issubclass(kind, np.number | np.bool_)}
 VALUES = {int, float, complex, bool, str, types.NoneType, Operand, *_NUMBERS}
 _HARMLESS = {  # by address
+    id(record),
     *(id(getattr(builtins, name)) for name in _BUILTINS.split()),
     *(id(x) for x in vars(math).values() if callable(x)),
     *map(id, [*FUNCTIONS, *_NUMBERS, np.ndarray, np.dtype, np.isscalar, np.astype, np.append]),
@@ -38,7 +45,7 @@ _HARMLESS = {  # by address
 _METHODS = {"append", *(name for name in vars(Symbol) if not name.startswith("_"))}
 # Their code is not read: it asks for types, but hands a symbol to its own methods.
 _LIBRARIES = {"cpukernels", "numpy", "scipy", "pandas", "torch", *sys.stdlib_module_names}
-_USERS = "cpukernels.bench", "cpukernels.torch"  # these call `fuse` as a user does
+_USERS = "cpukernels.bench", "cpukernels.gradients", "cpukernels.torch"  # they use `fuse` as users
 _USUAL = {"__module__", "__doc__", "__dict__", "__weakref__", "__annotations__", "__init__"}
 _USUAL |= {"__call__", "__firstlineno__", "__static_attributes__"}  # `__call__` is always read
 _LONGEST = 64  # items that are looked at in a container; more spoil the proof

@@ -37,7 +37,7 @@ from cpukernels.runtime.options import flag, real_number, whole_number
 _NORMS = {  # each has a reducer, an epilogue and a formula
     "layer_norm": (Moments, formulas.standardising, formulas.STANDARDISED),
     "group_norm": (Moments, formulas.standardising, formulas.STANDARDISED),
-    "batch_norm": (None, None, formulas.STANDARDISED),
+    "batch_norm": (Moments, formulas.standardising, formulas.STANDARDISED),
     "rms_norm": (Squares, formulas.rescaling, formulas.RESCALED),
     "softmax": (formulas.Exponentials, formulas.weighing, formulas.WEIGHT),
     "log_softmax": (formulas.Excess, formulas.log_weighing, formulas.LOG_WEIGHT),
@@ -131,7 +131,14 @@ def _analyse_batch(
     steps = [_parameter_strides(op, *each, x, [channel])[channel] for each in statistics.items()]
     elements = [_real_element(op, *each) for each in statistics.items()]
     p = _analyse(op, x, out, eps, tuple(i for i in range(x.ndim) if i != channel))
-    return replace(p, given=tuple(zip(elements, steps, strict=True)))
+    return replace(p, reducer=None, epilogue=None, given=tuple(zip(elements, steps, strict=True)))
+
+
+def _analyse_own(x: Array, weight: Any, bias: Any, out: Any, eps: float, last: bool) -> Rows:
+    """State a batch norm on the batch's own statistics."""
+    channel = _channel_axis("batch_norm", x, last)
+    others = tuple(i for i in range(x.ndim) if i != channel)
+    return _analyse("batch_norm", x, weight, bias, out, eps, others, own=[channel])
 
 
 _PLAIN = ALONG, ACROSS, SCALAR, NAIVE_NORM
@@ -151,6 +158,7 @@ GROUP_NORM = _family(
     "group_norm", _analyse_groups, ALONG, ACROSS, _POOLED, SCALAR, NAIVE_NORM, optional=(1, 2)
 )
 BATCH_NORM = _family("batch_norm", _analyse_batch, *_GIVEN, optional=(3, 4))
+OWN_BATCH_NORM = _family("batch_norm", _analyse_own, *_PLAIN, optional=(1, 2))
 SOFTMAX = _family("softmax", partial(_analyse, "softmax"), _THREE_PASS, *_ONLINE, *SOFTMAX_RUNGS)
 LOG_SOFTMAX = _family("log_softmax", partial(_analyse, "log_softmax"), *_ONLINE, NAIVE_LOGARITHM)
 LOGSUMEXP = Family("logsumexp", _analyse_logsumexp, *_ONLINE, NAIVE_LOGARITHM)
@@ -278,8 +286,8 @@ def group_norm(
 @BATCH_NORM.operator
 def batch_norm(
     x: ArrayLike,
-    mean: ArrayLike,
-    var: ArrayLike,
+    mean: ArrayLike | None,
+    var: ArrayLike | None,
     weight: ArrayLike | None = None,
     bias: ArrayLike | None = None,
     *,
@@ -288,14 +296,14 @@ def batch_norm(
     out: Array | None = None,
     algo: str | None = None,
 ) -> Array:
-    """`(x - mean) / sqrt(var + eps) * weight + bias`, with given statistics for each channel.
+    """`(x - mean) / sqrt(var + eps) * weight + bias`, with statistics for each channel.
 
     Parameters
     ----------
     x : array_like
         (N, C, *space), or (N, *space, C) with `channels_last`.
-    mean, var : array_like
-        (C,).
+    mean, var : array_like or None
+        (C,). With None for both, as in training, they are those of `x` itself, with `ddof=0`.
     weight, bias : array_like, optional
         (C,).
     eps, out, algo
@@ -320,6 +328,8 @@ def batch_norm(
     """
     op, arguments = "batch_norm", (x, mean, var, weight, bias, eps, channels_last)
     options = real_number(op, "eps", eps), flag(op, "channels_last", channels_last)
+    if mean is None and var is None:
+        return OWN_BATCH_NORM.run((x, weight, bias), options, out, algo, arguments)
     return BATCH_NORM.run((x, mean, var, weight, bias), options, out, algo, arguments)
 
 

@@ -5,12 +5,12 @@ That of `softmax` is the first rung of `ladder.py`. An absent weight or bias is 
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numba import njit
 
-from cpukernels.loops.rungs import Batch, Part, rung
+from cpukernels.loops.rungs import Batch, Part, dense, naive_row, rung
 from cpukernels.ops.norm import ladder
 from cpukernels.ops.reduce.naive import add, moments, part_of
 from cpukernels.ops.reduce.problem import BIAS, OUT, WEIGHT, Rows, X
@@ -69,6 +69,34 @@ def logarithms(x: Array, out: Array, is_reduction: bool) -> None:
             out[i, j] = x[i, j] - peak - logarithm
 
 
+@njit(error_model="numpy")
+def cross_entropies(
+    x: Array, targets: Array, ignored: int, smoothing: float, losses: Array
+) -> None:
+    """`cross_entropy` of each row. `x` is left as its `log_softmax`."""
+    logarithms(x, x, False)
+    for i in range(len(x)):
+        if targets[i] != ignored:
+            spread = smoothing * x[i].mean() if smoothing else 0.0
+            losses[i] = -(1 - smoothing) * x[i, targets[i]] - spread
+
+
+def refuse_target(classes: int, target: int, *_: Any) -> NoReturn:
+    """Raise the error for a target of `cross_entropy` that is out of range."""
+    expected = f"expected 0 to {classes - 1}, or ignore_index"
+    raise IndexError(f"cross_entropy: a target is {target}, {expected}")
+
+
+def _cross_entropy(p: Any, function: Any, logits: Array, targets: Array, out: Array) -> None:
+    classes, flat = logits.shape[-1], dense(targets, "int64").reshape(-1)
+    counted, losses = flat[flat != p.ignored], np.zeros(len(flat))
+    for target in counted[(counted < 0) | (counted >= classes)]:
+        refuse_target(classes, target)
+    function(logits.astype(float, "C").reshape(-1, classes), flat, p.ignored, p.smoothing, losses)
+    total = np.sum(losses) / (len(counted) if p.reduction == "mean" else 1)
+    out[...] = losses.reshape(targets.shape) if p.reduction == "none" else total
+
+
 def _batch(p: Rows, inputs: list[Part | None], *options: Any, element: str = "float64") -> Batch:
     """Hand the function each array as a matrix with `p.rows` rows, and then the options."""
 
@@ -105,6 +133,12 @@ def _softmax(p: Rows) -> Batch:
 _naive = partial(rung, "naive", flops_a_cycle=0.04)
 NAIVE_NORM, NAIVE_BATCH_NORM = _naive(normalise, _norm), _naive(standardise, _batch_norm)
 NAIVE_LOGARITHM = _naive(logarithms, _logarithms)
+NAIVE_CROSS_ENTROPY = naive_row(
+    cross_entropies,
+    _cross_entropy,
+    lambda p: 8 * p.logits.size + 24 * p.targets.size,
+    lambda p: "it keeps nothing for a gradient" if len(p.results) > 1 else None,
+)
 SOFTMAX_RUNGS = (
     rung("njit_3pass", ladder.three_pass, _softmax, 1),
     rung("njit_online", ladder.online, _softmax, 0.5),

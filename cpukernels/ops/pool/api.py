@@ -372,6 +372,15 @@ def avg_pool3d(
     return _avg_pool(3, given, out, algo)
 
 
+def mean_windows(op: str, x: Array, given: Sequence[Any]) -> Pool:
+    """State a call of an average pool, given its options in their order."""
+    if op == ADAPTIVE.op:
+        return _analyse_adaptive(x, None, *_adaptive_options(*given))
+    *window, ceil_mode, count_include_pad, last = given
+    options = _options(op, int(op[-2]), *window, 1, ceil_mode, last, count_include_pad, False)
+    return _analyse(op, x, None, *options)
+
+
 def _output_size(op: str, name: str, size: Any) -> int | None:
     return None if size is None else whole_between(op, name, size, 1, LARGEST)
 

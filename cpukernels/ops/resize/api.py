@@ -7,16 +7,13 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from cpukernels.dispatch.algorithm import Algorithm
 from cpukernels.dispatch.family import Family
 from cpukernels.loops.window import PerAxis, five_axes, is_sequence, per_axis
-from cpukernels.ops.move.steps import Placed, composed
 from cpukernels.ops.resize.naive import NAIVE
-from cpukernels.ops.resize.plan import Filter, Resize, scale_of
-from cpukernels.ops.resize.separable import list_steps
+from cpukernels.ops.resize.plan import Filter, Resize, arithmetic_for, on_five_axes, scale_of
+from cpukernels.ops.resize.separable import RESIZES
 from cpukernels.runtime.arrays import Array, result_for
 from cpukernels.runtime.dtypes import FLOATS, element_among
-from cpukernels.runtime.launch import Slot
 from cpukernels.runtime.options import flag, real_number, remembered, whole_between
 
 _OP = "interpolate"
@@ -29,7 +26,6 @@ _MODES = {  # each has a reach, and the number of axes that its name implies
     "bicubic": (2, 2),
 }
 _LONGEST = 1 << 27  # of an axis, so that an offset within a row fits 32 bits
-_MOST_FLOAT32_TAPS = 128  # more are summed in float64
 
 
 def _factor(op: str, name: str, value: Any) -> float:
@@ -75,24 +71,16 @@ def _analyse(x: Array, out: Any, sizes: Any, factors: Any, mode: str, *flags: bo
     how = Filter(reach, int(mode != "nearest" and (antialias or not corners)), int(antialias))
     axes = [(1, 1, None)] * (3 - rank) + [*zip(inputs, outputs, factors, strict=True)]
     scales = tuple(scale_of(how, n, m, factor, corners) for n, m, factor in axes)
-    is_wide = element == "float64" or sum(each.taps for each in scales) > _MOST_FLOAT32_TAPS
-
-    def place(position: int, y: Any) -> Placed:
-        pairs = five_axes(y.shape, rank, last, 1), five_axes(y.strides, rank, last, 0)
-        return Placed(Slot(position), zip(*pairs, strict=True), y.dtype)
-
-    arrays = place(0, x), place(1, result)
-    return Resize((result,), *arrays, how, scales, "float64" if is_wide else "float32")
+    arrays = on_five_axes(0, x, last), on_five_axes(1, result, last)
+    return Resize((result,), *arrays, how, scales, arithmetic_for(element, scales))
 
 
-INTERPOLATE = Family(
-    _OP,
-    _analyse,
-    Algorithm("rows", composed(partial(list_steps, (0, 1, 2, 3, 4)))),
-    Algorithm("channels", composed(partial(list_steps, (0, 2, 3, 4, 1)))),
-    NAIVE,
-    any_strides=True,
-)
+def resize_of(x: Array, *options: Any) -> Resize:
+    """State a call of `interpolate`, given its options in their order."""
+    return _analyse(x, None, *_options(*options))
+
+
+INTERPOLATE = Family(_OP, _analyse, *RESIZES, NAIVE, any_strides=True)
 
 
 @INTERPOLATE.operator

@@ -1,12 +1,16 @@
 """An interpolation as its algorithms see it: where each output lies among the inputs."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from cpukernels.loops.window import five_axes
 from cpukernels.ops.move.steps import Placed
-from cpukernels.runtime.arrays import Result
+from cpukernels.runtime.arrays import Array, Result
+from cpukernels.runtime.launch import Slot
 
 LEAST_WEIGHT = 2.0**-40  # a smaller one is a 0 that rounding has missed
+_MOST_FLOAT32_TAPS = 128  # more are summed in float64
 
 
 class Filter(NamedTuple):
@@ -41,6 +45,19 @@ def scale_of(how: Filter, inputs: int, outputs: int, factor: float | None, corne
     return Scale(inputs, outputs, 2 * how.reach or 1, step)
 
 
+def on_five_axes(position: int, x: Array | Result, last: bool) -> Placed:
+    """One of the launch's arguments, with the axes N, C, D, H and W."""
+    rank = len(x.shape) - 2
+    pairs = five_axes(x.shape, rank, last, 1), five_axes(x.strides, rank, last, 0)
+    return Placed(Slot(position), zip(*pairs, strict=True), x.dtype)
+
+
+def arithmetic_for(element: str, scales: Sequence[Scale]) -> str:
+    """The type to sum in."""
+    is_wide = element == "float64" or sum(each.taps for each in scales) > _MOST_FLOAT32_TAPS
+    return "float64" if is_wide else "float32"
+
+
 class Resize(NamedTuple):
     """A checked call. Both arrays have the axes N, C, D, H and W."""
 
@@ -50,6 +67,7 @@ class Resize(NamedTuple):
     how: Filter
     scales: tuple[Scale, ...]  # along D, H and W
     arithmetic: str
+    tables: Placed | None = None  # of the taps, if they are given and `how` does not count
     exotic: bool = False
 
     @property

@@ -10,16 +10,18 @@ it reads the zero at the line's end.
 """
 
 import math
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
-from cpukernels.dispatch.algorithm import Schedule
+from cpukernels.dispatch.algorithm import Algorithm, Schedule
 from cpukernels.dispatch.cost import fetch_cycles
 from cpukernels.jit.compiled import Static
 from cpukernels.jit.tracing import loop
 from cpukernels.loops.staging import Arena
 from cpukernels.loops.tasks import parallel_range
 from cpukernels.loops.vectors import for_vectors
-from cpukernels.ops.move.steps import Placed, Steps
+from cpukernels.ops.move.steps import Placed, Steps, composed
 from cpukernels.ops.resize.plan import LEAST_WEIGHT, Filter, Resize, Scale
 from cpukernels.runtime.arrays import c_strides
 from cpukernels.runtime.kernel import kernel
@@ -85,12 +87,28 @@ class Parameters(NamedTuple):
 def resize(team: Team, p: Parameters, x: Span, out: Span) -> None:
     """Tabulate the taps, and then make the result row by row."""
     shared = shared_workspace(team)
+    _fill_tables(p, shared)
+    _resample(team, p, x, out, shared)
+
+
+@kernel
+def resample(team: Team, p: Parameters, x: Span, out: Span, tables: Span) -> None:
+    """The same with taps that are given."""
+    _resample(team, p, x, out, tables)
+
+
+@inline
+def _fill_tables(p: Parameters, tables: Span) -> None:
     for table in p.tables:
-        cells, weights = _taps(p.kind, table, shared)
+        cells, weights = _taps(p.kind, table, tables)
         for i in range(table.pitch):
-            _tabulate(p.how, table, minimum(i, table.scale.outputs - 1), cells + i, weights + i)
+            tabulate(p.how, table, minimum(i, table.scale.outputs - 1), cells + i, weights + i)
+
+
+@traced
+def _resample(team: Team, p: Parameters, x: Span, out: Span, tables: Span) -> None:
     rows = p.images * p.tables[0].scale.outputs * p.tables[1].scale.outputs
-    parallel_range(team, rows, _task, (p, shared, x, out))
+    parallel_range(team, rows, _task, (p, tables, x, out))
 
 
 @inline
@@ -176,7 +194,7 @@ def _taps(kind: Kind, table: Table, shared: Span) -> tuple[Span, Span]:
 
 
 @inline
-def _tabulate(how: Filter, table: Table, i: int, cells: Span, weights: Span) -> None:
+def tabulate(how: Filter, table: Table, i: int, cells: Span, weights: Span) -> None:
     """Write the taps of output i. PyTorch finds the nearest cell in float32, and so do we."""
     n, outputs, taps, step = table.scale
     if not how.reach or n == outputs:
@@ -206,31 +224,40 @@ def _weight(how: Filter, n: int, cell: int, t: float) -> float:
     return weight if abs(weight) >= LEAST_WEIGHT else 0.0
 
 
-def _schedule(p: Resize, images: int, channels: int, gathers: bool) -> Schedule:
-    kind, size = Kind(p.arithmetic, gathers), size_of(p.arithmetic)
-    (deep, down, across), shared, own = p.scales, Arena(), Arena()
+def lay_out(scales: Sequence[Scale], arithmetic: str) -> tuple[tuple[Table, ...], int]:
+    """Place the axes' tables one after another, and count their bytes."""
+    arena = Arena()
 
     def table(scale: Scale) -> Table:
-        items = scale.taps * (pitch := round_up(scale.outputs, kind.lanes))
-        return Table(scale, pitch, shared.take(4 * items), shared.take(size * items))
+        items = scale.taps * (pitch := round_up(scale.outputs, native_lanes(arithmetic)))
+        return Table(scale, pitch, arena.take(4 * items), arena.take(size_of(arithmetic) * items))
 
-    tables, blended = tuple(map(table, p.scales)), deep.taps * down.taps
+    return tuple(map(table, scales)), arena.nbytes
+
+
+def _schedule(p: Resize, images: int, channels: int, gathers: bool) -> Schedule:
+    kind, size = Kind(p.arithmetic, gathers), size_of(p.arithmetic)
+    (deep, down, across), own = p.scales, Arena()
+    (tables, shared), blended = lay_out(p.scales, p.arithmetic), deep.taps * down.taps
+    function, spans = resize, [p.x.dtype.name] * 2
+    if p.tables is not None:
+        function, spans, shared = resample, [*spans, "uint8"], 0
     own.take(((across.inputs + 1) * channels + kind.lanes) * size)  # a vector may overhang it
     lists = own.take(8 * blended), own.take(size * blended)
     parameters = Parameters(Static(kind), p.how, images, channels, tables, *lists)
-    workspace, rows = Workspace(own.nbytes, shared.nbytes), images * deep.outputs * down.outputs
+    workspace, rows = Workspace(own.nbytes, shared), images * deep.outputs * down.outputs
     vectors = 2 if gathers else 3 * cdiv(channels, kind.lanes)  # cycles for an output's tap
     row = 40 + blended * cdiv(across.inputs * channels, kind.lanes)
     row += across.taps * across.outputs * vectors
     return Schedule(
         rows * row + fetch_cycles(p.bytes, p.bytes),
-        lambda threads: resize.bind(parameters, [p.x.dtype.name] * 2, threads, workspace),
+        lambda threads: function.bind(parameters, spans, threads, workspace),
         workspace,
         rows,
     )
 
 
-def list_steps(order: tuple[int, ...], p: Resize, steps: Steps) -> None:
+def _list_steps(order: tuple[int, ...], p: Resize, steps: Steps) -> None:
     """Run the kernel on arrays whose axes lie in this order, through copies where they do not."""
 
     def dense(x: Placed) -> Placed:
@@ -248,6 +275,12 @@ def list_steps(order: tuple[int, ...], p: Resize, steps: Steps) -> None:
     sizes = (items, channels, False) if order[-1] == 1 else (items * channels, 1, True)
     schedule = _schedule(p, *sizes)
     schedule.cost += 0 if out is p.out else _REORDERING * math.prod(out.shape)
-    steps.add("resize", schedule, x, out)
+    steps.add("resize", schedule, x, out, p.tables)
     if out is not p.out:
         steps.copy(out, p.out)
+
+
+RESIZES = (
+    Algorithm("rows", composed(partial(_list_steps, (0, 1, 2, 3, 4)))),
+    Algorithm("channels", composed(partial(_list_steps, (0, 2, 3, 4, 1)))),
+)

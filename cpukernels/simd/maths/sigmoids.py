@@ -4,17 +4,19 @@ The activations keep their relative accuracy in the negative tail, where the tex
 `1 + erf(x)` cancel. They tend to 0 at `-inf`.
 """
 
+import math
 from fractions import Fraction
 from typing import Any
 
 from cpukernels.jit.tracing import Value, traced
-from cpukernels.simd.arithmetic import fma
+from cpukernels.simd.arithmetic import fma, select
 from cpukernels.simd.convert import like
 from cpukernels.simd.maths.coefficients import ERF, NORMAL_TAIL
 from cpukernels.simd.maths.exponential import (
     LN2,
     Exponent,
     exp_near_zero,
+    exp_of_nonpositive,
     expm1_near_zero,
     far_beyond_range,
     nearest_exponent,
@@ -107,3 +109,13 @@ def gelu(x: Value) -> Any:
     p = polynomial(by_precision(x, t, t - 0.5), NORMAL_TAIL)
     tail = scaled(t * fma(p, expm1_near_zero(r), p), exponent)
     return at_least(x, -0.0) - tail
+
+
+@traced
+def gelu_slope(x: Value) -> Any:
+    """`Phi(x) + x phi(x)`, the derivative of `gelu`. Both terms share one exponential."""
+    a = at_most(abs(x), by_precision(x, 16.0, 44.0))
+    inverse = 1 / (a + 2)
+    p = polynomial(by_precision(x, a * inverse, fma(a, inverse, -0.5)), NORMAL_TAIL)
+    below = exp_of_nonpositive(a * a * -0.5) * fma(p, inverse, a * -((2 * math.pi) ** -0.5))
+    return select(x < 0, below, 1 - below)

@@ -32,7 +32,10 @@ def ufunc(function: np.ufunc, *operands: Any, correctly_rounded: bool = False) -
     if correctly_rounded:  # rounding a long double again could miss the nearest float64
         return Expected(function(*map(double, converted)), dtype)
     y = function(*(wide(x, dtype) for x in converted))
-    return Expected(y, dtype, Bounds(dtype).function(finite(y)))
+    size = abs(finite(y))
+    if function is np.logaddexp:  # its two terms may cancel
+        size = np.maximum(size, abs(finite(np.maximum(*map(double, converted)))))
+    return Expected(y, dtype, Bounds(dtype).function(size))
 
 
 def _pi(x: Array) -> Any:

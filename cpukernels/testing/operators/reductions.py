@@ -167,6 +167,9 @@ def batch_norm(
 ) -> Expected:
     x = dense(x)
     dtype, axes = float_dtype(x), (x.ndim - 1 if channels_last else 1,)
+    if mean is None:
+        others = tuple(i for i in range(x.ndim) if i not in axes)
+        return _affine(layer_norm(x, None, eps=eps, axis=others), axes, weight, bias)
     mean, var, weight = (_along(each, x.shape, axes, np.float64) for each in (mean, var, weight))
     gain = (1 if weight is None else weight) / np.sqrt(var + eps)
     y = (wide(x, dtype) - mean) * gain
@@ -193,6 +196,21 @@ def softmax(name: str, x: Any, axis: Any, keepdims: bool = False) -> Expected:
     return Expected(y, dtype, Bounds(dtype).log_softmax(finite(y)))
 
 
+def cross_entropy(
+    logits: Any, targets: Any, ignore_index: int, label_smoothing: float, reduction: str
+) -> Expected:
+    (logarithms, dtype, _), targets = softmax("log_softmax", logits, -1), dense(targets)
+    counts = targets != ignore_index
+    places = np.where(counts, targets, 0).astype(np.intp)[..., None]
+    y = -(1 - label_smoothing) * np.take_along_axis(logarithms, places, -1)[..., 0]
+    y = np.where(counts, y - label_smoothing * logarithms.mean(-1) if label_smoothing else y, 0)
+    error, in_range = Bounds(dtype).cross_entropy(finite(y), logarithms.shape[-1])
+    if reduction == "none":
+        return Expected(y, dtype, Bound(error, in_range))
+    share = 1 / np.float64(counts.sum()) if reduction == "mean" else 1
+    return Expected(y.sum() * share, dtype, Bound(finite(error.sum() * share), np.all(in_range)))
+
+
 def draw_reduction(d: Draw, *, several: bool = True, least: int = 0) -> tuple[Any, ...]:
     """`several` axes may be reduced, and each holds at `least` so many values."""
     d.axis(several=several)
@@ -206,6 +224,14 @@ def draw_reduction(d: Draw, *, several: bool = True, least: int = 0) -> tuple[An
 def draw_quantile(d: Draw) -> tuple[Any, ...]:
     d.option("method", "linear", "lower", "nearest", "midpoint", "hazen")
     return *draw_reduction(d, least=1), d.option("q", 0.5, 0.3, 0.0, 1.0)
+
+
+def draw_cross_entropy(d: Draw) -> tuple[Any, ...]:
+    d.option("label_smoothing", 0.0, 0.1)
+    d.option("reduction", "mean", "sum", "none")
+    ignored, rows, classes = d.option("ignore_index", -100, 0), d.batch(d.ndim - 1), d.side(300, 1)
+    targets = d.indices(rows, classes)
+    return d.array((*rows, classes)), d.arranged(np.where(targets < 0, ignored, targets))
 
 
 def _draw_affine(d: Draw, shape: tuple[int, ...]) -> None:
