@@ -1,7 +1,5 @@
 """The gradients of the norms, of softmax and its kin, and of `cross_entropy`."""
 
-import functools
-import math
 from typing import Any
 
 import numpy as np
@@ -14,6 +12,7 @@ from cpukernels.ops.elementwise.reductions import count_nonzero
 from cpukernels.ops.index.api import copy_into
 from cpukernels.ops.norm.api import softmax
 from cpukernels.ops.norm.backward import NORM_GRADIENT, SOFTMAX_GRADIENT
+from cpukernels.ops.norm.backward_columns import COLUMN_GRADIENT
 from cpukernels.ops.norm.cross_entropy import CROSS_ENTROPY, checked_options
 from cpukernels.ops.reduce import api as reduce
 from cpukernels.ops.reduce.problem import plain_axis, split_axes
@@ -60,7 +59,7 @@ def row_norm_gradients(
     """Those of `layer_norm` or `rms_norm`. Each row's `1 / sqrt(var + eps)` may be given."""
     order, back, count = _rows_last(x, axis)
     arrays = x.transpose(order), dy.transpose(order), weight, gains
-    dx, *sums = NORM_GRADIENT.run(arrays, (count, eps, centred, 0), None, None, None)
+    dx, *sums = NORM_GRADIENT.run(arrays, (count, eps, centred, None), None, None, None)
     shape = [x.shape[i] for i in order[x.ndim - count :]]
     totals = (reduce.sum(each, 0).reshape(shape) for each in sums[: 1 + centred])
     return {"x": dx.transpose(back), **dict(zip(("weight", "bias"), totals, strict=False))}
@@ -74,63 +73,22 @@ def _row_norm(call: Call) -> tuple[Any, Pullback]:
     )
 
 
-@functools.cache
-def _channel_sums(axes: tuple[int, ...]) -> Any:
-    def norm_sums(dy: Any, x: Any, centre: Any, gain: Any, one: Any) -> Any:
-        products = dy * ((x - centre) * gain)
-        return (dy * one).sum(axes, keepdims=True), products.sum(axes, keepdims=True)
-
-    return fuse(norm_sums)
-
-
-@fuse
-def norm_gradient(
-    dy: Any, x: Any, centre: Any, gain: Any, weight: Any, shift: Any, slope: Any
-) -> Any:
-    """The formula of `ops/norm/backward.py`, with coefficients for each channel."""
-    return (dy * weight - shift - (x - centre) * gain * slope) * gain
-
-
-@np.errstate(all="ignore")
 def channel_norm_gradients(
-    dy: Array, x: Array, weight: Any, groups: int, eps: float, statistics: Any = None
+    dy: Array, x: Array, weight: Any, groups: int, eps: float, gains: Any = None
 ) -> Gradients:
     """Those of `group_norm` or, with 0 groups, of `batch_norm` on its batch's statistics.
 
-    The channels are axis 1, with any strides. The groups' means and gains may be given. Only a few
-    numbers for each channel are worked out in NumPy, in float64.
+    The channels are axis 1, with any strides. Each group's `1 / sqrt(var + eps)` may be given.
     """
-    if groups and x.flags.c_contiguous:
-        arrays = x, dy, weight, statistics and statistics[1]
-        dx, *sums = NORM_GRADIENT.run(arrays, (x.ndim - 2, eps, True, groups), None, None, None)
-        return {"x": dx, "weight": reduce.sum(sums[0], 0), "bias": reduce.sum(sums[1], 0)}
-    work, channels = np.dtype(ELEMENTS[dy.dtype.name].register), x.shape[1]
-    axes = (0,) * (not groups) + tuple(range(2, x.ndim))
-    grouped = (len(x), groups, channels // groups) if groups else (1, channels, 1)
-    if statistics:
-        mean, gain = (np.asarray(each, float).reshape(*grouped[:2], 1) for each in statistics)
+    space = range(2, x.ndim)
+    if all(abs(x.strides[1]) < abs(x.strides[i]) or x.shape[i] == 1 for i in space):
+        arrays = x.transpose(0, *space, 1), dy.transpose(0, *space, 1), weight, gains
+        dx, *sums = COLUMN_GRADIENT.run(arrays, (eps, groups), None, None, None)
+        dx = dx.transpose(0, -1, *range(1, x.ndim - 1))
     else:
-        means = reduce.mean(x, axes, np.float64).reshape(grouped)
-        deviations = reduce.std(x, axes, work).reshape(grouped).astype(float)
-        mean = means.mean(2, keepdims=True)
-        gain = 1 / np.sqrt((deviations**2 + (means - mean) ** 2).mean(2, keepdims=True) + eps)
-
-    def by_channel(each: Any) -> Array:
-        return (
-            np.broadcast_to(each, grouped).astype(work).reshape(-1, channels, *[1] * (x.ndim - 2))
-        )
-
-    rest, given = (mean - mean.astype(work)) * gain, (by_channel(mean), by_channel(gain))
-    plain, products = (y.reshape(grouped) for y in _channel_sums(axes)(dy, x, *given, work.type(1)))
-    products, weights = (
-        products - rest * plain,
-        1 if weight is None else weight.reshape(grouped[1:]),
-    )
-    count = x.size // math.prod(grouped[:2])
-    shift, slope = ((y * weights).sum(2, float, keepdims=True) / count for y in (plain, products))
-    dx = norm_gradient(dy, x, *given, *map(by_channel, (weights, shift - rest * slope, slope)))
-    sums = (y.sum(0, float).reshape(-1).astype(work) for y in (products, plain))
-    return {"x": dx, **dict(zip(("weight", "bias"), sums, strict=True))}
+        options = len(space), eps, True, groups
+        dx, *sums = NORM_GRADIENT.run((x, dy, weight, gains), options, None, None, None)
+    return {"x": dx, "weight": reduce.sum(sums[0], 0), "bias": reduce.sum(sums[1], 0)}
 
 
 @fuse

@@ -103,7 +103,9 @@ def arguments(node: Node) -> list[Any]:
 def obstacle(node: Node) -> str | None:
     """What keeps any operator of ours from a node's inputs, or from its first result."""
     result = value(node)
-    for x in (result[0] if isinstance(result, Sequence) else result, *value(node.all_input_nodes)):
+    if isinstance(result, Sequence):  # a gradient that is not needed is None
+        result = next((x for x in result if x is not None), None)
+    for x in (result, *value(node.all_input_nodes)):
         if x is None:
             return "its shapes are unknown"
         if not isinstance(x, torch.Tensor):

@@ -126,12 +126,12 @@ def _group_norm(x: Any, weight: Any, bias: Any, *rest: Any) -> Any:
     return ck.group_norm(x, groups, weight, bias, eps=eps), *statistics
 
 
-def _group_norm_backward(dy: Any, x: Any, mean: Any, gain: Any, weight: Any, *rest: Any) -> Any:
-    return _of_layer(channel_norm_gradients(dy, x, weight, rest[3], 0.0, (mean, gain)))
+def _group_norm_backward(dy: Any, x: Any, _: Any, gains: Any, weight: Any, *rest: Any) -> Any:
+    return _of_layer(channel_norm_gradients(dy, x, weight, rest[3], 0.0, gains))
 
 
 def _batch_norm_backward(dy: Any, x: Any, weight: Any, *rest: Any) -> Any:
-    return _of_layer(channel_norm_gradients(dy, x, weight, 0, 0.0, rest[2:4]))
+    return _of_layer(channel_norm_gradients(dy, x, weight, 0, 0.0, rest[3]))
 
 
 def _var_mean(x: Any, axes: Any, correction: Any, keep: bool) -> Any:

@@ -27,6 +27,8 @@ def calls(draw, name, dtype, **limits):
     floats = [k for k, x in given.items() if isinstance(x, np.ndarray) and is_float(x.dtype)]
     for key in floats if name in _PARTIAL.split() else ():
         given[key][...] = 0.6 + 0.3 * np.tanh(given[key])
+    if name == "rope":  # or else a small step in a frequency is a large one in the angle
+        given["positions"] = given["positions"] % 50
     return given, len(args), floats
 
 

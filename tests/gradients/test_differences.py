@@ -29,7 +29,6 @@ def test_the_pullback_is_the_transpose_of_the_derivative(name, data):
     for seed, (key, gradient) in enumerate(zip(floats, pullback(dy), strict=True), 1):
         assert (gradient.shape, gradient.dtype) == (before[key].shape, before[key].dtype)
         v = normal(gradient.shape, seed=seed)
-        v /= 1 + np.abs(arguments["positions"]).max() if key == "inv_freq" else 1
         ahead, behind = (
             first(
                 apply(testing.reference, op, arguments | before | {key: before[key] + h * v}, count)

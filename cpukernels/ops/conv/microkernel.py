@@ -150,8 +150,8 @@ def _update(
         if s.across == "pixels":
             sums = rank1_update(sums, starts, p * tile.b_size, load_row(tile, advance(b, tap), n))
             continue
-        # A masked tile reads a part of a wider panel.
-        row = advance(b, p * g.weights.row_stride) if tile.masked else b + p * tile.nr
+        # A masked or narrowed tile reads a part of a wider panel.
+        row = advance(b, p * g.weights.row_stride) if tile.masked or tile.width else b + p * tile.nr
         weights = load_row(tile, row, n)
         if s.across == "filters":
             sums = rank1_update(sums, starts, tap, weights)

@@ -26,7 +26,7 @@ from cpukernels.dispatch.family import Family
 from cpukernels.dispatch.settings import Settings
 from cpukernels.loops.window import Padding, PerAxis, WindowAxis, halves, paddings, sizes
 from cpukernels.ops.conv.api import CONVOLUTIONS, frozen, naming_shapes, split_shape, state, unpack
-from cpukernels.ops.conv.problem import Convolution, index_of, tensor
+from cpukernels.ops.conv.problem import Convolution, Index, index_of, tensor
 from cpukernels.ops.conv.weights import keeping_forms, kept
 from cpukernels.ops.matmul.weights import Packed
 from cpukernels.runtime.arrays import Array, Result, c_strides
@@ -101,10 +101,28 @@ def _phases_along(a: WindowAxis) -> Iterator[tuple[int, range, WindowAxis]]:
             yield first, taps, axis.simplified()
 
 
+def _reads_in_place(p: Convolution) -> bool:
+    """Whether a phase's weight can be a view. Groups would need one more axis."""
+    return p.groups == 1 and not p.packed
+
+
 def _phase(p: Convolution, *along: tuple[int, range, WindowAxis]) -> Phase:
     first, taps, axes = zip(*along, strict=True)
     shape = p.groups * p.filters, p.channels, *map(len, taps)
     weight = tensor(p.weight.element, shape, c_strides(shape, p.weight.size), len(axes), False)
+    if _reads_in_place(p):
+        n, *space, c = p.weight.strides
+        steps = [1] * (3 - len(taps)) + [each.step for each in taps]
+        flipped = index_of((c, *(a * b for a, b in zip(space, steps, strict=True))), n)
+        single = zip(
+            (p.filters, *[1] * (3 - len(taps)), *shape[2:], p.channels),
+            weight.strides,
+            flipped,
+            strict=True,
+        )
+        weight = weight._replace(
+            strides=Index(*(a if extent == 1 else b for extent, a, b in single))
+        )
     steps = (step * axis.stride for step, axis in zip(p.out.strides, p.axes, strict=False))
     out = p.out._replace(strides=index_of(steps, p.out.strides.c))
     axes = *p.axes[: -len(axes)], *axes
@@ -112,8 +130,10 @@ def _phase(p: Convolution, *along: tuple[int, range, WindowAxis]) -> Phase:
 
 
 def _phase_weight(weight: Array, taps: tuple[range, ...], groups: int, packed: bool) -> Array:
-    """Copy a phase's own weight, with its output channels first."""
+    """Give a phase's own weight, with its output channels first. See `_reads_in_place`."""
     part = weight[:, :, *(slice(each[0], None, each.step) for each in taps)]
+    if groups == 1 and not packed:
+        return part.swapaxes(0, 1)
     channels, filters, *kernel = part.shape
     by_group = part.reshape(groups, channels // groups, filters, *kernel).swapaxes(1, 2)
     own = by_group.copy().reshape(groups * filters, channels // groups, *kernel)
@@ -147,7 +167,8 @@ def _by_phase(algorithm: Algorithm[Convolution]) -> Algorithm[Transposed]:
 
     def schedule(t: Transposed, settings: Settings) -> Schedule:
         problems = [each.problem for each in t.phases]
-        copy = max((0 if p.packed else p.weights * p.weight.size for p in problems), default=0)
+        copied = (p for p in problems if not (p.packed or _reads_in_place(p)))
+        copy = max((p.weights * p.weight.size for p in copied), default=0)
         if settings.workspace_limit is not None:
             settings = replace(settings, workspace_limit=max(settings.workspace_limit - copy, 0))
         parts = [algorithm.schedule(p, settings) for p in problems]

@@ -52,7 +52,7 @@ from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.launch import Launch, arguments, sequence, temporary
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.runtime.workspace import Workspace
-from cpukernels.simd import CACHE_LINE, ELEMENTS, Span, cdiv, inline, minimum, view
+from cpukernels.simd import CACHE_LINE, ELEMENTS, Span, cdiv, inline, minimum, round_up, view
 
 _PIXELS = 256  # in a box, so that a panel of `dy` stays in L1
 _ROWS, _COLUMNS = 288, 128  # of a task's sums, which share L2 with the panels
@@ -72,12 +72,13 @@ class Parameters(NamedTuple):
     block: Index
     blocks: Index
     taps: int
-    in_lanes: int  # whether the lanes hold groups
-    nr: int
     patch: Patch
     panels: int  # their place in the workspace
     panel: Index  # its strides
-    panel_bytes: int
+    width: int  # its filters
+    joins_groups: int  # whether those may be of several groups
+    column_bytes: int  # from a panel to the next, for each of its filters
+    group_bytes: int
     sums: Buffer
     x: Index
     dy: Index
@@ -112,8 +113,7 @@ def _task(
     sums, panels, size = in_buffer(p.sums, patch), patch + p.panels, p.sums.column_stride
     clear(sums.data, kc * p.taps * sums.row_stride)
     first_channel, first_filter = group * p.whole.w + channel, group * p.whole.c + column
-    runs, run = (1, groups) if p.in_lanes else (groups, nc)  # of filters that share panels
-    run_bytes = cdiv(run, p.nr) * p.panel_bytes
+    runs, run = (1, groups * nc) if p.joins_groups else (groups, nc)  # filters that share panels
     total = p.boxes.n * p.boxes.d * p.boxes.h * p.boxes.w
     for number in range(split * p.split_boxes, minimum((split + 1) * p.split_boxes, total)):
         _, origin, box = box_of(p.space, p.box, p.boxes, number)
@@ -122,10 +122,10 @@ def _task(
         inputs = index_of(origin, first_channel), index_of(box, groups * kc)
         gather(p.copy_box, p.convert_x, p.patch, x, inputs[0], inputs[1], patch)
         for i in range(runs):
-            for j in range(0, run, p.nr):
+            for j in range(0, run, p.width):
                 source = moved(dy, index_of(origin, first_filter + i * run + j))
-                panel = View(panels + i * run_bytes + j // p.nr * p.panel_bytes, p.panel)
-                p.copy_box(p.convert_dy, index_of(box, minimum(run - j, p.nr)), source, panel)
+                panel = View(panels + i * p.group_bytes + j * p.column_bytes, p.panel)
+                p.copy_box(p.convert_dy, index_of(box, minimum(run - j, p.width)), source, panel)
         product = PatchProduct(
             groups=groups,
             m=kc * p.taps,
@@ -134,11 +134,11 @@ def _task(
             patch=patch,
             pixels=tables,
             taps=tables + p.pixels_offset,
-            weights=Matrix(panels, p.panel.w, p.panel_bytes // p.nr),
+            weights=Matrix(panels, p.panel.w, p.column_bytes),
             c=sums,
             epilogue=Epilogue(absent(), sums, 0, NO_ACTIVATION),
             patch_step=kc * p.patch.strides.c,
-            weights_step=run_bytes,
+            weights_step=p.group_bytes,
             column_step=nc,
             next_weights=panels,
             channels=0,
@@ -187,20 +187,22 @@ def _implicit(p: Convolution, settings: Settings) -> Schedule:
     last = in_lanes or (p.channels_last and (p.taps == 1 or p.groups * p.channels < tile.lanes))
     patch = lay_out(axes, box[:4], block.n * block.w, size, last)
     arena.take(patch.nbytes + CACHE_LINE)
-    panel, panel_bytes = (
-        index_of(c_strides(box[:4], tile.nr * size), size),
-        math.prod(box) * tile.nr * size,
-    )
-    count = cdiv(block.n, tile.nr) if in_lanes else block.n * cdiv(block.c, tile.nr)
-    panels = arena.take(count * panel_bytes)
+    # The tile at an edge takes any width, so groups that are narrower than a tile share one panel.
+    joins = in_lanes or p.filters < tile.nr
+    if p.filters in (4, 8) and p.filters < tile.lanes:  # masks would take three times as long
+        tile = tile._replace(vectors=1, width=p.filters)
+    width, column = block.n * block.c if joins and not in_lanes else tile.nr, math.prod(box) * size
+    panel = index_of(c_strides(box[:4], width * size), size)
+    group = block.c * size if joins else round_up(block.c, width) * column
+    panels = arena.take(round_up(block.n * block.c, width) * column if joins else block.n * group)
     sums = arena.buffer(block.w * p.taps, block.n * block.c, size)
     partial_bytes = splits * p.weights * size if splits > 1 else 0
 
     def bind(threads: int) -> Launch:
         taps, (x, dy, dw) = tap_offsets(patch, p, block.w), arguments(3)
         parameters = Parameters(
-            *(space, box, boxes, splits, split_boxes, whole, block, blocks, p.taps, in_lanes),
-            *(tile.nr, patch, panels, panel, panel_bytes, sums, p.x.strides, p.out.strides),
+            *(space, box, boxes, splits, split_boxes, whole, block, blocks, p.taps, patch),
+            *(panels, panel, width, joins, column, group, sums, p.x.strides, p.out.strides),
             8 * offset_count(taps),
             copy_box.of(),
             *(converting(each, p.element) for each in (p.x.element, p.out.element, p.element)),

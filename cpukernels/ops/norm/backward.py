@@ -7,7 +7,8 @@ With `g = dy * weight`, `gain = 1 / sqrt(var + eps)` and `z = (x - mean) * gain`
     softmax        dx = y * (dy - sum(dy * y))
     log_softmax    dx = dy - exp(y) * sum(dy)
 
-A row of `group_norm` is a *run* for each of its channels, and each run has one weight. The gradients
+A row of `group_norm` is a *run* for each of its channels, and one of `batch_norm` a run for each item
+of the batch. Each run has one weight. The gradients
 of the weight and the bias are left as a sum for each band of rows, or for each run. The bands depend
 on the shape alone. Sums are blocked, the variance is centred, and its squares cannot overflow.
 """
@@ -79,9 +80,12 @@ class Parameters(NamedTuple):
     rows: int
     runs: int  # in a row
     length: int  # of a run
-    groups: int  # rows until the runs' weights repeat
-    band: int
-    eps: float
+    row_step: int  # elements
+    run_step: int
+    band: int = 1
+    eps: float = 0.0
+    groups: int = 1  # rows until the runs' weights repeat
+    members: int = 1  # weights of a row's runs: 1 if they share it, and else as many as runs
 
 
 class Spans(NamedTuple):
@@ -121,7 +125,7 @@ def _task(start: int, stop: int, _: Span, p: Parameters, spans: Spans) -> None:
 
 @traced
 def _row(p: Any, s: Spans, row: int) -> None:
-    first = row * p.runs * p.length
+    first = row * p.row_step
     p.kind.row(p, s._replace(x=s.x + first, dy=s.dy + first, dx=s.dx + first), row)
 
 
@@ -134,7 +138,7 @@ def _fetch_next(p: Any, s: Spans, j: Any, live: Any) -> None:
     if live is ALL:
         size = size_of(s.x.element)
         for span in (s.x, s.dy):
-            prefetch_range(span + (j + p.runs * p.length), p.kind.lanes * size, level=2)
+            prefetch_range(span + (j + p.row_step), p.kind.lanes * size, level=2)
         prefetch_range(s.dx + j, p.kind.lanes * size, AHEAD)
 
 
@@ -158,15 +162,25 @@ def _softmax_row(p: Any, s: Spans, _: int) -> None:
     for_vectors(p.length, kind.lanes, write)
 
 
-def _centre_and_scale(kind: Kind, x: Span, count: Any) -> tuple[Any, Any]:
-    """Give a rough mean, and a power of two that brings the row's mean magnitude near 1."""
-    share, tiny = cast(1 / cast(count, "float64"), kind.work), float(np.finfo(kind.work).tiny)
+def _sum_runs(p: Any, count: int, add: Any) -> Any:
+    """Run `sum_vectors` on all runs of a row, with `add(run, j, live, sums)`."""
 
-    def add(j: Any, live: Any, sums: Any) -> Any:
-        cells = _read(kind, x, j, live)
+    def add_run(run: Any, totals: Any) -> Any:
+        parts = sum_vectors(p.length, p.kind.work, count, partial(add, run))
+        return tuple(a + b for a, b in zip(totals, parts, strict=True))
+
+    return loop(0, p.runs, 1, add_run, (cast(0, "float64"),) * count, short=True)
+
+
+def _centre_and_scale(p: Any, x: Span, share: Any) -> tuple[Any, Any]:
+    """Give a rough mean, and a power of two that brings the row's mean magnitude near 1."""
+    kind, share, tiny = p.kind, cast(share, p.kind.work), float(np.finfo(p.kind.work).tiny)
+
+    def add(run: Any, j: Any, live: Any, sums: Any) -> Any:
+        cells = _read(kind, x, run * p.run_step + j, live)
         return fma(cells, share, sums[0]), fma(abs(cells), share, sums[1])
 
-    mean, size = sum_vectors(count, kind.work, 2, add)
+    mean, size = _sum_runs(p, 2, add)
     power = bitcast(bitcast(size, "int64") & (0x7FF << 52), "float64")
     limit = float(np.finfo(kind.work).max)
     centre = minimum(maximum(mean, -limit), limit) if kind.is_centred else 0
@@ -175,32 +189,28 @@ def _centre_and_scale(kind: Kind, x: Span, count: Any) -> tuple[Any, Any]:
 
 @traced
 def _norm_row(p: Any, s: Spans, row: int) -> None:
-    kind, read, count = p.kind, partial(_read, p.kind), p.runs * p.length
-    centre, wide_scale = _centre_and_scale(kind, s.x, count)
+    kind, read, share = p.kind, partial(_read, p.kind), 1 / cast(p.runs * p.length, "float64")
+    centre, wide_scale = _centre_and_scale(p, s.x, share)
     scale = cast(wide_scale, kind.work)
-    weights = s.weight + divide(row, p.groups)[1] * p.runs if kind.has_runs else s.weight
+    weights = s.weight + divide(row, p.groups)[1] * p.members if kind.has_runs else s.weight
 
     def terms(run: Any, j: Any, live: Any) -> Any:
         """Give x's scaled distance from the centre, dy and g."""
-        place = run * p.length + j
+        place = run * p.run_step + j
         d, dy = (
             fma(read(s.x, place, live, centre), scale, -(centre * scale)),
             read(s.dy, place, live),
         )
         if not kind.has_weight:
             return d, dy, dy
-        return d, dy, dy * (weights[run] if kind.has_runs else read(weights, j, live))
+        weight = weights[minimum(run, p.members - 1)] if kind.has_runs else read(weights, j, live)
+        return d, dy, dy * weight
 
-    def add_run(run: Any, totals: Any) -> Any:
-        def add(j: Any, live: Any, sums: Any) -> Any:
-            d, _, g = terms(run, j, live)
-            return sums[0] + d, fma(d, d, sums[1]), sums[2] + g, fma(g, d, sums[3])
+    def add(run: Any, j: Any, live: Any, sums: Any) -> Any:
+        d, _, g = terms(run, j, live)
+        return sums[0] + d, fma(d, d, sums[1]), sums[2] + g, fma(g, d, sums[3])
 
-        parts = sum_vectors(p.length, kind.work, 4, add)
-        return tuple(a + b for a, b in zip(totals, parts, strict=True))
-
-    totals = loop(0, p.runs, 1, add_run, (cast(0, "float64"),) * 4, short=True)
-    offset, squares, mean_g, products = (x * (1 / cast(count, "float64")) for x in totals)
+    offset, squares, mean_g, products = (x * share for x in _sum_runs(p, 4, add))
     offset, mean_g = (offset, mean_g) if kind.is_centred else (0.0, 0.0)
     deviation = sqrt(maximum(squares - offset * offset, 0.0)) / wide_scale
     gain = 1 / hypot(deviation, sqrt(p.eps))
@@ -215,8 +225,8 @@ def _norm_row(p: Any, s: Spans, row: int) -> None:
     def write(run: Any, j: Any, live: Any) -> Any:
         d, dy, g = terms(run, j, live)
         z = (d - offset) * spread
-        _fetch_next(p, s, run * p.length + j, live)
-        store(s.dx, run * p.length + j, fma(z, -slope, g - mean_g) * gain, live)
+        _fetch_next(p, s, run * p.run_step + j, live)
+        store(s.dx, run * p.run_step + j, fma(z, -slope, g - mean_g) * gain, live)
         return dy, z
 
     def write_run(run: Any, _: None) -> None:
@@ -224,7 +234,7 @@ def _norm_row(p: Any, s: Spans, row: int) -> None:
             dy, z = write(run, j, live)
             return fma(dy, z, sums[0]), dy + sums[1]
 
-        place = row * p.runs + run
+        place = divide(row * p.row_step + run * p.run_step, p.length)[0]
         s.dweight[place], s.dbias[place] = sum_vectors(p.length, kind.work, 2, add)
 
     def write_columns(j: Any, live: Any) -> None:
@@ -244,7 +254,7 @@ class RowGradient(NamedTuple):
     """A checked call."""
 
     results: tuple[Result, ...]
-    parameters: Parameters
+    parameters: Any  # those of its kernel
     copies: tuple[Contiguous | None, ...]
     flops: int
     bytes: int
@@ -269,35 +279,41 @@ def _along(p: RowGradient, _: Settings) -> Schedule:
 def _analyse_softmax(y: Array, dy: Array, _: None, axes: int, is_plain: bool) -> RowGradient:
     element, length = y.dtype.name, math.prod(y.shape[y.ndim - axes :])
     kind = Static(Kind(_softmax_row, ELEMENTS[element].register, is_plain))
-    parameters = Parameters(kind, y.size // length, 1, length, 1, 1, 0.0)
+    parameters = Parameters(kind, y.size // length, 1, length, length, 0)
     copies = contiguous(y, element), contiguous(dy, element)
     return RowGradient(
         (result_for("", y.shape, y.dtype),), parameters, copies, 3 * y.size, 3 * y.nbytes
     )
 
 
-def _analyse_norm(
-    x: Array, dy: Array, weight: Any, gains: Any, _: None, axes: int, eps: float, *how: Any
-) -> RowGradient:
-    (is_centred, groups), element = how, dy.dtype.name
-    work, length = ELEMENTS[element].register, math.prod(x.shape[x.ndim - axes :])
-    kind = Static(Kind(_norm_row, work, is_centred, bool(groups), weight is not None))
-    if groups:
-        rows, runs, band, sums = x.shape[0] * groups, x.shape[1] // groups, 1, x.shape[:2]
-    else:
-        rows, runs = x.size // length, 1
+def _analyse_norm(*given: Any) -> RowGradient:
+    x, dy, weight, gains, _, axes, eps, is_centred, groups = given
+    element, length = dy.dtype.name, math.prod(x.shape[x.ndim - axes :])
+    work, rows = ELEMENTS[element].register, x.size // length
+    kind = Static(Kind(_norm_row, work, is_centred, groups is not None, weight is not None))
+    if groups is None:
         band = min(cdiv(rows, _LEAST_BANDS), _BAND)
-        sums = cdiv(rows, band), length
-    parameters = Parameters(kind, rows, runs, length, groups or 1, band, eps)
+        p, sums = (
+            Parameters(kind, rows, 1, length, length, 0, band, eps),
+            (cdiv(rows, band), length),
+        )
+    elif groups:
+        sums, runs = x.shape[:2], x.shape[1] // groups
+        p = Parameters(
+            kind, rows // runs, runs, length, runs * length, length, 1, eps, groups, runs
+        )
+    else:
+        items, channels = sums = x.shape[:2]
+        p = Parameters(kind, channels, items, length, length, channels * length, 1, eps, channels)
     results = result_for("", x.shape, dy.dtype), *[result_for("", sums, np.dtype(work))] * 2
     copies = map(contiguous, (x, dy, weight, gains), (element, element, work, work))
-    return RowGradient(results, parameters, tuple(copies), 10 * x.size, 3 * dy.nbytes)
+    return RowGradient(results, p, tuple(copies), 10 * x.size, 3 * dy.nbytes)
 
 
 _ALONG = Algorithm("along", _along)
 # A row is an array's last axes, whose number is the first option. No array is empty.
 # This one takes y and dy, and whether y is a softmax and not its logarithm.
 SOFTMAX_GRADIENT = Family("softmax_gradient", _analyse_softmax, _ALONG)
-# This one takes x, dy, the weight and the gains, and then eps, whether the norm is centred, and 0.
-# For `group_norm`, the last is the number of groups, and the axes are those of a run.
+# This one takes x, dy, the weight and the gains, and then eps, whether the norm is centred, and None.
+# If the last is a number of groups, or 0 for `batch_norm`, the axes are those of a run.
 NORM_GRADIENT = Family("norm_gradient", _analyse_norm, _ALONG, optional=(2, 3))
