@@ -1,4 +1,4 @@
-"""An operator and its pullback against PyTorch's forward and backward, on the forward cases' shapes."""
+"""An operator and its pullback against PyTorch's two passes, on the forward cases' shapes."""
 
 from functools import partial
 

@@ -35,9 +35,7 @@ def test_losses(note, name):
         [step() for _ in range(20)] for step in steps(name, "cpukernels", "eager").values()
     )
     gap = np.abs(np.subtract(ours, eager)).max() / eager[0]
-    note(
-        f"Training {name}: the loss goes from {eager[0]:.3f} to {eager[-1]:.3f}, ours within {gap:.0e}"
-    )
+    note(f"Training {name}: a loss of {eager[0]:.3f} to {eager[-1]:.3f}, ours within {gap:.0e}")
     assert gap < 1e-3
 
 

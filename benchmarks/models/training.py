@@ -14,7 +14,9 @@ from cpukernels.runtime import results, workspace
 Step = Callable[[], float]
 
 
-class _Residual(nn.Module):  # type: ignore[misc]
+class Residual(nn.Module):  # type: ignore[misc]
+    """The block of ResNet-18."""
+
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         stride = outputs // inputs
@@ -42,7 +44,7 @@ def _resnet18() -> tuple[Any, Any, Any]:
     widths = 64, 64, 64, 128, 128, 256, 256, 512, 512
     stem = *_convolution(3, 64, 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1000)
-    model = nn.Sequential(*stem, *map(_Residual, widths, widths[1:]), *head)
+    model = nn.Sequential(*stem, *map(Residual, widths, widths[1:]), *head)
     return model, torch.randn(8, 3, 224, 224), torch.randint(1000, (8,))
 
 
@@ -62,12 +64,14 @@ class _Block(nn.Module):  # type: ignore[misc]
         return x + self.mlp(x)
 
 
-class _Gpt(nn.Module):  # type: ignore[misc]
-    def __init__(self, vocabulary: int, length: int, width: int) -> None:
+class Gpt(nn.Module):  # type: ignore[misc]
+    """It gives a row of logits for each token."""
+
+    def __init__(self, vocabulary: int, length: int, width: int, depth: int) -> None:
         super().__init__()
         self.tokens = nn.Embedding(vocabulary, width)
         self.positions = nn.Parameter(0.02 * torch.randn(length, width))
-        blocks = (_Block(width, width // 64) for _ in range(4))
+        blocks = (_Block(width, width // 64) for _ in range(depth))
         self.layers = nn.Sequential(
             *blocks, nn.LayerNorm(width), nn.Linear(width, vocabulary, False)
         )
@@ -77,7 +81,7 @@ class _Gpt(nn.Module):  # type: ignore[misc]
 
 
 def _gpt() -> tuple[Any, Any, Any]:
-    return _Gpt(4096, 256, 256), torch.randint(4096, (8, 256)), torch.randint(4096, (2048,))
+    return Gpt(4096, 256, 256, 4), torch.randint(4096, (8, 256)), torch.randint(4096, (2048,))
 
 
 def _mlp() -> tuple[Any, Any, Any]:
@@ -109,7 +113,7 @@ def training_step(name: str, how: str) -> Step:
 
 
 def peak_bytes(name: str, how: str) -> int:
-    """How far a step raises the resident memory, plus what we keep between steps. It needs Linux."""
+    """How far a step raises the resident memory on Linux, plus what we keep between steps."""
 
     def resident(key: str) -> int:
         return 1024 * int(re.findall(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[0])

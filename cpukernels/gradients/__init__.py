@@ -4,6 +4,6 @@ A rule runs its operator, and gives the result with a function from `dy` to the 
 Most gradients are forward kernels on other strides. The few kernels of their own lie with their
 families in `ops/`: `conv/weight_gradient.py`, `attention/backward.py` and `norm/backward.py`.
 
-Elementwise operators, reductions and fused functions are formulas. `formulas.py` differentiates
-them into one more, with the table in `derivatives.py`.
+Elementwise operators, reductions and fused functions are formulas. `differentiation.py` turns
+each into one more, with the table in `derivatives.py`.
 """

@@ -10,7 +10,7 @@ import numpy as np
 from cpukernels.dispatch.family import public
 from cpukernels.dispatch.signature import OPERATORS
 from cpukernels.formats.quantized import Quantized
-from cpukernels.gradients import attention, indexing, norms, products, windows  # noqa: F401
+from cpukernels.gradients import attention, convolutions, indexing, norms, windows  # noqa: F401
 from cpukernels.gradients.formulas import fused_rule
 from cpukernels.gradients.rules import RULES, Call, Gradients, Rule, converted
 from cpukernels.ops.elementwise.fusion import Fused, as_operand
@@ -53,7 +53,7 @@ def _keys(name: str, wrt: Any, positions: Sequence[Any], known: Any) -> list[Any
 def _bind(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Rule, Any, Any, Any]:
     """Give the rule, the arguments by key, the keys that have gradients, and the keys by name."""
     if isinstance(op, Fused):
-        arguments = {**dict(enumerate(args)), "out": None, "algo": None, **kwargs}
+        arguments = dict[Any, Any](enumerate(args)) | {"out": None, "algo": None} | kwargs
         names = {name: i for i, name in enumerate(op.positional[: len(args)])}
         return fused_rule, arguments, arguments.keys() - {"out"}, names | {x: x for x in kwargs}
     name = getattr(op, "__name__", None)
@@ -148,7 +148,8 @@ def vjp(
 
     def pullback(dy: Any) -> tuple[Any, ...]:
         seeds = _cotangents(dy, results) if is_tuple else [_checked(dy, *results[0])]
-        is_void = not wanted or not any(x is not None and x.size for x in seeds)
+        is_void = all(0 in shape for shape, _ in wanted.values())
+        is_void = is_void or not any(x is not None and x.size for x in seeds)
         found = {} if is_void else backward(seeds if is_tuple else seeds[0])
         return tuple(
             _finished(found, key, *wanted[key], seeds) if key in wanted else None for key in keys

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.gradients.rules import Call, Gradients, Pullback, rule, summed_to
+from cpukernels.gradients.rules import Call, Gradients, Pullback, converted, rule, summed_to
 from cpukernels.ops.attention.api import checked_scoring
 from cpukernels.ops.attention.backward import ATTENTION_GRADIENT, KEEPING_STATISTICS
 from cpukernels.ops.elementwise.fusion import fuse
@@ -39,13 +39,13 @@ def attention_gradients(
         x if x.shape == own else np.broadcast_to(x, own)
         for x, own in zip(inputs, shapes, strict=True)
     ]
-    delta = attention_delta(dy, y, statistics.dtype.type(1))
+    delta = converted(attention_delta(dy, y, statistics.dtype.type(1)), statistics.dtype)
     dmask = np.zeros((*y.shape[:-1], shapes[1][-2]), delta.dtype) if of_mask else None
     given, scoring = (
         (*whole, mask, dy, statistics, delta, dmask),
         checked_scoring("attention", *options),
     )
-    found = *ATTENTION_GRADIENT.run(given, scoring, None, None, None), dmask
+    found: Any = *ATTENTION_GRADIENT.run(given, scoring, None, None, None), dmask
     pairs = zip(("q", "k", "v", "mask")[: 3 + of_mask], found, arrays, strict=False)
     return {name: summed_to(gradient, x.shape) for name, gradient, x in pairs}
 
@@ -53,10 +53,7 @@ def attention_gradients(
 @rule("attention", "q k v mask")
 def _attention(call: Call) -> tuple[Any, Pullback]:
     arrays, options = call.get("q k v mask"), call.get("causal scale window softcap")
-    arrays[3], (out, algo) = (
-        arrays[3] if arrays[3] is None else np.asarray(arrays[3]),
-        call.get("out algo"),
-    )
+    out, algo = call.get("out algo")
     y, statistics = attention_with_statistics(*arrays, *options, algo=algo)
     kept, of_mask = y if out is not None else call.kept(y), "mask" in call.wanted
     y = y if out is None else copy_into("attention", out, y)
@@ -72,32 +69,27 @@ def angle_gradients(da: Any, db: Any, a: Any, b: Any, positions: Any, frequencie
     return (angles * frequencies).sum(-1), (angles * positions).sum(-2)
 
 
+def _of_angles(call: Call, dx: Array) -> Gradients:
+    """A turn keeps the angle between x and its gradient, so those serve as well as y and dy."""
+    x, positions, inv_freq, turned = call.get("x positions inv_freq rotary_dim")
+    n = int(turned or x.shape[-1]) // 2
+    halves = [slice(n), slice(n, 2 * n)]
+    if call.arguments["interleaved"]:
+        halves = [slice(0, 2 * n, 2), slice(1, 2 * n, 2)]
+    if inv_freq is None:
+        inv_freq = float(call.arguments["base"]) ** -(np.arange(n) / n)
+    if positions.ndim == 2:
+        positions = positions[:, *[None] * (x.ndim - 3)]
+    pairs = (each[..., half] for each in (dx, x) for half in halves)
+    by_row, by_pair = angle_gradients(*pairs, positions[..., None], inv_freq)
+    return {"positions": summed_to(by_row, positions.shape), "inv_freq": summed_to(by_pair, (n,))}
+
+
 @rule("rope", "x positions inv_freq")
 def _rope(call: Call) -> tuple[Any, Pullback]:
-    y, (x, positions, inv_freq, turned) = call.run(), call.get("x positions inv_freq rotary_dim")
-
     def backward(dy: Array) -> Gradients:
-        dx = call.run(x=dy, positions=np.negative(positions, dtype=np.float64), out=None)
-        if call.wanted.keys() == {"x"}:  # type: ignore[attr-defined]
-            return {"x": dx}
-        n = int(turned or x.shape[-1]) // 2
-        halves = (
-            (slice(0, 2 * n, 2), slice(1, 2 * n, 2))
-            if call.arguments["interleaved"]
-            else (slice(n), slice(n, 2 * n))
-        )
-        own = positions.reshape(
-            positions.shape[:-1] + (1,) * (x.ndim - 3) * (positions.ndim - 1) + (-1,)
-        )
-        usual = (
-            float(call.arguments["base"]) ** -(np.arange(n) / n) if inv_freq is None else inv_freq
-        )
-        pairs = (each[..., half] for each in (dx, x) for half in halves)
-        by_row, by_pair = angle_gradients(*pairs, own[..., None], usual)
-        return {
-            "x": dx,
-            "positions": summed_to(by_row, own.shape),
-            "inv_freq": summed_to(by_pair, (n,)),
-        }
+        back = np.negative(call.arguments["positions"], dtype=np.float64)
+        dx = call.run(x=dy, positions=back, out=None, algo=None)
+        return {"x": dx} | ({} if [*call.wanted] == ["x"] else _of_angles(call, dx))
 
-    return y, backward
+    return call.run(), backward

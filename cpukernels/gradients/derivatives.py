@@ -122,7 +122,7 @@ DERIVATIVES: dict[str, Callable[..., Any]] = {
     "remainder": lambda g, y, a, b: (g, -g * (a // b)),
     "power": _power,
     "maximum": lambda g, y, a, b: _larger(g, a, b),
-    "minimum": lambda g, y, a, b: _larger(g, -a, -b),
+    "minimum": lambda g, y, a, b: _larger(g, b, a),
     "fmax": lambda g, y, a, b: _either(g, (a >= b) | (b != b)),
     "fmin": lambda g, y, a, b: _either(g, (a <= b) | (b != b)),
     "copysign": lambda g, y, a, b: (g * np.sign(a) * np.sign(y),),

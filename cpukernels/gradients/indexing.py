@@ -57,23 +57,22 @@ def _share(dy: Any, wins: Any, count: Any) -> Any:
 @rule("scatter scatter_along_axis", "target values")
 def _scatter(call: Call) -> tuple[Any, Pullback]:
     target, indices, values, reduce, axis = call.get("target indices values reduce axis")
-    is_extreme = isinstance(reduce, str) and reduce in ("max", "min")
-    before = np.array(as_array(target, "vjp")) if is_extreme else None
+    kept = []  # for a maximum or minimum: the values, and the target before and after
+    if isinstance(reduce, str) and reduce in ("max", "min"):
+        kept = [np.array(as_array(each, "vjp")) for each in (values, target)]
     call.run()
-    after, places = (
-        np.array(as_array(target, "vjp")) if is_extreme else None,
-        as_indices(indices, "vjp"),
-    )
-    read = partial(take if call.op is scatter else take_along_axis, indices=places, axis=axis)
+    kept += [np.array(as_array(target, "vjp"))] if kept else []
+    gather: Any = take if call.op is scatter else take_along_axis
+    read = partial(gather, indices=as_indices(indices, "vjp"), axis=axis)
 
     def backward(dy: Array) -> Gradients:
         own, each = dy, np.asarray(read(dy))
-        if before is not None:  # ties share evenly, the target's own value among them
-            wins, counts = (
-                _wins(np.asarray(values, dy.dtype), read(after)),
-                np.array(stays := _wins(before, after), order="C"),
+        if kept:  # ties share evenly, the target's own value among them
+            given, before, after = kept
+            wins, stays = _wins(converted(given, after.dtype), read(after)), _wins(before, after)
+            call.run(
+                target=(counts := np.array(stays, order="C")), values=wins, reduce="sum", algo=None
             )
-            call.run(target=counts, values=wins, reduce="sum", algo=None)
             own, each = _share(dy, stays, counts), _share(each, wins, read(counts))
         elif reduce == "assign":  # only the last of those with one index has an effect
             numbers, last = np.arange(each.size).reshape(each.shape), np.full(dy.shape, -1)

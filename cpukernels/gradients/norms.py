@@ -101,23 +101,23 @@ def _channel_norm(call: Call) -> tuple[Any, Pullback]:
     y, (x, weight, eps, last) = call.run(), call.get("x weight eps channels_last")
 
     def on_own_statistics(dy: Array) -> Gradients:
-        arrays = (np.moveaxis(each, -1, 1) if last else each for each in (dy, x))
+        dy, first = (np.moveaxis(each, -1, 1) if last else each for each in (dy, x))
         groups = int(call.arguments.get("groups", 0))
-        found = channel_norm_gradients(*arrays, weight, groups, float(eps))  # type: ignore[call-arg]
+        found = channel_norm_gradients(dy, first, weight, groups, float(eps))
         return found | {"x": np.moveaxis(found["x"], 1, -1) if last else found["x"]}
 
     if call.arguments.get("mean") is None:
         return y, on_own_statistics
     names, channel = ("mean", "var", "weight", "bias"), (..., *[None] * (0 if last else x.ndim - 2))
     given = {name: 1 if (each := call.arguments[name]) is None else each[channel] for name in names}
-    return y, traced(_batch_norm, {"x": x, **given, "eps": float(eps)}, call.wanted)[2]
+    return y, traced(_batch_norm, {"x": x, **given, "eps": float(eps)}, call.wanted).pullback
 
 
 @fuse
-def _logits_gradient(
+def logits_gradient(
     x: Any, peak: Any, logarithm: Any, classes: Any, target: Any, scale: Any, hit: Any, share: Any
 ) -> Any:
-    # With `hit` at 1, `expm1` would keep more digits of a sure hit, at twice the cost.
+    """A row's probabilities less its smoothed target. A target of -1 is ignored."""
     gradient = exp(x - peak - logarithm) - share
     return where(target < 0, 0, where(classes == target, gradient - hit, gradient) * scale)
 
@@ -133,7 +133,7 @@ def cross_entropy_gradient(
     own = np.where(counts, targets.astype(index), -1)[..., None]
     peak, logarithm = (0.0, 0.0) if kept is None else (kept[..., :1], kept[..., 1:])
     rest = np.arange(classes, dtype=index), own, np.asarray(scale)[..., None]
-    return _logits_gradient(logits, peak, logarithm, *rest, 1 - smoothing, smoothing / classes)
+    return logits_gradient(logits, peak, logarithm, *rest, 1 - smoothing, smoothing / classes)
 
 
 @rule("cross_entropy", "logits")

@@ -15,7 +15,7 @@ Pullback = Callable[[Any], Gradients]
 
 
 class Call(NamedTuple):
-    """A call of an operator. Whatever could have a gradient and is array-like has become an array."""
+    """A call of an operator. The array-likes that could have a gradient have become arrays."""
 
     op: Callable[..., Any]
     arguments: dict[Any, Any]  # all of them, defaults included

@@ -30,7 +30,6 @@ torch.library.custom_op("cpukernels::interpolate", _in_pytorch, mutates_args=())
 INTERPOLATE = torch.ops.cpukernels.interpolate.default
 
 
-@torch.library.custom_op("cpukernels::interpolate_backward", mutates_args=())
 def _backward(
     dy: torch.Tensor,
     shape: Sequence[int],
@@ -45,7 +44,8 @@ def _backward(
     return dy.new_zeros(shape)
 
 
-_backward.register_fake(lambda dy, shape, *_: dy.new_empty(shape))
+_OP = torch.library.custom_op("cpukernels::interpolate_backward", _backward, mutates_args=())
+_OP.register_fake(lambda dy, shape, *_: dy.new_empty(shape))
 INTERPOLATE_BACKWARD = torch.ops.cpukernels.interpolate_backward.default
 torch.library.register_autograd(
     INTERPOLATE,

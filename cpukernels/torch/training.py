@@ -13,6 +13,7 @@ from torch.fx import Graph
 
 import cpukernels as ck
 from cpukernels.gradients.attention import attention_gradients, attention_with_statistics
+from cpukernels.gradients.convolutions import convolution_gradients
 from cpukernels.gradients.indexing import take_gradient
 from cpukernels.gradients.norms import (
     channel_norm_gradients,
@@ -20,7 +21,6 @@ from cpukernels.gradients.norms import (
     row_norm_gradients,
     softmax_gradient,
 )
-from cpukernels.gradients.products import convolution_gradients
 from cpukernels.gradients.windows import (
     interpolation_gradient,
     max_pool_gradient,

@@ -1,4 +1,4 @@
-"""The kernels that a wheel brings along: those of `warmup`, at any size, and those of the models.
+"""The kernels that a wheel brings along: those of `warmup`, at any size, with their gradients.
 
 `tools/build_backend.py` calls `for_wheel`, once for each level of the instruction set. The calls
 here are planned and compiled but never run, so any machine can build for any other.
@@ -16,6 +16,8 @@ import numpy as np
 
 from cpukernels.dispatch.settings import changed_settings, get_num_threads
 from cpukernels.dispatch.signature import OPERATORS
+from cpukernels.gradients.api import vjp
+from cpukernels.gradients.rules import RULES
 from cpukernels.jit.compiler import MachineCode
 from cpukernels.jit.disk_cache import export
 from cpukernels.ops.matmul.weights import pack_linear
@@ -101,7 +103,14 @@ def _further_arguments(name: str, dtype: str) -> Iterator[tuple[tuple[Any, ...],
                 yield (pack_linear(quantize(x(99, 576), format)), np.array(ids), 0), {}
 
 
+def _both_ways(op: Any, *args: Any, **kwargs: Any) -> None:
+    y, pullback = vjp(op, *args, **kwargs)
+    pullback(y)
+
+
 def _further_calls(name: str, dtype: str) -> Iterator[Call]:
+    if name in RULES and dtype == "float32":
+        yield from (Call(_both_ways, (op, *x), y) for op, x, y in example_calls(name, dtype))
     yield from _sized_calls(name, dtype)
     yield from (Call(OPERATORS[name], *each) for each in _further_arguments(name, dtype))
     if folder_of(name) in _STREAMING:

@@ -30,3 +30,17 @@ def check(function, *args, options=None, tolerance=2e-5, least=0, **kwargs):
     for _ in range(2):
         assert_like(ours(*args, **kwargs), expected, tolerance, least)
     return explain(ours, *args, **kwargs)
+
+
+def check_gradients(function, leaves, tolerance=1e-4, least=0):
+    """Compare the gradients of a function without arguments."""
+
+    def both_ways(run):
+        torch.manual_seed(1)
+        results = [y for y in tree_leaves(run()) if torch.is_tensor(y) and y.requires_grad]
+        seeds = [torch.randn(y.shape, dtype=y.dtype) for y in results]
+        found = torch.autograd.grad(results, leaves, seeds, allow_unused=True)
+        return [x.contiguous() for x in found if x is not None]
+
+    expected, ours = both_ways(function), compiled(function)
+    assert_like(both_ways(ours), expected, tolerance, least)

@@ -6,10 +6,11 @@ import random
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from cpukernels.torch import compiling, formulas, layers, rewrites, views
+from cpukernels.torch import compiling, formulas, layers, rewrites, training, views
 from cpukernels.torch.nodes import aten
-from tests.pytorch.checks import check
+from tests.pytorch.checks import check, check_gradients
 from tests.support.op_db import pytorch_entry
 
 pytestmark = [pytest.mark.thorough, pytest.mark.filterwarnings("ignore")]
@@ -31,6 +32,13 @@ VIEWS = """clone expand permute select slice split split_with_sizes squeeze sque
     transpose unbind unsqueeze view reshape""".split()  # noqa: SIM905
 ENTRIES = [*_PLAIN.split(), *(f"nn.functional.{x}" for x in _FUNCTIONAL.split()), *VIEWS]
 CLAIMED = {*layers.LAYERS, *formulas.STEPS, *rewrites.PRODUCTS, rewrites.BATCH_NORM}
+CLAIMED |= training.TRAINING.keys()
+_TRAINED = """adaptive_avg_pool2d avg_pool2d avg_pool3d batch_norm conv1d conv2d conv3d
+    conv_transpose1d conv_transpose2d cross_entropy embedding gelu group_norm hardsigmoid hardswish
+    hardtanh instance_norm interpolate.bicubic interpolate.nearest layer_norm leaky_relu max_pool2d
+    max_pool3d relu scaled_dot_product_attention silu"""
+TRAINED = ["softmax", "log_softmax", "sigmoid", "tanh"]
+TRAINED += [f"nn.functional.{x}" for x in _TRAINED.split()]
 
 
 @pytest.fixture(scope="module")
@@ -54,21 +62,26 @@ def is_repeatable(sample):
     return not (sample.kwargs.get("dropout_p") or sample.kwargs.get("max_norm"))
 
 
+def drawn(name, most, **options):
+    """An entry's function, and some of its calls."""
+    entry = pytorch_entry(name)
+    samples = [*filter(is_repeatable, entry.sample_inputs("cpu", torch.float32, **options))]
+    samples = random.Random(0).sample(samples, min(len(samples), most))
+    # That entry wraps its function in one that seeds the generator, which Dynamo cannot trace.
+    op = torch.nn.functional.scaled_dot_product_attention if "attention" in name else entry.op
+    return op, [((x.input, *x.args), x.kwargs) for x in samples]
+
+
 @pytest.mark.parametrize("name", ENTRIES)
 def test_samples(name, served):
     """One graph takes all. A view is read by a fused function, so that it is made on our side."""
-    entry = pytorch_entry(name)
-    samples = [*filter(is_repeatable, entry.sample_inputs("cpu", torch.float32))]
-    samples = random.Random(0).sample(samples, min(len(samples), _MOST))
-    calls = [((x.input, *x.args), x.kwargs) for x in samples]
+    op, calls = drawn(name, _MOST)
     if "batch_norm" in name:  # training changes the statistics
         calls = [
             (args[:5], kwargs | {"training": False})
             for args, kwargs in calls
             if args[1] is not None
         ]
-    # That entry wraps its function in one that seeds the generator, which Dynamo cannot trace.
-    op = torch.nn.functional.scaled_dot_product_attention if "attention" in name else entry.op
 
     def all_calls():
         results = [op(*args, **kwargs) for args, kwargs in calls]
@@ -78,6 +91,25 @@ def test_samples(name, served):
 
     # A sum may cancel, and the order in which PyTorch adds its terms depends on the CPU.
     assert check(all_calls, least=2).graphs
+
+
+@pytest.mark.parametrize("name", TRAINED)
+def test_gradients(name, served):
+    op, calls = drawn(name, 12, requires_grad=True)
+    calls = [call for call in calls if not call[1].get("sparse")]
+    leaves = [x for x in tree_leaves(calls) if torch.is_tensor(x) and x.requires_grad]
+
+    def all_calls():
+        """On copies, since training changes a batch norm's statistics."""
+        copies = tree_map_only(torch.Tensor, torch.clone, calls)
+        return [op(*args, **kwargs) for args, kwargs in copies]
+
+    check_gradients(all_calls, leaves, least=2)
+
+
+def test_dropout(served):
+    x = torch.randn(9, 40, requires_grad=True)
+    check_gradients(lambda: torch.dropout(x.exp(), 0.3, True), [x])
 
 
 def test_the_overloads_that_op_db_lacks(served):
@@ -92,6 +124,9 @@ def test_the_overloads_that_op_db_lacks(served):
 
 
 def test_each_claimed_operator_has_served(served, request):
-    if sum("test_op_db" in each.nodeid for each in request.session.items) < len(ENTRIES) + 2:
+    if (
+        sum("test_op_db" in each.nodeid for each in request.session.items)
+        < len(ENTRIES + TRAINED) + 3
+    ):
         pytest.skip("it needs all the tests above")
     assert not [op for op in CLAIMED | views.VIEWS.keys() if served[op] < 1]

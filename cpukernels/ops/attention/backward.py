@@ -12,11 +12,10 @@
 Each product is a loop around the matmul's micro-kernel. A task alone writes its keys' gradients,
 and each split has a `dq` of its own for the caller to add up, so there are no atomics.
 
-A hidden key's weight and dscore are -0.0, which no other weight is. Where a block holds a NaN or an
+A hidden key's weight and dscore are -0.0, which no others are. Where a block holds a NaN or an
 infinity, the last three products skip those terms, so that it reaches only what can see it.
 """
 
-import math
 from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Algorithm, Schedule
@@ -28,12 +27,12 @@ from cpukernels.jit.tracing import loop, once_if, when
 from cpukernels.loops.axes import Axis, axes_table, line_of, locate, matrices, moved
 from cpukernels.loops.copy import Conversion, CopyBlock, convert_block
 from cpukernels.loops.matrix import Matrix, absent, at, corner, flipped, present
-from cpukernels.loops.staging import Arena, Buffer, in_buffer
+from cpukernels.loops.staging import Arena, in_buffer
 from cpukernels.loops.vectors import fold_vectors, for_vectors
 from cpukernels.ops.attention import softmax
 from cpukernels.ops.attention.api import ALGORITHMS, analyse_dense
-from cpukernels.ops.attention.driver import Scoring
-from cpukernels.ops.attention.growing import Strided, argument
+from cpukernels.ops.attention.driver import UNBOUNDED, Scoring
+from cpukernels.ops.attention.growing import argument
 from cpukernels.ops.attention.plan import Attention, copy_from
 from cpukernels.ops.attention.scalar import scalar
 from cpukernels.ops.attention.softmax import ROW_MAX, ROW_SUM, STATISTICS, BlockMask
@@ -50,7 +49,7 @@ from cpukernels.ops.matmul.prefetch import Lookahead, Prefetcher, lookahead_slot
 from cpukernels.runtime.arrays import Array, Result, broadcast_strides, result_for, result_like
 from cpukernels.runtime.dtypes import dtype_named
 from cpukernels.runtime.kernel import kernel
-from cpukernels.runtime.launch import Launch
+from cpukernels.runtime.launch import Launch, Table
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import (
@@ -112,6 +111,17 @@ class Blocks(NamedTuple):
     mask: Any
 
 
+class Copies(NamedTuple):
+    """They convert each input to the arithmetic's type."""
+
+    q: CopyBlock
+    dy: CopyBlock
+    k: CopyBlock
+    v: CopyBlock
+    mask: CopyBlock
+    plain: CopyBlock  # within that type
+
+
 class Parameters(NamedTuple):
     """Holds all that is the same for every call with one plan."""
 
@@ -131,7 +141,7 @@ class Parameters(NamedTuple):
     nr: int
     by_rows: MicroKernel  # for an A that has contiguous rows
     by_columns: MicroKernel
-    copies: tuple[CopyBlock, ...]  # of q, dy, k, v and the mask, and within the arithmetic's type
+    copy: Copies
     blocks: Blocks
 
 
@@ -161,15 +171,15 @@ def attention_gradients(
 def _task(task: int, workspace: Span, p: Parameters, axes: Span, spans: Any) -> None:
     task, split = divmod(task, p.splits)
     item, kv_head = divmod(task, p.kv_heads)
-    b, offset, copy = _in_workspace(p.blocks, workspace), p.keys - p.queries, p.copies[5]
+    b, offset, copy = _in_workspace(p.blocks, workspace), p.keys - p.queries, p.copy.plain
     heads = range(kv_head * p.group, (kv_head + 1) * p.group)
     for head in heads:
         _zero(p, p.queries, p.depth, _arrays(p, axes, spans, item, head, kv_head, split).dq)
     for start in range(split * _KEYS, p.keys, p.splits * _KEYS):
         own, n = _arrays(p, axes, spans, item, 0, kv_head, split), minimum(p.keys - start, _KEYS)
-        p.copies[2](n, p.depth, corner(own.k, start, 0), b.keys)
+        p.copy.k(n, p.depth, corner(own.k, start, 0), b.keys)
         copy(p.depth, n, flipped(b.keys), b.keys_t)
-        p.copies[3](p.value_depth, n, flipped(corner(own.v, start, 0)), b.values_t)
+        p.copy.v(p.value_depth, n, flipped(corner(own.v, start, 0)), b.values_t)
         _scale(p, n, b.keys)
         keys_are_finite = _is_finite(p, n, p.depth, b.keys)
         _zero(p, n, p.depth, b.dkeys)
@@ -196,11 +206,11 @@ def _step(
     earliest, latest = position - p.scoring.left, position + p.scoring.right
     partial = present(a.mask) or earliest + m > 1 or latest < n - 1
     if present(a.mask):
-        p.copies[4](m, n, a.mask, b.mask)
+        p.copy.mask(m, n, a.mask, b.mask)
         if _hides_all(p, m, n, b.mask):
             return
-    p.copies[0](m, p.depth, a.q, b.queries)
-    p.copies[1](m, p.value_depth, a.dy, b.dy)
+    p.copy.q(m, p.depth, a.q, b.queries)
+    p.copy.dy(m, p.value_depth, a.dy, b.dy)
     _scale(p, m, b.queries)
     _multiply(p, m, n, p.depth, b.queries, b.keys_t, b.weights, False)
     _multiply(p, m, n, p.value_depth, b.dy, b.values_t, b.dscores, False)
@@ -211,21 +221,23 @@ def _step(
             _weigh_row(p, a, b, i, n, mask)
         else:
             _weigh_row(p, a, b, i, n, None)
-    products = (
-        (n, p.value_depth, m, flipped(b.weights), b.dy, b.dvalues, flipped(b.weights)),
-        (n, p.depth, m, flipped(b.dscores), b.queries, b.dkeys, flipped(b.weights)),
-        (m, p.depth, n, b.dscores, b.keys, a.dq, b.weights),
-    )
-    for number, (rows, columns, k, left, right, sums, weights) in enumerate(products):
-        if not partial or (keys_are_finite if number == 2 else _is_finite(p, k, columns, right)):
-            _multiply(p, rows, columns, k, left, right, sums, True)
-        else:
-            for i in range(rows):
-                for j in range(k):
-                    if not _is_hidden(at(weights, i, j, p.element)[0]):
-                        _add_row(
-                            p, columns, corner(left, i, j), corner(right, j, 0), corner(sums, i, 0)
-                        )
+    _add_seen(p, partial, n, p.value_depth, m, flipped(b.weights), b.dy, b.dvalues)
+    _add_seen(p, partial, n, p.depth, m, flipped(b.dscores), b.queries, b.dkeys)
+    _add_seen(p, partial and not keys_are_finite, m, p.depth, n, b.dscores, b.keys, a.dq)
+
+
+@inline
+def _add_seen(
+    p: Parameters, may_hide: bool, m: int, n: int, k: int, a: Matrix, b: Matrix, c: Matrix
+) -> None:
+    """Compute `c += a @ b`, in which a hidden key's -0.0 must not meet a NaN or an infinity."""
+    if not may_hide or _is_finite(p, k, n, b):
+        _multiply(p, m, n, k, a, b, c, True)
+        return
+    for i in range(m):
+        for j in range(k):
+            if not _is_hidden(at(a, i, j, p.element)[0]):
+                _add_row(p, n, corner(a, i, j), corner(b, j, 0), corner(c, i, 0))
 
 
 @traced
@@ -253,7 +265,7 @@ def _weigh_row(p: Any, a: Arrays, b: Blocks, i: int, n: int, mask: BlockMask | N
         is_seen = softmax.visible(mask, distance, entry)
         dscore = select(is_seen, weight * (load(dscores, j) - delta), 0)
         store(weights, j, select(is_seen, weight, -0.0))
-        store(dscores, j, select(is_seen, dscore * slope, 0))
+        store(dscores, j, select(is_seen, dscore * slope + 0.0, -0.0))
         with when(present(a.dmask)):
             store(at(a.dmask, i, 0, p.element), j, dscore, n - j)
 
@@ -272,10 +284,8 @@ def _multiply(
     p: Parameters, m: int, n: int, k: int, a: Matrix, b: Matrix, c: Matrix, adds: bool
 ) -> None:
     """Compute `c = a @ b` or `c += a @ b`, a column of tiles at a time."""
-    whole, idle = (
-        Operands(a, b, c, Epilogue(absent(), c if adds else absent(), 0, NO_ACTIVATION)),
-        lookahead_slot(),
-    )
+    whole = Operands(a, b, c, Epilogue(absent(), c if adds else absent(), 0, NO_ACTIVATION))
+    idle = lookahead_slot()  # all is in cache already
     store_record(idle, 0, Lookahead(b.data, 0, 0, 0, 0))
     multiply = p.by_rows if a.column_stride == b.column_stride else p.by_columns
     for j in range(0, n, p.nr):
@@ -361,67 +371,79 @@ def _from_key(b: Blocks, j: int) -> Blocks:
 
 
 class Backward(NamedTuple):
-    """The forward problem, and the arrays in the order of `Arrays`."""
+    """The forward problem, and the arrays as the kernel takes them."""
 
     results: tuple[Result, ...]
     forward: Attention
-    arrays: tuple[Strided | None, ...]
+    arrays: Any  # `Arrays` of `Strided`
     flops: int
     bytes: int
     exotic: bool = False
 
 
+def _axes_table(shape: tuple[int, ...], arrays: Any) -> Table:
+    """A lone column of a gradient counts as contiguous, and not as broadcast."""
+    rank = len(shape)
+    strides = [broadcast_strides(x.shape, x.strides, rank) if x else (0,) * rank for x in arrays]
+    for i in map(Arrays._fields.index, ("dq", "dk", "dv")):
+        strides[i] = *strides[i][:-1], size_of(arrays[i].element)
+    return axes_table([*map(Axis, shape, zip(*strides, strict=True))])
+
+
 def _flash(problem: Backward, settings: Settings) -> Schedule:
     p, arena, dq = problem.forward, Arena(), problem.results[0]
-    element, size, depth, value_depth = p.element, size_of(p.element), p.q.shape[-1], p.v.shape[-1]
+    element, depth, value_depth = p.element, p.q.shape[-1], p.v.shape[-1]
     tile = Tile(element, element, *(settings.layout.get("matmul", x) for x in ("mr", "nr_vectors")))
-    rows = _QUERIES, _QUERIES, _KEYS, depth, value_depth, _KEYS, _KEYS, *[_QUERIES] * 3
-    columns = depth, value_depth, depth, _KEYS, _KEYS, depth, value_depth, *[_KEYS] * 3
-    blocks: list[Buffer] = [arena.buffer(*each, size) for each in zip(rows, columns, strict=True)]
-    workspace, key_heads = Workspace(arena.nbytes), p.items * p.kv_heads
+    shapes = Blocks(
+        queries=(_QUERIES, depth),
+        dy=(_QUERIES, value_depth),
+        keys=(_KEYS, depth),
+        keys_t=(depth, _KEYS),
+        values_t=(value_depth, _KEYS),
+        dkeys=(_KEYS, depth),
+        dvalues=(_KEYS, value_depth),
+        weights=(_QUERIES, _KEYS),
+        dscores=(_QUERIES, _KEYS),
+        mask=(_QUERIES, _KEYS),
+    )
+    blocks = Blocks(*(arena.buffer(rows, columns, size_of(element)) for rows, columns in shapes))
+    workspace, key_heads, splits = Workspace(arena.nbytes), p.items * p.kv_heads, dq.shape[0]
 
     def bind(threads: int) -> Launch:
-        copies = (copy_from(x, element) for x in (p.q, problem.arrays[1], p.k, p.v, p.mask))
+        copies = (copy_from(x, element) for x in (p.q, problem.arrays.dy, p.k, p.v, p.mask))
         parameters = Parameters(
-            *(
-                Static(element),
-                key_heads,
-                p.kv_heads,
-                p.group,
-                p.queries,
-                p.keys,
-                depth,
-                value_depth,
-            ),
-            *(dq.shape[0], dq.strides[0], p.scoring._replace(scale=p.scale), p.hiding),
-            *(tile.mr, tile.nr, micro_kernel.of(tile._replace(dense=True)), micro_kernel.of(tile)),
-            (*copies, convert_block.of(Conversion(element, element))),
-            Blocks(*blocks),
+            element=Static(element),
+            key_heads=key_heads,
+            kv_heads=p.kv_heads,
+            group=p.group,
+            queries=p.queries,
+            keys=p.keys,
+            depth=depth,
+            value_depth=value_depth,
+            splits=splits,
+            split_stride=dq.strides[0],
+            scoring=p.scoring._replace(scale=p.scale),
+            hiding=p.hiding,
+            mr=tile.mr,
+            nr=tile.nr,
+            by_rows=micro_kernel.of(tile._replace(dense=True)),
+            by_columns=micro_kernel.of(tile),
+            copy=Copies._make([*copies, convert_block.of(Conversion(element, element))]),
+            blocks=blocks,
         )
-        rank = len(p.out.shape)
-        strides = (
-            broadcast_strides(x.shape, x.strides, rank) if x else (0,) * rank
-            for x in problem.arrays
-        )
-        axes = [*map(Axis, p.out.shape, zip(*strides, strict=True))]
-        # A column of a gradient counts as contiguous even if it is the only one.
-        last = (
-            size if i in (5, 6, 9, 10) and x else n
-            for i, (x, n) in enumerate(zip(problem.arrays, axes[-1].strides, strict=True))
-        )
-        axes[-1] = Axis(1, tuple(last))
         run = attention_gradients.bind(parameters, ("int64", *["uint8"] * 11), threads, workspace)
-        return run.on(axes_table(axes), *(x and x.slot for x in problem.arrays))
+        slots = (x and x.slot for x in problem.arrays)
+        return run.on(_axes_table(p.out.shape, problem.arrays), *slots)
 
     pairs = key_heads * p.group * coarse(p.queries) * p.reach(p.capacity)
     cost = pairs * (2.5 * p.widths + 30) / (FMAS * tile.lanes)
-    return Schedule(cost, bind, workspace, key_heads * dq.shape[0], {"splits": dq.shape[0]})
+    return Schedule(cost, bind, workspace, key_heads * splits, {"splits": splits})
 
 
 def _ordered_like(x: Array, shape: tuple[int, ...], dtype: Any) -> Result:
     """A result with contiguous rows, whose other axes have the order of those of `x`."""
-    outer = [2 * abs(stride) or math.inf for stride in x.strides[:-1]]
-    return result_like(shape, dtype, [(*[math.inf] * (len(shape) - x.ndim), *outer, 1)])
+    outer = [2 * abs(stride) or UNBOUNDED for stride in x.strides[:-1]]
+    return result_like(shape, dtype, [(*[UNBOUNDED] * (len(shape) - x.ndim), *outer, 1)])
 
 
 def _analyse_forward(q: Array, k: Array, v: Array, mask: Any, _: None, *scoring: Any) -> Attention:
@@ -432,20 +454,19 @@ def _analyse_forward(q: Array, k: Array, v: Array, mask: Any, _: None, *scoring:
 
 
 def _analyse(*given: Any) -> Backward:
-    (q, k, v, mask, *_), inputs, scoring = given, given[:8], given[9:]
+    (q, k, v, mask), inputs, scoring = given[:4], given[:8], given[9:]
     p = analyse_dense(q, k, v, mask, None, *scoring)
-    wanted = min(_ENOUGH_TASKS // (p.items * p.kv_heads), _MOST_SPLITS, cdiv(p.capacity, 2 * _KEYS))
-    shapes = (max(wanted, 1), *q.shape), k.shape, v.shape
-    results = tuple(
-        _ordered_like(x, shape, dtype_named(p.element))
-        for x, shape in zip((q, k, v), shapes, strict=True)
-    )
-    q_, k_, v_, mask_, dy, statistics, delta, dmask, dq, dk, dv = (
-        x if x is None else argument(i, x) for i, x in enumerate((*inputs, *results))
-    )
-    dq = dq._replace(shape=dq.shape[1:], strides=dq.strides[1:])
-    arrays = q_, dy, statistics, delta, mask_, dmask, dq, k_, v_, dk, dv
-    return Backward(results, p, arrays, 5 * p.flops // 2, 2 * p.bytes)
+    wanted = _ENOUGH_TASKS // (p.items * p.kv_heads)
+    splits = max(min(wanted, _MOST_SPLITS, cdiv(p.capacity, 2 * _KEYS)), 1)
+    pairs = (q, (splits, *q.shape)), (k, k.shape), (v, v.shape)
+    results = tuple(_ordered_like(x, shape, dtype_named(p.element)) for x, shape in pairs)
+    names = "q", "k", "v", "mask", "dy", "statistics", "delta", "dmask", "dq", "dk", "dv"
+    arrays: Any = {
+        name: x if x is None else argument(i, x)
+        for i, (name, x) in enumerate(zip(names, (*inputs, *results), strict=True))
+    }
+    arrays["dq"] = arrays["dq"].permuted(*range(1, q.ndim + 1))  # the first split's
+    return Backward(results, p, Arrays(**arrays), 5 * p.flops // 2, 2 * p.bytes)
 
 
 _SCALAR = Algorithm("scalar", scalar, reproducible=False, reference=True)

@@ -26,7 +26,7 @@ from cpukernels.dispatch.family import Family
 from cpukernels.dispatch.settings import Settings
 from cpukernels.loops.window import Padding, PerAxis, WindowAxis, halves, paddings, sizes
 from cpukernels.ops.conv.api import CONVOLUTIONS, frozen, naming_shapes, split_shape, state, unpack
-from cpukernels.ops.conv.problem import Convolution, Index, index_of, tensor
+from cpukernels.ops.conv.problem import Convolution, index_of, tensor
 from cpukernels.ops.conv.weights import keeping_forms, kept
 from cpukernels.ops.matmul.weights import Packed
 from cpukernels.runtime.arrays import Array, Result, c_strides
@@ -112,17 +112,10 @@ def _phase(p: Convolution, *along: tuple[int, range, WindowAxis]) -> Phase:
     weight = tensor(p.weight.element, shape, c_strides(shape, p.weight.size), len(axes), False)
     if _reads_in_place(p):
         n, *space, c = p.weight.strides
-        steps = [1] * (3 - len(taps)) + [each.step for each in taps]
-        flipped = index_of((c, *(a * b for a, b in zip(space, steps, strict=True))), n)
-        single = zip(
-            (p.filters, *[1] * (3 - len(taps)), *shape[2:], p.channels),
-            weight.strides,
-            flipped,
-            strict=True,
+        flipped = (
+            stride * each.step for stride, each in zip(space[-len(taps) :], taps, strict=True)
         )
-        weight = weight._replace(
-            strides=Index(*(a if extent == 1 else b for extent, a, b in single))
-        )
+        weight = tensor(p.weight.element, shape, (c, n, *flipped), len(axes), False)
     steps = (step * axis.stride for step, axis in zip(p.out.strides, p.axes, strict=False))
     out = p.out._replace(strides=index_of(steps, p.out.strides.c))
     axes = *p.axes[: -len(axes)], *axes

@@ -201,12 +201,31 @@ def _implicit(p: Convolution, settings: Settings) -> Schedule:
     def bind(threads: int) -> Launch:
         taps, (x, dy, dw) = tap_offsets(patch, p, block.w), arguments(3)
         parameters = Parameters(
-            *(space, box, boxes, splits, split_boxes, whole, block, blocks, p.taps, patch),
-            *(panels, panel, width, joins, column, group, sums, p.x.strides, p.out.strides),
-            8 * offset_count(taps),
-            copy_box.of(),
-            *(converting(each, p.element) for each in (p.x.element, p.out.element, p.element)),
-            convolve_tiles.of(Stencil(tile, "groups" if in_lanes else "filters")),
+            space=space,
+            box=box,
+            boxes=boxes,
+            splits=splits,
+            split_boxes=split_boxes,
+            whole=whole,
+            block=block,
+            blocks=blocks,
+            taps=p.taps,
+            patch=patch,
+            panels=panels,
+            panel=panel,
+            width=width,
+            joins_groups=joins,
+            column_bytes=column,
+            group_bytes=group,
+            sums=sums,
+            x=p.x.strides,
+            dy=p.out.strides,
+            pixels_offset=8 * offset_count(taps),
+            copy_box=copy_box.of(),
+            convert_x=converting(p.x.element, p.element),
+            convert_dy=converting(p.out.element, p.element),
+            copy_sums=converting(p.element, p.element),
+            multiply=convolve_tiles.of(Stencil(tile, "groups" if in_lanes else "filters")),
         )
         spans = *["uint8"] * 3, p.element, p.element
         run = correlate.bind(parameters, spans, threads, Workspace(arena.nbytes))

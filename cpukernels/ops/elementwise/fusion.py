@@ -152,8 +152,8 @@ class Fused:
         if is_plain and trace is self._latest:
             again = repeater()  # which so compiles in the first call
             if trace is before and all(map(element_of, dtypes := (*map(dtype_of, arrays),))):
-                repeat = self._repeat_of(trace, args, trace.records.get(dtypes))
-                self._repeat = functools.partial(again, repeat)
+                known = self._repeat_of(trace, args, trace.records.get(dtypes))
+                self._repeat = functools.partial(again, known)
         return result
 
     def run(self, trace: Trace, arrays: Sequence[Array], out: Any, algo: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The gradients of the norms and of softmax. Each row is read from memory once, and summed in cache.
+"""The gradients of the norms and of softmax. A row is read from memory once, and summed in cache.
 
 With `g = dy * weight`, `gain = 1 / sqrt(var + eps)` and `z = (x - mean) * gain`:
 
@@ -7,10 +7,10 @@ With `g = dy * weight`, `gain = 1 / sqrt(var + eps)` and `z = (x - mean) * gain`
     softmax        dx = y * (dy - sum(dy * y))
     log_softmax    dx = dy - exp(y) * sum(dy)
 
-A row of `group_norm` is a *run* for each of its channels, and one of `batch_norm` a run for each item
-of the batch. Each run has one weight. The gradients
-of the weight and the bias are left as a sum for each band of rows, or for each run. The bands depend
-on the shape alone. Sums are blocked, the variance is centred, and its squares cannot overflow.
+A row of `group_norm` is a *run* for each of its channels, and one of `batch_norm` a run for each
+item of the batch. Each run has one weight. The gradients of the weight and the bias are left as a
+sum for each band of rows, or for each run. The bands depend on the shape alone. Sums are blocked,
+the variance is centred, and its squares cannot overflow.
 """
 
 import math
@@ -314,6 +314,6 @@ _ALONG = Algorithm("along", _along)
 # A row is an array's last axes, whose number is the first option. No array is empty.
 # This one takes y and dy, and whether y is a softmax and not its logarithm.
 SOFTMAX_GRADIENT = Family("softmax_gradient", _analyse_softmax, _ALONG)
-# This one takes x, dy, the weight and the gains, and then eps, whether the norm is centred, and None.
+# This one takes x, dy, the weight and the gains, and then eps, whether it is centred, and None.
 # If the last is a number of groups, or 0 for `batch_norm`, the axes are those of a run.
 NORM_GRADIENT = Family("norm_gradient", _analyse_norm, _ALONG, optional=(2, 3))

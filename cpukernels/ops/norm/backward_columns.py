@@ -1,6 +1,6 @@
-"""The gradient of `group_norm` and `batch_norm` with the channels last. See `backward.py` for its formula.
+"""The gradient of `group_norm` and `batch_norm` with the channels last.
 
-A channel is then a column, and is spread over the whole array. So there are three phases:
+The formula is in `backward.py`. Here a channel is a column of the whole array, so it takes phases:
 
     for each band of pixels    each channel's sums of d, d * d, dy and dy * d, with d = x - pivot
     for each item              add up the bands and a group's channels, into coefficients

@@ -11,7 +11,6 @@ import numpy as np
 
 from cpukernels.dispatch.family import Family
 from cpukernels.loops.window import WindowAxis
-from cpukernels.ops.index.histogram import bincount
 from cpukernels.ops.move.steps import placed
 from cpukernels.ops.resize.plan import Filter, Resize, Scale, arithmetic_for, on_five_axes
 from cpukernels.ops.resize.separable import RESIZES, Table, lay_out, tabulate
@@ -29,7 +28,7 @@ class Filtered(NamedTuple):
     scale: Scale
 
     def taps(self) -> tuple[int, Array, Array]:
-        """Give the number of cells, and for each output the cells that it reads and their weights."""
+        """Give the number of cells, and for each output those that it reads and their weights."""
         shape = self.scale.taps, self.scale.outputs
         cells, weights = np.zeros(shape, np.int32), np.zeros(shape)
         parameters = self.how, Table(self.scale, self.scale.outputs, 0, 0)
@@ -51,10 +50,8 @@ class Averaged(NamedTuple):
 
     def taps(self) -> tuple[int, Array, Array]:
         """As for `Filtered`."""
-        (n, outputs, taps, stride, _, before, after), i = (
-            self.axis,
-            np.arange(self.axis.outputs)[:, None],
-        )
+        n, outputs, taps, stride, _, before, after = self.axis
+        i = np.arange(outputs)[:, None]
         start = i * stride - before if stride else i * n // outputs
         end = np.minimum(start + taps, n + after) if stride else -(-(i + 1) * n // outputs)
         low, high = np.maximum(start, 0), np.minimum(end, n)
@@ -63,13 +60,13 @@ class Averaged(NamedTuple):
 
 
 def _transposed(axis: Filtered | Averaged) -> tuple[Scale, tuple[Array, Array], Array, Array]:
-    """Give the new table's sizes, and for each of its entries the place, the cell and the weight."""
+    """Give the new table's sizes, and each entry's place, cell and weight."""
     n, cells, weights = axis.taps()
     outputs, taps = np.nonzero(weights)
     order = argsort(cells[outputs, taps])
     outputs, taps = outputs[order], taps[order]
     reached = cells[outputs, taps]
-    counts = bincount(reached, minlength=n)
+    counts = np.bincount(reached, minlength=n)
     ranks = np.arange(len(reached)) - (np.cumsum(counts) - counts)[reached]
     scale = Scale(len(cells), n, max(int(counts.max()), 1), 0.0)
     return scale, (ranks, reached), outputs, weights[outputs, taps]
