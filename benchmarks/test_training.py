@@ -48,8 +48,9 @@ def test_peak_memory(note, name):
         "MALLOC_MMAP_THRESHOLD_": 65536,
         "MALLOC_MMAP_MAX_": 65536,
         "MALLOC_TRIM_THRESHOLD_": 0,
+        "MKL_DISABLE_FAST_MM": 1,  # so that its workspace counts, as ours does
     }
     ours, eager = (
         int(run_python(script % (name, how), **malloc)) for how in ("cpukernels", "eager")
     )
-    note(f"Training {name}: a step's peak is {ours >> 20} MiB, and eager's {eager >> 20}")
+    note(f"Training {name}: a step's peak is {ours / 1e6:.1f} MB, and eager's {eager / 1e6:.1f}")

@@ -104,9 +104,9 @@ def training_step(name: str, how: str) -> Step:
     run = loss_of if how == "eager" else torch.compile(loss_of, backend=how)
 
     def step() -> float:
-        optimiser.zero_grad()
         (loss := run(x)).backward()
         optimiser.step()
+        optimiser.zero_grad()
         return float(loss.detach())
 
     return step

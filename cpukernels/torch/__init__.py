@@ -8,6 +8,7 @@ PyTorch traces the model into a graph of ATen operators that changes nothing in 
     layers.py     the other layers that we have are looked up in a table
     training.py   so are the gradients, and the layers that save something for them
     formulas.py   chains of elementwise operations and reductions become fused functions
+    memory.py     a step of training saves less, and takes less workspace
     executor.py   the graph becomes a function, with our steps on arrays and the rest on tensors
 
 Only public operators and their gradients are called.

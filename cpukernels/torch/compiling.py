@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 
 import cpukernels as ck
 from cpukernels.runtime.openmp import borrowed, find_openmp
-from cpukernels.torch import frozen, rewrites, training
+from cpukernels.torch import frozen, memory, rewrites, training
 from cpukernels.torch.executor import Program, is_lazy
 from cpukernels.torch.formulas import fuse_chains
 from cpukernels.torch.interpolation import keep_whole
@@ -52,6 +52,7 @@ def backend(
     return aot_autograd(
         fw_compiler=functools.partial(_compile, weights, format, False),
         bw_compiler=functools.partial(_compile, set(), None, True),
+        partition_fn=memory.partition,
         decompositions=training.DECOMPOSITIONS,
     )(module, inputs)
 
@@ -123,6 +124,8 @@ def _compile(
     for rewrite in _PASSES:
         rewrite(graph)
         graph.eliminate_dead_code()
+    if metadata and len(graph.output_node().args[0]) > metadata.num_forward and not weights:
+        memory.choose_lean_algorithms(graph)
     frozen.pack_weights(graph, format)
     notes, program = (
         [*_notes(graph)],

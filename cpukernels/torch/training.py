@@ -36,6 +36,7 @@ from cpukernels.torch.layers import (
     to_first,
     to_last,
 )
+from cpukernels.torch.memory import lean_algorithm
 from cpukernels.torch.nodes import (
     WIDE,
     arguments,
@@ -65,6 +66,7 @@ def _of_layer(found: dict[str, Any]) -> tuple[Any, ...]:
 def _convolution_backward(dy: Any, x: Any, weight: Any, _: Any, *rest: Any) -> Any:
     *window, transposed, extra, groups, needed = rest
     options = dict(zip(("stride", "padding", "dilation"), window, strict=True), groups=groups)
+    options |= {"algo": lean_algorithm(x.shape, weight.shape)}
     options |= {"output_padding": extra} if transposed else {}
     wanted = [name for name, is_needed in zip(("x", "weight"), needed, strict=False) if is_needed]
     found = convolution_gradients(

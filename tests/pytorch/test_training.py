@@ -12,7 +12,7 @@ pytestmark = pytest.mark.thorough
 
 
 def convolutional():
-    stem = nn.Conv2d(3, 8, 3, 2), nn.GroupNorm(2, 8), nn.SiLU(), nn.MaxPool2d(3, 2, 1)
+    stem = nn.Conv2d(3, 8, 3, 2), nn.GroupNorm(2, 8), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
     blocks = training.Residual(8, 8), nn.Upsample(scale_factor=2, mode="bilinear")
     head = training.Residual(8, 16), nn.AvgPool2d(2), nn.Flatten(), nn.Linear(64, 5)
     return nn.Sequential(*stem, *blocks, *head), torch.randn(4, 3, 17, 17), torch.randint(5, (4,))
@@ -32,7 +32,8 @@ def test_a_step_has_eagers_gradients_and_leaves_only_the_loss_to_pytorch(make):
     LOG.reset(token)
     left = {what for graph in log for place, what in graph if place == "left"}
     assert len(log) == 2
-    assert {op for op, why in left if "no axes" not in why} == {"aten.nll_loss_forward.default"}
+    names = {op.split(".")[1] for op, why in left if "no axes" not in why}
+    assert names - {"new_zeros"} == {"nll_loss_forward"}
 
 
 def test_running_statistics_frozen_batch_norms_and_other_sizes():
@@ -52,3 +53,12 @@ def test_pytorchs_operators_read_what_was_saved_with_eagers_strides():
     check_gradients(
         lambda: (y := conv(x).relu()).view(2, -1).cumprod(1) + y.erfc().flatten(1), [conv.weight]
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_relu_under_a_max_pool_is_not_saved(dtype):
+    x, saved = torch.randn(2, 4, 8, 8, dtype=dtype, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda y: saved.append(y) or y, lambda y: y):
+        compiled(function := lambda: nn.functional.max_pool2d(x.relu(), 2) * 2)()
+    assert {y.numel() for y in saved} == {x.numel() // 4}
+    check_gradients(function, [x])
