@@ -19,8 +19,6 @@ from cpukernels.runtime.arrays import ABSENT, Array, as_array, as_out, intake, i
 from cpukernels.runtime.dtypes import kind_of
 from cpukernels.runtime.options import whole_number
 
-_signature = functools.lru_cache(maxsize=512)(inspect.signature)
-
 
 def _as_array(x: Any, is_asked: bool) -> Any:
     """An array-like as an array. A NumPy scalar becomes one only for the sake of its gradient."""
@@ -50,24 +48,32 @@ def _keys(name: str, wrt: Any, positions: Sequence[Any], known: Any) -> list[Any
     return keys
 
 
+@functools.lru_cache(maxsize=512)
+def _parameters(name: str, count: int, *keywords: str) -> tuple[dict[str, Any], dict[str, str]]:
+    """Check the form of a call. Give the operator's defaults, and its names as keys."""
+    signature = inspect.signature(OPERATORS[name])
+    try:
+        signature.bind(*range(count), **dict.fromkeys(keywords))
+    except TypeError as error:
+        raise TypeError(f"{name}: {error}") from None
+    parameters = signature.parameters
+    return {x: parameters[x].default for x in parameters}, {x: x for x in parameters}
+
+
 def _bind(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Rule, Any, Any, Any]:
-    """Give the rule, the arguments by key, the keys that have gradients, and the keys by name."""
+    """Give the rule, the keys that have gradients, the arguments by key, and the keys by name."""
     if isinstance(op, Fused):
         arguments = dict[Any, Any](enumerate(args)) | {"out": None, "algo": None} | kwargs
-        names = {name: i for i, name in enumerate(op.positional[: len(args)])}
-        return fused_rule, arguments, arguments.keys() - {"out"}, names | {x: x for x in kwargs}
+        names: Any = {name: i for i, name in enumerate(op.positional[: len(args)])}
+        return fused_rule, arguments.keys() - {"out"}, arguments, names | {x: x for x in kwargs}
     name = getattr(op, "__name__", None)
     if not isinstance(name, str) or OPERATORS.get(name) is not op:
         expected = "expected an operator such as cpukernels.matmul, or a function under @fuse"
         raise TypeError(f"vjp: op is {name or op!r}, {expected}")
     if name not in RULES:
         raise TypeError(f"vjp: {name} has no gradient")
-    try:
-        bound = _signature(op).bind(*args, **kwargs)
-    except TypeError as error:
-        raise TypeError(f"{name}: {error}") from None
-    bound.apply_defaults()
-    return RULES[name][0], bound.arguments, RULES[name][1], {x: x for x in bound.arguments}
+    defaults, names = _parameters(name, len(args), *kwargs)
+    return *RULES[name], defaults | dict(zip(defaults, args, strict=False)) | kwargs, names
 
 
 def _checked(dy: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -126,7 +132,7 @@ def vjp(
     >>> pullback(np.ones(2))
     (array([10., 10.]), array([5.]))
     """
-    function, arguments, differentiable, names = _bind(op, args, kwargs)
+    function, differentiable, arguments, names = _bind(op, args, kwargs)
     positions = [*arguments][: len(args)]
     keys = positions if wrt is None else _keys(op.__name__, wrt, positions, names)
     for key in () if wrt is None else keys:
@@ -138,7 +144,7 @@ def vjp(
     ]
     for key in arguments.keys() & differentiable - {"target"}:
         x = arguments[key] = _as_array(arguments[key], key in keys)
-        if type(x) is np.ndarray and any(np.may_share_memory(x, each) for each in outs):
+        if outs and type(x) is np.ndarray and any(np.may_share_memory(x, each) for each in outs):
             arguments[key] = x.copy("K")
     given = {key: _as_array(arguments[key], True) for key in keys if key in differentiable}
     wanted = {key: (x.shape, x.dtype) for key, x in given.items() if _is_float(x, key)}

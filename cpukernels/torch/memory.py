@@ -9,7 +9,7 @@ from torch._functorch.partitioners import default_partition
 from torch.fx import Graph, GraphModule, Node
 
 from cpukernels.torch.layers import convolution
-from cpukernels.torch.nodes import aten, escaping, hint, insert, overloads, sole_user, value
+from cpukernels.torch.nodes import aten, escaping, hint, insert, overloads, value
 
 _UNPOOLS = overloads("max_pool2d_with_indices_backward max_pool3d_with_indices_backward")
 _LARGE_WEIGHT = 1 << 21  # elements
@@ -36,7 +36,7 @@ def _mask_before_unpooling(node: Node, seen: set[Node]) -> None:
     the caller has `seen` cannot take its place, since that may be changed in place.
     """
     unpool, y, threshold = node.args
-    if unpool.target not in _UNPOOLS or sole_user(unpool) is not node:
+    if unpool.target not in _UNPOOLS or len(unpool.users) > 1:
         return
     dy, x, *_, indices = unpool.args
     shape, parts = (

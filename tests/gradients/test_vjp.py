@@ -239,3 +239,17 @@ def test_many_rows_that_are_one_add_up_exactly():
     assert gradients(ck.take, np.ones((1, 2), "f4"), [0] * 4097, 0, dy=dy)[0].tolist() == [
         [16781312] * 2
     ]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", LARGE)
+def test_a_replayed_plan_gives_the_bits_of_a_new_one(name):
+    """Each limit, which nothing comes near, starts a class of shapes of its own."""
+    op, (args, kwargs) = getattr(ck, name), LARGE[name]
+    axis = {"cross_entropy": 0, "batch_norm": -1}.get(name, -2)
+    count = {"attention": 3, "cross_entropy": 2}.get(name, 1)
+    for n in (2, 3, 5, 9, 8, 29, 30, 28, 89, 600, 2999):
+        cut = [np.take(x, range(min(n, x.shape[axis])), axis) for x in args[:count]]
+        ours = gradients(op, *cut, *args[count:], **kwargs)
+        with ck.config(workspace_limit=2**50 + n):
+            np.testing.assert_equal(ours, gradients(op, *cut, *args[count:], **kwargs))

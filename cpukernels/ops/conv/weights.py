@@ -12,6 +12,7 @@ weight keeps each of its forms from the first call that needs it.
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -28,7 +29,7 @@ from cpukernels.ops.move.driver import schedule
 from cpukernels.ops.move.plan import ordered_axes
 from cpukernels.runtime.arrays import Array, c_strides
 from cpukernels.runtime.kernel import kernel
-from cpukernels.runtime.launch import STATUS, Launch, arguments, sequence, temporary
+from cpukernels.runtime.launch import STATUS, Launch, Slot, arguments, sequence, temporary
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.tasks import Team
 from cpukernels.runtime.workspace import ALIGNMENT, aligned_empty
@@ -96,9 +97,15 @@ class Panels(NamedTuple):
         strides = c_strides(self.shape, p.size)
 
         def copy(panels: int, filters: int, source: tuple[int, ...]) -> Launch:
-            axes = ordered_axes((groups, panels, *items, filters), source, strides)
+            """Reversed taps, as in a gradient, are read forwards: that lets squares transpose."""
+            shape = groups, panels, *items, filters
+            signs = [-1 if stride < 0 else 1 for stride in source]
+            both = [tuple(map(operator.mul, signs, each)) for each in (source, strides)]
+            last = [(n - 1) * (sign < 0) for n, sign in zip(shape, signs, strict=True)]
+            starts = (sum(map(operator.mul, last, each)) for each in (source, strides))
+            axes = ordered_axes(shape, *both)
             plan = schedule(converting(p.weight.element, p.element), axes, _BLOCK, 1)
-            return plan.launch(threads_for(plan.cost, threads))
+            return plan.launch(threads_for(plan.cost, threads)).on(*map(Slot, (0, 1), starts))
 
         (weight, target), (whole, rest) = arguments(2), divmod(self.filters, width)
         steps = [copy(whole, width, self.source)] if whole and not self.is_the_weight else []

@@ -16,7 +16,6 @@ from cpukernels.simd.maths.exponential import (
     LN2,
     Exponent,
     exp_near_zero,
-    exp_of_nonpositive,
     expm1_near_zero,
     far_beyond_range,
     nearest_exponent,
@@ -98,24 +97,28 @@ def erf(x: Value) -> Any:
     return copysign(fma(z * -0.25, z, z), x)
 
 
+def _normal_tail(a: Value) -> tuple[Any, Any, Any, Exponent]:
+    """Give t, p, m and n: `exp(-a**2 / 2)` is `(1 + m) 2**n`, and `a Phi(-a)` is t p times it."""
+    t, minus_half = a / (a + 2), a * -0.5
+    exponent = nearest_exponent(a * minus_half, float(1 / LN2), format_of(a).bias)
+    step, step_rest = short_and_rest(LN2, a)
+    r = fma(exponent.n, -step_rest, cancelling_fma(a, minus_half, exponent.n * -step))
+    return t, polynomial(by_precision(a, t, t - 0.5), NORMAL_TAIL), expm1_near_zero(r), exponent
+
+
 @traced
 def gelu(x: Value) -> Any:
     """`x Phi(x)`, with Phi the normal distribution, as `max(x, 0) - |x| Phi(-|x|)`."""
     a = abs(x) if fills_avx512_registers(x) else at_most(abs(x), by_precision(x, 16.0, 44.0))
-    t, minus_half = a / (a + 2), a * -0.5
-    exponent = nearest_exponent(a * minus_half, float(1 / LN2), format_of(x).bias)
-    step, step_rest = short_and_rest(LN2, x)
-    r = fma(exponent.n, -step_rest, cancelling_fma(a, minus_half, exponent.n * -step))
-    p = polynomial(by_precision(x, t, t - 0.5), NORMAL_TAIL)
-    tail = scaled(t * fma(p, expm1_near_zero(r), p), exponent)
-    return at_least(x, -0.0) - tail
+    t, p, m, exponent = _normal_tail(a)
+    return at_least(x, -0.0) - scaled(t * fma(p, m, p), exponent)
 
 
 @traced
 def gelu_slope(x: Value) -> Any:
-    """`Phi(x) + x phi(x)`, the derivative of `gelu`. Both terms share one exponential."""
+    """`Phi(x) + x phi(x)`, the derivative of `gelu`. Beside that, LLVM finds most of it done."""
     a = at_most(abs(x), by_precision(x, 16.0, 44.0))
-    inverse = 1 / (a + 2)
-    p = polynomial(by_precision(x, a * inverse, fma(a, inverse, -0.5)), NORMAL_TAIL)
-    below = exp_of_nonpositive(a * a * -0.5) * fma(p, inverse, a * -((2 * math.pi) ** -0.5))
+    t, p, m, exponent = _normal_tail(a)
+    both = fma(p, fma(t, -0.5, 0.5), a * -((2 * math.pi) ** -0.5))
+    below = scaled(fma(both, m, both), exponent)
     return select(x < 0, below, 1 - below)
