@@ -3,6 +3,8 @@ BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 # What laptops and servers have. `make wheel LEVELS="avx2 neon"` builds fewer.
 LEVELS ?= avx2 avx2:zen avx2-vnni avx512 avx512-vnni avx512-vbmi avx512-vbmi:zen neon neon-dotprod
+# What the runs with other vectors test.
+KERNELS = tests/simd tests/ops
 
 .PHONY: run test test-all test-avx2 test-zen test-sse2 test-arm lint bench wheel clean
 
@@ -20,11 +22,11 @@ test-avx2: CORE = default
 test-zen: CORE = zen
 test-avx2 test-zen: .venv/test.installed
 	CPUKERNELS_CORE=$(CORE) NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+f16c,+bmi2 \
-	$(PYTEST) -n auto --dist loadfile -m "not thorough" tests/simd tests/ops $(ARGS)
+	$(PYTEST) -n auto --dist loadfile -m "not thorough" $(KERNELS) $(ARGS)
 
 test-sse2: .venv/test.installed
 	NUMBA_CPU_NAME=x86-64 NUMBA_CPU_FEATURES=+sse2 \
-	$(PYTEST) -n auto --dist loadfile -m "not thorough" tests/simd tests/ops $(ARGS)
+	$(PYTEST) -n auto --dist loadfile -m "not thorough" $(KERNELS) $(ARGS)
 
 test-arm:
 	tools/test_arm.sh $(ARGS)

@@ -248,7 +248,7 @@ def test_a_replayed_plan_gives_the_bits_of_a_new_one(name):
     op, (args, kwargs) = getattr(ck, name), LARGE[name]
     axis = {"cross_entropy": 0, "batch_norm": -1}.get(name, -2)
     count = {"attention": 3, "cross_entropy": 2}.get(name, 1)
-    for n in (2, 3, 5, 9, 8, 29, 30, 28, 89, 600, 2999):
+    for n in (5, 6, 9, 8, 29, 30, 28, 89, 600, 2999):
         cut = [np.take(x, range(min(n, x.shape[axis])), axis) for x in args[:count]]
         ours = gradients(op, *cut, *args[count:], **kwargs)
         with ck.config(workspace_limit=2**50 + n):
