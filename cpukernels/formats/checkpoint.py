@@ -9,6 +9,7 @@ from typing import Any
 
 from cpukernels.dispatch.family import public
 from cpukernels.formats.files import Contents, Tensor, fault
+from cpukernels.formats.hub import with_config, with_layers
 from cpukernels.formats.pickles import checked_state, versioned
 from cpukernels.formats.quantized import Quantized
 from cpukernels.formats.shards import only_checkpoint, read_checkpoint
@@ -38,7 +39,7 @@ class Weights(Mapping[str, Tensor]):
         raise TypeError("Weights: make one with load_weights")
 
     def _fill(self, path: Path, contents: Contents) -> "Weights":
-        self._path, self._tensors, self.metadata, self._files = path, *contents
+        self._path, self._tensors, self.metadata, self._files = path, *contents[:3]
         return self
 
     def __getitem__(self, name: str) -> Tensor:
@@ -85,7 +86,7 @@ class Weights(Mapping[str, Tensor]):
                 file.digest = digest
         elif [file.digest for file in contents.files] != state["digests"]:
             raise fault(path, "it has changed since its weights were pickled")
-        self._fill(path, contents._replace(metadata=state["metadata"]))
+        self._fill(path, with_layers(path, contents._replace(metadata=state["metadata"])))
 
 
 def _weights(path: Path, contents: Contents) -> Weights:
@@ -106,7 +107,8 @@ def load_weights(path: str | os.PathLike[str]) -> Weights:
     -------
     Weights
         A mapping of str to ndarray or Quantized. They are read-only views of the mapped files,
-        which must not be changed in place meanwhile.
+        which must not be changed in place meanwhile. The parts of a layer in block-wise fp8, GPTQ
+        or AWQ become one `Quantized`, under the name "weight".
 
     Raises
     ------
@@ -127,4 +129,4 @@ def load_weights(path: str | os.PathLike[str]) -> Weights:
     file = Path(path).expanduser().absolute()
     if file.is_dir():
         file = only_checkpoint(file)
-    return _weights(file, read_checkpoint(file))
+    return _weights(file, with_layers(file, with_config(file, read_checkpoint(file))))

@@ -28,6 +28,7 @@ class Contents(NamedTuple):
     tensors: dict[str, Callable[[], Tensor]]
     metadata: dict[str, Any]
     files: list["MappedFile"]
+    is_ours: bool = False  # whether `save_weights` wrote them, so that they must load as they were
 
 
 class Stamp(NamedTuple):

@@ -4,17 +4,22 @@
     | each tensor's name, shape, type and offset | padding | the tensors' bytes
 
 The gguf package's reader refuses a file for one tensor or string that it cannot read, and takes
-seconds over a vocabulary. Only its table of types is used.
+seconds over a vocabulary. Only its table of types is used, and its decoders for the types that have
+no kernel here.
 """
 
 import functools
 import math
 import struct
+import warnings
 from typing import Any
+
+import numpy as np
 
 from cpukernels.formats.files import Contents, MappedFile, Tensor, extra, fault
 from cpukernels.formats.quantized import Quantized
 from cpukernels.formats.table import FORMATS
+from cpukernels.runtime.arrays import Array
 
 _PLAIN = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -73,14 +78,31 @@ class _Header:
         return name
 
 
+def _decoded(file: MappedFile, name: str, kind: str, shape: list[int], data: Array) -> Array:
+    gguf = extra("load_weights", "gguf")
+    try:
+        number, values = gguf.GGMLQuantizationType[kind], np.empty(0, np.float32)
+        if math.prod(shape):
+            values = gguf.dequantize(data.reshape(math.prod(shape[:-1]), -1), number)
+        shaped: Array = values.reshape(shape)
+    except (KeyError, NotImplementedError):
+        raise fault(file.path, f"tensor {name!r} has the unsupported type {kind}") from None
+    except ValueError as error:
+        raise fault(file.path, f"tensor {name!r}: {error}") from None
+    how = "has no kernel here, so the gguf package decodes it to float32"
+    warnings.warn(f"load_weights: {file.path}: {kind} {how}", stacklevel=4)
+    shaped.flags.writeable = False
+    return shaped
+
+
 def _tensor(
     file: MappedFile, name: str, kind: str, shape: list[int], start: int, nbytes: int
 ) -> Tensor:
     if kind in _PLAIN:
         return file.array(name, _PLAIN[kind], shape, start)
-    if kind.lower() not in FORMATS:
-        raise fault(file.path, f"tensor {name!r} has the unsupported type {kind}")
     data = file.view(start, nbytes)
+    if kind.lower() not in FORMATS:
+        return _decoded(file, name, kind, shape, data)
     try:
         return Quantized.from_blocks(data, kind, tuple(shape))
     except ValueError as error:

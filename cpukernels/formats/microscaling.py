@@ -6,9 +6,8 @@ MXFP4 has E2M1 nibbles, in GGUF's order. MXFP8 has E4M3 bytes.
 from typing import Any
 
 from cpukernels.formats.block import Blocks, Format, Group
-from cpukernels.formats.nibbles import largest_size, read_nibbles, write_nibbles
+from cpukernels.formats.nibbles import largest_size, read_through_table, write_nibbles
 from cpukernels.simd import Span, Vector, bitcast, maximum, minimum, select, store, traced
-from cpukernels.simd.bytes import lookup
 from cpukernels.simd.maths.floats import at_least, at_most
 from cpukernels.simd.minifloat import (
     E4M3,
@@ -34,9 +33,8 @@ def _store_scale(x: Vector, target: Span, top_exponent: int) -> Any:
 @traced
 def unpack_mxfp4(blocks: Blocks, _: int) -> Group:
     """Unpack a group of MXFP4 as integers, so that the integer dot products serve it."""
-    codes = (lookup(_CODES, bitcast(word, "uint8")) for word in read_nibbles(blocks, 1))
     scale = widen_float8(blocks.field(0, "uint8"), E8M0) * 0.5
-    return Group([bitcast(each, "uint32") for each in codes], scale)
+    return Group(read_through_table(blocks, 1, _CODES), scale)
 
 
 @traced

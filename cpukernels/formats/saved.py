@@ -62,7 +62,7 @@ def with_quantized(path: Path, contents: Contents) -> Contents:
         raise fault(path, f"its metadata {_KEY!r} does not fit its tensors ({error!r})") from None
     if version != VERSION:
         raise fault(path, f"it has format version {version!r}, not {VERSION}; upgrade cpukernels")
-    return Contents(tensors, metadata, contents.files)
+    return Contents(tensors, metadata, contents.files, is_ours=True)
 
 
 def _is_text(value: Any) -> bool:

@@ -70,14 +70,15 @@ def _joined(path: Path, shards: dict[str, Contents], listed: dict[str, str]) -> 
             raise fault(path, f"it puts tensor {name!r} in {file!r}, which lacks it")
     tensors = {name: shards[file].tensors[name] for name, file in homes.items()}
     metadata = {key: x for shard in reversed(shards.values()) for key, x in shard.metadata.items()}
-    return Contents(tensors, metadata, [file for shard in shards.values() for file in shard.files])
+    files = [file for shard in shards.values() for file in shard.files]
+    return Contents(tensors, metadata, files, all(shard.is_ours for shard in shards.values()))
 
 
 def _read_index(path: Path) -> Contents:
     homes, metadata = _parse_index(index := MappedFile(path))
     shards = {file: _shard(path, file) for file in dict.fromkeys(homes.values())}
     whole = _joined(path, shards, homes)
-    return Contents(whole.tensors, whole.metadata | metadata, [index, *whole.files])
+    return whole._replace(metadata=whole.metadata | metadata, files=[index, *whole.files])
 
 
 def _listing(folder: Path) -> list[Path]:

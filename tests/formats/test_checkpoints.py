@@ -6,6 +6,7 @@ import struct
 import sys
 import zipfile
 
+import gguf
 import numpy as np
 import psutil
 import pytest
@@ -15,7 +16,7 @@ import cpukernels as ck
 from cpukernels.formats.safetensors_file import DTYPES
 from cpukernels.testing.strategies import random_values
 from tests.formats.writing import METADATA, assert_same_weights, write_gguf, write_shards
-from tests.ops.quantize.weights import AFFINE, BLOCK, random_quantized
+from tests.ops.quantize.weights import AFFINE, BLOCK, gguf_type, random_quantized
 
 
 def test_what_is_saved_loads_back_identically(tmp_path):
@@ -107,13 +108,27 @@ def test_gguf_with_a_type_for_each_tensor(tmp_path, split):
     assert {key: loaded.metadata[key] for key in expected} == expected
 
 
+@pytest.mark.parametrize(
+    "kind",
+    ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ1_0", "TQ2_0", "NVFP4"],
+)
+def test_a_type_without_a_kernel_is_decoded_by_gguf_and_says_so(tmp_path, kind):
+    size, nbytes = gguf.GGML_QUANT_SIZES[gguf_type(kind)]
+    blocks = random_values((3, 2 * nbytes), "u1") & 0x3B  # no scale is NaN
+    loaded = ck.load_weights(write_gguf(tmp_path / "model.gguf", {"w": blocks}, raw=kind))
+    with pytest.warns(UserWarning, match=f"{kind} has no kernel here.*gguf package") as said:
+        w = loaded["w"]
+    assert (w.shape, w.flags.writeable, said[0].filename) == ((3, 2 * size), False, __file__)
+    np.testing.assert_array_equal(w, gguf.dequantize(blocks, gguf_type(kind)))
+
+
 def test_an_unsupported_tensor_is_named_and_the_others_load(tmp_path):
-    weights = {"odd": np.zeros((1, 84), "u1"), "w": np.ones(2, "f4")}
+    weights = {"odd": np.zeros((1, 292), "u1"), "w": np.ones(2, "f4")}
     loaded = ck.load_weights(write_gguf(tmp_path / "model.gguf", weights))
     assert "odd" in loaded
     assert loaded["w"].tolist() == [1, 1]
     with pytest.raises(
-        ValueError, match=r"model\.gguf: tensor 'odd' has the unsupported type Q2_K"
+        ValueError, match=r"model\.gguf: tensor 'odd' has the unsupported type Q8_K"
     ):
         loaded["odd"]
     with pytest.raises(KeyError, match="no tensor 'absent'"):

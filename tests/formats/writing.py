@@ -11,7 +11,8 @@ from tests.ops.quantize.weights import assert_same, gguf_type
 METADATA = {"tokens": ["a", "", "字"], "numbers": [1, 2, 3], "nested": [[1], [2, 3]]}
 
 
-def write_gguf(path, weights, **options):
+def write_gguf(path, weights, raw="q8_k", **options):
+    """A uint8 array stands for blocks of the type `raw`."""
     writer = gguf.GGUFWriter(path, "llama", **options)
     writer.add_uint32("llama.block_count", 2)
     for key, value in METADATA.items():
@@ -20,7 +21,7 @@ def write_gguf(path, weights, **options):
         if isinstance(x, ck.Quantized):
             writer.add_tensor(name, x.data, raw_dtype=gguf_type(x.format))
         elif x.dtype.name in ("bfloat16", "uint8"):
-            kind = gguf_type("q2_k" if x.dtype == np.uint8 else "bf16")
+            kind = gguf_type(raw if x.dtype == np.uint8 else "bf16")
             writer.add_tensor(name, x.view(np.uint8), raw_dtype=kind)
         else:
             writer.add_tensor(name, x)

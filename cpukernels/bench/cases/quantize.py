@@ -20,6 +20,7 @@ _DISTINCT = 64  # rows, which are then repeated
 _GEMV = {
     "8 and 16 bits": ("bfloat16", "float16", "q8_0", "int8", "fp8_e4m3"),
     "4 to 6 bits": ("q4_0", "q4_k", "int4", "mxfp4", "q5_0", "q5_k", "q6_k"),
+    "small GGUF files": ("q2_k", "q3_k", "iq4_nl", "iq4_xs"),
 }
 
 
@@ -29,7 +30,7 @@ def _few_rows(format: str) -> Quantized:
         if format == "int4":
             return quantize(x, format, block=32)
         return quantize(x, format, axis=0 if FORMATS[format].affine else None)
-    # A K format: bytes below 32 make sane float16 scales wherever those lie.
+    # It can only be read: bytes below 32 make sane float16 scales wherever those lie.
     shape = _DISTINCT, _K // FORMATS[format].size * FORMATS[format].nbytes
     data = np.random.default_rng(0).integers(0, 32, shape, np.uint8)
     return Quantized.from_blocks(data, format, (_DISTINCT, _K))

@@ -13,6 +13,7 @@ from numba import njit
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.formats.affine import CODES
+from cpukernels.formats.iq4 import LEVELS
 from cpukernels.formats.table import FORMATS
 from cpukernels.loops.rungs import dense, plain
 from cpukernels.ops.quantize.scaling import not_finite, too_large
@@ -138,6 +139,33 @@ def read_k(data: Array, bits: int, halves: Array, out: Array) -> None:
 
 
 @njit
+def read_narrow_k(data: Array, bits: int, halves: Array, out: Array) -> None:
+    """Q2_K and Q3_K."""
+    for b, block in enumerate(data):
+        for i in range(256):
+            g, start = i // 16, 16 if bits == 2 else 32
+            code = block[start + i // 128 * 32 + i % 32] >> i // 32 % 4 * 2 & 3
+            if bits == 2:
+                scale = half(block, 80, halves) * (block[g] & 15)
+                out[b, i] = scale * code - half(block, 82, halves) * (block[g] >> 4)
+                continue
+            code |= (block[i % 32] >> i // 32 & 1) << 2
+            low, high = block[96 + g % 8] >> g // 8 * 4 & 15, block[104 + g % 4] >> g // 4 * 2 & 3
+            out[b, i] = half(block, 108, halves) * ((low | high << 4) - 32) * (code - 4)
+
+
+@njit
+def read_iq4(data: Array, halves: Array, out: Array) -> None:
+    """IQ4_NL and IQ4_XS."""
+    for b, i in np.ndindex(out.shape):
+        block, g, factor, end = data[b], i // 32, 1, 18
+        if out.shape[1] == 256:
+            low, high = block[4 + g // 2] >> g % 2 * 4 & 15, block[2 + g // 4] >> g % 4 * 2 & 3
+            factor, end = (low | high << 4) - 32, 24 + 16 * g
+        out[b, i] = half(block, 0, halves) * factor * LEVELS[nibble(block[:end], i % 32)]
+
+
+@njit
 def read_mx(data: Array, bits: int, bytes_: Array, out: Array) -> None:
     """MXFP4 and MXFP8. As in GGUF, MXFP4 has no negative zero."""
     for b, block in enumerate(data):
@@ -221,7 +249,9 @@ def _read(p: Recoding, source: Array) -> Array:
     if p.source.startswith("mx"):
         plain(read_mx)(data, bits, _values("float8_e4m3fn"), out)
     elif p.source.endswith("k"):
-        plain(read_k)(data, bits, _values("float16"), out)
+        plain(read_k if bits > 3 else read_narrow_k)(data, bits, _values("float16"), out)
+    elif p.source.startswith("iq"):
+        plain(read_iq4)(data, _values("float16"), out)
     else:
         plain(read_small)(data, bits, p.source.endswith("1"), _values("float16"), out)
     return out

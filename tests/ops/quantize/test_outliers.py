@@ -6,11 +6,11 @@ import pytest
 import cpukernels as ck
 from cpukernels.testing.comparing import assert_within
 from cpukernels.testing.quantized import values_of
-from tests.ops.quantize.weights import K_FORMATS, random_quantized
+from tests.ops.quantize.weights import READ_ONLY, random_quantized
 from tests.support.checks import assert_same_bits_on_any_threads, value_and_bound
 
 K = 512
-OTHERS = ("q8_0", "q4_1", "q5_0", "q5_1", *K_FORMATS, "mxfp4", "int8", "uint8", "int4")
+OTHERS = ("q8_0", "q4_1", "q5_0", "q5_1", *READ_ONLY, "mxfp4", "int8", "uint8", "int4")
 FORMATS = ["q4_0", *(pytest.param(each, marks=pytest.mark.thorough) for each in OTHERS)]
 
 

@@ -8,8 +8,10 @@ import cpukernels as ck
 from cpukernels.testing.strategies import random_values
 
 GGUF = ("q8_0", "q4_0", "q4_1", "q5_0", "q5_1")
-K_FORMATS = ("q4_k", "q5_k", "q6_k")
-BLOCK = (*GGUF, *K_FORMATS, "mxfp4", "mxfp8")
+# Where a block has its float16 scales.
+READ_ONLY = {"q2_k": np.s_[-4:], "q3_k": np.s_[-2:], "q4_k": np.s_[:4], "q5_k": np.s_[:4]}
+READ_ONLY |= {"q6_k": np.s_[-2:], "iq4_nl": np.s_[:2], "iq4_xs": np.s_[:2]}
+BLOCK = (*GGUF, *READ_ONLY, "mxfp4", "mxfp8")
 CODES = {
     "int8": (np.int8, -128, 127),
     "uint8": (np.uint8, 0, 255),
@@ -25,16 +27,16 @@ def gguf_type(format):
 
 
 def block_size(format):
-    return 1 if format in AFFINE else 256 if format in K_FORMATS else 32
+    return 1 if format in AFFINE else 256 if format.endswith(("_k", "_xs")) else 32
 
 
 def random_quantized(shape, format, seed=0, **granularity):
-    """The K formats get random bytes under sane scales."""
-    if format not in K_FORMATS:
+    """A format that can only be read gets random bytes under sane scales."""
+    if format not in READ_ONLY:
         return ck.quantize(random_values(shape, "f4", seed), format, **granularity)
     nbytes = gguf.GGML_QUANT_SIZES[gguf_type(format)][1]
-    blocks = random_values((int(np.prod(shape)) // 256, nbytes), "u1", seed)
-    halves = blocks[:, -2:] if format == "q6_k" else blocks[:, :4]
+    blocks = random_values((int(np.prod(shape)) // block_size(format), nbytes), "u1", seed)
+    halves = blocks[:, READ_ONLY[format]]
     halves[:] = (random_values((len(blocks), halves.shape[1] // 2), "f2", seed) / 900).view("u1")
     return ck.Quantized.from_blocks(blocks, format, shape)
 

@@ -1,0 +1,35 @@
+"""GGUF's IQ4 formats, whose nibbles choose among 16 levels that lie closer together near 0.
+
+IQ4_NL  | scale: float16 | 32 nibbles |
+IQ4_XS  | scale: float16 | 8 x 2 high bits of factors | 8 low nibbles of factors | 256 nibbles |
+"""
+
+from typing import Any
+
+from cpukernels.formats.block import Blocks, Format, Group
+from cpukernels.formats.nibbles import as_float, read_through_table
+from cpukernels.simd import cast, traced
+
+LEVELS = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
+_CODES = [128 + level for level in LEVELS]
+
+
+@traced
+def unpack_iq4_nl(blocks: Blocks, _: int) -> Group:
+    return Group(read_through_table(blocks, 2, _CODES), blocks.field(0, "float16"))
+
+
+@traced
+def unpack_iq4_xs(blocks: Blocks, g: Any) -> Group:
+    low, high = (
+        blocks.field(4, "uint32") >> 4 * g,
+        cast(blocks.field(2, "uint16"), "uint32") >> 2 * g,
+    )
+    factor = as_float((low & 15) | ((high & 3) << 4)) - 32
+    return Group(
+        read_through_table(blocks, 8 + 16 * g, _CODES), blocks.field(0, "float16") * factor
+    )
+
+
+IQ4_NL = Format("iq4_nl", 32, ((2, 1), (4, 4)), unpack_iq4_nl, zero=128)
+IQ4_XS = Format("iq4_xs", 256, ((2, 2), (4, 33)), unpack_iq4_xs, zero=128)
