@@ -21,7 +21,7 @@ from cpukernels.simd.calls import call_c
 from cpukernels.tuning.timing import race
 from tests.support.checks import run_python
 
-KINDS = ("Q8_0", "Q4_0", "Q4_K_M", "BF16")
+KINDS = ("Q8_0", "Q4_0", "Q4_K_M", "BF16", "Q2_K", "Q3_K_M", "IQ4_NL", "IQ4_XS")
 PASSAGE = (Path(__file__).parent / "models" / "passage.txt").read_text()
 PROMPT, DECODED = 128, 8  # tokens
 MONOTONIC = getattr(time, "CLOCK_MONOTONIC", 0)

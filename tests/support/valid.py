@@ -142,7 +142,7 @@ _OPTIONS = {
     **_each("scale ddof", _real()),
     **_each("axis axes", _either(_NONE, _per_axis(_whole(-2, 1)))),
     **_each("radius window", _per_axis(_either(_NONE, _whole(0)))),
-    **_each("out algo mode approximate format q reduction", lambda _: False),
+    **_each("out algo mode approximate format q", lambda _: False),
     "padding": _either(_among("same"), _per_axis(_whole(0))),
     "output_padding": _per_axis(_whole(0, 0)),
     "output_size": _per_axis(_either(_NONE, _whole(1))),
@@ -157,7 +157,7 @@ _OPTIONS = {
     "pad_width": _either(lambda x: type(x) is dict, lambda x: np.asarray(x).dtype.kind in "iu"),
     "constant_values": lambda x: np.asarray(x).astype("f4").size <= 4,
     "activation": _among("relu"),
-    "reduce": _among("sum"),
+    **_each("reduce reduction", _among("sum")),
     "kind": lambda x: isinstance(x, str) and x[:1] in ("q", "h", "m", "s"),  # as NumPy reads it
     "rng": lambda x: np.random.default_rng(x) is not None,
 }
