@@ -15,7 +15,7 @@ from cpukernels.simt.engine.result import Finding
 from cpukernels.simt.frontend.errors import CompileError
 from cpukernels.simt.hardware.occupancy import occupancy
 from cpukernels.simt.installing import install
-from cpukernels.simt.report.report import KernelError, Report
+from cpukernels.simt.report.report import KernelError, KernelWarning, Report
 
 if TYPE_CHECKING:
     from cpukernels.simt import kernels, tile, wmma
@@ -25,6 +25,7 @@ __all__ = [
     "CompileError",
     "Finding",
     "KernelError",
+    "KernelWarning",
     "Report",
     "autotune",
     "config",

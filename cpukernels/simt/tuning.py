@@ -11,7 +11,8 @@ import numpy as np
 from cpukernels.simt.analysis.cost import Cost
 from cpukernels.simt.cuda import settings
 from cpukernels.simt.cuda.arguments import InOut
-from cpukernels.simt.cuda.arrays import DeviceNDArray
+from cpukernels.simt.cuda.arrays import as_cuda_array, is_cuda_array
+from cpukernels.simt.cuda.borrowing import is_tensor
 from cpukernels.simt.cuda.kernel import run
 from cpukernels.simt.hardware.device import DeviceLike, find_device
 from cpukernels.simt.hardware.occupancy import Occupancy, occupancy
@@ -80,10 +81,9 @@ def _scratch(arg: Any, buffers: dict[int, Any]) -> Any:
         return getattr(arg, "_make", tuple)([_scratch(each, buffers) for each in arg])
     if isinstance(arg, InOut):
         return replace(arg, value=_scratch(arg.value, buffers))
-    if isinstance(arg, DeviceNDArray):
-        buffer = arg.gpu_data[0]
-        unset = None if buffer.unset is None else buffer.unset.copy()
-        buffers[id(buffer)] = (buffer, buffer.data.copy(), unset)
+    if is_tensor(arg) or is_cuda_array(arg):
+        buffer = as_cuda_array(arg).gpu_data[0]
+        buffers[id(buffer)] = buffer.checkpoint()
     return arg.copy("K") if isinstance(arg, np.ndarray | np.void) else arg
 
 
@@ -92,8 +92,8 @@ def _trial(kernel: Any, grid: Shape, block: Shape, args: tuple[Any, ...], **opti
     try:
         return run(kernel, grid, block, *_scratch(args, buffers), **options)
     finally:
-        for buffer, data, unset in buffers.values():
-            buffer.data[...], buffer.unset = data, unset
+        for restore in buffers.values():
+            restore()
 
 
 def autotune(
@@ -126,7 +126,7 @@ def autotune(
     -------
     Ranking
         `best`, and `candidates`, each with `block`, `grid`, `cost`, `occupancy` and `report`.
-        A block that the device refuses, or that has a finding, is in `rejected` instead.
+        A block that the device refuses, or that has an error, is in `rejected` instead.
 
     Raises
     ------
@@ -163,8 +163,8 @@ def autotune(
             ranking.rejected[block] = str(error)
             continue
         report.known_registers = registers
-        if report.findings:
-            ranking.rejected[block] = f"{report.findings[0].kind} on line {report.findings[0].line}"
+        if report.errors:
+            ranking.rejected[block] = f"{report.errors[0].kind} on line {report.errors[0].line}"
         elif not report.occupancy.blocks_per_sm:
             ranking.rejected[block] = f"it does not fit an SM's {report.occupancy.limiter}"
         else:

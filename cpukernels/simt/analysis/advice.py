@@ -14,11 +14,12 @@ from cpukernels.simt.hardware.occupancy import occupancy
 _WASTE = 1.5  # times the fewest sectors; a misaligned warp's five for four is not worth a word
 _DIVERGENT = 0.25  # splits for each warp of the grid; fewer are those at an array's edge
 _IDLE = 0.1  # of all lanes
+_BUSY = 8  # global accesses of each thread, from which more blocks could share the work
 
 
 @dataclass(frozen=True)
 class Advice:
-    # uncoalesced, bank_conflict, divergence, occupancy, partial_warp, float64 or roofline
+    # uncoalesced, bank_conflict, divergence, occupancy, partial_warp, small_grid, float64 or roofline
     kind: str
     line: int | None
     message: str
@@ -32,7 +33,15 @@ class Advice:
 
 def advise(result: Result) -> list[Advice]:
     """Worst first. The roofline, which is no fault, comes last."""
-    rules = (_uncoalesced, _bank_conflicts, _divergence, _partial_warps, _occupancy, _float64)
+    rules = (
+        _uncoalesced,
+        _bank_conflicts,
+        _divergence,
+        _partial_warps,
+        _occupancy,
+        _small_grid,
+        _float64,
+    )
     merged: dict[tuple[int | None, str], Advice] = {}  # a device function may be inlined many times
     for each in (each for rule in rules for each in rule(result)):
         earlier = merged.get((each.line, each.message))
@@ -188,6 +197,31 @@ def _occupancy(result: Result) -> Iterator[Advice]:
     yield Advice("occupancy", None, f"{now}. {remedy}", cycles)
 
 
+def _idle_sms(result: Result) -> str:
+    """What to say of a grid that leaves most SMs idle, or nothing."""
+    blocks, sms = math.prod(result.grid), result.device.multiprocessors
+    if 2 * blocks >= sms:
+        return ""
+    return f"grid of {blocks} block{'s' * (blocks > 1)} leaves {sms - blocks} of the {sms} SMs idle"
+
+
+def _small_grid(result: Result) -> Iterator[Advice]:
+    counters, gpu = result.counters, result.device
+    requests = counters["global_load_requests"] + counters["global_store_requests"]
+    each = requests / cost.warps_of(result) + counters["atomics"] / math.prod(
+        (*result.grid, *result.block)
+    )
+    if (idle := _idle_sms(result)) and each >= _BUSY:
+        message = (
+            f"a {idle}, while each thread makes about {each:,.0f} global accesses. "
+            "Spread the work over more blocks."
+        )
+        lost = cost.estimate(result).microseconds - cost.estimate(result, full=True).microseconds
+        yield Advice(
+            "small_grid", None, message, lost * 1e3 * gpu.clock_ghz * math.prod(result.grid)
+        )
+
+
 def _float64(result: Result) -> Iterator[Advice]:
     """Float64 is taken to be meant where the kernel reads some, and widens no float32."""
     gpu, wide = result.device, (np.float64, np.complex128)
@@ -214,13 +248,10 @@ def _float64(result: Result) -> Iterator[Advice]:
 
 
 def _roofline(result: Result) -> Iterator[Advice]:
-    gpu, counters, nbytes = result.device, result.counters, cost.memory_bytes(result)
-    if not (flops := counters["flops"]) or not nbytes:
+    counters, nbytes = result.counters, cost.memory_bytes(result)
+    if not (roof := cost.roofline(result, nbytes, cost.traffic_of(result).tensor_flops)):
         return
-    rate = gpu.float64_flops if 2 * counters["float64_flops"] > flops else gpu.float32_flops
-    rate = gpu.tensor_flops if 2 * cost.traffic_of(result).tensor_flops > flops else rate
-    peak = rate * gpu.multiprocessors * gpu.clock_ghz  # GFLOP/s
-    ridge, intensity = peak / gpu.memory_gb_per_s, flops / nbytes
+    intensity, peak, ridge = roof.intensity, roof.peak, roof.ridge
     asked = SECTOR * (counters["global_load_sectors"] + counters["global_store_sectors"])
     if intensity < ridge:
         verdict = f"memory holds it to {intensity / ridge:.1%} of {peak / 1e3:.3g} TFLOP/s"
@@ -232,4 +263,6 @@ def _roofline(result: Result) -> Iterator[Advice]:
             f" Its requests move {asked / nbytes:.0f} times those bytes, so it leans on the caches:"
             " reuse data in shared memory or registers."
         )
+    if idle := _idle_sms(result):
+        message += f" Its {idle}."
     yield Advice("roofline", None, message)

@@ -7,6 +7,7 @@ that fit the ladders' times on an H100.
 import math
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from cpukernels.simt.analysis.patterns import SECTOR, Traffic
 from cpukernels.simt.engine.result import Result
@@ -57,6 +58,29 @@ def memory_bytes(result: Result) -> int:
             key = (pattern.buffer, pattern.nbytes, pattern.reference.kind == "load")
             touched[key] += round(SECTOR * pattern.total(lambda request: request.sectors))
     return sum(min(amount, nbytes) for (_, nbytes, _), amount in touched.items())
+
+
+class Roofline(NamedTuple):
+    """Where a launch stands against the device's limits."""
+
+    intensity: float  # flops for each byte that crosses the memory bus
+    peak: float  # GFLOP/s, in the kind of arithmetic that most of its flops are
+    bandwidth: float  # GB/s
+
+    @property
+    def ridge(self) -> float:
+        return self.peak / self.bandwidth
+
+
+def roofline(result: Result, nbytes: int, tensor_flops: int) -> Roofline | None:
+    gpu, flops = result.device, result.counters["flops"]
+    rate = gpu.float32_flops
+    if 2 * tensor_flops > flops:
+        rate = gpu.tensor_flops
+    elif 2 * result.counters.get("float64_flops", 0) > flops:
+        rate = gpu.float64_flops
+    peak = rate * gpu.multiprocessors * gpu.clock_ghz
+    return Roofline(flops / nbytes, peak, gpu.memory_gb_per_s) if flops and nbytes else None
 
 
 def machine_instructions(result: Result) -> float:

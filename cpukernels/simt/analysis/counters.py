@@ -11,7 +11,7 @@ from cpukernels.simt.engine.memory import Access
 from cpukernels.simt.engine.native import native
 from cpukernels.simt.engine.observer import Observer
 from cpukernels.simt.engine.result import Result
-from cpukernels.simt.ir.program import Block, Instruction
+from cpukernels.simt.ir.program import BOOKKEEPING, Block, Instruction
 
 NAMES = (
     *(f"global_{way}_{what}" for way in ("load", "store") for what in ("requests", "sectors")),
@@ -20,7 +20,6 @@ NAMES = (
     *("branches", "divergent_branches", "instructions", "active_lanes", "atomics", "barriers"),
     *("flops", "float64_flops"),
 )
-_FREE = ("move", "fill")  # artefacts of lowering
 
 
 @native
@@ -151,7 +150,7 @@ class Counters(Observer):
             if block.condition is not None and block.site is not None:
                 self.lines[block.site.anchor]["branches"] += warps
             for step in block.steps():
-                if step.name not in _FREE:
+                if step.name not in BOOKKEEPING:
                     line = self.lines[step.site.anchor]
                     line.update(instructions=warps, active_lanes=lanes, flops=step.flops * lanes)
                     if step.flops and step.targets[0].dtype in (np.float64, np.complex128):

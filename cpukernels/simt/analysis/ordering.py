@@ -1,6 +1,6 @@
 """Which accesses happen before which: barriers, `syncwarp`, and fences and locks with atomics.
 
-Time is a count of the accesses so far. An access by thread p at time t comes before what thread q
+Time counts the instructions that touch memory. Thread p's access at time t comes before what q
 does now if p is q; or they have since met at a barrier or a `syncwarp`; or p has *published* it
 (a fence and then an atomic, or the release of a lock) and q's *horizon* has passed t. A horizon
 grows when an atomic reads a location on which someone has published.
@@ -86,20 +86,22 @@ def hand_over(
     warps: Span,
     published: Span,
     locations: Span,
+    time_bits: int,
 ) -> int:
     """Acquire and release through atomics, and return whether anything has been released here.
 
-    A location has two numbers: the latest time published on it, and 1 + the thread that last
+    A location holds the latest time published on it and, above that, 1 + the thread that last
     swapped a value in. The same thread's next swap is the release of a lock, which needs no fence.
     """
     released = 0
     for i in range(count):
-        lane, at = lanes[i], 2 * cells[i]
+        lane, at = lanes[i], cells[i]
+        holder, latest = locations[at] >> time_bits, locations[at] & (1 << time_bits) - 1
         me, block, warp = lane * COLUMNS, block_of[lane] * COLUMNS, warp_of[lane] * COLUMNS
-        _raise_to(clocks, me + HORIZON, locations[at])
+        _raise_to(clocks, me + HORIZON, latest)
         if swaps and changed[i]:
-            unlocks = locations[at + 1] == first_thread + lane + 1
-            locations[at + 1] = 0 if unlocks else first_thread + lane + 1
+            unlocks = holder == first_thread + lane + 1
+            holder = 0 if unlocks else first_thread + lane + 1
             if unlocks:
                 clocks[me + FENCED] = clocks[me + FENCED + 1] = now
         for scope in range(2):
@@ -108,8 +110,9 @@ def hand_over(
             _raise_to(blocks, block + PUBLISHED + scope, min(time, blocks[block + SYNCED]))
             _raise_to(warps, warp + PUBLISHED + scope, min(time, warps[warp + SYNCED]))
         _raise_to(published, block_of[lane], clocks[me + FENCED + 1])
-        _raise_to(locations, at, max(clocks[me + FENCED], clocks[me + HORIZON]))
-        released |= locations[at] > 0
+        latest = max(clocks[me + FENCED], clocks[me + HORIZON])
+        locations[at] = holder << time_bits | latest
+        released |= latest > 0
     return released
 
 

@@ -125,7 +125,9 @@ class Patterns(Observer):
         number = batch.buffers.index(buffer)
         key = (id(access.reference), number)
         if (pattern := self.patterns.get(key)) is None:
-            row_bytes = int(np.ravel(access.fields[-2])[0]) if len(access.indices) > 1 else 0
+            row_bytes = self.launch.program.memory[number].row_bytes  # for `s[r][c]`
+            if len(access.indices) > 1:
+                row_bytes = int(np.ravel(access.fields[-2])[0])
             sizes = (buffer.nbytes, buffer.stride, row_bytes, access.size)
             block = (self.launch.block_size, batch.warp_size)
             pattern = Pattern(access.reference, buffer.space, number, *sizes, block)

@@ -1,28 +1,47 @@
 """The interface of `numba.cuda`, on the simulator."""
 
+import functools
 from types import SimpleNamespace
+from typing import Any
+
+import numba
+from numba import literal_unroll
+from numba.core import config
 
 from cpukernels.simt.cuda import host as _host
 from cpukernels.simt.cuda.arguments import In, InOut, Out
-from cpukernels.simt.cuda.arrays import DeviceNDArray, device_array, device_array_like, to_device
+from cpukernels.simt.cuda.arrays import (
+    DeviceNDArray,
+    as_cuda_array,
+    device_array,
+    device_array_like,
+    from_cuda_array_interface,
+    is_cuda_array,
+    to_device,
+)
+from cpukernels.simt.cuda.driver import CudaSupportError, cudadrv, runtime
 from cpukernels.simt.cuda.host import (
+    MemoryInfo,
     current_context,
     detect,
     gpus,
     is_available,
-    is_cuda_array,
     list_devices,
     mapped,
+    require_context,
     select_device,
     synchronize,
 )
+from cpukernels.simt.cuda.kernel import Kernel as _Kernel
 from cpukernels.simt.cuda.kernel import jit
 from cpukernels.simt.cuda.kernel import no_compiler as _no_compiler
+from cpukernels.simt.cuda.modules import module as _module
+from cpukernels.simt.intrinsics import library as _library
 from cpukernels.simt.intrinsics import spaces as _spaces
 from cpukernels.simt.intrinsics import threads as _threads
 from cpukernels.simt.intrinsics import vectors as _vectors
 from cpukernels.simt.intrinsics.atomics import atomic
-from cpukernels.simt.intrinsics.maths import cbrt, fma, fp16
+from cpukernels.simt.intrinsics.maths import cbrt, fma
 from cpukernels.simt.intrinsics.threads import (
     blockDim,
     blockIdx,
@@ -61,12 +80,20 @@ from cpukernels.simt.intrinsics.warp import (
     shfl_xor_sync,
     syncwarp,
 )
+from cpukernels.simt.ir.promotion import bfloat16
 
 shared = SimpleNamespace(array=_spaces.shared_array)
 local = SimpleNamespace(array=_spaces.local_array)
 const = SimpleNamespace(array_like=_spaces.array_like)
-cg = SimpleNamespace(this_grid=_threads.this_grid)
-globals().update(_vectors.CONSTRUCTORS)
+cg = _module("numba.cuda.cg", this_grid=_threads.this_grid)
+libdevice = _module("numba.cuda.libdevice", **_library.LIBDEVICE)
+fp16 = _module("numba.cuda.fp16", **_library.FP16)
+bf16 = _module("numba.cuda.bf16", **_library.BF16, bfloat16=bfloat16)
+globals().update(_vectors.CONSTRUCTORS | _library.CACHE_HINTS)
+_TYPES = {name: each for name, each in vars(numba.types).items() if not name.startswith("_")}
+types = _module("numba.cuda.types", **_TYPES, bfloat16=bfloat16)
+vectorize = functools.partial(numba.vectorize, target="cuda")
+guvectorize = functools.partial(numba.guvectorize, target="cuda")
 
 stream = default_stream = legacy_default_stream = per_thread_default_stream = _host.Stream
 event, event_elapsed_time = _host.Event, _host.Event.elapsed_time
@@ -74,7 +101,28 @@ pinned_array = mapped_array = managed_array = _host.host_array
 pinned_array_like = mapped_array_like = _host.host_array_like
 pinned = defer_cleanup = profiling = _host.no_effect
 close = profile_start = profile_stop = synchronize
-get_current_device, is_float16_supported = _host.GPU, is_available
-devicearray = SimpleNamespace(DeviceNDArray=DeviceNDArray, is_cuda_ndarray=is_cuda_array)
-compile = compile_for_current_device = _no_compiler
+external_stream, get_current_device = _host.Stream, _host.GPU
+is_float16_supported = is_supported_version = is_available
+compile = compile_all = compile_for_current_device = declare_device = _no_compiler
 compile_ptx = compile_ptx_for_current_device = _no_compiler
+devicearray, devices, driver = cudadrv.devicearray, cudadrv.devices, cudadrv.driver
+args = _module("numba.cuda.args", In=In, InOut=InOut, Out=Out)
+dispatcher = _module("numba.cuda.dispatcher", CUDADispatcher=_Kernel)
+implementation = "cpukernels"
+
+
+def is_bfloat16_supported() -> bool:
+    return get_current_device().supports_bfloat16
+
+
+def cuda_error() -> None:
+    """The error with which the driver failed to start: there is none."""
+
+
+api = _module("numba.cuda.api", **{k: x for k, x in globals().items() if not k.startswith("_")})
+
+
+def __getattr__(name: str) -> Any:
+    if name in numba.types.__all__:  # as NVIDIA's package offers them
+        return _TYPES[name]
+    raise AttributeError(f"the simulator's numba.cuda has no attribute {name!r}")

@@ -8,13 +8,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.core import types
 
-from cpukernels.simt.cuda.arrays import DeviceNDArray, device_array_like, to_device
+from cpukernels.simt.cuda.arrays import (
+    DeviceNDArray,
+    as_cuda_array,
+    device_array_like,
+    is_cuda_array,
+    pointed_at,
+    to_device,
+)
+from cpukernels.simt.cuda.borrowing import is_tensor
 from cpukernels.simt.engine.buffer import Buffer
 from cpukernels.simt.intrinsics.arithmetic import dtype_argument
 from cpukernels.simt.intrinsics.arrays import Array
 from cpukernels.simt.ir.builder import Builder, constant, convert
 from cpukernels.simt.ir.program import Allocation, DType, Var
-from cpukernels.simt.ir.promotion import as_dtype, may_be_jitted
+from cpukernels.simt.ir.promotion import BFLOAT16, as_dtype, may_be_jitted, numba_type
 
 
 @dataclass(frozen=True)
@@ -60,11 +68,15 @@ class Arguments:
     def _take(self, arg: Any, declared: Any) -> Any:
         if isinstance(arg, enum.Enum):
             arg = arg.value
+        if isinstance(declared, types.CPointer) and isinstance(arg, int | np.integer):
+            arg = pointed_at(int(arg), declared_type(declared).dtype)
+        if isinstance(declared, types.Optional):
+            declared = declared.type
         if isinstance(arg, tuple):
             kinds = getattr(declared, "types", [None] * len(arg))
             items = tuple(self._take(*pair) for pair in zip(arg, kinds, strict=True))
             return TupleType(type(arg), items)
-        if isinstance(arg, int | float | complex | np.number | np.bool_):
+        if isinstance(arg, int | float | complex | np.number | np.bool_ | BFLOAT16.type):
             value, dtype = constant(arg).value, as_dtype(declared)
             if declared is not None and (dtype is None or value.dtype.kind == "c" != dtype.kind):
                 raise TypeError(f"the signature has {declared}, not {value.dtype}")
@@ -81,6 +93,8 @@ class Arguments:
         record = host if isinstance(host, np.void) else None
         if record is not None:
             host = np.array(record)
+        if is_tensor(host) or is_cuda_array(host):
+            host = as_cuda_array(host)
         if not isinstance(host, np.ndarray | DeviceNDArray):
             raise TypeError(f"a kernel takes arrays, numbers and tuples, not {type(host).__name__}")
         kind = ArrayType(dtype_argument(host.dtype), host.ndim)
@@ -104,10 +118,7 @@ class Arguments:
 
     def copy_back(self, written: set[int | None]) -> None:
         for number, array, host in self._copies:
-            if {number, None} & written and isinstance(host, np.void):
-                for name in array.dtype.names:  # a record is a view of its array's memory
-                    host[name] = array.copy_to_host()[name]
-            elif {number, None} & written:
+            if {number, None} & written:
                 array.copy_to_host(host)
         for number, buffer in enumerate(self.buffers):
             if {number, None} & written:
@@ -118,6 +129,10 @@ def declared_type(numba_type: Any) -> Any:
     """The type that a signature's entry stands for."""
     if isinstance(numba_type, types.Array):
         return ArrayType(dtype_argument(numba_type.dtype), numba_type.ndim)
+    if isinstance(numba_type, types.CPointer):
+        return ArrayType(dtype_argument(numba_type.dtype), 1)
+    if isinstance(numba_type, types.Optional):
+        return declared_type(numba_type.type)
     if isinstance(numba_type, types.BaseTuple):
         kind = getattr(numba_type, "instance_class", tuple)
         return TupleType(kind, tuple(map(declared_type, numba_type.types)))
@@ -125,6 +140,17 @@ def declared_type(numba_type: Any) -> Any:
         return Static(None)
     dtype = dtype_argument(numba_type)
     return ArrayType(dtype, 0) if dtype.names else dtype
+
+
+def numba_type_of(kind: Any) -> Any:
+    """The reverse of `declared_type`. A program serves every layout of an array."""
+    if isinstance(kind, ArrayType):
+        return types.Array(numba_type(kind.dtype), kind.ndim, "A")
+    if isinstance(kind, TupleType):
+        return types.Tuple(list(map(numba_type_of, kind.items)))
+    if isinstance(kind, Static):
+        return types.none if kind.value is None else types.Omitted(kind.value)
+    return numba_type(kind)
 
 
 def parameter(b: Builder, kind: Any) -> Any:

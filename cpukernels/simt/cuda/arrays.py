@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from cpukernels.simt.cuda import borrowing
 from cpukernels.simt.engine.buffer import Buffer
 
 
@@ -56,7 +57,11 @@ class DeviceNDArray:
         if ary is None:
             return self._view.copy(order="A")
         self._check_like(ary)
-        ary[...] = self._view.reshape(ary.shape)
+        if isinstance(ary, np.void):  # a record is a view of its array's memory
+            for name in self.dtype.names:
+                ary[name] = self._view[name]
+        else:
+            ary[...] = self._view.reshape(ary.shape)
         return ary
 
     def copy_to_device(self, ary: Any, stream: Any = 0) -> None:
@@ -66,6 +71,8 @@ class DeviceNDArray:
         self[...] = ary.reshape(self.shape)
 
     def _select(self, key: Any) -> "DeviceNDArray":
+        if isinstance(key, str):
+            return self._derive(self._view[key])
         keys = key if isinstance(key, tuple) else (key,)
         if not all(x is None or x is ... or isinstance(x, slice | int | np.integer) for x in keys):
             raise TypeError(f"a device array takes integers and slices as indices, not {key!r}")
@@ -73,7 +80,7 @@ class DeviceNDArray:
 
     def __getitem__(self, key: Any) -> Any:
         part = self._select(key)
-        return part if part.ndim else part.copy_to_host()[()]
+        return part if part.ndim or part.dtype.names else part.copy_to_host()[()]
 
     def __setitem__(self, key: Any, value: Any) -> None:
         part, on_device = self._select(key), isinstance(value, DeviceNDArray)
@@ -93,6 +100,13 @@ class DeviceNDArray:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return to_device, (self.copy_to_host(),)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        """Its address is the host's, so only the simulator can use it."""
+        buffer, start = self.gpu_data
+        address = borrowing.export(buffer) + start if self.size else 0
+        return self._view.__array_interface__ | {"data": (address, False), "stream": None}
 
     @property
     def flags(self) -> dict[str, bool]:
@@ -175,10 +189,50 @@ def to_device(obj: Any, stream: Any = 0, copy: bool = True, to: Any = None) -> A
         if copy:
             to.copy_to_device(obj)
         return to
-    if isinstance(obj, DeviceNDArray):
-        return obj
+    if is_cuda_array(obj):
+        return as_cuda_array(obj)
     if isinstance(obj, np.ma.MaskedArray):
         raise TypeError("a masked array cannot be copied to the device")
     array = np.asarray(obj)
     _plain(array.dtype)
     return _viewing(*Buffer.holding("global", array)) if copy else device_array_like(array)
+
+
+def as_cuda_array(obj: Any, sync: bool = True) -> DeviceNDArray:
+    """A view of a PyTorch tensor, or of anything with a `__cuda_array_interface__`."""
+    if isinstance(obj, DeviceNDArray):
+        return obj
+    if borrowing.is_tensor(obj):
+        dtype, buffer = borrowing.numpy_dtype(obj.dtype), borrowing.buffer_of(obj.untyped_storage())
+        strides = tuple(each * dtype.itemsize for each in obj.stride())
+        start = obj.storage_offset() * dtype.itemsize if obj.numel() else 0
+        return DeviceNDArray(tuple(obj.shape), strides, dtype, gpu_data=(buffer, start))
+    if not is_cuda_array(obj):
+        raise TypeError(f"a {type(obj).__name__} does not implement the cuda array interface")
+    return from_cuda_array_interface(obj.__cuda_array_interface__)
+
+
+def is_cuda_array(obj: Any) -> bool:
+    return hasattr(obj, "__cuda_array_interface__")
+
+
+def from_cuda_array_interface(desc: Any, owner: Any = None, sync: bool = True) -> DeviceNDArray:
+    """A view of a device array or a tensor, from a description with its address."""
+    if desc.get("mask") is not None:
+        raise NotImplementedError("Masked arrays are not supported")
+    dtype = np.dtype(desc["descr"] if "V" in desc["typestr"] else desc["typestr"])
+    if not math.prod(desc["shape"]):
+        return device_array(desc["shape"], dtype)
+    return DeviceNDArray(desc["shape"], desc.get("strides"), dtype, 0, _place(desc["data"][0]))
+
+
+def pointed_at(address: int, dtype: Any) -> DeviceNDArray:
+    """The elements from an address to the end of its allocation."""
+    buffer, start = _place(address)
+    return DeviceNDArray((buffer.nbytes - start) // dtype.itemsize, None, dtype, 0, (buffer, start))
+
+
+def _place(address: int) -> tuple[Buffer, int]:
+    if (buffer := borrowing.Addresses().find(address)) is None:
+        raise ValueError(f"no array on the simulated device has the address {address:#x}")
+    return buffer, address - buffer.data.ctypes.data

@@ -3,13 +3,12 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cpukernels.simt.cuda import settings
-from cpukernels.simt.cuda.arrays import DeviceNDArray, order_of
+from cpukernels.simt.cuda.arrays import order_of
 
 
 def is_available() -> bool:
@@ -21,6 +20,12 @@ def synchronize() -> None:
 
 
 class Stream:
+    def __init__(self, ptr: int = 0) -> None:
+        self.handle = ptr
+
+    def __int__(self) -> int:
+        return self.handle
+
     def synchronize(self) -> None:
         pass
 
@@ -63,13 +68,22 @@ class Event:
 class GPU(contextlib.nullcontext[None]):
     """The one device, with the attributes that Numba gives it."""
 
-    id, supports_float16 = 0, True
+    id, supports_float16, uuid = 0, True, "GPU-00000000-0000-0000-0000-000000000000"
+    COOPERATIVE_LAUNCH = MANAGED_MEMORY = UNIFIED_ADDRESSING = CAN_MAP_HOST_MEMORY = 1
+    TOTAL_CONSTANT_MEMORY = 2**16
 
     def __init__(self) -> None:
         super().__init__()
         device = settings.current().device
         self.name = f"Simulated {device.name}".encode()
         self.compute_capability = device.compute_capability
+        self.COMPUTE_CAPABILITY_MAJOR, self.COMPUTE_CAPABILITY_MINOR = device.compute_capability
+        self.supports_bfloat16 = device.compute_capability >= (8, 0)
+        self.CLOCK_RATE = round(device.clock_ghz * 1e6)  # kHz
+        self.MAX_SHARED_MEMORY_PER_MULTIPROCESSOR = device.shared_per_sm
+        self.MAX_REGISTERS_PER_MULTIPROCESSOR = device.register_files * device.registers_per_file
+        self.MAX_REGISTERS_PER_BLOCK = self.MAX_REGISTERS_PER_MULTIPROCESSOR
+        self.MAX_THREADS_PER_MULTIPROCESSOR = device.threads_per_sm
         self.WARP_SIZE, self.MULTIPROCESSOR_COUNT = device.warp_size, device.multiprocessors
         self.MAX_THREADS_PER_BLOCK = device.threads_per_block
         self.MAX_THREADS_PER_MULTI_PROCESSOR = device.threads_per_sm
@@ -104,24 +118,47 @@ def list_devices() -> list[GPU]:
     return [GPU()]
 
 
-def current_context(devnum: int | None = None) -> Any:
-    def get_memory_info() -> Any:
+class MemoryInfo(NamedTuple):
+    free: int
+    total: int
+
+
+class Context:
+    """The device's one context. Memory is freed at once, so none waits in `deallocations`."""
+
+    push = pop = reset = synchronize = staticmethod(synchronize)
+    create_stream = get_default_stream = Stream
+    create_event = Event
+
+    def __init__(self) -> None:
+        self.deallocations: list[Any] = []
+        self.memory_manager = self
+
+    @property
+    def device(self) -> GPU:
+        return GPU()
+
+    def get_memory_info(self) -> MemoryInfo:
+        """The host's, in which the simulated device's arrays lie."""
         import psutil
 
         memory = psutil.virtual_memory()
-        return _MemoryInfo(memory.available, memory.total)
+        return MemoryInfo(memory.available, memory.total)
 
-    return SimpleNamespace(
-        device=select_device(devnum or 0),
-        get_memory_info=get_memory_info,
-        synchronize=synchronize,
-        reset=synchronize,
-    )
+    def defer_cleanup(self) -> contextlib.AbstractContextManager[None]:
+        return no_effect()
 
 
-class _MemoryInfo(NamedTuple):
-    free: int
-    total: int
+_CONTEXT = Context()
+
+
+def current_context(devnum: int | None = None) -> Context:
+    select_device(devnum or 0)
+    return _CONTEXT
+
+
+def require_context(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function
 
 
 def detect() -> bool:
@@ -129,8 +166,20 @@ def detect() -> bool:
     return True
 
 
-def is_cuda_array(obj: Any) -> bool:
-    return isinstance(obj, DeviceNDArray)
+class MappedNDArray(np.ndarray):
+    """Memory that both sides may touch: an ordinary array, with a device array's copies."""
+
+    def copy_to_host(self, ary: Any = None, stream: Any = 0) -> Any:
+        if ary is None:
+            return np.array(self)
+        ary[...] = self
+        return ary
+
+    def copy_to_device(self, ary: Any, stream: Any = 0) -> None:
+        self[...] = ary
+
+    def split(self, section: int, stream: Any = 0) -> list[Any]:
+        return [self[start : start + section] for start in range(0, len(self), section)]
 
 
 def host_array(
@@ -140,8 +189,8 @@ def host_array(
 
     The further arguments, such as `stream` and `portable`, only say where the memory lies.
     """
-    array = np.zeros(shape, dtype, order)
-    return array if strides is None else np.ndarray(shape, dtype, array, 0, strides)
+    array = np.zeros(shape, dtype, order).view(MappedNDArray)
+    return array if strides is None else MappedNDArray(shape, dtype, array, 0, strides)
 
 
 def host_array_like(ary: Any, *_: Any, **__: Any) -> Any:
@@ -153,4 +202,5 @@ def no_effect(*arrays: Any) -> contextlib.AbstractContextManager[None]:
 
 
 def mapped(*arrays: Any, stream: Any = 0) -> contextlib.AbstractContextManager[Any]:
-    return contextlib.nullcontext(arrays[0] if len(arrays) == 1 else list(arrays))
+    views = [each.view(MappedNDArray) for each in arrays]
+    return contextlib.nullcontext(views[0] if len(views) == 1 else views)

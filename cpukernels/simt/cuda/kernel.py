@@ -2,8 +2,11 @@
 
 import functools
 import inspect
+import itertools
 import math
 import operator
+import sys
+import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from types import FunctionType, SimpleNamespace
@@ -14,24 +17,24 @@ from numba.core import types
 from cpukernels.simt.analysis.counters import Counters
 from cpukernels.simt.analysis.patterns import Patterns
 from cpukernels.simt.analysis.races import Races
-from cpukernels.simt.analysis.undefined import UndefinedValues
 from cpukernels.simt.cuda import settings
-from cpukernels.simt.cuda.arguments import Arguments, declared_type, parameter
+from cpukernels.simt.cuda.arguments import Arguments, declared_type, numba_type_of, parameter
 from cpukernels.simt.engine.execution import execute
 from cpukernels.simt.engine.launch import Launch
-from cpukernels.simt.frontend.lowering import lower
+from cpukernels.simt.frontend.lowering import lower, result_of
 from cpukernels.simt.hardware.device import DeviceLike, Dim3, find_device
 from cpukernels.simt.hardware.occupancy import resident_blocks
 from cpukernels.simt.ir.builder import Builder
-from cpukernels.simt.ir.program import Program
-from cpukernels.simt.ir.promotion import parse_signature
+from cpukernels.simt.ir.program import Number, Program
+from cpukernels.simt.ir.promotion import numba_type, parse_signature
+from cpukernels.simt.ir.registers import estimate_registers
 from cpukernels.simt.report.report import KernelError, KernelWarning, Report
 
-_OBSERVERS = Counters, Races, UndefinedValues, Patterns
-# They steer Numba's compiler, and change nothing that the simulator can see.
+_OBSERVERS = Counters, Races, Patterns
+# They steer Numba's compiler. But for a launch's bounds, the simulator sees nothing of that.
 _IGNORED_OPTIONS = {
     *("inline", "forceinline", "debug", "opt", "lineinfo", "cache", "fastmath", "lto"),
-    *("max_registers", "launch_bounds", "boundscheck"),
+    *("max_registers", "launch_bounds", "boundscheck", "nopython", "abi", "abi_info"),
 }
 
 
@@ -41,6 +44,8 @@ def no_compiler(*args: Any, **kwargs: Any) -> Any:
 
 class Kernel:
     """A kernel or a device function. It is lowered once for each combination of argument types."""
+
+    _specialty: tuple[Any, ...] | None = None  # the types that `specialize` has chosen
 
     def __init__(self, function: Any, signatures: Sequence[Any] = (), **options: Any) -> None:
         function = getattr(function, "py_func", function)
@@ -65,23 +70,64 @@ class Kernel:
             self._programs[kinds, warp_size] = lower(self.py_func, arguments)
         return self._programs[kinds, warp_size]
 
+    def _lowered(self, signature: Sequence[Any]) -> Program:
+        return self._program(
+            tuple(map(declared_type, signature)), settings.current().device.warp_size
+        )
+
+    @property
+    def signatures(self) -> list[tuple[Any, ...]]:
+        declared = [tuple(kinds) for kinds, _ in self.declared]
+        return declared or [tuple(map(numba_type_of, kinds)) for kinds, _ in self._programs]
+
     @property
     def overloads(self) -> dict[Any, Any]:
-        """For each declared signature, what `vectorize` and cooperative launches ask of it."""
+        """For each signature, what `vectorize` and cooperative launches ask of it."""
 
         def most_blocks(kinds: Sequence[Any], blockdim: Any, dynsmemsize: int = 0) -> int:
-            device = settings.current().device
-            program = self._program(tuple(map(declared_type, kinds)), device.warp_size)
-            shared = program.bytes_in("shared") + dynsmemsize
-            return resident_blocks(math.prod(_dim3("blockdim", blockdim)), shared, device)
+            shared = self._lowered(kinds).bytes_in("shared") + dynsmemsize
+            threads = math.prod(_dim3("blockdim", blockdim))
+            return resident_blocks(threads, shared, settings.current().device)
+
+        def result(kinds: Sequence[Any], declared: Any) -> Any:
+            if declared is not None or not self.targetoptions.get("device"):
+                return declared or types.void
+            value = result_of(self, lambda b: [parameter(b, declared_type(x)) for x in kinds])
+            return numba_type(value.dtype) if isinstance(value, Number) else types.void
 
         return {
             tuple(kinds): SimpleNamespace(
-                signature=SimpleNamespace(args=kinds, return_type=result),
+                signature=SimpleNamespace(args=kinds, return_type=result(kinds, declared)),
                 max_cooperative_grid_blocks=functools.partial(most_blocks, kinds),
             )
-            for kinds, result in self.declared
+            for kinds, declared in self.declared or [(each, None) for each in self.signatures]
         }
+
+    def _resource(self, measure: Callable[[Program], int], signature: Any = None) -> Any:
+        """A figure for one signature, for the specialised one, or a dictionary of it for all."""
+        if signature is not None:
+            return measure(self._lowered(parse_signature(signature)[0]))
+        if self._specialty is not None:
+            return measure(self._program(self._specialty, settings.current().device.warp_size))
+        return {each: measure(self._lowered(each)) for each in self.signatures}
+
+    get_regs_per_thread = functools.partialmethod(_resource, estimate_registers)
+    get_shared_mem_per_block = functools.partialmethod(_resource, lambda x: x.bytes_in("shared"))
+    get_local_mem_per_thread = functools.partialmethod(_resource, lambda x: x.bytes_in("local"))
+    get_const_mem_size = functools.partialmethod(_resource, lambda x: x.bytes_in("constant"))
+
+    def get_max_threads_per_block(self, signature: Any = None) -> Any:
+        return self._resource(lambda program: self._most_threads(), signature)
+
+    def _most_threads(self) -> int:
+        bounds = (
+            self.targetoptions.get("launch_bounds") or settings.current().device.threads_per_block
+        )
+        return bounds[0] if isinstance(bounds, tuple) else bounds
+
+    @property
+    def specialized(self) -> bool:
+        return self._specialty is not None
 
     def _arguments(self, args: Sequence[Any]) -> Arguments:
         name = self.py_func.__name__
@@ -129,8 +175,10 @@ class Kernel:
 
     def specialize(self, *args: Any) -> "Kernel":
         """Lower the kernel for these arguments now."""
-        self._program(self._arguments(args).types, settings.current().device.warp_size)
-        return self
+        special = object.__new__(Kernel)
+        vars(special).update(vars(self), _specialty=(kinds := self._arguments(args).types))
+        self._program(kinds, settings.current().device.warp_size)
+        return special
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         name = self.py_func.__name__
@@ -140,7 +188,7 @@ class Kernel:
             f"Kernel launch configuration was not specified. Use {name}[grid, block](arguments)"
         )
 
-    inspect_asm = inspect_llvm = inspect_sass = inspect_types = get_regs_per_thread = no_compiler
+    inspect_asm = inspect_llvm = inspect_sass = inspect_types = no_compiler
 
     def __reduce__(self) -> str:
         return self.py_func.__qualname__
@@ -227,6 +275,8 @@ def run(
     grid, block = _dim3("griddim", grid), _dim3("blockdim", block)
     if not hasattr(shared_bytes, "__index__") or shared_bytes < 0:
         raise ValueError(f"shared_bytes is {shared_bytes!r}: expected a whole number from 0")
+    if kernel.targetoptions.get("launch_bounds") and math.prod(block) > kernel._most_threads():
+        raise ValueError(f"block is {block}: launch_bounds allows {kernel._most_threads()} threads")
     arguments = kernel._arguments(args)
     program = kernel._program(arguments.types, chosen.warp_size)
     launch = Launch(
@@ -235,7 +285,7 @@ def run(
         device=chosen,
         step_limit=now.step_limit,
     )
-    report = Report(**vars(execute(launch, _OBSERVERS)))
+    report = Report(**vars(execute(launch, (*_OBSERVERS, *now.observers))))
     arguments.copy_back(program.written)
     for reports in now.recorders:
         reports.append(report)
@@ -244,7 +294,12 @@ def run(
 
 def heed_findings(report: Report) -> None:
     """Raise or warn after a plain launch. A warning names the line that launched."""
-    if report.findings and settings.current().on_finding == "raise":
+    on_finding = settings.current().on_finding
+    if report.errors and on_finding == "raise":
         raise KernelError(report)
-    if report.findings and settings.current().on_finding == "warn":
-        warnings.warn(str(KernelError(report)), KernelWarning, stacklevel=3)
+    if report.findings and on_finding != "ignore":
+        modules = (
+            x.f_globals.get("__name__", "") for x, _ in traceback.walk_stack(sys._getframe())
+        )
+        ours = itertools.takewhile(lambda name: name.startswith("cpukernels.simt."), modules)
+        warnings.warn(str(KernelError(report)), KernelWarning, stacklevel=1 + len(list(ours)))

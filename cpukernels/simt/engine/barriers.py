@@ -27,6 +27,9 @@ class _Party:
     def values(self, k: int) -> Any:
         return self.group[self.step.args[k]]
 
+    def marks(self, k: int) -> Any:
+        return self.group.batch.undefined.of(self.group, self.step.args[k])
+
 
 class Barriers:
     def __init__(self, batch: Batch, pending: defaultdict[int, list[Group]]) -> None:
@@ -102,14 +105,14 @@ class Barriers:
             self._hold([party])
         return bool(stuck)
 
-    def _joint(self, parties: Sequence[_Party]) -> tuple[Group, list[Any]]:
-        """All the parties' lanes, and their arguments."""
+    def _joint(self, parties: Sequence[_Party], read: Any = _Party.values) -> tuple[Group, Any]:
+        """All the parties' lanes, and their arguments or whatever else is read of those."""
         arguments = range(len(parties[0].step.args))
         if len(parties) == 1:
-            return parties[0].group, [parties[0].values(k) for k in arguments]
+            return parties[0].group, [read(parties[0], k) for k in arguments]
         lanes = np.concatenate([party.group.lanes for party in parties])
         order = np.argsort(lanes, kind="stable")
-        columns = ([x.group.spread(x.values(k)) for x in parties] for k in arguments)
+        columns = ([x.group.spread(read(x, k)) for x in parties] for k in arguments)
         return Group(self.batch, lanes[order]), [np.concatenate(x)[order] for x in columns]
 
     def _complete(self, parties: Sequence[_Party]) -> Any:
@@ -185,10 +188,15 @@ class Barriers:
             observer.barrier(group, step, args)
         result = step.run(group, *args)
         results = (result,) if len(step.targets) == 1 else result or ()
+        undefined, marks = self.batch.undefined, None
+        if undefined.marks:
+            marks = undefined.flow(group, step, args, self._joint(parties, _Party.marks)[1])
         for party in parties:
             own = (
                 slice(None) if party.group is group else group.lanes.searchsorted(party.group.lanes)
             )
             for target, value in zip(party.step.targets, results, strict=True):
                 party.group[target] = value[own] if value.ndim else value
+                if marks is not None:
+                    undefined.assign(party.group, target, marks[own] if marks.ndim else marks)
             self.pending[party.block.successors[0].position].append(party.group)

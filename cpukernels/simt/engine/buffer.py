@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ import numpy as np
 
 class Buffer:
     """One allocation. A shared or local one holds a copy for each block or lane of a batch."""
+
+    is_borrowed = False  # from another library, whose views are not bounds that a kernel must keep
 
     def __init__(self, space: str, nbytes: int, copies: int = 1, is_set: bool = False) -> None:
         self.space, self.nbytes = space, nbytes
@@ -25,6 +28,18 @@ class Buffer:
         view = np.ndarray(array.shape, array.dtype, buffer.data, order=order)
         view[...] = array
         return buffer, view
+
+    def checkpoint(self) -> Callable[[], None]:
+        """A function that puts the bytes back as they are now."""
+        data, unset = self.data.copy(), None if self.unset is None else self.unset.copy()
+
+        def restore() -> None:
+            self.data[...], self.unset = data, unset
+
+        return restore
+
+    def refresh(self) -> None:
+        """Learn what was written behind the simulator's back. Only borrowed memory allows that."""
 
     def settle(self) -> None:
         """Stop tracking unset bytes if none is left."""

@@ -28,11 +28,15 @@ def execute(launch: Launch, observers: Iterable[type[Observer]]) -> Result:
     launch.observers += [kind(launch) for kind in observers]
     with np.errstate(all="ignore"):
         _run_batches(launch)
+    for place, report in launch.backwards.items():
+        if report and place in launch.forwards:  # an index that runs one past 0 is seldom meant
+            report()
     result = Result(launch.program, launch.grid, launch.block, launch.shared_bytes, launch.device)
     for observer in launch.observers:
         observer.finish(result)
     launch.observers.clear()  # they refer back to it, and their memory should not wait for gc
-    result.findings = list(launch.findings.values())
+    launch.backwards.clear()
+    result.findings = sorted(launch.findings.values(), key=lambda each: each.severity != "error")
     return result
 
 
@@ -51,6 +55,7 @@ def _run_batches(launch: Launch) -> None:
         for scheduler in active[:]:
             if scheduler.run():
                 active.remove(scheduler)
+                scheduler.batch.undefined.accesses = ()  # they refer back to the batch
                 for observer in launch.observers:
                     observer.retire(scheduler.batch)
 
@@ -123,10 +128,12 @@ class Scheduler:
             visit(group, block)
         if self.barriers.waiting:
             self.barriers.note_passing(group, block)
-        value_of = group.__getitem__
+        value_of, undefined = group.__getitem__, self.batch.undefined
         for step in block.instructions:
-            args = map(value_of, step.args)
+            args = list(map(value_of, step.args))
             result = step.run(*args) if step.pure else step.run(group, *args)
+            if undefined.marks:
+                undefined.follow(group, step, args)
             if len(step.targets) == 1:
                 group[step.targets[0]] = result
             elif step.targets:
@@ -136,6 +143,8 @@ class Scheduler:
         if block.barrier:
             self.barriers.arrive(group, block)
         elif block.condition is not None:
+            if undefined.marks and block.site:
+                undefined.use(group, undefined.of(group, block.condition), block.site)
             self._branch(group, block, group[block.condition])
         elif block.loop:
             self._go_round(group, block)

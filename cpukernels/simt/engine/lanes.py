@@ -17,6 +17,7 @@ from cpukernels.simt.engine.buffer import Buffer
 from cpukernels.simt.engine.launch import Launch
 from cpukernels.simt.engine.native import native
 from cpukernels.simt.engine.result import Thread
+from cpukernels.simt.engine.undefined import Undefined
 from cpukernels.simt.ir.program import Const, Number
 
 
@@ -48,6 +49,7 @@ class Batch:
         self.buffers: list[Buffer] = launch.buffers_for(blocks)
         # Each variable over all lanes. It is stale for the lanes whose group holds its own copy.
         self.home: dict[Number, Any] = dict(launch.parameters)
+        self.undefined = Undefined()
 
 
 class Group(dict[Number, Any]):
@@ -99,6 +101,12 @@ class Group(dict[Number, Any]):
         if not self._warps:
             self._warps = count_runs(self.warp)
         return self._warps
+
+    def local_bases(self, stride: int) -> Any:
+        """Where each lane has its copy of a local buffer."""
+        if -stride not in self._bases:
+            self._bases[-stride] = self.lanes * stride
+        return self._bases[-stride]
 
     def shared_bases(self, stride: int) -> Any:
         """Where each lane's block has its copy of a shared buffer."""

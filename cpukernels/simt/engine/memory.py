@@ -6,6 +6,7 @@ lane and a shared one in the next.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ import numpy as np
 
 from cpukernels.simt.engine.buffer import Buffer
 from cpukernels.simt.engine.lanes import Group
+from cpukernels.simt.engine.undefined import Origin
 from cpukernels.simt.ir.program import DType, Site
 
 VERBS = {"load": "reads", "store": "writes", "atomic": "atomically updates"}
@@ -28,7 +30,7 @@ def bits(values: Any) -> Any:
     return words[:, 0] + words[:, 1] * 0x5851F42D4C957F2D
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Reference:
     """A load, a store or an atomic in the source."""
 
@@ -54,6 +56,7 @@ class Access:
     fields: Sequence[Any] = ()  # as `locate` takes them
     written: Any = None  # `bits` of what a store or an atomic leaves
     changed: Any = None  # for each lane, whether that differs from what was there
+    is_observed: bool = False  # whether the kernel reads an atomic's result
 
     def __post_init__(self) -> None:
         self.size = self.reference.dtype.itemsize * self.reference.count  # bytes for each lane
@@ -62,6 +65,11 @@ class Access:
         self.is_aligned = self.grain == self.size
         # What to index `elements` with.
         self.key = self.address >> self.size.bit_length() - 1 if self.is_aligned else self.address
+
+    @property
+    def name(self) -> str:
+        """What findings call the array."""
+        return self.reference.array
 
     @property
     def width(self) -> int:
@@ -76,17 +84,20 @@ class Access:
         """Bytes as elements. If the access is not aligned, one starts at every byte."""
         count, size = self.reference.count, self.size
         if self.is_aligned:
+            data = data[: len(data) // size * size]  # borrowed memory may end anywhere
             return data.view(dtype) if count == 1 else data.view(dtype).reshape(-1, count)
         return np.ndarray(len(data) - size + 1, (dtype, (count,) * (count > 1)), data, 0, 1)
 
+    def own_indices(self) -> list[Any]:
+        return [self.own(each).astype(np.int64) for each in self.indices]
+
     def index_of(self, i: int) -> tuple[int, ...]:
-        position = np.arange(self.group.size)[self.positions][i]
-        return tuple(int(each[position] if each.ndim else each) for each in self.indices)
+        return tuple(int(each[i]) for each in self.own_indices())
 
     def spell(self, i: int) -> str:
         """The element that the i-th lane touches."""
         index = ", ".join(map(str, self.index_of(i)))
-        return f"{self.reference.array}[{index}]" if index else self.reference.array
+        return f"{self.name}[{index}]" if index else self.name
 
     def own(self, value: Any) -> Any:
         """These lanes' part of a value of the group."""
@@ -99,14 +110,15 @@ class Access:
         itemsize = self.reference.dtype.itemsize
         flags = self.elements(self.buffer.unset, f"u{itemsize}" if itemsize < 16 else "c16")
         found = flags[self.key]
-        if not found.any():
+        if not np.count_nonzero(found):
             return None
         if clear:
             flags[self.key] = 0
         return found.reshape(len(found), -1).any(axis=1)
 
-    def check_set(self, clear: bool = False) -> None:
-        if (unset := self.unset(clear)) is not None:
+    def check_set(self) -> None:
+        """Report an atomic on unset bytes. Its result goes straight back to memory."""
+        if (unset := self.unset(clear=False)) is not None:
             i, reference = int(unset.argmax()), self.reference
             self.group.batch.launch.find(
                 "uninitialized",
@@ -114,13 +126,20 @@ class Access:
                 f"{VERBS[reference.kind]} {self.spell(i)} in {self.buffer.space} memory, "
                 "which nothing has written",
                 self.group.batch.first_thread + self.lanes[unset],
-                array=reference.array,
+                array=self.name,
                 index=self.index_of(i),
             )
 
-    def load(self) -> Any:
-        values = self.elements(self.buffer.data, self.reference.dtype)[self.key]
-        self.check_set()
+    def load(self, size: int) -> Any:
+        """Read these of an instruction's `size` elements. Those never written are undefined."""
+        reference = self.reference
+        values = self.elements(self.buffer.data, reference.dtype)[self.key]
+        if (unset := self.unset(clear=False)) is not None:
+            deed = f"reads {{}} in {self.buffer.space} memory, which nothing has written"
+            origin = Origin("uninitialized", reference.site, deed, array=self.name)
+            positions = np.arange(size)[self.positions][unset]
+            index = [each[unset] for each in self.own_indices()]
+            self.group.batch.undefined.produce(origin, size, positions, index)
         self.announce()
         return values
 
@@ -162,7 +181,8 @@ def locate(reference: Reference, group: Group, fields: Sequence[Any]) -> Iterato
         signed, index = index.dtype.kind != "u", index.astype(np.int64, copy=False)
         end = extent - (reference.count - 1) if axis == ndim - 1 else extent
         if extent.ndim or not 0 <= int(index.view(np.uint64).max() if index.ndim else index) < end:
-            index = np.where(index < 0, index + extent, index)[()] if signed else index
+            if signed:
+                index = from_the_end(reference, axis, group, index, extent)
             bad = group.spread((index < 0) | (index >= end))
             if bad.any():
                 i = int(bad.argmax())
@@ -170,6 +190,8 @@ def locate(reference: Reference, group: Group, fields: Sequence[Any]) -> Iterato
                 detail = f"{reference.array}{list(at)}, outside axis {axis} of the shape {sizes}"
                 _report(reference, group, bad, detail, at)
                 outside = bad if outside is None else outside | bad
+        else:
+            group.batch.launch.forwards.add((reference, axis))
         address = address + index * stride
     address = group.spread(address)
     if (
@@ -188,12 +210,39 @@ def locate(reference: Reference, group: Group, fields: Sequence[Any]) -> Iterato
         if buffer.space == "shared":
             own = own + group.shared_bases(buffer.stride)[positions]
         elif buffer.space == "local":
-            own = own + lanes * buffer.stride
+            own = own + group.local_bases(buffer.stride)[positions]
         elif buffer.space == "constant" and reference.kind != "load" and len(lanes):
             site = reference.site
             raise TypeError(f"{site.file}:{site.line}: {reference.array} is a constant array")
         if len(lanes):
             yield Access(reference, group, buffer, positions, lanes, own, indices, fields)
+
+
+def from_the_end(reference: Reference, axis: int, group: Group, index: Any, extent: Any) -> Any:
+    """Wrap a negative index round, and note which way this place in the source counts.
+
+    A place that counts from the start, and also reaches -1 but no further, is reported at the end.
+    """
+    launch, place, negative = group.batch.launch, (reference, axis), index < 0
+    if np.count_nonzero(negative) < negative.size:
+        launch.forwards.add(place)
+    if not np.count_nonzero(negative):
+        return index
+    if np.count_nonzero(index < -1):  # this is no slip by one
+        launch.backwards[place] = None
+    elif place not in launch.backwards:
+        launch.backwards[place] = functools.partial(
+            launch.find,
+            "negative_index",
+            reference.site,
+            f"computes the index -1 for axis {axis} of {reference.array}, which counts from "
+            "the end, though elsewhere this index counts from the start",
+            group.batch.first_thread + group.lanes[group.spread(negative)],
+            severity="warning",
+            array=reference.array,
+            index=(-1,),
+        )
+    return np.where(negative, index + extent, index)[()]
 
 
 def _report(reference: Reference, group: Group, bad: Any, detail: str, index: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from cpukernels.simt.hardware.device import Device, Dim3
 from cpukernels.simt.hardware.occupancy import Occupancy, occupancy
-from cpukernels.simt.ir.program import Program
+from cpukernels.simt.ir.program import Program, Site
 from cpukernels.simt.ir.registers import estimate_registers
 
 
@@ -24,7 +24,7 @@ class Thread(NamedTuple):
 class Finding:
     """One bug, however many threads hit it. The details are those of the first hit."""
 
-    kind: str  # race, out_of_bounds, uninitialized, barrier, mask or deadlock
+    kind: str  # race, out_of_bounds, negative_index, uninitialized, barrier, mask or deadlock
     file: str
     line: int
     source: str
@@ -32,8 +32,11 @@ class Finding:
     threads: tuple[Thread, ...]  # of a race, the later and the earlier; otherwise the first few
     array: str | None = None
     index: tuple[int, ...] | None = None
-    other_line: int | None = None  # the earlier access of a race
+    other_line: int | None = None  # the earlier access of a race, or the use of an undefined value
     count: int = 0  # hits
+    severity: str = "error"  # or "warning", if a correct program may do this
+    calls: tuple[Site, ...] = ()  # that lead into a device function, innermost first
+    sites: tuple[Site, ...] = field(default=(), repr=False)  # every line that has a part in it
 
     @property
     def block(self) -> Dim3:
@@ -41,7 +44,9 @@ class Finding:
 
     def __str__(self) -> str:
         hits = f" ({self.count} times in all)" if self.count > 1 else ""
-        return f"{self.file}:{self.line}: {self.kind}: {self.message}{hits}\n    {self.source}"
+        kind = self.kind + " (warning)" * (self.severity == "warning")
+        calls = "".join(f"\n{x.file}:{x.line}: called from\n    {x.text}" for x in self.calls)
+        return f"{self.file}:{self.line}: {kind}: {self.message}{hits}\n    {self.source}{calls}"
 
 
 @dataclass(repr=False)
@@ -58,6 +63,10 @@ class Result:
     findings: list[Finding] = field(default_factory=list)
     observed: dict[str, Any] = field(default_factory=dict)  # what further observers have left
     known_registers: int | None = None
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [each for each in self.findings if each.severity == "error"]
 
     @property
     def block_shared_bytes(self) -> int:

@@ -8,12 +8,14 @@ import numpy as np
 
 from cpukernels.simd import TARGET, Span, fma
 from cpukernels.simt.engine.native import native
+from cpukernels.simt.ir.builder import convert
 from cpukernels.simt.ir.program import Instruction, Number, Program
 
 
 def contract(program: Program) -> None:
     """Fuse each product whose only use is a sum or a difference in the same block."""
-    uses = Counter(each for step in program.instructions() for each in step.args)
+    steps = (step for step in program.instructions() if step.name not in ("line", "breakpoint"))
+    uses = Counter(each for step in steps for each in step.args)
     for block in program.blocks:
         products: dict[Number, Instruction] = {}
         for step in block.instructions:
@@ -46,7 +48,7 @@ def _multiply_add(x: Span, y: Span, z: Span, out: Span, count: int) -> None:
 
 def fused_multiply_add(x: Any, y: Any, z: Any) -> Any:
     """`x * y + z`, rounded once."""
-    if not TARGET.has_fma or x.dtype == np.float16:
+    if not TARGET.has_fma or x.dtype.itemsize == 2:
         return emulated_multiply_add(x, y, z)
     out = np.empty(x.shape or y.shape or z.shape, x.dtype)
     operands = (np.ascontiguousarray(v) if v.ndim else np.full(out.size, v) for v in (x, y, z))
@@ -70,7 +72,8 @@ def _add_to_odd(x: Any, y: Any) -> Any:
 def emulated_multiply_add(x: Any, y: Any, z: Any) -> Any:
     """The same from sums and products whose errors are kept, for a CPU without FMA."""
     if x.dtype != np.float64:  # the product is exact in float64
-        return _add_to_odd(x.astype(np.float64) * y, z.astype(np.float64)).astype(x.dtype)
+        wide_x, wide_y, wide_z = (each.astype(np.float64) for each in (x, y, z))
+        return convert(_add_to_odd(wide_x * wide_y, wide_z), x.dtype)
     product = x * y
     x1, y1 = (each * (2.0**27 + 1) - (each * (2.0**27 + 1) - each) for each in (x, y))
     x2, y2 = x - x1, y - y1

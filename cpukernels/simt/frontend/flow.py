@@ -5,15 +5,18 @@ A loop is lowered again until the types at its head stop changing, so `acc = flo
 `acc += 0.5` in the body is float64 from the first trip.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from cpukernels.simt.engine.undefined import Origin
 from cpukernels.simt.frontend.errors import CompileError
 from cpukernels.simt.ir.builder import (
     Builder,
     Conflict,
+    Optional,
     Rule,
     constant,
     same_number,
@@ -91,11 +94,26 @@ class Flow(Builder):
             if isinstance(value, Conflict):
                 continue
             if name in path.names:
-                zip_numbers(pair, value, path.names[name])
-            else:  # Numba starts variables at zero
-                zip_numbers(lambda each: pair(each, Const(each.dtype.type(0))), value)
+                zip_numbers(pair, value, _lifted(path.names[name], value))
+            else:
+                unset = functools.partial(self._unset, path.block, name)
+                zip_numbers(pair, value, zip_numbers(unset, value))
         self.move(path.block, pairs)
         path.block.successors = (target,)
+
+    def _unset(self, block: Block, name: str, like: Number) -> Number:
+        """What a variable holds on a path that has not set it: 0, as in Numba, but undefined."""
+        zero = like.dtype.type(0)
+        origin = Origin("uninitialized", None, f"uses the variable {name}, which it has not set")
+
+        def run(group: Any) -> Any:
+            group.batch.undefined.produce(origin, group.size, slice(None))
+            return zero
+
+        current, self.block = self.block, block
+        number = self.emit("unset", run, [], like.dtype, inert=True)
+        self.block = current
+        return number
 
     def loop(self, kind: str, assigned: Iterable[str], trip: Callable[[], list[Path]]) -> Loop:
         """Lower a loop. `trip` lowers its test and body, and returns the paths that fail the test.
@@ -168,6 +186,23 @@ def _joined(*numbers: Number) -> Number:
     return numbers[0] if same else variable_for(*numbers)
 
 
+def _lifted(value: Any, like: Any) -> Any:
+    """A value or None as an `Optional`, if `like` is one."""
+    if not isinstance(like, Optional) or isinstance(value, Optional):
+        return value
+    if value is None:
+        return Optional(constant(False), zip_numbers(lambda x: Const(x.dtype.type(0)), like.value))
+    return Optional(constant(True), value)
+
+
+def _as_optionals(values: list[Any]) -> list[Any]:
+    some = next((each for each in values if each is not None), None)
+    if some is None:
+        return values
+    like = some if isinstance(some, Optional) else Optional(constant(True), some)
+    return [_lifted(each, like) for each in values]
+
+
 def _merged(tables: Sequence[Names], merge: Callable[..., Number]) -> Names:
     merged = {}
     for name in {name: None for table in tables for name in table}:
@@ -175,6 +210,8 @@ def _merged(tables: Sequence[Names], merge: Callable[..., Number]) -> Names:
         conflicts = [each for each in values if isinstance(each, Conflict)]
         try:
             rule = merge if len(values) == len(tables) else variable_for
+            if not conflicts and any(x is None or isinstance(x, Optional) for x in values):
+                values = _as_optionals(values)
             merged[name] = conflicts[0] if conflicts else zip_numbers(rule, *values)
         except TypeError as error:
             merged[name] = Conflict(str(error))
@@ -184,8 +221,12 @@ def _merged(tables: Sequence[Names], merge: Callable[..., Number]) -> Names:
 def _same_types(first: Names, second: Names) -> bool:
     same = [first.keys() == second.keys()]
     for name in first:
-        if isinstance(second[name], Conflict):
-            same.append(isinstance(first[name], Conflict))
+        if isinstance(second[name], Conflict | Optional) and (
+            type(first[name]) is not type(second[name])
+        ):
+            same.append(False)
+        elif isinstance(second[name], Conflict):
+            continue
         else:
             zip_numbers(lambda x, y: same.append(x.dtype == y.dtype), first[name], second[name])
     return all(same)

@@ -5,6 +5,7 @@ import builtins
 import enum
 import inspect
 import operator
+import pdb
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,10 +15,21 @@ from typing import Any
 import numpy as np
 
 from cpukernels.simt.frontend.contraction import contract
+from cpukernels.simt.frontend.debugger import emit_stop
 from cpukernels.simt.frontend.errors import CompileError
 from cpukernels.simt.frontend.flow import Flow, Loop, Names, Path
 from cpukernels.simt.frontend.source import defines, definition
-from cpukernels.simt.ir.builder import Builder, Compound, Conflict, Rule, constant, describe, known
+from cpukernels.simt.ir.builder import (
+    Builder,
+    Compound,
+    Conflict,
+    Rule,
+    constant,
+    describe,
+    known,
+    numbers_in,
+    shown,
+)
 from cpukernels.simt.ir.program import Block, Number, Program, Site
 from cpukernels.simt.ir.promotion import as_dtype, best_signature, is_jitable, may_be_jitted
 from cpukernels.simt.ir.registry import RULES, Intrinsic, Register, invoke
@@ -30,8 +42,7 @@ _NAMES = {
     **{"Eq": "eq", "NotEq": "ne", "Lt": "lt", "LtE": "le", "Gt": "gt", "GtE": "ge"},
 }
 OPERATORS = {getattr(ast, node): getattr(operator, name) for node, name in _NAMES.items()}
-# `simt.install()` imports Numba's modules, such as `libdevice`, under the last name.
-_LIBRARIES = ("numba.", "numpy", "cpukernels.simt.cuda.")
+_LIBRARIES = ("numba.", "numpy")
 
 
 class UnboundError(CompileError):
@@ -46,6 +57,19 @@ class Frame:
     lines: list[str]
     returns: list[Path] = field(default_factory=list)
     names: Names = field(default_factory=dict)  # as they were at its latest call of another
+    caller: Site | None = None
+    arguments: tuple[tuple[str, str], ...] = ()  # see `Site`
+
+
+@dataclass(frozen=True)
+class Formatted(Compound):
+    """An f-string with run-time values in it."""
+
+    template: str  # for `str.format`
+    values: tuple[Any, ...]
+
+    def shown(self, group: Any, position: int) -> str:
+        return self.template.format(*shown(self.values, group, position))
 
 
 def _is_from_a_library(function: FunctionType) -> bool:
@@ -76,21 +100,33 @@ def _literal(node: ast.expr) -> Any:
 def lower(
     function: Any,
     arguments: Callable[[Builder], Sequence[Any]],
-    rules: Mapping[Any, Rule] = RULES,
+    language: "Callable[[Any], Lowering] | None" = None,
 ) -> Program:
     """Lower and type a kernel.
 
     `arguments(builder)` gives a value for each parameter, and lists the variables in them in
-    `builder.program.parameters`. Another language passes its own `rules`.
+    `builder.program.parameters`. Another language passes its own kind of `Lowering`.
     """
-    lowering = Lowering(function, rules)
-    lowering.run_body(function, arguments(lowering), {}, {})
+    for stops in (False, True):  # only a kernel with a breakpoint can stop at every line
+        lowering = (language or Lowering)(function)
+        lowering.stops = stops
+        lowering.run_body(function, arguments(lowering), {}, {})
+        if all(step.name != "breakpoint" for step in lowering.program.instructions()):
+            break
     if lowering.unbound:
         raise lowering.unbound[0]
     lowering.program.finish()
-    contract(lowering.program)
-    lowering.program.finish()
+    if language is None:
+        contract(lowering.program)
+        lowering.program.finish()
     return lowering.program
+
+
+def result_of(function: Any, arguments: Callable[[Builder], Sequence[Any]]) -> Any:
+    """What a device function returns, as a value of the kernel that would call it."""
+    lowering = Lowering(function.py_func)
+    lowering.frames.append(Frame(lower, []))  # type: ignore[arg-type]
+    return lowering.inline(function, arguments(lowering), {})
 
 
 @dataclass(eq=False, repr=False)
@@ -107,10 +143,13 @@ class _Inner:
 class Lowering(Flow):
     """Walks the syntax tree and emits instructions. `visit` finds a method by its node's name."""
 
-    def __init__(self, function: Any, rules: Mapping[Any, Rule]) -> None:
+    stops = False  # whether the debugger can stop before each statement
+
+    def __init__(self, function: Any, rules: Mapping[Any, Rule] = RULES) -> None:
         super().__init__(function, rules)
         code = function.__code__
         self.frames: list[Frame] = []
+        self.call: ast.Call | None = None  # the one whose callee is about to be lowered
         self.site = Site(code.co_filename, code.co_firstlineno, code.co_name, code.co_firstlineno)
 
     def run_body(
@@ -130,17 +169,26 @@ class Lowering(Flow):
             name: around[name] for name in function.__code__.co_freevars if name in around
         }
         self.names |= {name: self.freeze(value) for name, value in bound.arguments.items()}
-        self.frames.append(frame := Frame(function, lines))
+        frame = Frame(function, lines)
+        if self.frames and self.call:
+            texts = zip(bound.signature.parameters, map(ast.unparse, self.call.args), strict=False)
+            keywords = ((str(each.arg), ast.unparse(each.value)) for each in self.call.keywords)
+            frame.caller, frame.arguments = self.site, (*texts, *keywords)
+        self.frames.append(frame)
         try:
             if isinstance(node, ast.Lambda):
                 self.visit(ast.copy_location(ast.Return(node.body), node))
             else:
-                self.statements(node.body)
+                self.body(node.body)
             if self.reachable:
                 self._return(ast.Return())
         finally:
             self.frames.pop()
         return frame.returns
+
+    def body(self, nodes: Sequence[ast.stmt]) -> None:
+        """Lower all of a function's statements."""
+        self.statements(nodes)
 
     def inline(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if any(frame.function is function.py_func for frame in self.frames):
@@ -213,6 +261,16 @@ class Lowering(Flow):
 
     _global = _pass
 
+    def _import(self, node: ast.Import | ast.ImportFrom) -> None:
+        """Take `import pdb`, for the sake of `pdb.set_trace()`."""
+        for alias in node.names:
+            module, name = getattr(node, "module", alias.name), alias.asname or alias.name
+            if module != "pdb":
+                raise TypeError(f"a kernel cannot import {module}")
+            self.names[name] = pdb if isinstance(node, ast.Import) else getattr(pdb, alias.name)
+
+    _importfrom = _import
+
     def _delete(self, node: ast.Delete) -> None:
         for target in node.targets:
             if not isinstance(target, ast.Name):
@@ -247,7 +305,7 @@ class Lowering(Flow):
                 raise TypeError(f"{target.id} is not local: a kernel cannot assign to it")
             self.names[target.id] = value
         elif isinstance(target, ast.Tuple | ast.List):
-            if isinstance(value, Compound):
+            if isinstance(value := self.present(value), Compound):
                 indices = map(constant, range(len(target.elts)))
                 value = tuple(self.apply(operator.getitem, value, each) for each in indices)
             if not isinstance(value, tuple) or len(value) != len(target.elts):
@@ -342,11 +400,11 @@ class Lowering(Flow):
 
     def visit(self, node: ast.stmt | ast.expr, *args: Any) -> Any:
         """Lower a node, and give any refusal its source line."""
-        frame, outer = self.frames[-1], self.site
-        file = frame.function.__code__.co_filename
-        anchor = node.lineno if file == self.program.function.__code__.co_filename else outer.anchor
-        site = self.site = Site(file, node.lineno, frame.lines[node.lineno - 1].strip(), anchor)
+        outer = self.site
+        site = self.site = self.site_of(node)
         try:
+            if self.stops and isinstance(node, ast.stmt) and site is not outer:
+                emit_stop(self, "line")
             method = getattr(self, f"_{type(node).__name__.lower()}", None)
             if method is None:
                 raise TypeError(f"Python's {type(node).__name__} is not supported in a kernel")
@@ -358,6 +416,13 @@ class Lowering(Flow):
         finally:
             self.site = outer
 
+    def site_of(self, node: ast.stmt | ast.expr) -> Site:
+        frame = self.frames[-1]
+        file, text = frame.function.__code__.co_filename, frame.lines[node.lineno - 1].strip()
+        is_home = file == self.program.function.__code__.co_filename
+        anchor = node.lineno if is_home else self.site.anchor
+        return Site(file, node.lineno, text, anchor, frame.caller, frame.arguments)
+
     def freeze(self, value: Any) -> Any:
         """A Python object, as it is now, as a value of the kernel."""
         if isinstance(value, enum.Enum):
@@ -366,7 +431,7 @@ class Lowering(Flow):
             return constant(value)
         if isinstance(value, tuple):
             return getattr(value, "_make", tuple)(map(self.freeze, value))
-        if isinstance(value, np.ndarray):
+        if isinstance(value, np.ndarray) or hasattr(type(value), "__cuda_array_interface__"):
             return self.apply(np.ndarray, value)
         if isinstance(value, Register):
             return value.rule(self)
@@ -376,6 +441,21 @@ class Lowering(Flow):
 
     def _constant(self, node: ast.Constant) -> Any:
         return self.freeze(node.value)
+
+    def _joinedstr(self, node: ast.JoinedStr) -> Any:
+        template, values = "", []
+        for part in node.values:
+            if isinstance(part, ast.FormattedValue):
+                spec = known(self.visit(part.format_spec), "a format") if part.format_spec else ""
+                # NumPy formats a float32 as the float64 of equal value, which has more digits.
+                conversion = chr(part.conversion) if part.conversion > 0 else "" if spec else "s"
+                template += f"{{{'!' * bool(conversion)}{conversion}:{spec}}}"
+                values.append(self.visit(part.value))
+            else:
+                template += self.visit(part).replace("{", "{{").replace("}", "}}")
+        if numbers_in(tuple(values)):
+            return Formatted(template, tuple(values))
+        return template.format(*values)
 
     def _name(self, node: ast.Name) -> Any:
         name, function = node.id, self.frames[-1].function
@@ -507,6 +587,11 @@ class Lowering(Flow):
         kwargs = {str(each.arg): self.visit(each.value) for each in node.keywords}
         self.occurrence = (self.frames[-1].function, node)
         self.subject = ast.unparse(node.args[0]) if node.args else ""
+        self.call = node
+        if callee is breakpoint or callee is pdb.set_trace:
+            return emit_stop(self, "breakpoint")
+        if not hasattr(callee, "py_func") and callee is not print:
+            args = tuple(map(self.present, args))
         if isinstance(callee, Intrinsic):
             return invoke(callee.rule, callee, self, args, kwargs)
         if isinstance(callee, Compound):

@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from cpukernels.simt.engine import undefined
 from cpukernels.simt.ir import promotion
 from cpukernels.simt.ir.builder import (
     Builder,
     Compound,
+    Optional,
     constant,
     describe,
     dtypes_of,
@@ -88,8 +90,10 @@ def _arithmetic(function: Any, b: Builder, *args: Any) -> Any:
     operands[0] = b.cast(operands[0], result)
     if function is not operator.pow or taken[1].kind not in "iu":
         operands[-1] = b.cast(operands[-1], result)
-    flops = {"f": real, "c": complex_}.get(result.kind, 0)
-    return b.compute(name, run, operands, result, flops)
+    flops = {"f": real, "V": real, "c": complex_}.get(result.kind, 0)  # bfloat16 is of kind V
+    is_logic = name in ("and", "or") and result.kind == "b"
+    spread = functools.partial(undefined.of_logic, name == "or") if is_logic else None
+    return b.compute(name, run, operands, result, flops, spread)
 
 
 def _compare(function: Any, b: Builder, x: Any, y: Any) -> Any:
@@ -117,6 +121,8 @@ RULES[pow] = RULES[operator.pow]
 
 @implements(bool, operator.truth)
 def _truth(b: Builder, x: Any) -> Any:
+    if isinstance(x, Optional):
+        return b.apply(operator.and_, x.is_present, _truth(b, x.value))
     if isinstance(x, Compound):
         raise TypeError(f"{describe(x)} is neither true nor false")
     return b.cast(x, bool) if isinstance(x, Number) else constant(bool(x))
@@ -129,6 +135,11 @@ def _not(b: Builder, x: Any) -> Any:
 
 @implements(operator.is_)
 def _is(b: Builder, x: Any, y: Any) -> Any:
+    for one, other in ((x, y), (y, x)):
+        if isinstance(one, Optional):
+            if other is None:
+                return _not(b, one.is_present)
+            return b.apply(operator.and_, one.is_present, _is(b, one.value, other))
     if isinstance(x, Number) and isinstance(y, Number):
         return b.apply(operator.eq, x, y) if x.dtype == y.dtype else constant(False)
     if isinstance(x, Compound | tuple) and isinstance(y, Compound | tuple):
@@ -225,7 +236,9 @@ def select(b: Builder, condition: Any, yes: Any, no: Any) -> Any:
     def pick(x: Number, y: Number) -> Any:
         dtype = promotion.unify(x.dtype, y.dtype)
         operands = [condition, b.cast(x, dtype), b.cast(y, dtype)]
-        return b.compute("select", lambda *values: np.where(*values)[()], operands, dtype)
+        return b.compute(
+            "select", lambda *values: np.where(*values)[()], operands, dtype, 0, undefined.of_choice
+        )
 
     return zip_numbers(lambda x, y: x if x is y else pick(x, y), yes, no)
 
@@ -233,7 +246,7 @@ def select(b: Builder, condition: Any, yes: Any, no: Any) -> Any:
 def dtype_argument(kind: Any) -> Any:
     """The dtype that a kernel names with a Numba type, a NumPy type or a string."""
     dtype = np.dtype(kind) if isinstance(kind, str) else promotion.as_dtype(kind)
-    if dtype is None or (dtype.kind not in "biufc" and not dtype.names):
+    if dtype is None or not (dtype.kind in "biufc" or dtype.names or dtype in promotion.NARROW):
         raise TypeError(f"{describe(known(kind, 'a dtype'))} is not a dtype that a kernel can hold")
     return dtype
 

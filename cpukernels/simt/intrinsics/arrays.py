@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.simt.engine.memory import Reference, gather, locate
+from cpukernels.simt.engine.memory import Reference, from_the_end, gather, locate
 from cpukernels.simt.intrinsics.arithmetic import dtype_argument
 from cpukernels.simt.intrinsics.containers import Slice, integer, steps_between
-from cpukernels.simt.ir.builder import Builder, Compound, Rule, constant, describe
+from cpukernels.simt.ir.builder import Builder, Compound, Rule, constant, describe, shown
 from cpukernels.simt.ir.program import Const, DType, Number
 from cpukernels.simt.ir.registry import Method
 
@@ -68,6 +68,23 @@ class Array(Compound):
         else:
             _fill(b, self.view_at(b, index), value)
 
+    def shown(self, group: Any, position: int) -> Any:
+        """A copy, in which the elements that nothing has written are masked."""
+        fields = (self.buffer, self.offset, self.shape, self.strides, self.stray[1])
+        number, offset, shape, strides, stray = shown(fields, group, position)
+        buffer = group.batch.buffers[number]
+        if stray >= 0:
+            return "<a view out of bounds>"
+        if 0 in shape:
+            return np.empty(shape, self.dtype)
+        copy = {"shared": group.block, "local": group.lanes}.get(buffer.space)
+        start = offset + (0 if copy is None else copy[position] * buffer.stride)
+        values = np.ndarray(shape, self.dtype, buffer.data, start, strides).copy()
+        if buffer.unset is None or self.dtype.names:
+            return values
+        unset = np.ndarray(shape, np.bool_, buffer.unset, start, strides).copy()
+        return np.ma.masked_array(values, unset) if unset.any() else values
+
     def _is_element(self, index: Any) -> bool:
         indices = index if isinstance(index, tuple) else (index,)
         whole = len(indices) == len(self.shape) and not self.dtype.names
@@ -112,18 +129,28 @@ class Array(Compound):
                 shape.append(length)
                 strides.append(b.apply(operator.mul, stride, step))
             else:
-                operands = [integer(each), extent, *stray]
-                start, *rest = b.compute("index", _wrap, operands, [np.int64] * 3)
+                start, *rest = _index(b, self.dtype, len(shape), [integer(each), extent, *stray])
                 stray = (rest[0], rest[1])
             offset = b.apply(operator.add, offset, b.apply(operator.mul, start, stride))
         return Array(self.dtype, self.buffer, offset, tuple(shape), tuple(strides), stray)
 
 
-def _wrap(index: Any, extent: Any, stray_index: Any, stray_extent: Any) -> tuple[Any, ...]:
-    at = index.astype(np.int64)
-    wrapped = at if index.dtype.kind == "u" else np.where(at < 0, at + extent, at)[()]
+def _index(b: Builder, dtype: DType, axis: int, operands: list[Number]) -> Any:
+    """Where a view starts along an axis, and its `stray`."""
+    if isinstance(operands[0], Const):
+        return b.compute("index", functools.partial(_wrap, None, None), operands, [np.int64] * 3)
+    place = (Reference("load", b.site, b.subject, dtype), axis)
+    return b.emit("index", functools.partial(_wrap, place), operands, [np.int64] * 3, inert=True)
+
+
+def _wrap(
+    place: Any, group: Any, index: Any, extent: Any, stray_index: Any, stray_extent: Any
+) -> tuple[Any, ...]:
+    wrapped = at = index.astype(np.int64)
+    if index.dtype.kind != "u":
+        wrapped = from_the_end(*place, group, at, extent) if place else at + extent * (at < 0)
     bad = (wrapped < 0) | (wrapped >= extent)
-    if not bad.any():
+    if not np.count_nonzero(bad):
         return wrapped, stray_index, stray_extent
     return wrapped, np.where(bad, at, stray_index)[()], np.where(bad, extent, stray_extent)[()]
 
@@ -167,7 +194,7 @@ def access(
     size, count, returns = len(fields), reference.count, reference.kind != "store"
 
     def run(group: Any, *args: Any) -> Any:
-        found = locate(reference, group, args[:size])
+        found = group.batch.undefined.accesses = list(locate(reference, group, args[:size]))
         parts = [(each, perform(each, *map(each.own, args[size:]))) for each in found]
         if not returns:
             return None
@@ -182,7 +209,7 @@ def access(
 def load(b: Builder, array: Array, index: Any, count: int = 1) -> Any:
     """An element, or a tuple of `count` neighbours in memory, in one access of up to 16 bytes."""
     reference = Reference("load", b.site, b.subject, array.dtype, count)
-    return access(b, reference, array, index, lambda each: each.load())
+    return access(b, reference, array, index, lambda each: each.load(each.group.size))
 
 
 def store(b: Builder, array: Array, index: Any, *values: Any) -> None:

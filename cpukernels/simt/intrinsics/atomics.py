@@ -85,7 +85,8 @@ def _atomic(name: str, b: Builder, array: Any, index: Any, *operands: Any) -> An
         updater(code)(data, each.key, len(old), code, values, expected, old, new)
         each.written = bits(new)
         each.changed = each.written != bits(old)
-        if not each.changed.any() and result not in step.dead:
+        each.is_observed = result not in step.dead
+        if each.is_observed and not each.changed.any():
             each.group.batch.launch.polled.add(block.position)
         each.announce()
         return old

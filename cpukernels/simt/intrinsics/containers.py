@@ -177,20 +177,3 @@ def _enumerate(b: Builder, sequence: Any, start: Any = None) -> Zip:
     first = b.cast(integer(start or constant(0)), np.int64)
     stop = b.apply(operator.add, first, b.apply(len, sequence))
     return Zip((Range(first, stop, constant(1)), sequence))
-
-
-@implements(print)
-def _print(b: Builder, *args: Any) -> None:
-    """Print one line for each thread, as the GPU's printf would."""
-    numbers = [each for each in args if isinstance(each, Number)]
-    for each in args:
-        if not isinstance(each, str) and (each not in numbers or each.dtype.kind == "c"):
-            raise TypeError(f"print takes strings and real numbers, not {describe(each)}")
-
-    def run(group: Any, *values: Any) -> None:
-        columns = {x: group.spread(v).tolist() for x, v in zip(numbers, values, strict=True)}
-        for i in range(group.size):
-            items = (x if isinstance(x, str) else columns[x][i] for x in args)
-            print(*(f"{x:f}" if isinstance(x, float) else x for x in items))
-
-    b.emit("print", run, numbers)

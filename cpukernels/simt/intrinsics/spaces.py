@@ -31,7 +31,9 @@ def _declare(space: str, b: Builder, shape: Any, dtype: Any, alignment: Any = No
         extents = (
             b.emit("size", lambda g: np.int64(g.batch.launch.shared_bytes // size), [], np.int64),
         )
-    number = b.allocate(key, Allocation(space, nbytes))
+    number = b.allocate(
+        key, Allocation(space, nbytes, None, sizes[-1] * dtype.itemsize * (len(sizes) > 1))
+    )
     return Array(dtype, number, constant(0), extents, strides)
 
 
@@ -49,8 +51,12 @@ def array_like(b: Builder, ndarray: Any) -> Array:
 
 @implements(np.ndarray)
 def _frozen_array(b: Builder, array: Any) -> Array:
-    """Copy a global or a closure's array into constant memory, as compiling a kernel does."""
-    buffer, view = Buffer.holding("constant", array)
-    number = b.allocate(buffer.data.tobytes(), Allocation("constant", array.nbytes, content=buffer))
+    """A global's or a closure's array: the host's is copied to constant memory, the device's not."""
+    if isinstance(array, np.ndarray):
+        (buffer, view), start = Buffer.holding("constant", array), 0
+        number = b.allocate(buffer.data.tobytes(), Allocation("constant", array.nbytes, buffer))
+    else:
+        (buffer, start), view = array.gpu_data, array
+        number = b.allocate(buffer, Allocation("global", content=buffer))
     shape, strides = (tuple(map(constant, each)) for each in (view.shape, view.strides))
-    return Array(dtype_argument(array.dtype), number, constant(0), shape, strides)
+    return Array(dtype_argument(array.dtype), number, constant(start), shape, strides)

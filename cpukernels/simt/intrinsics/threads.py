@@ -145,22 +145,22 @@ def _unsigned(x: Any) -> Any:
     return x.view(f"u{x.dtype.itemsize}")
 
 
-def _count_ones(x: Any) -> Any:
+def count_ones(x: Any) -> Any:
     return np.bitwise_count(_unsigned(x)).astype(x.dtype)
 
 
-def _leading_zeros(x: Any) -> Any:
+def leading_zeros(x: Any) -> Any:
     smeared = _unsigned(x)
     for k in range((8 * x.dtype.itemsize).bit_length() - 1):
         smeared = smeared | smeared >> (1 << k)
     return np.bitwise_count(~smeared).astype(x.dtype)
 
 
-def _first_set(x: Any) -> Any:
+def first_set(x: Any) -> Any:
     return (np.bitwise_count(_unsigned(x ^ x - 1)) * (x != 0)).astype(np.uint32)
 
 
-def _reverse_bits(x: Any) -> Any:
+def reverse_bits(x: Any) -> Any:
     ones = np.iinfo(x.dtype).max
     for k in range((8 * x.dtype.itemsize).bit_length() - 1):
         width = 1 << k
@@ -174,10 +174,10 @@ def _on_bits(name: str, run: Any, cases: str) -> Intrinsic:
 
 
 _INTEGERS = [f"{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)]
-popc = _on_bits("popc", _count_ones, ",".join(f"{x} {x}" for x in _INTEGERS))
-clz = _on_bits("clz", _leading_zeros, ",".join(f"{x} {x}" for x in _INTEGERS))
-ffs = _on_bits("ffs", _first_set, ",".join(f"u4 {x}" for x in _INTEGERS))
-brev = _on_bits("brev", _reverse_bits, "u4 u4, u8 u8")
+popc = _on_bits("popc", count_ones, ",".join(f"{x} {x}" for x in _INTEGERS))
+clz = _on_bits("clz", leading_zeros, ",".join(f"{x} {x}" for x in _INTEGERS))
+ffs = _on_bits("ffs", first_set, ",".join(f"u4 {x}" for x in _INTEGERS))
+brev = _on_bits("brev", reverse_bits, "u4 u4, u8 u8")
 laneid: Any = Register(  # to a kernel, and to its type checker, these two are numbers
     lambda b: b.emit("laneid", lambda group: group.laneid.astype(np.int32), [], np.int32), "laneid"
 )

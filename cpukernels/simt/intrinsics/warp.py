@@ -6,6 +6,7 @@ import numpy as np
 
 from cpukernels.simt.engine.lanes import Group, ballot, by_warp, peers
 from cpukernels.simt.engine.memory import bits
+from cpukernels.simt.engine.undefined import Origin
 from cpukernels.simt.intrinsics.containers import integer
 from cpukernels.simt.ir.builder import Builder, Rule, constant, dtypes_of
 from cpukernels.simt.ir.registry import Intrinsic
@@ -15,10 +16,12 @@ def _mask_type(b: Builder, kind: str) -> Any:
     return np.dtype(f"{kind}{b.program.warp_size // 8}")
 
 
-def collective(b: Builder, name: str, run: Rule, mask: Any, args: Any, result: Any) -> Any:
+def collective(
+    b: Builder, name: str, run: Rule, mask: Any, args: Any, result: Any, **options: Any
+) -> Any:
     """Emit `run(group, mask, *args)` for when the lanes of the mask have all come."""
     mask = b.cast(b.cast(integer(mask), _mask_type(b, "u")), np.uint64)
-    return b.emit(name, run, [mask, *args], result, scope="warp")
+    return b.emit(name, run, [mask, *args], result, scope="warp", **options)
 
 
 @Intrinsic
@@ -46,7 +49,7 @@ def _in_a_register(b: Builder, value: Any) -> Any:
     [dtype] = dtypes_of(value)
     if dtype.kind == "c":
         raise TypeError("lanes cannot exchange a complex number: send its parts")
-    return value if dtype.itemsize >= 4 else b.cast(value, "f4" if dtype.kind == "f" else "i4")
+    return value if dtype.itemsize >= 4 else b.cast(value, "f4" if dtype.kind in "fV" else "i4")
 
 
 SHUFFLES: dict[str, Any] = {
@@ -65,13 +68,34 @@ def source_lanes(name: str, group: Group, selector: Any) -> Any:
 
 
 def _shuffle(name: str) -> Intrinsic:
-    def run(group: Group, mask: Any, value: Any, selector: Any) -> Any:
+    def exchange(group: Group, value: Any, selector: Any) -> Any:
         source = group.warp * group.batch.warp_size + source_lanes(name, group, selector)
         return by_warp(group, value).ravel()[source]
 
     def rule(b: Builder, mask: Any, value: Any, selector: Any) -> Any:
+        deed = (
+            f"gets a value from a lane that takes no part in this {name} (it is outside the mask, "
+            "has returned or does not exist)"
+        )
+        origin = Origin("mask", b.site, deed)
+
+        def run(group: Group, mask: Any, value: Any, selector: Any) -> Any:
+            size = group.batch.warp_size
+            if group.size < group.warps * size or (mask != 2**size - 1).any():
+                source = source_lanes(name, group, selector).astype(np.uint64)
+                absent = (ballot(group) & mask) >> source & 1 == 0
+                # A lane outside its own mask has been reported already.
+                absent &= mask >> group.laneid.astype(np.uint64) & 1 != 0
+                if absent.any():
+                    group.batch.undefined.produce(origin, group.size, absent)
+            return exchange(group, value, selector)
+
         value, selector = _in_a_register(b, value), b.cast(integer(selector), np.int64)
-        return collective(b, name, run, mask, [value, selector], value.dtype)
+        return collective(
+            *(b, name, run, mask, [value, selector], value.dtype),
+            spread=lambda group, args, marks: exchange(group, marks[1], args[2]),
+            uses=lambda args, marks: np.maximum(marks[0], marks[2]),
+        )
 
     return Intrinsic(rule, name)
 

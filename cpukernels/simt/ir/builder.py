@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -46,6 +47,39 @@ class Compound:
     def set_item(self, b: Builder, index: Any, value: Any) -> None:
         raise TypeError(f"{describe(self)} cannot be assigned to")
 
+    def shown(self, group: Any, position: int) -> Any:
+        """What `print` and the debugger show of it, for one lane of a group."""
+        fields = (f"{key}={shown(x, group, position)}" for key, x in vars(self).items())
+        return f"{describe(self)}({', '.join(fields)})"
+
+
+@dataclasses.dataclass(frozen=True)
+class Optional(Compound):
+    """A value that is None in some lanes. Whatever needs the value itself checks that it is there."""
+
+    is_present: Number
+    value: Any
+
+
+def shown(value: Any, group: Any, position: int) -> Any:
+    """One lane's value as a Python object."""
+    if isinstance(value, Number):
+        return group[value][position] if group[value].ndim else group[value]
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)([shown(each, group, position) for each in value])
+    if isinstance(value, Optional):
+        is_present = shown(value.is_present, group, position)
+        return shown(value.value, group, position) if is_present else None
+    return value.shown(group, position) if isinstance(value, Compound) else value
+
+
+def numbers_in(value: Any) -> list[Number]:
+    if isinstance(value, Compound):
+        value = tuple(vars(value).values())
+    if isinstance(value, tuple):
+        return [number for each in value for number in numbers_in(each)]
+    return [value] if isinstance(value, Number) else []
+
 
 def describe(value: Any) -> str:
     """A value's type, for messages."""
@@ -82,6 +116,14 @@ def dtypes_of(*values: Any) -> tuple[DType, ...]:
 
 def convert(value: Any, dtype: DType) -> Any:
     """A cast as the GPU does it: a float saturates, at the ends of 16 bits for an 8-bit integer."""
+    if value.dtype in promotion.NARROW:
+        value = value.astype(np.float32)
+    if dtype == promotion.BFLOAT16 and value.dtype != np.float32:
+        # ml_dtypes goes by way of float32. An odd last bit there keeps it from rounding twice.
+        near = value.astype(np.float32)
+        nudge = (near != value) & (near.view(np.int32) & 1 == 0)
+        away = np.where(value > near, np.float32(np.inf), np.float32(-np.inf))
+        value = np.where(nudge, np.nextafter(near, away), near)[()]
     if value.dtype.kind != "f" or dtype.kind not in "iu":
         return value.astype(dtype)
     limits = np.iinfo(f"{dtype.kind}{max(dtype.itemsize, 2)}")
@@ -111,7 +153,8 @@ def zip_numbers(function: Callable[..., Any], *values: Any) -> Any:
                 name: zip_numbers(function, *(getattr(each, name) for each in values))
                 for name in vars(first)
             }
-            return type(first)(**fields)
+            vars(made := object.__new__(type(first))).update(fields)
+            return made
         if all(each is first or each == first for each in values):
             return first
     raise TypeError(f"{' and '.join(map(describe, values))} have no common type")
@@ -137,7 +180,18 @@ class Builder:
 
     def apply(self, function: Any, *args: Any) -> Any:
         """Lower a call of something that has a rule, such as `operator.add`."""
+        if function in (operator.eq, operator.ne) and Optional in map(type, args) and None in args:
+            function = operator.is_ if function is operator.eq else operator.is_not
+        if function not in (operator.is_, operator.is_not, operator.not_, bool):
+            args = tuple(map(self.present, args))
         return self.rules[function](self, *args)
+
+    def present(self, value: Any) -> Any:
+        """A value, which must not be None here even if it may be elsewhere."""
+        if not isinstance(value, Optional):
+            return value
+        self.require(lambda x: x, [value.is_present], "a value is None where a number is needed")
+        return value.value
 
     def emit(
         self, name: str, run: Rule, args: Sequence[Number], result: Any = None, **options: Any
@@ -158,18 +212,28 @@ class Builder:
         return targets if isinstance(result, list) else targets[0] if targets else None
 
     def compute(
-        self, name: str, function: Rule, args: Sequence[Number], result: Any, flops: int = 0
+        self,
+        name: str,
+        function: Rule,
+        args: Sequence[Number],
+        result: Any,
+        flops: int = 0,
+        spread: Rule | None = None,
     ) -> Any:
-        """Emit `function(*args)`, which has no effect. On constants it is evaluated now."""
+        """Emit `function(*args)`, which has no effect. On constants it is evaluated now.
+
+        `spread(args, marks)` tells which results are undefined, unless that goes elementwise.
+        """
         values = [each.value for each in args if isinstance(each, Const)]
         if len(values) < len(args) or isinstance(result, Var):
-            return self.emit(name, function, args, result, pure=True, flops=flops)
+            marks = spread and (lambda group, args, marks: spread(args, marks))
+            return self.emit(name, function, args, result, pure=True, flops=flops, spread=marks)
         with np.errstate(all="ignore"):
             folded = function(*values)
         return tuple(map(Const, folded)) if isinstance(result, list) else Const(folded)
 
     def cast(self, value: Any, dtype: Any) -> Any:
-        dtype = np.dtype(dtype)
+        dtype, value = np.dtype(dtype), self.present(value)
         if not isinstance(value, Number) or (value.dtype.kind == "c" and dtype.kind not in "cb"):
             raise TypeError(f"cannot convert {describe(value)} to {dtype}")
         if value.dtype == dtype:
@@ -190,7 +254,7 @@ class Builder:
         site = self.site
 
         def run(group: Any, *values: Any) -> None:
-            if not np.all(test(*values)):
+            if np.count_nonzero(~test(*values)):
                 raise ValueError(f"{site.file}:{site.line}: {message}\n    {site.text}")
 
         self.emit("require", run, args)
@@ -218,7 +282,9 @@ class Builder:
     def _copy(self, source: Number, target: Var) -> Var:
         if isinstance(source, Const) and target.shape:  # a tile always has an axis of lanes
             shape, value = target.shape, source.value
-            return self.emit("fill", lambda g: np.full((g.size, *shape), value), [], target)
+            return self.emit(
+                "fill", lambda g: np.full((g.size, *shape), value), [], target, inert=True
+            )
         return self.emit("move", lambda value: value, [source], target, pure=True)
 
 

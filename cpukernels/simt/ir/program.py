@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 DType = np.dtype[Any]
+BOOKKEEPING = ("move", "fill", "unset", "line", "breakpoint")  # instructions that no GPU would run
 
 
 class Site(NamedTuple):
@@ -22,6 +23,12 @@ class Site(NamedTuple):
     line: int
     text: str
     anchor: int  # the line in the kernel's own file that leads here
+    caller: Site | None = None  # the call that this function was inlined at
+    arguments: tuple[tuple[str, str], ...] = ()  # its parameters, and the caller's text for each
+
+    def chain(self) -> list[Site]:
+        """This line, and the calls that lead to it, innermost first."""
+        return [self, *self.caller.chain()] if self.caller else [self]
 
 
 class Number:
@@ -61,6 +68,14 @@ class Instruction:
     flops: int = 0  # for each lane
     scope: str = ""  # who must meet here: "warp" (the first argument is the mask), "block", "grid"
     dead: tuple[Number, ...] = ()  # never read after this
+    inert: bool = False  # it takes the group, yet has no effect but its results
+    # For undefined values, if the instruction is not elementwise. See engine/undefined.py.
+    spread: Callable[..., Any] | None = None  # (group, args, marks) to the results' marks
+    uses: Callable[..., Any] | None = None  # (args, marks) to the marks that have an effect
+
+    @property
+    def is_removable(self) -> bool:
+        return self.pure or self.inert
 
     @property
     def touches_memory(self) -> bool:
@@ -92,7 +107,8 @@ class Allocation(NamedTuple):
 
     space: str  # "global", "shared", "local" or "constant"
     nbytes: int = 0  # for each block or thread; 0 for an argument and for dynamic shared memory
-    content: Any = None  # the buffer of a constant array
+    content: Any = None  # the buffer of a constant array, or of a device array that is a global
+    row_bytes: int = 0  # of a shared array with several axes, as it is declared
 
 
 @dataclass(eq=False)
@@ -169,7 +185,7 @@ def _sweep(block: Block) -> tuple[frozenset[Number], list[Instruction]]:
         live.add(block.condition)
     needed = []
     for step in reversed(block.steps()):
-        if not step.pure or live.intersection(step.targets):
+        if not step.is_removable or live.intersection(step.targets):
             read = {each for each in step.args if isinstance(each, Var)}
             step.dead = tuple(read.union(step.targets) - live)
             live = live.difference(step.targets) | read

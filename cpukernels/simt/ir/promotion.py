@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numba.core import config, sigutils, types, typing
 from numba.np import numpy_support
@@ -13,7 +14,10 @@ from numba.np import numpy_support
 from cpukernels.simt.ir.program import DType
 
 Signature = tuple[DType, ...]  # the result, then the arguments
-HALF = np.dtype("float16")
+HALF, BFLOAT16 = np.dtype("float16"), np.dtype(ml_dtypes.bfloat16)
+_FLOAT8 = ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+NARROW = {BFLOAT16, *(np.dtype(getattr(ml_dtypes, f"float8_{each}")) for each in _FLOAT8)}
+bfloat16 = types.Number("bfloat16")  # Numba's own CPU target has none
 _HALF_OPERATORS = {
     getattr(operator, name): HALF for name in ("add", "sub", "mul", "truediv", "neg", "pos")
 } | {getattr(operator, name): np.dtype(bool) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
@@ -26,7 +30,14 @@ def _context() -> Any:
     return context
 
 
+def numba_type(dtype: DType) -> Any:
+    return bfloat16 if dtype == BFLOAT16 else _numba_type(dtype)
+
+
 def _numba_type(dtype: DType) -> Any:
+    """The type to ask Numba's rules about. The floats that it lacks act as float32."""
+    if dtype in NARROW:
+        return types.float32
     return types.float16 if dtype == HALF else numpy_support.from_dtype(dtype)
 
 
@@ -53,6 +64,8 @@ def _dtypes(signature: Any) -> Signature | None:
 def operator_signature(function: Callable[..., Any], *dtypes: DType) -> Signature | None:
     context = _context()
     given = tuple(map(_numba_type, dtypes))
+    if set(dtypes) == {BFLOAT16} and function in _HALF_OPERATORS:
+        return (BFLOAT16 if _HALF_OPERATORS[function] == HALF else np.dtype(bool), *dtypes)
     # Numba's CUDA target keeps float16 beside another float16 or an 8-bit integer.
     narrow = all(each == HALF or (each.kind in "iu" and each.itemsize == 1) for each in dtypes)
     if HALF in dtypes and narrow and function in _HALF_OPERATORS:
@@ -73,6 +86,8 @@ def best_signature(cases: str, *dtypes: DType) -> Signature | None:
 @functools.cache
 def unify(*dtypes: DType) -> DType:
     """The type of a variable that is given each of these."""
+    if len(set(dtypes)) == 1:
+        return dtypes[0]
     common = as_dtype(_context().unify_types(*map(_numba_type, dtypes)))
     if common is None:
         raise TypeError(f"no type holds {' and '.join(map(str, dtypes))}")

@@ -12,6 +12,7 @@ from cpukernels.simt.ir.program import Const, Instruction, Number, Program
 
 _MOST_UNROLLED_BYTES = 512  # a larger local array is taken to stay in memory
 _MOST_IN_FLIGHT = 24  # global accesses, each of which holds a register
+_INDEXING = ("wrap", "index")  # arithmetic that checks an index, of a tuple and of a view
 
 
 class Scope(enum.IntEnum):
@@ -30,7 +31,7 @@ def scopes(program: Program) -> Mapping[Number, Scope]:
     while changed:
         changed = False
         for step in program.instructions():
-            if step.pure or step.name == "wrap":  # the latter checks an index into a tuple
+            if step.pure or step.name in (*_INDEXING, "unset"):
                 scope = max((found[each] for each in step.args), default=Scope.CONSTANT)
             else:
                 scope = Scope.BLOCK if step.name.startswith(("block", "grid")) else Scope.THREAD
@@ -50,7 +51,7 @@ def space_of(program: Program, step: Instruction) -> str:
 
 def is_unrolled(program: Program, step: Instruction) -> bool:
     """Whether an instruction is gone once loops unroll and small local arrays are registers."""
-    if step.pure or step.name in ("wrap", "require"):
+    if step.pure or step.name in (*_INDEXING, "require"):
         deciding = step.args[:1] if step.name == "select" else step.args
         return all(scopes(program)[each] == Scope.CONSTANT for each in deciding)
     return space_of(program, step) == "local" and _local_words(program) > 0

@@ -19,7 +19,8 @@ def both_ways(counters: Counters, space: str, what: str) -> int:
 
 
 # A column's heading, on two lines, and its value.
-COLUMNS: dict[tuple[str, str], Callable[[Counters], int]] = {
+Columns = dict[tuple[str, str], Callable[[Counters], int]]
+COLUMNS: Columns = {
     ("global", "requests"): lambda x: both_ways(x, "global", "requests"),
     ("", "sectors"): lambda x: both_ways(x, "global", "sectors"),
     ("shared", "requests"): lambda x: both_ways(x, "shared", "requests"),
@@ -59,7 +60,9 @@ def _spans(result: Result) -> tuple[list[str], list[tuple[int, int]]]:
     """The file's lines, and the first and last of the kernel and of its device functions there."""
     kernel, lines = definition(result.program.function)
     spans = {(kernel.lineno, kernel.end_lineno or kernel.lineno)}
-    if outside := [n for n in result.lines if not any(a <= n <= b for a, b in spans)]:
+    file = result.program.function.__code__.co_filename
+    found = (site.line for each in result.findings for site in each.sites if site.file == file)
+    if outside := [n for n in (*result.lines, *found) if not any(a <= n <= b for a, b in spans)]:
         tree = ast.walk(ast.parse("\n".join(lines)))
         functions = [(x.lineno, x.end_lineno or 0) for x in tree if isinstance(x, ast.FunctionDef)]
         for n in outside:
@@ -67,9 +70,9 @@ def _spans(result: Result) -> tuple[list[str], list[tuple[int, int]]]:
     return lines, sorted(spans)
 
 
-def margin(result: Result) -> tuple[list[tuple[str, str]], list[Row]]:
+def margin(result: Result, offered: Columns = COLUMNS) -> tuple[list[tuple[str, str]], list[Row]]:
     """The headings of the columns in use, and the source. The last row holds the totals."""
-    columns = {heading: value for heading, value in COLUMNS.items() if value(result.counters)}
+    columns = {heading: value for heading, value in offered.items() if value(result.counters)}
 
     def cells(counters: Counters | None) -> list[str]:
         return [f"{n:,}" if counters and (n := x(counters)) else "" for x in columns.values()]

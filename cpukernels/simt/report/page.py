@@ -1,12 +1,14 @@
 """A report as HTML, with pictures of which lane touches what."""
 
+import math
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from cpukernels.formats.html import Markup, tag, write_html
-from cpukernels.simt.analysis.advice import advise
-from cpukernels.simt.analysis.cost import traffic_of
+from cpukernels.simt.analysis.advice import Advice, advise
+from cpukernels.simt.analysis.cost import Roofline, estimate, memory_bytes, roofline, traffic_of
 from cpukernels.simt.analysis.patterns import BANKS, SECTOR, WORD, Request
 from cpukernels.simt.engine.result import Result
 from cpukernels.simt.report import listing
@@ -26,12 +28,17 @@ _STYLE = """
 .simt table tr:last-child td { border-top: 1px solid #8886; font-weight: bold }
 .simt table tr.advice { background: #f0a02030 } .simt table tr.bug { background: #e0404038 }
 .simt pre { white-space: pre-wrap; overflow-wrap: anywhere; padding: .5em; background: #e0404020 }
+.simt table tr.warning, .simt pre.warning { background: #d0c02038 }
+.simt table td.note { text-align: left; font: bold 12px/1.5 system-ui, sans-serif }
 .simt figure { margin: .5em 0 1.2em } .simt summary { cursor: pointer }
 .simt svg { width: 100%; max-width: 900px; height: auto; font: 11px sans-serif }
 .simt svg text { fill: currentColor; text-anchor: middle } .simt svg .axis { text-anchor: start }
 .simt svg rect { fill: none; stroke: #888 } .simt svg line { stroke: #3b82d6; opacity: .7 }
 .simt svg .good { fill: #3b82d655 } .simt svg .bad { fill: #e0603088 }
 .simt svg line.bad { stroke: #e06030 }
+.simt svg.roofline { max-width: 560px } .simt svg .end { text-anchor: end }
+.simt svg line.rule { stroke: #8884 } .simt svg circle { fill: #e06030 }
+.simt svg polyline { fill: none; stroke: #3b82d6; stroke-width: 2 }
 """
 _LEFT, _SPAN, _BOX = 64, 832, 20  # a picture's margin, the width of a row, and a box's height
 _LANES_AT, _TARGETS_AT = 2, 86
@@ -92,18 +99,77 @@ def picture(request: Request, space: str, warp_size: int) -> Markup:
     return tag("figure", drawing, tag("figcaption", caption))
 
 
-def _source(result: Result) -> Markup:
-    headings, rows = listing.margin(result)
-    styles = {each.line: "advice" for each in advise(result) if each.line}
-    here = result.program.function.__code__.co_filename
-    styles |= {each.line: "bug" for each in result.findings if each.file == here}
-    names = ["\n".join(each).strip() for each in (*headings, ("line",), ())]
+def roofline_picture(roof: Roofline, reached: float | None) -> Markup:
+    """The most GFLOP/s at each intensity, on logarithmic axes, and where this launch stands."""
+    left, right, top, bottom = 56, 550, 16, 216
+    allowed = min(roof.peak, roof.intensity * roof.bandwidth)
+    xs, ys = (
+        range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+        for low, high in (
+            (min(roof.intensity, roof.ridge) / 3, max(roof.intensity, roof.ridge) * 3),
+            (min(reached or allowed, allowed / 30), roof.peak * 1.5),
+        )
+    )
+
+    def at(intensity: float, rate: float) -> tuple[float, float]:
+        across = (math.log10(intensity) - xs[0]) / (len(xs) - 1)
+        up = (math.log10(rate) - ys[0]) / (len(ys) - 1)
+        return left + across * (right - left), bottom - up * (bottom - top)
+
+    parts = [
+        tag("text", "GFLOP/s", x=0, y=9, class_="axis"),
+        tag("text", "flops for each byte", x=(left + right) / 2, y=bottom + 30),
+    ]
+    for x, label in ((at(10.0**k, 1)[0], f"{10.0**k:g}") for k in xs):
+        parts += [
+            tag("line", x1=x, x2=x, y1=top, y2=bottom, class_="rule"),
+            tag("text", label, x=x, y=bottom + 15),
+        ]
+    for y, label in ((at(1, 10.0**k)[1], f"{10**k:,}" if k >= 0 else f"{10.0**k:g}") for k in ys):
+        parts += [
+            tag("line", x1=left, x2=right, y1=y, y2=y, class_="rule"),
+            tag("text", label, x=left - 4, y=y + 6, class_="end"),
+        ]
+    start = max(10.0 ** xs[0], 10.0 ** ys[0] / roof.bandwidth)
+    corners = (
+        at(start, start * roof.bandwidth),
+        at(roof.ridge, roof.peak),
+        at(10.0 ** xs[-1], roof.peak),
+    )
+    (x, y), (_, ceiling) = at(roof.intensity, reached or allowed), at(roof.intensity, allowed)
+    parts += [
+        tag("polyline", points=" ".join(f"{x:.1f},{y:.1f}" for x, y in corners)),
+        tag("line", x1=x, x2=x, y1=ceiling, y2=bottom, class_="bad"),
+        tag("circle", cx=x, cy=y, r=4),
+    ]
+    caption = (
+        f"At {roof.intensity:.3g} flops for each byte, {roof.bandwidth:,.0f} GB/s and "
+        f"{roof.peak:,.0f} GFLOP/s allow {allowed:,.0f} GFLOP/s."
+    ) + (f" The dot is the cost model's {reached:,.3g}." if reached else "")
+    drawing = tag(
+        "svg", *parts, viewBox="0 0 570 250", role="img", aria_label=caption, class_="roofline"
+    )
+    return tag("figure", drawing, tag("figcaption", caption))
+
+
+def _source(result: Result, columns: listing.Columns, advice: Sequence[Advice]) -> Markup:
+    """The source with its counters. Each line that has a part in a finding bears its number."""
+    headings, rows = listing.margin(result, columns)
+    styles = {each.line: "advice" for each in advice if each.line}
+    here, notes = result.program.function.__code__.co_filename, defaultdict(list)
+    for number, finding in enumerate(result.findings, 1):
+        for line in {site.line for site in finding.sites if site.file == here}:
+            notes[line].append(f"{number}. {finding.kind}")
+            is_bug = finding.severity == "error" or styles.get(line) == "bug"
+            styles[line] = "bug" if is_bug else "warning"
+    names = ["\n".join(each).strip() for each in (*headings, ("line",), (), ())]
     body = [
         tag(
             "tr",
             *(tag("td", each) for each in row.cells),
             tag("td", str(row.line or ""), class_="line"),
             tag("td", row.source or " ", class_="source"),
+            tag("td", ", ".join(notes[row.line or 0]), class_="note"),
             class_=styles.get(row.line or 0, ""),
         )
         for row in rows
@@ -117,10 +183,35 @@ def _section(heading: str, children: Iterable[str], within: str = "div") -> list
     return [tag("h3", heading), tag(within, *content)] if content else []
 
 
+def layout(
+    result: Result,
+    title: str,
+    columns: listing.Columns,
+    roof: Markup | None,
+    advice: Sequence[Advice] = (),
+    *sections: Markup,
+) -> Markup:
+    """What the pages of both languages share: the findings, the source and the roofline."""
+    findings = [
+        tag("pre", f"{number}. {each}", class_=each.severity)
+        for number, each in enumerate(result.findings, 1)
+    ]
+    return tag(
+        "div",
+        tag("style", Markup(_STYLE)),
+        tag("h2", title),
+        *_section("Findings", findings or [tag("p", "None.")]),
+        *_section("Source", [_source(result, columns, advice)]),
+        *sections,
+        *_section("Roofline", [roof] if roof else []),
+        class_="simt tex2jax_ignore mathjax_ignore",  # a $ in the source is no formula
+    )
+
+
 def fragment(result: Result) -> str:
     """The report as HTML for a notebook's cell."""
-    warp_size, advice = result.device.warp_size, []
-    for each in advise(result):
+    warp_size, advised, advice = result.device.warp_size, advise(result), []
+    for each in advised:
         space = "shared" if each.kind == "bank_conflict" else "global"
         drawn = [picture(each.request, space, warp_size)] if each.request else []
         advice.append(tag("li", str(each), *drawn))
@@ -137,26 +228,24 @@ def fragment(result: Result) -> str:
         )
         for (line, kind, array, space), request in worst.items()
     )
-    findings = [tag("pre", str(each)) for each in result.findings] or [tag("p", "None.")]
-    return tag(
-        "div",
-        tag("style", Markup(_STYLE)),
-        tag("h2", listing.title(result)),
-        *(tag("p", tag("b", f"{name}: "), text) for name, text in listing.facts(result).items()),
-        *_section("Source", [_source(result)]),
-        *_section("Findings", findings),
+    facts = (tag("p", tag("b", f"{name}: "), text) for name, text in listing.facts(result).items())
+    roof = roofline(result, memory_bytes(result), traffic_of(result).tensor_flops)
+    reached = result.counters["flops"] / estimate(result).microseconds / 1e3
+    return layout(
+        *(result, listing.title(result), listing.COLUMNS, roof and roofline_picture(roof, reached)),
+        advised,
+        *_section("Launch", facts),
         *_section("Advice, worst first", advice, "ol"),
         *_section("The worst request seen of each access", accesses),
-        class_="simt tex2jax_ignore mathjax_ignore",  # a $ in the source is no formula
     )
 
 
-def save(path: str | os.PathLike[str], name: str, reports: Mapping[str, Result]) -> None:
+def save(path: str | os.PathLike[str], name: str, reports: Mapping[str, Any]) -> None:
     """Write a whole page. A report's key, unless it is empty, is a heading above it."""
     parts = (
         part
-        for heading, result in reports.items()
-        for part in (tag("h1", heading) if heading else "", fragment(result))
+        for heading, report in reports.items()
+        for part in (tag("h1", heading) if heading else "", report._repr_html_())
     )
     write_html(
         path, name, *parts, style="body { margin: 1.5em; font-family: system-ui, sans-serif }"

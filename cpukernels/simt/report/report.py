@@ -21,6 +21,7 @@ class Report(Result):
         Line number to the counters of that line. A device function from another file counts
         at the line that calls it.
     findings : list of Finding
+        Errors first. `errors` has only those.
     advice : list
         What to change, worst first. Each has `kind`, `line` and `message`.
     registers : int
@@ -54,7 +55,7 @@ class Report(Result):
 
 
 class KernelError(RuntimeError):
-    """A launch had findings. They are in `findings`, and the rest is in `report`."""
+    """A launch had errors. They and its warnings are in `findings`, and the rest is in `report`."""
 
     def __init__(self, report: Report) -> None:
         super().__init__("\n".join(map(str, report.findings)))
@@ -65,4 +66,4 @@ class KernelError(RuntimeError):
 
 
 class KernelWarning(RuntimeWarning):
-    """A launch had findings, under `config(on_finding="warn")`."""
+    """A launch had only warnings, or had errors under `config(on_finding="warn")`."""

@@ -1,6 +1,5 @@
 """Loads, stores and atomics: the elements that a mask lets through, checked against their array."""
 
-import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,12 +7,14 @@ import numpy as np
 
 from cpukernels.simt.engine.lanes import Group
 from cpukernels.simt.engine.memory import VERBS, Access, Reference, bits
+from cpukernels.simt.engine.undefined import Origin, worst
 from cpukernels.simt.intrinsics import atomics, threads
 from cpukernels.simt.ir.builder import Builder
 from cpukernels.simt.ir.registry import Intrinsic
 from cpukernels.simt.tile import dtypes
-from cpukernels.simt.tile.arguments import SPACING, Region
+from cpukernels.simt.tile.arguments import SPACING, Region, Regions
 from cpukernels.simt.tile.operators import require_mask
+from cpukernels.simt.tile.shapes import cast
 from cpukernels.simt.tile.tensor import (
     Tensor,
     common_shape,
@@ -26,12 +27,18 @@ from cpukernels.simt.tile.tensor import (
 
 
 class TileAccess(Access):
-    """A lane appears once for each element. `indices` count elements from the argument's start."""
+    """A lane appears once for each element. Indices count elements from the argument's start."""
 
-    def index_of(self, i: int) -> tuple[int, ...]:
-        return (int(self.indices[0][i]),)
+    region: Region
 
-    def find(self, kind: str, bad: Any, problem: str) -> None:
+    @property
+    def name(self) -> str:
+        return self.region.name
+
+    def own_indices(self) -> list[Any]:
+        return [(self.address - self.region.start) // self.size]
+
+    def find(self, kind: str, bad: Any, problem: str, severity: str = "error") -> None:
         """Report the elements at these places."""
         batch, reference = self.group.batch, self.reference
         batch.launch.find(
@@ -40,32 +47,62 @@ class TileAccess(Access):
             f"{VERBS[reference.kind]} {self.spell(bad[0])}{problem}",
             batch.first_thread + np.unique(self.lanes[bad]),
             count=len(bad),
-            array=reference.array,
+            severity=severity,
+            array=self.name,
             index=self.index_of(bad[0]),
         )
 
 
 def _locate(reference: Reference, group: Group, pointers: Any, mask: Any) -> Iterator[TileAccess]:
     """An access for each array that is touched, without the elements that lie outside it."""
-    regions: list[Region] = group.batch.launch.regions  # type: ignore[attr-defined]
-    size, flat = reference.dtype.itemsize, pointers.reshape(-1)
+    regions: Regions = group.batch.launch.regions  # type: ignore[attr-defined]
+    flat, lanes = pointers.reshape(-1), np.repeat(group.lanes, pointers[0].size)
 
     def access(number: int, positions: Any) -> TileAccess:
-        region, offsets = regions[number], flat[positions] - number * SPACING
-        named = dataclasses.replace(reference, array=region.name)
-        lanes = group.lanes[positions // pointers[0].size]
-        address, indices = region.start + offsets, [offsets // size]
-        return TileAccess(named, group, region.buffer, positions, lanes, address, indices)
+        region = regions[number]
+        address = flat[positions] + (region.start - number * SPACING)
+        made = TileAccess(reference, group, region.buffer, positions, lanes[positions], address, ())
+        made.region = region
+        return made
 
-    active = np.flatnonzero(mask)
-    numbers = np.clip((flat[active] + SPACING // 2) // SPACING, 0, len(regions) - 1)
-    for number in np.flatnonzero(np.bincount(numbers)).tolist():
-        each, region = access(number, active[numbers == number]), regions[number]
-        if (outside := region.excludes(each.address, size)).any():
-            each.find("out_of_bounds", np.flatnonzero(outside), f", which is not in {region}")
-            each = access(number, each.positions[~outside])
-        if len(each.lanes):
+    def only(each: TileAccess, chosen: Any) -> Any:
+        return np.arange(flat.size)[each.positions][chosen]
+
+    active = slice(None) if mask.all() else np.flatnonzero(mask)
+    if not (touched := flat[active]).size:
+        return
+    ends = np.array([touched.min(), touched.max()])
+    first, last = regions.numbers_of(ends).tolist()
+    parts = {first: active}
+    if first != last:
+        numbers, places = regions.numbers_of(touched), np.arange(flat.size)[active]
+        parts = {number: places[numbers == number] for number in np.unique(numbers).tolist()}
+    for number, positions in parts.items():
+        each, region = access(number, positions), regions[number]
+        is_plain = first == last and each.is_aligned and region.gaps is None
+        if (
+            is_plain
+            and not region.excludes(ends + region.start - number * SPACING, each.size).any()
+        ):
             yield each
+            continue
+        outside = dropped = region.excludes(each.address, each.size)
+        if region.buffer.is_borrowed:  # a kernel may be given a view for the sake of its address
+            dropped = (each.address < 0) | (each.address > region.buffer.nbytes - each.size)
+            dropped |= each.address % each.size != 0
+        for bad, severity in ((dropped, "error"), (outside & ~dropped, "warning")):
+            if bad.any():
+                where = f", which is not in {region}" + " but in its storage" * (
+                    severity != "error"
+                )
+                each.find("out_of_bounds", np.flatnonzero(bad), where, severity)
+        if not dropped.all():
+            yield access(number, only(each, ~dropped)) if dropped.any() else each
+
+
+def _let_through(args: Any, marks: Any) -> Any:
+    """The marks that have an effect on memory: the mask's own, and those that it lets through."""
+    return np.maximum(marks[1], worst([marks[0], *marks[2:]]) * args[1])
 
 
 def _element(pointer: Any) -> dtypes.dtype:
@@ -81,47 +118,34 @@ def _operands(b: Builder, pointer: Tensor, mask: Any, *values: Any) -> list[Any]
     return [expand(b, each, pointer.shape).number for each in operands]
 
 
-@Intrinsic
-def load(
-    b: Builder,
-    pointer: Any,
-    mask: Any = None,
-    other: Any = None,
-    *,
-    cache_modifier: str = "",
-    eviction_policy: str = "",
-    volatile: bool = False,
-) -> Tensor:
-    """Elements that the mask leaves out are `other`. Without one, they are 0."""
+def load(b: Builder, pointer: Any, mask: Any, other: Any) -> Tensor:
     kind = _element(pointer)
-    if mask is None and other is not None:
-        raise ValueError("other needs a mask")
     if pointer.shape:
         given = (tensor(each) for each in (mask, other) if each is not None)
         pointer = expand(b, pointer, common_shape(pointer, *given))
+    # GPUs give 0 there today, and many kernels rely on it, so this is only a warning.
+    deed = "loads nothing where the mask is false and no `other` or padding is given"
+    origin = Origin("uninitialized", b.site, deed, "warning")
     reference = Reference("load", b.site, "", kind.stored)
 
     def run(group: Group, pointers: Any, allowed: Any, fill: Any) -> Any:
         values = fill.flatten()
         for each in _locate(reference, group, pointers, allowed):
-            values[each.positions] = each.load()
+            values[each.positions] = each.load(values.size)
+        if other is None and mask is not None and not allowed.all():
+            group.batch.undefined.produce(origin, values.size, ~allowed.ravel())
         return values.reshape(pointers.shape)
 
     operands = _operands(b, pointer, mask, 0 if other is None else other)
-    return Tensor(kind, b.emit("load", run, operands, variable(kind, pointer.shape)))
+    number = b.emit(
+        *("load", run, operands, variable(kind, pointer.shape)),
+        spread=lambda group, args, marks: marks[2] * ~args[1],
+        uses=lambda args, marks: _let_through(args, marks[:2]),
+    )
+    return Tensor(kind, number)
 
 
-@method
-def store(
-    b: Builder,
-    pointer: Any,
-    value: Any,
-    mask: Any = None,
-    *,
-    cache_modifier: str = "",
-    eviction_policy: str = "",
-) -> None:
-    """The value is converted to the type that the pointer points to."""
+def store(b: Builder, pointer: Any, mask: Any, value: Any) -> None:
     reference = Reference("store", b.site, "", _element(pointer).stored)
 
     def run(group: Group, pointers: Any, allowed: Any, values: Any) -> None:
@@ -129,7 +153,7 @@ def store(
             each.store(values.reshape(-1)[each.positions].astype(reference.dtype))
             _check_repeats(each)
 
-    b.emit("store", run, _operands(b, pointer, mask, value))
+    b.emit("store", run, _operands(b, pointer, mask, value), uses=_let_through)
 
 
 def _check_repeats(access: TileAccess) -> None:
@@ -137,6 +161,8 @@ def _check_repeats(access: TileAccess) -> None:
 
     On a GPU, different threads hold a tile's elements, so one store can race with itself.
     """
+    if (access.address[1:] > access.address[:-1]).all():
+        return
     order = np.argsort(access.address, kind="stable")
     place, lane, value = (np.diff(x[order]) for x in (access.address, access.lanes, access.written))
     if len(bad := order[1:][(place == 0) & (lane == 0) & (value != 0)]):
@@ -147,7 +173,9 @@ def _atomic(b: Builder, name: str, pointer: Any, mask: Any, sem: Any, *operands:
     """Programs take their turns in order, and within a tile the elements do."""
     kind, code, block = _element(pointer), getattr(atomics, name.upper()), b.block
     bitwise, narrow = code >= atomics.AND, kind.primitive_bitwidth < 32
-    if (narrow and not (kind.is_floating() and name == "add")) or (bitwise and not kind.is_int()):
+    if (narrow and not (kind.itemsize == 2 and name in ("cas", "add" * kind.is_floating()))) or (
+        bitwise and not kind.is_int()
+    ):
         raise TypeError(f"this atomic does not take a pointer to {kind}")
     if sem not in (None, "acq_rel", "release", "acquire", "relaxed"):
         raise ValueError(f"sem is {sem!r}: expected acq_rel, release, acquire or relaxed")
@@ -159,14 +187,15 @@ def _atomic(b: Builder, name: str, pointer: Any, mask: Any, sem: Any, *operands:
             if name != "exch":
                 each.check_set()
             each.unset(clear=True)
-            columns = [tile.reshape(-1)[each.positions] for tile in tiles]
+            columns = [tile.flatten()[each.positions] for tile in tiles]
             memory = each.elements(each.buffer.data, kind.stored)
             cells, at = np.unique(each.key, return_inverse=True)
             data, (old, new) = memory[cells].astype(kind.held), np.empty((2, len(at)), kind.held)
             atomics.updater(code)(data, at, len(at), code, columns[-1], columns[0], old, new)
             memory[cells], result[each.positions], each.written = data, old, bits(new)
             each.changed = each.written != bits(old)
-            if not each.changed.any() and target not in step.dead:  # it waits for a lock
+            each.is_observed = target not in step.dead
+            if each.is_observed and not each.changed.any():  # it waits for a lock
                 group.batch.launch.polled.add(block.position)
             each.announce()
         return kind.round(result.reshape(pointers.shape))
@@ -174,7 +203,7 @@ def _atomic(b: Builder, name: str, pointer: Any, mask: Any, sem: Any, *operands:
     if sem not in ("acquire", "relaxed"):
         threads.threadfence.rule(b)
     target = variable(kind, pointer.shape)
-    b.emit(f"atomic.{name}", run, _operands(b, pointer, mask, *operands), target)
+    b.emit(f"atomic.{name}", run, _operands(b, pointer, mask, *operands), target, uses=_let_through)
     step = block.instructions[-1]
     return Tensor(kind, target)
 
@@ -190,8 +219,8 @@ def _read_modify_write(name: str) -> Intrinsic:
 
 
 def _check_scope(scope: Any) -> None:
-    if scope not in (None, "gpu", "sys"):
-        raise ValueError(f"scope={scope!r} is not supported: expected gpu or sys")
+    if scope not in (None, "gpu", "sys", "cta"):
+        raise ValueError(f"scope is {scope!r}: expected gpu, sys or cta")
 
 
 atomic_add, atomic_max, atomic_min, atomic_and, atomic_or, atomic_xor, atomic_xchg = map(
@@ -205,6 +234,8 @@ def atomic_cas(
 ) -> Tensor:
     """Store `val` where memory has the bits of `cmp`, and return what was there."""
     _check_scope(scope)
-    if not _element(pointer).is_int():
-        raise TypeError(f"atomic_cas is supported only on integers, not on {_element(pointer)}")
-    return _atomic(b, "cas", pointer, None, sem, cmp, val)
+    kind = _element(pointer)
+    word = dtypes.get_int_dtype(kind.primitive_bitwidth, kind.is_int_signed())
+    words = (cast.rule(b, converted(b, each, kind), word, bitcast=True) for each in (cmp, val))
+    found = _atomic(b, "cas", converted(b, pointer, dtypes.pointer_type(word)), None, sem, *words)
+    return cast.rule(b, found, kind, bitcast=True)

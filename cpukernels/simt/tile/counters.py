@@ -1,18 +1,19 @@
 """What a tile kernel moves and computes, for each source line."""
 
-import os
+import operator
 from collections import Counter, defaultdict
 from typing import Any
 
 import numpy as np
 
-from cpukernels.formats.html import tag, write_html
+from cpukernels.simt.analysis.cost import roofline
+from cpukernels.simt.analysis.patterns import SECTOR
 from cpukernels.simt.engine.lanes import Group, count_runs
-from cpukernels.simt.engine.memory import Access
 from cpukernels.simt.engine.observer import Observer
 from cpukernels.simt.engine.result import Result
 from cpukernels.simt.frontend.source import definition
 from cpukernels.simt.ir.program import Block
+from cpukernels.simt.report import page
 from cpukernels.simt.report.report import Report
 
 NAMES = (
@@ -27,24 +28,38 @@ class TileCounters(Observer):
     def __init__(self, launch: Any) -> None:
         super().__init__(launch)
         self.lines: defaultdict[int, Counter[str]] = defaultdict(Counter)
+        self.moved: Counter[tuple[Any, str]] = Counter()  # bytes, by array and direction
+        self.tensor_flops = 0
 
     def visit(self, group: Group, block: Block) -> None:
         for step in block.instructions:
             if step.flops:
                 self.lines[step.site.anchor]["flops"] += step.flops * group.size
+                self.tensor_flops += step.flops * group.size * (step.name == "dot")
 
-    def access(self, access: Access) -> None:
+    def access(self, access: Any) -> None:
         kind, line = access.reference.kind, self.lines[access.reference.site.anchor]
         if kind == "atomic":
             line["atomics"] += len(access.lanes)
         else:
-            sectors = np.sort(access.lanes << 40 | access.address >> 5)
-            line[f"global_{kind}_sectors"] += count_runs(sectors)
+            sectors = access.lanes << 40 | access.address >> 5
+            sectors = np.append(
+                sectors[:-1][sectors[:-1] != sectors[1:]], sectors[-1]
+            )  # fewer to sort
+            count = count_runs(np.sort(sectors))
+            line[f"global_{kind}_sectors"] += count
+            self.moved[access.region, kind] += SECTOR * count
             line[f"global_{kind}_bytes"] += len(access.lanes) * access.size
 
     def finish(self, result: Result) -> None:
         result.lines = {k: {name: x[name] for name in NAMES} for k, x in sorted(self.lines.items())}
         result.counters = {name: sum(x[name] for x in self.lines.values()) for name in NAMES}
+        nbytes = sum(min(n, region.high - region.low) for (region, _), n in self.moved.items())
+        result.observed["roofline"] = roofline(result, nbytes, self.tensor_flops)
+
+
+def _heading(name: str) -> str:
+    return name.removeprefix("global_").replace("_", " ")
 
 
 class TileReport(Report):
@@ -53,23 +68,25 @@ class TileReport(Report):
     def __str__(self) -> str:
         source = definition(self.program.function)[1]
         used = [name for name in NAMES if self.counters[name]]
-        headings = [name.removeprefix("global_").replace("_", " ") for name in used]
+        headings = list(map(_heading, used))
         rows = [(counts, f"{n:>4} {source[n - 1].strip()}") for n, counts in self.lines.items()]
         table = [
             "".join(f"{f'{counts[name]:,}' if counts[name] else '':>15}" for name in used)
             + f"  {text}"
             for counts, text in (*rows, (self.counters, "in all"))
         ]
-        title = f"{self.program.function.__name__}[{self.grid}]"
         findings = [str(each) for each in self.findings] or ["no findings"]
-        return "\n".join([title, "".join(f"{each:>15}" for each in headings), *table, *findings])
+        return "\n".join(
+            [self._title(), "".join(f"{each:>15}" for each in headings), *table, *findings]
+        )
+
+    def _title(self) -> str:
+        return f"{self.program.function.__name__}[{self.grid}]"
 
     def _repr_html_(self) -> str:
-        return tag("pre", str(self))
-
-    def save_html(self, path: str | os.PathLike[str]) -> None:
-        """Write the table as a page."""
-        write_html(path, self.program.function.__name__, self._repr_html_())
+        columns: Any = {("", _heading(name)): operator.itemgetter(name) for name in NAMES}
+        roof = self.observed["roofline"]
+        return page.layout(self, self._title(), columns, roof and page.roofline_picture(roof, None))
 
     @property
     def advice(self) -> list[Any]:

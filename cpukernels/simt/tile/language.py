@@ -2,7 +2,9 @@
 
 # ruff: noqa: F401
 
+import sys as _sys
 import typing as _typing
+from builtins import slice, tuple
 
 from cpukernels.simt.tile import maths as math
 from cpukernels.simt.tile.access import (
@@ -14,11 +16,20 @@ from cpukernels.simt.tile.access import (
     atomic_or,
     atomic_xchg,
     atomic_xor,
+)
+from cpukernels.simt.tile.blocks import (
+    advance,
     load,
+    load_tensor_descriptor,
+    make_block_ptr,
+    make_tensor_descriptor,
     store,
+    store_tensor_descriptor,
+    tensor_descriptor,
 )
 from cpukernels.simt.tile.checks import (
     assume,
+    condition,
     debug_barrier,
     device_assert,
     device_print,
@@ -28,23 +39,48 @@ from cpukernels.simt.tile.checks import (
     static_assert,
     static_print,
 )
+from cpukernels.simt.tile.combining import (
+    associative_scan,
+    bitonic_merge,
+    flip,
+    gather,
+    histogram,
+    map_elementwise,
+    reduce,
+    reduce_or,
+    sort,
+    topk,
+    xor_sum,
+)
 from cpukernels.simt.tile.dtypes import (
     bfloat16,
+    block_type,
+    const,
     dtype,
+    float8e4b8,
+    float8e4b15,
+    float8e4nv,
+    float8e5,
+    float8e5b16,
     float16,
     float32,
     float64,
+    get_int_dtype,
     int1,
     int8,
     int16,
     int32,
     int64,
+    pi32_t,
     pointer_type,
     uint8,
     uint16,
     uint32,
     uint64,
 )
+from cpukernels.simt.tile.host import target_info
+from cpukernels.simt.tile.libdevice import extra
+from cpukernels.simt.tile.lowering import aggregate as _aggregate
 from cpukernels.simt.tile.lowering import loop_range as range
 from cpukernels.simt.tile.lowering import static_range
 from cpukernels.simt.tile.maths import (
@@ -55,11 +91,14 @@ from cpukernels.simt.tile.maths import (
     ceil,
     clamp,
     cos,
+    cumprod,
     cumsum,
+    div_rn,
     dot,
     erf,
     exp,
     exp2,
+    fdiv,
     floor,
     fma,
     log,
@@ -67,23 +106,37 @@ from cpukernels.simt.tile.maths import (
     maximum,
     minimum,
     rsqrt,
-    sigmoid,
     sin,
     sqrt,
     sqrt_rn,
     sum,
+    umulhi,
     where,
 )
 from cpukernels.simt.tile.maths import reduce_max as max
 from cpukernels.simt.tile.maths import reduce_min as min
-from cpukernels.simt.tile.operators import cdiv
+from cpukernels.simt.tile.operators import add, cdiv, mul, sub
+from cpukernels.simt.tile.random import (
+    pair_uniform_to_normal,
+    philox,
+    philox_impl,
+    rand,
+    rand4x,
+    randint,
+    randint4x,
+    randn,
+    randn4x,
+    uint_to_uniform_float,
+)
 from cpukernels.simt.tile.shapes import (
     arange,
     broadcast,
     broadcast_to,
     cast,
+    cat,
     expand_dims,
     full,
+    item,
     join,
     num_programs,
     permute,
@@ -91,15 +144,35 @@ from cpukernels.simt.tile.shapes import (
     ravel,
     reshape,
     split,
+    squeeze,
+    to_tensor,
     trans,
+    unsqueeze,
+    view,
     zeros,
     zeros_like,
 )
+from cpukernels.simt.tile.standard import (
+    atomic_load,
+    atomic_store,
+    dot_scaled,
+    expect_zero,
+    interleave,
+    sigmoid,
+    softmax,
+    swizzle2d,
+)
+from cpukernels.simt.tile.tensor import MAX_ELEMENTS as TRITON_MAX_TENSOR_NUMEL
+from cpukernels.simt.tile.tensor import Tensor as tensor
 
 if _typing.TYPE_CHECKING:  # a parameter with this annotation is whatever was passed
     constexpr: _typing.TypeAlias = _typing.Any
 else:
     from cpukernels.simt.tile.dtypes import constexpr
+
+core = standard = random = _sys.modules[
+    __name__
+]  # in Triton, the modules that these names are from
 
 
 def __getattr__(name: str) -> object:

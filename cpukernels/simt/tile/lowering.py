@@ -5,26 +5,65 @@ Control flow is structured, and a variable keeps its type and shape through bran
 """
 
 import ast
+import dataclasses
 import functools
+import inspect
 import operator
+import pdb
 from collections.abc import Callable, Hashable, Sequence
-from types import FunctionType, SimpleNamespace
+from types import BuiltinFunctionType, FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from cpukernels.simt.frontend import lowering
+from cpukernels.simt.frontend.debugger import emit_stop
 from cpukernels.simt.frontend.flow import Path
 from cpukernels.simt.frontend.lowering import Lowering, assigned_in
-from cpukernels.simt.ir.builder import Builder, Conflict, describe, variable_for, zip_numbers
-from cpukernels.simt.ir.program import Const, Number, Program, Var
+from cpukernels.simt.ir.builder import (
+    Builder,
+    Compound,
+    Conflict,
+    Optional,
+    describe,
+    numbers_in,
+    variable_for,
+    zip_numbers,
+)
+from cpukernels.simt.ir.program import Allocation, Const, Number, Program, Site, Var
 from cpukernels.simt.ir.registry import Intrinsic, Method, invoke
 from cpukernels.simt.tile import dtypes
-from cpukernels.simt.tile.arguments import parameter
+from cpukernels.simt.tile.arguments import DescriptorType, NamedType, Static
+from cpukernels.simt.tile.blocks import make_tensor_descriptor
 from cpukernels.simt.tile.checks import device_assert
+from cpukernels.simt.tile.maths import where
 from cpukernels.simt.tile.operators import RULES, require_mask
+from cpukernels.simt.tile.shapes import item
 from cpukernels.simt.tile.tensor import Tensor, converted, tensor, whole
 
 _DATA = (int, float, str, tuple, list, dict, np.ndarray, np.generic)
+# Their functions are part of the language, so findings and errors name the lines that call them.
+_LIBRARY = ("cpukernels.simt.tile.standard", "cpukernels.simt.tile.random")
+
+
+def constexpr_function(function: Any) -> Any:
+    """Let kernels call a Python function on constexprs."""
+    function.simt_is_constexpr = True
+    return function
+
+
+class _Aggregate(Compound):
+    def attribute(self, b: Builder, name: str) -> Any:
+        found = dtypes.unwrap(getattr(self, name))
+        if name in vars(self) or not hasattr(found, "fn"):
+            return found
+        return Method(lambda b, *args, **kwargs: b.call_jitted(found, args, kwargs), self)
+
+
+def aggregate(cls: type) -> type:
+    """Make a class a record of tensors and constexprs, whose `jit` functions are its methods."""
+    fields = dataclasses.dataclass(cls, init="__init__" not in vars(cls), eq=False)  # type: ignore[call-overload]
+    return type(cls.__name__, (fields, _Aggregate), {"__module__": cls.__module__})
 
 
 class Range(NamedTuple):
@@ -48,14 +87,39 @@ def static_range(b: Builder, arg1: Any, arg2: Any = None, step: Any = None) -> r
     )
 
 
+def _parameter(b: Builder, kind: Any, pointers: list[Var]) -> Any:
+    """What a parameter of this type is inside the kernel, in the order of `Arguments.values`."""
+    if isinstance(kind, Static):
+        return kind.value
+    if isinstance(kind, DescriptorType):
+        *layout, options = _parameter(b, kind.fields, pointers)
+        return make_tensor_descriptor.rule(b, *layout, *options)
+    if isinstance(kind, NamedType):
+        return kind.kind._make(_parameter(b, kind.fields, pointers))
+    if isinstance(kind, tuple):
+        return tuple(_parameter(b, each, pointers) for each in kind)
+    b.program.parameters.append(number := Var(kind.held))
+    if kind.is_ptr():
+        b.allocate(number, Allocation("global"))
+        pointers.append(number)
+    return Tensor(kind, number)
+
+
 def lower(function: FunctionType, kinds: Sequence[Any]) -> Program:
     """The program for arguments of these types, one for each of the function's parameters."""
-    b, pointers = TileLowering(function, RULES | {range: loop_range.rule}), list[Var]()
-    b.run_body(function, [parameter(b, each, pointers) for each in kinds], {}, {})
-    b.program.finish()
-    targets = _written_through(b.program)
-    b.program.written = {k for k, each in enumerate(pointers) if each in targets}
-    return b.program
+    pointers: list[Var] = []
+
+    def arguments(b: Builder) -> list[Any]:
+        pointers.clear()
+        return [_parameter(b, each, pointers) for each in kinds]
+
+    rules = RULES | {range: loop_range.rule}
+    program = lowering.lower(function, arguments, lambda each: TileLowering(each, rules))
+    targets = _written_through(program)
+    program.written = {k for k, each in enumerate(pointers) if each in targets}
+    if any(x.name == "to_pointer" and x.targets[0] in targets for x in program.instructions()):
+        program.written.add(None)
+    return program
 
 
 def _written_through(program: Program) -> set[Number]:
@@ -72,17 +136,33 @@ def _written_through(program: Program) -> set[Number]:
 
 
 def _assignable(value: Any) -> Any:
-    if type(value) is tuple:
-        return tuple(map(_assignable, value))
+    if isinstance(value, tuple) and not isinstance(value, Range):
+        return getattr(value, "_make", tuple)(map(_assignable, value))
     return tensor(value) if isinstance(value, int | float) else value
 
 
+def _unpacked(target: ast.expr, value: Any) -> dict[str, Any]:
+    if isinstance(target, ast.Tuple):
+        pairs = zip(target.elts, value, strict=True)
+        return {name: x for each in pairs for name, x in _unpacked(*each).items()}
+    return {ast.unparse(target): value}
+
+
 class TileLowering(Lowering):
+    per_element = False  # whether the tiles stand for scalars, of which each may take its own path
+
+    def site_of(self, node: ast.stmt | ast.expr) -> Site:
+        if self.frames[-1].function.__module__ in _LIBRARY:
+            return self.site
+        return super().site_of(node)._replace(arguments=())  # a pointer knows its argument
+
     def freeze(self, value: Any) -> Any:
         return value
 
     def _name(self, node: ast.Name) -> Any:
         value = super()._name(node)
+        if isinstance(value, Optional):
+            raise TypeError(f"{node.id} is None on one path only")
         if node.id not in self.names and isinstance(value, _DATA):
             raise TypeError(f"the global {node.id} must be made with tl.constexpr(...)")
         return dtypes.unwrap(value)
@@ -90,14 +170,25 @@ class TileLowering(Lowering):
     def _list(self, node: ast.List) -> tuple[Any, ...]:
         return self._items(node.elts)
 
+    def _listcomp(self, node: ast.ListComp) -> tuple[Any, ...]:
+        [clause], outer, results = node.generators, self.names, []
+        if not isinstance(items := self.visit(clause.iter), tuple | range) or isinstance(
+            items, Range
+        ):
+            raise TypeError("a comprehension takes a tuple")
+        for each in items:
+            self.names = outer | _unpacked(clause.target, each)
+            if all(map(self.visit, clause.ifs)):
+                results.append(self.visit(node.elt))
+        self.names = outer
+        return tuple(results)
+
     def bind(self, target: ast.expr, value: Any) -> None:
         super().bind(target, _assignable(value))
 
     def _annassign(self, node: ast.AnnAssign) -> None:
         if node.value and self.visit(node.annotation) is dtypes.constexpr:
-            if isinstance(value := self.visit(node.value), Tensor):
-                raise TypeError(f"{value} is not a constexpr")
-            super().bind(node.target, value)
+            super().bind(node.target, self.visit(node.value))
         else:
             super()._annassign(node)
 
@@ -110,15 +201,67 @@ class TileLowering(Lowering):
             return callee.call(self, *args, **kwargs)
         if isinstance(callee, Hashable) and callee in self.rules:
             return invoke(self.rules[callee], callee, self, args, kwargs)
-        if isinstance(getattr(callee, "__self__", None), dtypes.dtype):
+        if callee is breakpoint or callee is pdb.set_trace:
+            return emit_stop(self, "breakpoint")
+        if isinstance(callee, type) and (
+            hasattr(callee, "_fields") or issubclass(callee, Compound)
+        ):
             return callee(*args, **kwargs)
-        if not isinstance(getattr(callee, "fn", None), FunctionType):
+        is_static = isinstance(callee, BuiltinFunctionType | functools.partial | type)
+        is_static |= inspect.ismethod(callee) or callee is dtypes.get_int_dtype
+        if hasattr(callee, "simt_is_constexpr") or (
+            is_static and not numbers_in((*args, *kwargs.values()))
+        ):
+            result = dtypes.unwrap(callee(*args, **kwargs))
+            return tuple(result) if isinstance(result, list) else result
+        self.call = node
+        return self.call_jitted(callee, args, kwargs)
+
+    def call_jitted(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if not hasattr(callee, "fn"):
             hint = ": decorate it with @jit" if isinstance(callee, FunctionType) else ""
             raise TypeError(f"{describe(callee)} cannot be called in a tile kernel{hint}")
+        while not isinstance(callee, FunctionType):
+            callee = callee.fn
         outer, self.loops = self.loops, []
-        result = self.inline(SimpleNamespace(py_func=callee.fn), args, kwargs)
+        result = self.inline(SimpleNamespace(py_func=callee), args, kwargs)
         self.loops = outer
         return result
+
+    def on_each_element(self, callee: Any, args: Sequence[Any]) -> Any:
+        """Call a function of scalars on tiles."""
+        outer, self.per_element = self.per_element, True
+        result = self.call_jitted(callee, args, {})
+        self.per_element = outer
+        return result
+
+    def body(self, nodes: Sequence[ast.stmt]) -> None:
+        if not self.per_element:
+            return super().body(nodes)
+        self.names = {"$result": self._result_of(nodes)}
+        self.frames[-1].returns += self.leave()
+
+    def _result_of(self, nodes: Sequence[ast.stmt]) -> Any:
+        """What these statements return, by taking both sides of each `if` and choosing after."""
+        for k, node in enumerate(nodes):
+            if isinstance(node, ast.Return):
+                return _assignable(node.value and self.visit(node.value))
+            if isinstance(node, ast.If):
+                sides = ([*side, *nodes[k + 1 :]] for side in (node.body, node.orelse))
+                return self._chosen(node.test, self._result_of, *sides)
+            self.visit(node)
+        return None
+
+    def _chosen(self, test: ast.expr, evaluate: Callable[[Any], Any], yes: Any, no: Any) -> Any:
+        if not isinstance(holds := self.visit(test), Tensor):
+            return evaluate(yes if holds else no)
+        names, first = dict(self.names), evaluate(yes)
+        self.names = names
+        choose = functools.partial(where.rule, self, holds)
+        second = evaluate(no)
+        return (
+            tuple(map(choose, first, second)) if isinstance(first, tuple) else choose(first, second)
+        )
 
     def _return(self, node: ast.Return) -> None:
         if self.loops:
@@ -154,11 +297,15 @@ class TileLowering(Lowering):
     def branch(self, node: ast.expr) -> tuple[list[Path], list[Path]]:
         if not isinstance(value := self.visit(node), Tensor):
             return self.fork(Const(np.bool_(bool(value))))
-        if value.shape:
+        if max(value.shape, default=1) > 1:
             raise TypeError(f"a condition must be a scalar, not {value}: use tl.where or a mask")
-        return self.fork(converted(self, value, dtypes.int1).number)
+        return self.fork(
+            converted(self, item.rule(self, value) if value.shape else value, dtypes.int1).number
+        )
 
     def _ifexp(self, node: ast.IfExp) -> Any:
+        if self.per_element:
+            return self._chosen(node.test, self.visit, node.body, node.orelse)
         yes, no = self.branch(node.test)
         wrap = _assignable if yes and no else self.freeze
         return self._either(

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from cpukernels.simt.engine.undefined import of_choice, worst
+from cpukernels.simt.intrinsics.libdevice import high_half
 from cpukernels.simt.ir.builder import Builder
 from cpukernels.simt.ir.registry import Intrinsic
 from cpukernels.simt.tile.dtypes import (
@@ -55,10 +57,26 @@ rsqrt = _unary("rsqrt", lambda x: 1 / np.sqrt(x))
 erf = _unary("erf", np.frompyfunc(math.erf, 1, 1))
 
 
-@method
-def sigmoid(b: Builder, x: Any) -> Tensor:
-    decay = exp.rule(b, b.apply(operator.neg, x))
-    return b.apply(operator.truediv, 1, b.apply(operator.add, 1, decay))
+@Intrinsic
+def fdiv(b: Builder, x: Any, y: Any, ieee_rounding: bool = False, approx: bool = False) -> Tensor:
+    if not (tensor(x).dtype.is_floating() and tensor(y).dtype.is_floating()):
+        raise TypeError(f"fdiv takes floats, not {x!r} and {y!r}")
+    return b.apply(operator.truediv, tensor(x), y)
+
+
+div_rn = Intrinsic(lambda b, x, y: fdiv.rule(b, x, y), "div_rn")
+
+
+@Intrinsic
+def umulhi(b: Builder, x: Any, y: Any) -> Tensor:
+    """The upper half of the product of two words, taken as unsigned."""
+    x, y = promoted(b, x, y)
+    if not x.dtype.is_int() or x.dtype.itemsize < 4:
+        raise TypeError(f"umulhi takes integers of 32 or 64 bits, not {x}")
+    word = f"u{x.dtype.itemsize}"
+    return elementwise(
+        b, "umulhi", lambda p, q: high_half(p.view(word), q.view(word)), x.dtype, x, y
+    )
 
 
 @method
@@ -115,10 +133,12 @@ def clamp(b: Builder, x: Any, min: Any, max: Any, propagate_nan: Any = Propagate
 def where(b: Builder, condition: Any, x: Any, y: Any) -> Tensor:
     if not (tensor(x).dtype.is_ptr() and tensor(x).dtype == tensor(y).dtype):
         x, y = promoted(b, x, y)
-    return elementwise(b, "where", np.where, x.dtype, converted(b, condition, int1), x, y)
+    return elementwise(
+        b, "where", np.where, x.dtype, converted(b, condition, int1), x, y, spread=of_choice
+    )
 
 
-def _reduce(b: Builder, function: Any, x: Tensor, kind: Any, axis: Any, keep_dims: bool) -> Tensor:
+def reduced(b: Builder, function: Any, x: Tensor, kind: Any, axis: Any, keep_dims: bool) -> Tensor:
     """`function(values, axes)` reduces an array."""
     rank = len(x.shape)
     if not rank or x.dtype.is_ptr():
@@ -131,7 +151,11 @@ def _reduce(b: Builder, function: Any, x: Tensor, kind: Any, axis: Any, keep_dim
     def run(values: Any) -> Any:
         return function(values, tuple(k + 1 for k in axes)).reshape(-1, *shape)
 
-    return compute(b, "reduce", run, [x], kind, shape, math.prod(x.shape) * kind.is_floating())
+    def spread(args: Any, marks: Any) -> Any:
+        return marks[0].max(tuple(k + 1 for k in axes)).reshape(-1, *shape)
+
+    flops = math.prod(x.shape) * kind.is_floating()
+    return compute(b, "reduce", run, [x], kind, shape, flops, spread)
 
 
 def _summand(b: Builder, x: Any, kind: Any) -> Tensor:
@@ -146,22 +170,29 @@ def sum(
     b: Builder, input: Any, axis: Any = None, keep_dims: bool = False, dtype: Any = None
 ) -> Tensor:
     x = _summand(b, input, dtype)
-    return _reduce(b, np.add.reduce, x, x.dtype, axis, keep_dims)
+    return reduced(b, np.add.reduce, x, x.dtype, axis, keep_dims)
 
 
-@method
-def cumsum(
-    b: Builder, input: Any, axis: int = 0, reverse: bool = False, dtype: Any = None
-) -> Tensor:
-    x = _summand(b, _without_bfloat16(b, input), dtype)
-    along = checked_axis(axis, len(x.shape)) + 1
-    turn = (along,) if reverse else ()
+def _scan(name: str, function: Any) -> Intrinsic:
+    def rule(
+        b: Builder, input: Any, axis: int = 0, reverse: bool = False, dtype: Any = None
+    ) -> Tensor:
+        x = _summand(b, _without_bfloat16(b, input), dtype)
+        along = checked_axis(axis, len(x.shape)) + 1
+        turn = (along,) if reverse else ()
 
-    def run(values: Any) -> Any:
-        return np.flip(np.flip(values, turn).cumsum(along), turn)
+        def run(values: Any, function: Any = function) -> Any:
+            return np.flip(function.accumulate(np.flip(values, turn), along), turn)
 
-    flops = math.prod(x.shape) * x.dtype.is_floating()
-    return compute(b, "cumsum", run, [x], x.dtype, x.shape, flops)
+        flops = math.prod(x.shape) * x.dtype.is_floating()
+        return compute(
+            b, name, run, [x], x.dtype, x.shape, flops, lambda _, m: run(m[0], np.maximum)
+        )
+
+    return method(rule, name)
+
+
+cumsum, cumprod = _scan("cumsum", np.add), _scan("cumprod", np.multiply)
 
 
 def _extreme(name: str, pick: Any) -> tuple[Intrinsic, Intrinsic]:
@@ -174,7 +205,7 @@ def _extreme(name: str, pick: Any) -> tuple[Intrinsic, Intrinsic]:
         b: Builder, input: Any, axis: int, tie_break_left: bool = True, keep_dims: bool = False
     ) -> Tensor:
         x = tensor(input)
-        return _reduce(b, first, x, int32, checked_axis(axis, len(x.shape)), keep_dims)
+        return reduced(b, first, x, int32, checked_axis(axis, len(x.shape)), keep_dims)
 
     def value(
         b: Builder,
@@ -187,7 +218,7 @@ def _extreme(name: str, pick: Any) -> tuple[Intrinsic, Intrinsic]:
         x = _without_bfloat16(b, input)
         if x.dtype.primitive_bitwidth < 32 and not return_indices:
             x = converted(b, x, float32 if x.dtype.is_floating() else int32)
-        best = _reduce(b, pick.reduce, x, x.dtype, axis, keep_dims)
+        best = reduced(b, pick.reduce, x, x.dtype, axis, keep_dims)
         return (best, index(b, x, axis, keep_dims=keep_dims)) if return_indices else best
 
     return method(value, name), method(index, f"arg{name}")
@@ -211,21 +242,23 @@ def dot(
     input_precision: str | None = None,
     allow_tf32: bool | None = None,
     max_num_imprecise_acc: int | None = None,
-    out_dtype: Any = float32,
+    out_dtype: Any = None,
 ) -> Tensor:
     """input @ other + acc. float32 is cut to TF32 only where the call asks for that by name."""
     x, y = tensor(input), tensor(other)
-    kinds = {int8: int32, float16: out_dtype, bfloat16: float32, float32: float32, float64: float64}
-    if x.dtype != y.dtype or x.dtype not in kinds:
+    out_dtype = out_dtype or (float32 if acc is None else tensor(acc).dtype)
+    kinds = {int8: int32, bfloat16: float32, float32: float32, float64: float64}
+    are_fp8 = x.dtype.is_fp8() and y.dtype.is_fp8()
+    if not are_fp8 and (x.dtype != y.dtype or x.dtype not in (*kinds, float16)):
         raise TypeError(f"dot takes two tiles of int8 or of one float type, not {x} and {y}")
-    rank, kind = len(x.shape), kinds[x.dtype]
+    rank, kind = len(x.shape), kinds.get(x.dtype, out_dtype)
     if rank < 2 or y.shape[:-1] != (*x.shape[:-2], x.shape[-1]):
         raise ValueError(f"dot cannot multiply {x} by {y}")
-    if x.shape[-1] < (least := 32 if x.dtype == int8 else 16):
+    if x.shape[-1] < (least := 32 if x.dtype.itemsize == 1 else 16):
         raise ValueError(f"dot needs an inner dimension of {least} or more, not {x} and {y}")
-    if input_precision not in (None, "ieee", "tf32", "tf32x3"):
+    if input_precision not in (None, "ieee", "tf32", "tf32x3", "bf16x3", "bf16x6"):
         raise ValueError(f"input_precision is {input_precision!r}: expected ieee, tf32 or tf32x3")
-    if x.dtype == float16 and kind not in (float16, float32):
+    if x.dtype not in kinds and kind not in (float16, float32):
         raise TypeError(f"out_dtype is {kind}: expected float16 or float32")
     shape = (*x.shape[:-1], y.shape[-1])
     if acc is not None and (tensor(acc).shape != shape or not acc.dtype == kind == out_dtype):
@@ -237,4 +270,8 @@ def dot(
 
     operands = [x, y, acc or tensor(0, kind)]
     flops = 2 * math.prod(shape) * x.shape[-1] * kind.is_floating()
-    return compute(b, "dot", run, operands, kind, shape, flops)
+
+    def spread(args: Any, marks: Any) -> Any:
+        return worst([marks[0].max(-1, keepdims=True), marks[1].max(-2, keepdims=True), marks[2]])
+
+    return compute(b, "dot", run, operands, kind, shape, flops, spread)

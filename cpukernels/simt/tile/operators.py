@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.simt.ir.builder import Builder, Rule
+from cpukernels.simt.engine.undefined import of_logic
+from cpukernels.simt.ir.builder import Builder, Compound, Rule
+from cpukernels.simt.ir.registry import Intrinsic
 from cpukernels.simt.tile import dtypes, shapes
-from cpukernels.simt.tile.tensor import Tensor, converted, elementwise, promoted, tensor
+from cpukernels.simt.tile.tensor import METHODS, Tensor, converted, elementwise, promoted, tensor
 
 RULES: dict[Any, Rule] = {}
 
@@ -18,7 +20,7 @@ def implements(*functions: Any) -> Callable[[Rule], Rule]:
     """Register `rule(b, function, *args)` for calls with a tensor among the arguments."""
 
     def lower(rule: Rule, function: Any, b: Builder, *args: Any) -> Any:
-        if any(isinstance(each, Tensor) for each in args):
+        if any(isinstance(each, Compound) for each in args):
             return rule(b, function, *args)
         try:
             return dtypes.unwrap(function(*args))
@@ -57,7 +59,20 @@ def _arithmetic(b: Builder, function: Any, left: Any, right: Any) -> Tensor:
     if function is operator.rshift and isinstance(left, Tensor):
         view = f"{'i' if left.dtype.is_int_signed() else 'u'}{kind.stored.itemsize}"
         return elementwise(b, name, lambda p, q: p.view(view) >> q.view(view), kind, x, y)
-    return elementwise(b, name, run, kind, x, y, flops=kind.is_floating())
+    is_logic = kind == dtypes.int1 and name != "xor"
+    spread = functools.partial(of_logic, name == "or") if is_logic else None
+    return elementwise(b, name, run, kind, x, y, flops=kind.is_floating(), spread=spread)
+
+
+def _spelled_out(function: Any) -> Intrinsic:
+    return Intrinsic(
+        lambda b, x, y, sanitize_overflow=True: b.apply(function, x, y), function.__name__
+    )
+
+
+add, sub, mul = map(_spelled_out, (operator.add, operator.sub, operator.mul))
+METHODS["logical_and"] = lambda b, x, other: b.apply(operator.and_, x, other)
+METHODS["logical_or"] = lambda b, x, other: b.apply(operator.or_, x, other)
 
 
 def _offset(b: Builder, function: Any, pointer: Any, count: Tensor) -> Tensor:
@@ -86,7 +101,12 @@ def _compare(b: Builder, function: Any, left: Any, right: Any) -> Tensor:
 
     Here a Python number keeps its own type: a float16 is compared with 0.1 in float32.
     """
-    x, y = promoted(b, tensor(left), tensor(right))
+    if left is None or right is None:
+        raise TypeError("a tensor cannot be compared with None: use `is`")
+    x, y = tensor(left), tensor(right)
+    if x.dtype.is_ptr() or y.dtype.is_ptr():
+        x, y = converted(b, x, dtypes.int64), converted(b, y, dtypes.int64)
+    x, y = promoted(b, x, y)
     return elementwise(b, function.__name__, function, dtypes.int1, x, y)
 
 
@@ -111,19 +131,28 @@ def require_mask(x: Tensor, what: str) -> Tensor:
 
 
 @implements(operator.pow, operator.matmul, operator.pos, operator.setitem, operator.contains)
-@implements(int, float, len, slice, tuple, dtypes.pointer_type, dtypes.constexpr)
+@implements(int, float, len, slice, tuple, list, dtypes.pointer_type, dtypes.constexpr)
 def _refuse(b: Builder, function: Any, *args: Any) -> None:
     raise TypeError(f"{function.__name__} does not take tensors: got {', '.join(map(repr, args))}")
 
 
-@implements(operator.is_, operator.is_not)
+RULES[list] = RULES[tuple]
+
+
+@implements(operator.is_, operator.is_not, isinstance)
 def _identity(b: Builder, function: Any, x: Any, y: Any) -> bool:
     return function(x, y)
 
 
-@implements(getattr)
-def _attribute(b: Builder, function: Any, owner: Tensor, name: str) -> Any:
-    return owner.attribute(b, name)
+@implements(getattr, hasattr)
+def _attribute(b: Builder, function: Any, owner: Any, name: str, *default: Any) -> Any:
+    try:
+        found = owner.attribute(b, name)
+    except TypeError:
+        if function is getattr and not default:
+            raise
+        return default[0] if default else False
+    return found if function is getattr else True
 
 
 @implements(operator.getitem)
@@ -142,6 +171,9 @@ def cdiv(x: Any, y: Any) -> Any:
 @implements(cdiv)
 def _cdiv(b: Builder, function: Any, x: Any, y: Any) -> Tensor:
     return b.apply(operator.floordiv, b.apply(operator.add, x, b.apply(operator.sub, y, 1)), y)
+
+
+METHODS["cdiv"] = RULES[cdiv]
 
 
 def next_power_of_2(n: int) -> int:

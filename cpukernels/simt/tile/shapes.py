@@ -7,6 +7,7 @@ import numpy as np
 
 from cpukernels.simt.engine.lanes import Group
 from cpukernels.simt.engine.launch import unravel
+from cpukernels.simt.intrinsics.libdevice import redirected
 from cpukernels.simt.ir.builder import Builder
 from cpukernels.simt.ir.registry import Intrinsic
 from cpukernels.simt.tile import dtypes
@@ -14,11 +15,11 @@ from cpukernels.simt.tile.tensor import (
     METHODS,
     Tensor,
     common_shape,
-    compute,
     converted,
     elementwise,
     expand,
     method,
+    rearranged,
     tensor,
     variable,
     whole,
@@ -54,7 +55,7 @@ def arange(b: Builder, start: int, end: int) -> Tensor:
     def run(group: Group) -> Any:
         return np.broadcast_to(values, (group.size, len(values)))
 
-    return Tensor(dtypes.int32, b.emit("arange", run, [], target))
+    return Tensor(dtypes.int32, b.emit("arange", run, [], target, inert=True))
 
 
 @Intrinsic
@@ -80,8 +81,14 @@ def cast(
     b: Builder, input: Any, dtype: Any, fp_downcast_rounding: Any = None, bitcast: bool = False
 ) -> Tensor:
     x = tensor(input)
-    if fp_downcast_rounding not in (None, "rtne"):
-        raise ValueError(f"fp_downcast_rounding={fp_downcast_rounding!r} is not supported")
+    if fp_downcast_rounding not in (None, "rtne", "rtz"):
+        raise ValueError(f"fp_downcast_rounding is {fp_downcast_rounding!r}: expected rtne or rtz")
+    if fp_downcast_rounding == "rtz" and x.dtype.is_floating() and dtype.is_floating():
+
+        def truncate(near: Any, exact: Any) -> Any:
+            return redirected(np.asarray(near, dtype.stored), near - exact, "rz")
+
+        return elementwise(b, "cast", truncate, dtype, converted(b, x, dtype), x)
     if not bitcast or x.dtype.is_ptr() or dtypes.checked(dtype).is_ptr():
         return converted(b, x, dtype)
     if x.dtype.primitive_bitwidth != dtype.primitive_bitwidth:
@@ -92,6 +99,7 @@ def cast(
 
 
 METHODS["to"] = cast.rule
+to_tensor = Intrinsic(lambda b, x: tensor(x), "to_tensor")
 
 
 def _listed(sizes: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -124,7 +132,11 @@ def reshape(b: Builder, input: Any, *shape: Any, can_reorder: bool = False) -> T
         raise ValueError(f"cannot reshape {x} to {list(sizes)}")
     if not x.shape:
         return expand(b, x, sizes)
-    return compute(b, "reshape", lambda each: each.reshape(-1, *sizes), [x], x.dtype, sizes)
+    return rearranged(b, "reshape", lambda each: each.reshape(-1, *sizes), [x], sizes)
+
+
+view = method(reshape.rule, "view")
+item = method(lambda b, input: reshape.rule(b, input, ()), "item")
 
 
 @method
@@ -143,13 +155,22 @@ def expand_dims(b: Builder, input: Any, axis: Any) -> Tensor:
     return reshape.rule(b, input, tuple(sizes))
 
 
+unsqueeze = method(lambda b, x, dim: expand_dims.rule(b, x, dim), "unsqueeze")
+
+
+@method
+def squeeze(b: Builder, x: Tensor, dim: int) -> Tensor:
+    axis = checked_axis(dim, len(x.shape))
+    return reshape.rule(b, x, x.shape[:axis] + x.shape[axis + 1 :])
+
+
 @method
 def permute(b: Builder, input: Tensor, *dims: Any) -> Tensor:
     order = [whole(each, "an axis") for each in _listed(dims)]
     if not order or sorted(order) != list(range(len(input.shape))):
         raise ValueError(f"{order} is not a permutation of the axes of {input}")
     axes, shape = (0, *(k + 1 for k in order)), tuple(input.shape[k] for k in order)
-    return compute(b, "permute", lambda each: each.transpose(axes), [input], input.dtype, shape)
+    return rearranged(b, "permute", lambda each: each.transpose(axes), [input], shape)
 
 
 @method
@@ -167,7 +188,17 @@ def join(b: Builder, a: Any, other: Any) -> Tensor:
     x, y = broadcast.rule(b, a, other)
     if x.dtype != y.dtype:
         raise TypeError(f"join takes tensors of one type, not {x} and {y}")
-    return compute(b, "join", lambda *pair: np.stack(pair, -1), [x, y], x.dtype, (*x.shape, 2))
+    return rearranged(b, "join", lambda *pair: np.stack(pair, -1), [x, y], (*x.shape, 2))
+
+
+@Intrinsic
+def cat(b: Builder, input: Any, other: Any, can_reorder: bool = False, dim: int = 0) -> Tensor:
+    x, y = tensor(input), tensor(other)
+    if (x.dtype, x.shape) != (y.dtype, y.shape):
+        raise TypeError(f"cat takes tiles of one type and shape, not {x} and {y}")
+    axis = checked_axis(dim, len(x.shape))
+    shape = tuple(n * (1 + (k == axis)) for k, n in enumerate(x.shape))
+    return rearranged(b, "cat", lambda *pair: np.concatenate(pair, axis + 1), [x, y], shape)
 
 
 @method
@@ -176,4 +207,4 @@ def split(b: Builder, a: Tensor) -> tuple[Tensor, ...]:
     if a.shape[-1:] != (2,):
         raise ValueError(f"split needs a last axis of size 2, not {a}")
     halves = (lambda each: each[..., 0], lambda each: each[..., 1])
-    return tuple(compute(b, "split", half, [a], a.dtype, a.shape[:-1]) for half in halves)
+    return tuple(rearranged(b, "split", half, [a], a.shape[:-1]) for half in halves)

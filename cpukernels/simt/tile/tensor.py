@@ -6,12 +6,13 @@ At run time a tile is an array (programs, *shape), and a scalar is (programs,) o
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from cpukernels.simt.ir.builder import Builder, Compound, Rule, convert
+from cpukernels.simt.engine.undefined import aligned
+from cpukernels.simt.ir.builder import Builder, Compound, Rule, convert, shown
 from cpukernels.simt.ir.program import Const, Number, Var
 from cpukernels.simt.ir.registry import Intrinsic, Method
 from cpukernels.simt.tile import dtypes
@@ -37,10 +38,13 @@ class Tensor(Compound):
             return Method(METHODS[name], self)
         if name == "T":
             return METHODS["trans"](b, self)
-        block = SimpleNamespace(element_ty=self.dtype, scalar=self.dtype, shape=self.shape)
         facts = {"dtype": self.dtype, "shape": self.shape, "numel": math.prod(self.shape)}
-        facts["type"] = block if self.shape else self.dtype
+        facts["type"] = dtypes.block_type(self.dtype, self.shape) if self.shape else self.dtype
         return facts[name] if name in facts else super().attribute(b, name)
+
+    def shown(self, group: Any, position: int) -> Any:
+        value = shown(self.number, group, position)
+        return group.batch.launch.regions.spell(value) if self.dtype.is_ptr() else value
 
     def __repr__(self) -> str:
         return f"{self.dtype}{list(self.shape) or ''}"
@@ -90,14 +94,24 @@ def compute(
     kind: dtypes.dtype,
     shape: Shape,
     flops: int = 0,
+    spread: Rule | None = None,
 ) -> Tensor:
-    """Emit `function(*operands)`, rounded to the type of the result."""
+    """Emit `function(*operands)`, rounded to the type of the result. See `Builder.compute`."""
 
     def run(*values: Any) -> Any:
         return kind.round(function(*values))
 
     numbers = [each.number for each in operands]
-    return Tensor(kind, b.compute(name, run, numbers, variable(kind, shape), flops))
+    return Tensor(kind, b.compute(name, run, numbers, variable(kind, shape), flops, spread))
+
+
+def rearranged(
+    b: Builder, name: str, function: Callable[..., Any], operands: Sequence[Tensor], shape: Shape
+) -> Tensor:
+    """Emit a function that only moves elements, and so moves the undefined ones alike."""
+    numbers, kind = [each.number for each in operands], operands[0].dtype
+    target = variable(kind, shape)
+    return Tensor(kind, b.compute(name, function, numbers, target, 0, lambda _, x: function(*x)))
 
 
 def common_shape(*operands: Tensor) -> Shape:
@@ -107,20 +121,21 @@ def common_shape(*operands: Tensor) -> Shape:
         raise ValueError(f"cannot broadcast {' with '.join(map(repr, operands))}") from None
 
 
-def _aligned(value: Any, rank: int) -> Any:
-    """New axes go after that of the programs, so that NumPy broadcasts as Triton does."""
-    return value[:, *(None,) * (rank + 1 - value.ndim)] if value.ndim else value
-
-
 def elementwise(
-    b: Builder, name: str, function: Callable[..., Any], kind: Any, *args: Tensor, flops: int = 0
+    b: Builder,
+    name: str,
+    function: Callable[..., Any],
+    kind: Any,
+    *args: Tensor,
+    flops: int = 0,
+    spread: Rule | None = None,
 ) -> Tensor:
     shape = common_shape(*args)
 
     def run(*values: Any) -> Any:
-        return function(*(_aligned(each, len(shape)) for each in values))
+        return function(*(aligned(each, len(shape)) for each in values))
 
-    return compute(b, name, run, args, kind, shape, flops * math.prod(shape))
+    return compute(b, name, run, args, kind, shape, flops * math.prod(shape), spread)
 
 
 def expand(b: Builder, x: Tensor, shape: Shape) -> Tensor:
@@ -130,9 +145,9 @@ def expand(b: Builder, x: Tensor, shape: Shape) -> Tensor:
         raise ValueError(f"cannot broadcast {x} to {list(shape)}")
 
     def run(group: Any, value: Any) -> Any:
-        return np.broadcast_to(_aligned(value, len(shape)), (group.size, *shape))
+        return np.broadcast_to(aligned(value, len(shape)), (group.size, *shape))
 
-    return Tensor(x.dtype, b.emit("broadcast", run, [x.number], target))
+    return Tensor(x.dtype, b.emit("broadcast", run, [x.number], target, inert=True))
 
 
 def converted(b: Builder, value: Any, kind: dtypes.dtype) -> Tensor:
@@ -140,8 +155,24 @@ def converted(b: Builder, value: Any, kind: dtypes.dtype) -> Tensor:
     if x.dtype == dtypes.checked(kind) or (x.dtype.is_ptr() and kind.is_ptr()):
         return Tensor(kind, x.number)
     if x.dtype.is_ptr() or kind.is_ptr():
-        raise TypeError(f"a cast from {x.dtype} to {kind} is not supported")
+        return _between_pointer_and_address(b, x, kind)
+    if kind.is_floating() and kind.itemsize == 1:  # a GPU saturates here, and only here
+        most = float(ml_dtypes.finfo(kind.stored).max)
+        return elementwise(b, "cast", lambda each: np.clip(each, -most, most), kind, x)
     return elementwise(b, "cast", lambda each: convert(each, kind.stored), kind, x)
+
+
+def _between_pointer_and_address(b: Builder, x: Tensor, kind: dtypes.dtype) -> Tensor:
+    other = x.dtype if kind.is_ptr() else kind
+    if not other.is_int() or other.primitive_bitwidth not in (1, 64):
+        raise TypeError(f"a cast from {x.dtype} to {kind} is not supported")
+
+    def run(group: Any, values: Any) -> Any:
+        regions = group.batch.launch.regions
+        return kind.round((regions.pointers_to if kind.is_ptr() else regions.addresses_of)(values))
+
+    name = "to_pointer" if kind.is_ptr() else "to_address"
+    return Tensor(kind, b.emit(name, run, [x.number], variable(kind, x.shape), inert=True))
 
 
 def promoted(b: Builder, x: Any, y: Any, divides: bool = False) -> tuple[Tensor, Tensor]:
