@@ -61,6 +61,45 @@ def collatz(steps):
     steps[i] = count
 
 
+def clipping(quads, areas):
+    """The area that each quadrilateral shares with each of some others, by Sutherland and Hodgman."""
+    t = cuda.threadIdx.x
+    old, new = cuda.local.array((16, 2), float32), cuda.local.array((16, 2), float32)
+    for other in range(areas.shape[1]):
+        count = 4
+        for k in range(4):
+            old[k, 0], old[k, 1] = quads[t, k, 0], quads[t, k, 1]
+        for edge in range(4):
+            ax, ay = quads[other, edge, 0], quads[other, edge, 1]
+            dx, dy = quads[other, (edge + 1) % 4, 0] - ax, quads[other, (edge + 1) % 4, 1] - ay
+            kept = 0
+            for k in range(count):
+                after = k + 1 if k + 1 < count else 0
+                px, py, qx, qy = old[k, 0], old[k, 1], old[after, 0], old[after, 1]
+                p, q = dx * (py - ay) - dy * (px - ax), dx * (qy - ay) - dy * (qx - ax)
+                if p >= 0:
+                    new[kept, 0], new[kept, 1] = px, py
+                    kept += 1
+                if (p > 0 and q < 0) or (p < 0 and q > 0):
+                    new[kept, 0] = px + (qx - px) * p / (p - q)
+                    new[kept, 1] = py + (qy - py) * p / (p - q)
+                    kept += 1
+            count = kept
+            for k in range(count):
+                old[k, 0], old[k, 1] = new[k, 0], new[k, 1]
+        twice = float32(0)
+        for k in range(count):
+            twice += old[k, 0] * old[(k + 1) % count, 1] - old[k, 1] * old[(k + 1) % count, 0]
+        areas[t, other] = twice / 2
+
+
+def squares(threads, others=16):
+    x, y, angle = np.random.default_rng(0).random((3, max(threads, others), 1))
+    corners = x + 1j * y + np.exp(1j * np.pi * (angle + np.arange(4) / 2))
+    quads = np.stack([corners.real, corners.imag], -1).astype(np.float32)
+    return 1, threads, [quads, np.zeros((threads, others), np.float32)]
+
+
 def numbers(*shape):
     return np.random.default_rng(0).integers(0, 9, shape).astype(np.float32)
 
@@ -74,6 +113,7 @@ CASES = {  # the launch, and the least ratio that is wanted
     transpose: (lambda: square(128, 2), 200),
     reduction: (lambda: (32, 256, [numbers(8192), numbers(32)]), 200),
     collatz: (lambda: (32, 256, [np.zeros(8192, np.int64)]), 25),
+    clipping: (lambda: squares(64), 1),
 }
 
 
@@ -88,9 +128,9 @@ def beside_cudasim(function):
     peer = cudasim.jit(twin)[grid, block]
     kernel(*ours)
     timings = race({"ours": lambda: kernel(*ours), "cudasim": lambda: peer(*theirs)}, rounds=2)
-    np.testing.assert_array_equal(ours[-1], theirs[-1])
+    np.testing.assert_allclose(ours[-1], theirs[-1], 0, 1e-5)
     ratio, seconds = timings["cudasim"].over(timings["ours"]), timings["ours"].seconds
-    return f"{seconds * 1e3:.1f} ms, {ratio:.0f} times CUDASIM's speed (target {target})"
+    return f"{seconds * 1e3:.1f} ms, {ratio:.3g} times CUDASIM's speed (target {target})"
 
 
 @pytest.mark.parametrize("name", [function.__name__ for function in CASES])

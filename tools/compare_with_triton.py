@@ -72,6 +72,7 @@ def _accept_numpy(triton: Any, torch: Any) -> None:
 def record(path: Path) -> None:
     triton, torch = map(importlib.import_module, ("triton", "torch"))
     _accept_numpy(triton, torch)
+    triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device="cuda"))
     with tempfile.TemporaryDirectory() as folder:
         (package := Path(folder, "ported")).mkdir()
         for file in (*(ROOT / "cpukernels/simt/tile/kernels").glob("*.py"), PROBES):

@@ -60,7 +60,9 @@ def _only_small_tensors() -> Iterator[None]:
     import torch
 
     class Watch(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def __torch_function__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
             result = func(*args, **kwargs or {})
             if isinstance(result, torch.Tensor) and result.numel() > _MOST_ELEMENTS:
                 pytest.skip("too large")

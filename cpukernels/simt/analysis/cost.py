@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from cpukernels.simt.analysis.patterns import SECTOR, Traffic
 from cpukernels.simt.engine.result import Result
+from cpukernels.simt.ir.program import BOOKKEEPING
 from cpukernels.simt.ir.registers import is_unrolled, space_of
 
 # Cycles of one SM. A store always goes on to L2, and a load may stop at L1.
@@ -43,7 +44,7 @@ class Cost:
 
 
 def traffic_of(result: Result) -> Traffic:
-    return result.observed.get("traffic") or Traffic([], 0, [0] * len(result.program.blocks))
+    return result.observed.get("traffic") or Traffic([], 0)
 
 
 def warps_of(result: Result) -> int:
@@ -86,11 +87,11 @@ def roofline(result: Result, nbytes: int, tensor_flops: int) -> Roofline | None:
 def machine_instructions(result: Result) -> float:
     """The warp instructions that the compiled kernel would issue, roughly."""
     program, total = result.program, 0.0
-    for block, warps in zip(program.blocks, traffic_of(result).warps, strict=True):
+    for block, warps in zip(program.blocks, result.observed["warps"], strict=True):
         for step in block.steps():
             if step.flops:
                 total += warps
-            elif step.name not in ("move", "require") and not is_unrolled(program, step):
+            elif step.name not in (*BOOKKEEPING, "require") and not is_unrolled(program, step):
                 total += warps * _INSTRUCTIONS.get(space_of(program, step), _OTHER_INSTRUCTIONS)
     return total
 

@@ -126,6 +126,10 @@ class Counters(Observer):
         super().__init__(launch)
         self.lines: defaultdict[int, Counter[str]] = defaultdict(Counter)
         self.warps, self.lanes = ([0] * len(launch.program.blocks) for _ in range(2))
+        self.interpreted = np.zeros((len(self.warps), 3), np.int64)
+
+    def visits(self, counts: Any) -> None:
+        self.interpreted += counts
 
     def visit(self, group: Group, block: Block) -> None:
         self.warps[block.position] += group.warps
@@ -146,9 +150,13 @@ class Counters(Observer):
             self.lines[step.site.anchor]["barriers"] += count_runs(group.block)
 
     def finish(self, result: Result) -> None:
-        for block, warps, lanes in zip(result.program.blocks, self.warps, self.lanes, strict=True):
+        totals = self.interpreted + np.transpose([self.warps, self.lanes, [0] * len(self.warps)])
+        result.observed["warps"] = totals[:, 0].tolist()  # that ran each block
+        for block, (warps, lanes, split) in zip(
+            result.program.blocks, totals.tolist(), strict=True
+        ):
             if block.condition is not None and block.site is not None:
-                self.lines[block.site.anchor]["branches"] += warps
+                self.lines[block.site.anchor].update(branches=warps, divergent_branches=split)
             for step in block.steps():
                 if step.name not in BOOKKEEPING:
                     line = self.lines[step.site.anchor]

@@ -14,7 +14,7 @@ from cpukernels.simt.engine.lanes import Group
 from cpukernels.simt.engine.memory import Access, Reference
 from cpukernels.simt.engine.observer import Observer
 from cpukernels.simt.engine.result import Result
-from cpukernels.simt.ir.program import Block, Instruction
+from cpukernels.simt.ir.program import Instruction
 
 SECTOR, BANKS, WORD = 32, 32, 4  # bytes, a count, bytes
 _FIRST_VISITS = 8  # all are sampled; later ones ever more rarely
@@ -106,17 +106,13 @@ class Traffic:
 
     patterns: list[Pattern]
     tensor_flops: int
-    warps: list[int]  # that ran each of the program's blocks
 
 
 class Patterns(Observer):
     def __init__(self, launch: Any) -> None:
         super().__init__(launch)
         self.patterns: dict[tuple[int, int], Pattern] = {}
-        self.tensor_flops, self.warps = 0, [0] * len(launch.program.blocks)
-
-    def visit(self, group: Group, block: Block) -> None:
-        self.warps[block.position] += group.warps
+        self.tensor_flops = 0
 
     def access(self, access: Access) -> None:
         buffer, batch = access.buffer, access.group.batch
@@ -146,4 +142,4 @@ class Patterns(Observer):
 
     def finish(self, result: Result) -> None:
         patterns = list(self.patterns.values())
-        result.observed["traffic"] = Traffic(patterns, self.tensor_flops, self.warps)
+        result.observed["traffic"] = Traffic(patterns, self.tensor_flops)

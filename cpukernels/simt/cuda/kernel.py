@@ -19,6 +19,7 @@ from cpukernels.simt.analysis.patterns import Patterns
 from cpukernels.simt.analysis.races import Races
 from cpukernels.simt.cuda import settings
 from cpukernels.simt.cuda.arguments import Arguments, declared_type, numba_type_of, parameter
+from cpukernels.simt.cuda.interpreter import Interpreter
 from cpukernels.simt.engine.execution import execute
 from cpukernels.simt.engine.launch import Launch
 from cpukernels.simt.frontend.lowering import lower, result_of
@@ -284,6 +285,7 @@ def run(
         shared_bytes=operator.index(shared_bytes),
         device=chosen,
         step_limit=now.step_limit,
+        interpreter=Interpreter,
     )
     report = Report(**vars(execute(launch, (*_OBSERVERS, *now.observers))))
     arguments.copy_back(program.written)

@@ -77,6 +77,7 @@ class Scheduler:
         self.pending = defaultdict(list, {0: [Group(batch, batch.places.lane)]})  # by position
         self.spinning: list[tuple[Block, Group]] = []  # each at a back edge
         self.barriers = Barriers(batch, self.pending)
+        self.interpreter = self.launch.interpreter and self.launch.interpreter(batch)
         self.loops: dict[Block, _Progress] = {}
         self._visits = [x.visit for x in self.launch.observers if type(x).visit != Observer.visit]
 
@@ -91,7 +92,9 @@ class Scheduler:
             if self.pending:
                 position = min(self.pending)
                 block = self.blocks[position]
-                self._run_block(merge(self.pending.pop(position), block.live), block)
+                group = merge(self.pending.pop(position), block.live)
+                if not self._interpret(group, block):
+                    self._run_block(group, block)
             elif self.barriers.release():
                 pass
             elif self.spinning:
@@ -122,6 +125,17 @@ class Scheduler:
         for edge, group in self.spinning:
             self.schedule(group, edge.successors[0])
         self.spinning.clear()
+
+    def _interpret(self, group: Group, block: Block) -> bool:
+        """Take the interpreter's way, if it has one and nothing on that way needs watching."""
+        if not self.interpreter or block not in self.interpreter.entries:
+            return False
+        if self.barriers.waiting or self.batch.undefined.marks:
+            return False
+        arrivals = self.interpreter.run(group, block, min(self.pending, default=len(self.blocks)))
+        for arrival in arrivals or ():
+            self.schedule(*arrival)
+        return arrivals is not None
 
     def _run_block(self, group: Group, block: Block) -> None:
         for visit in self._visits:

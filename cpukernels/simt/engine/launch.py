@@ -55,8 +55,13 @@ class Launch:
         shared_bytes: int,
         device: Device,
         step_limit: int,
+        interpreter: Any = None,
     ) -> None:
-        """`values` are those of the program's parameters, and `buffers` its global memory."""
+        """`values` are those of the program's parameters, and `buffers` its global memory.
+
+        `interpreter(batch)` may offer a faster way through some blocks.
+        """
+        self.interpreter = interpreter
         static, local = program.bytes_in("shared"), program.bytes_in("local")
         device.check_launch(grid, block, static, shared_bytes, local)
         self.program, self.grid, self.block = program, grid, block

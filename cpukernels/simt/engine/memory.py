@@ -60,7 +60,9 @@ class Access:
 
     def __post_init__(self) -> None:
         self.size = self.reference.dtype.itemsize * self.reference.count  # bytes for each lane
-        union = int(np.bitwise_or.reduce(self.address)) | self.size
+        union = self.size
+        if np.count_nonzero(self.address & self.size - 1):  # which is far cheaper than a reduction
+            union |= int(np.bitwise_or.reduce(self.address))
         self.grain = union & -union  # the largest power of two in the size and in every address
         self.is_aligned = self.grain == self.size
         # What to index `elements` with.
@@ -84,7 +86,7 @@ class Access:
         """Bytes as elements. If the access is not aligned, one starts at every byte."""
         count, size = self.reference.count, self.size
         if self.is_aligned:
-            data = data[: len(data) // size * size]  # borrowed memory may end anywhere
+            data = data[:-rest] if (rest := len(data) % size) else data  # if it is borrowed
             return data.view(dtype) if count == 1 else data.view(dtype).reshape(-1, count)
         return np.ndarray(len(data) - size + 1, (dtype, (count,) * (count > 1)), data, 0, 1)
 
@@ -154,7 +156,7 @@ class Access:
 
     def announce(self) -> None:
         launch = self.group.batch.launch
-        if self.changed is not None and self.changed.any():
+        if self.changed is not None and np.count_nonzero(self.changed):
             launch.changes += 1
         for observer in launch.observers:
             observer.access(self)
@@ -177,23 +179,34 @@ def locate(reference: Reference, group: Group, fields: Sequence[Any]) -> Iterato
             index, extent = (int(group.spread(x)[i]) for x in (stray_index, stray_extent))
             detail = f"{reference.array}, a view at index {index} of an axis of length {extent}"
             _report(reference, group, outside, detail, (index,))
+    steps: list[Any] = []
+    forwards = group.batch.launch.forwards
     for axis, (index, extent, stride) in enumerate(zip(indices, shape, strides, strict=True)):
-        signed, index = index.dtype.kind != "u", index.astype(np.int64, copy=False)
-        end = extent - (reference.count - 1) if axis == ndim - 1 else extent
-        if extent.ndim or not 0 <= int(index.view(np.uint64).max() if index.ndim else index) < end:
+        end = extent - (reference.count - 1) if reference.count > 1 and axis == ndim - 1 else extent
+        signed = index.dtype.kind != "u"
+        if index.dtype.itemsize < 8 or not signed:
+            index = index.astype(np.int64)
+        if index.ndim and not extent.ndim:  # a negative index is huge when taken as unsigned
+            is_inside = not np.count_nonzero(index.view(np.uint64) >= max(int(end), 0))
+        else:
+            is_inside = not extent.ndim and 0 <= index < end
+        if not is_inside:
             if signed:
                 index = from_the_end(reference, axis, group, index, extent)
             bad = group.spread((index < 0) | (index >= end))
-            if bad.any():
+            if np.count_nonzero(bad):
                 i = int(bad.argmax())
                 at, sizes = (tuple(int(group.spread(x)[i]) for x in y) for y in (indices, shape))
                 detail = f"{reference.array}{list(at)}, outside axis {axis} of the shape {sizes}"
                 _report(reference, group, bad, detail, at)
                 outside = bad if outside is None else outside | bad
         else:
-            group.batch.launch.forwards.add((reference, axis))
-        address = address + index * stride
-    address = group.spread(address)
+            forwards.add((reference, axis))
+        if index.ndim or stride.ndim:
+            steps.append(index * stride)
+        else:  # what all lanes share is summed first, as a scalar
+            address = address + index * stride
+    address = group.spread(sum(steps, address))
     if (
         reference.count > 1
         and (bad := address % (reference.count * reference.dtype.itemsize)).any()

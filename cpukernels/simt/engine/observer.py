@@ -21,6 +21,9 @@ class Observer:
     def visit(self, group: Group, block: Block) -> None:
         """These lanes are about to run a block."""
 
+    def visits(self, counts: Any) -> None:
+        """Blocks have run without those events. Each has a row: warps, lanes and split warps."""
+
     def diverge(self, group: Group, block: Block, sides: tuple[Group, Group]) -> None:
         """The branch that ends a block has split these lanes."""
 

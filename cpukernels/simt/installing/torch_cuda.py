@@ -34,6 +34,21 @@ _UNSET = {
 }
 
 
+# A GPU sums 16-bit floats in float32. For these the CPU does not, or is a hundred times slower.
+_SUMS_IN_FLOAT32 = {
+    *("matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "linear", "einsum"),
+    *("layer_norm", "group_norm", "conv1d", "conv2d", "conv3d"),
+}
+
+
+def _in_float32(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def widened(value: Any) -> Any:
+        return value.float() if isinstance(value, torch.Tensor) else value
+
+    result = func(*map(widened, args), **{key: widened(each) for key, each in kwargs.items()})
+    return result.to(next(_tensors((*args, *kwargs.values()))).dtype)
+
+
 def _tensors(value: Any) -> Iterator[Any]:
     if isinstance(value, torch.Tensor):
         if torch._C._has_storage(value):
@@ -101,7 +116,12 @@ class _OnTheCPU(TorchFunctionMode):  # type: ignore[misc]
             elif "device" in kwargs:
                 kwargs["device"] = "cpu"
         given = list(_tensors((*args, *kwargs.values())))
-        result = func(*args, **kwargs)
+        widens = name in _SUMS_IN_FLOAT32 and kwargs.get("out") is None and _is_on_gpu(given)
+        widens = widens and {each.dtype for each in given} in ({torch.float16}, {torch.bfloat16})
+        if widens and not torch.is_autocast_enabled("cpu") and "out_dtype" not in kwargs:
+            result = _in_float32(func, args, kwargs)
+        else:
+            result = func(*args, **kwargs)
         if to_gpu is not None and given and result is given[0] and to_gpu != self._holds(result):
             result = result.clone()  # as a copy between devices would
         if to_gpu or (to_gpu is None and _is_on_gpu(given)):
@@ -173,8 +193,9 @@ def _properties(device: Any = None) -> Any:
     )
 
 
-def _always(value: Any) -> Callable[..., Any]:
-    return lambda *args, **kwargs: value
+def _giving(value: Any, names: str) -> dict[str, Callable[..., Any]]:
+    """A function for each name. Dynamo refuses to load if two of them are one object."""
+    return {name: lambda *args, **kwargs: value for name in names.split()}
 
 
 def _for_the_cpu(function: Callable[..., Any], at: int) -> Callable[..., Any]:
@@ -204,7 +225,7 @@ def _generator(real: Any) -> Any:
 
 def serve(patches: Patches) -> None:
     # PyTorch must not try to compile with the Triton that it finds here.
-    no_triton = dict.fromkeys(("has_triton", "has_triton_package"), _always(False))
+    no_triton = _giving(False, "has_triton has_triton_package")
     patches.attributes(importlib.import_module("torch.utils._triton"), **no_triton)
     patches.attributes(
         torch,
@@ -218,24 +239,26 @@ def serve(patches: Patches) -> None:
     torch.set_autocast_dtype("cpu", torch.float16)  # the default of a GPU
     run = _backward_within(torch.autograd._engine_run_backward)
     patches.attributes(torch.autograd, _engine_run_backward=run)
-    idle = "init synchronize empty_cache set_device set_stream reset_peak_memory_stats"
     patches.attributes(
         torch.cuda,
-        **dict.fromkeys(idle.split(), _always(None)),
-        **dict.fromkeys(("is_available", "is_bf16_supported"), _always(True)),
-        **dict.fromkeys(("Stream", "current_stream", "default_stream"), _Stream),
-        **dict.fromkeys(("device", "device_of", "stream"), _NoEffect),
+        **_giving(None, "init synchronize empty_cache set_device set_stream"),
+        **_giving(None, "reset_peak_memory_stats"),
+        **_giving(True, "is_available is_bf16_supported"),
+        **_giving(False, "is_current_stream_capturing"),
+        **_giving(_Stream(), "current_stream default_stream"),
+        **_giving(contextlib.nullcontext(), "stream device_of"),
+        **_giving(1, "device_count"),
+        **_giving(0, "current_device"),
+        device=_NoEffect,
+        Stream=_Stream,
         Event=_Event,
-        device_count=_always(1),
-        current_device=_always(0),
-        is_current_stream_capturing=_always(False),
         get_device_properties=_properties,
         get_device_name=lambda device=None: _properties().name,
         get_device_capability=lambda device=None: settings.current().device.compute_capability,
         mem_get_info=lambda device=None: tuple(host.Context().get_memory_info()),
         get_rng_state=lambda device=None: torch.get_rng_state(),
         set_rng_state=lambda state, device=None: torch.set_rng_state(state),
-        manual_seed=torch.default_generator.manual_seed,
-        manual_seed_all=torch.default_generator.manual_seed,
+        manual_seed=lambda seed: torch.default_generator.manual_seed(int(seed)),
+        manual_seed_all=lambda seed: torch.default_generator.manual_seed(int(seed)),
     )
     patches.enter_context(_OnTheCPU())

@@ -203,7 +203,7 @@ def access(
 
     name = ".".join(filter(None, (reference.kind, reference.operation)))
     result = [array.dtype] * count if count > 1 else array.dtype
-    return b.emit(name, run, [*fields, *values], result if returns else None)
+    return b.emit(name, run, [*fields, *values], result if returns else None, is_vector=count > 1)
 
 
 def load(b: Builder, array: Array, index: Any, count: int = 1) -> Any:

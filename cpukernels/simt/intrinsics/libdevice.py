@@ -85,6 +85,9 @@ def directed(nearest: Function, excess: Function, mode: str) -> Function:
 def conversion(dtype: Any, mode: str) -> Function:
     """A cast in a rounding mode."""
     cast = functools.partial(convert, dtype=np.dtype(dtype))
+    if np.dtype(dtype) in (np.int8, np.uint8):  # unlike a plain cast, these saturate at 8 bits
+        ends = np.iinfo(dtype).min, np.iinfo(dtype).max
+        return lambda x: cast(np.clip(np.float32(TO_WHOLE[mode](x)), *ends))
     if np.dtype(dtype).kind in "iu":
         return lambda x: cast(TO_WHOLE[mode](x))
     return directed(cast, operator.sub, mode)
@@ -154,7 +157,7 @@ def _logb(x: Any) -> Any:
 def _remquo(x: Any, y: Any) -> tuple[Any, Any]:
     rest = np.asarray(BINARY["remainder"](x, y), np.float64)
     quotient = np.rint((np.fmod(x, 8.0 * y) - rest) / y)
-    return rest, convert(np.fmod(quotient, 8), np.dtype(np.int32))
+    return rest, np.nan_to_num(np.fmod(quotient, 8))
 
 
 def _norm(*sides: Any) -> Any:

@@ -17,6 +17,7 @@ import numpy as np
 from cpukernels.simt.frontend.contraction import fused_multiply_add
 from cpukernels.simt.intrinsics.arrays import Array
 from cpukernels.simt.ir.builder import Builder, Rule, dtypes_of
+from cpukernels.simt.ir.promotion import BFLOAT16
 from cpukernels.simt.ir.registry import RULES, Intrinsic, implements
 
 _REAL = "f8 i8, f8 u8, f4 f4, f8 f8"
@@ -50,7 +51,12 @@ def _gamma_at_a_pole(x: float) -> float:
 
 
 def _rule(name: str, function: Callable[..., Any], cases: str, flops: int = 1) -> Rule:
-    return lambda b, *args: b.overloaded(name, function, cases, *args, flops=flops)
+    def rule(b: Builder, *args: Any) -> Any:
+        result = b.overloaded(name, function, cases, *args, flops=flops)
+        is_narrow = dtypes_of(*args) == (BFLOAT16,) and result.dtype.kind == "f"
+        return b.cast(result, BFLOAT16) if is_narrow else result
+
+    return rule
 
 
 _INVERSES = {f"a{x}": getattr(np, f"arc{x}") for x in ("sin", "cos", "tan", "sinh", "cosh", "tanh")}

@@ -68,6 +68,7 @@ class Instruction:
     flops: int = 0  # for each lane
     scope: str = ""  # who must meet here: "warp" (the first argument is the mask), "block", "grid"
     dead: tuple[Number, ...] = ()  # never read after this
+    is_vector: bool = False  # an access to several elements at once
     inert: bool = False  # it takes the group, yet has no effect but its results
     # For undefined values, if the instruction is not elementwise. See engine/undefined.py.
     spread: Callable[..., Any] | None = None  # (group, args, marks) to the results' marks

@@ -455,3 +455,312 @@ def shallow_dot(ints, floats, out, n, big, real):
 def mixed_dot(ints, floats, out, n, big, real):
     x = tl.zeros((16, 16), tl.float16)
     put(out, 0, tl.sum(tl.dot(x, x.to(tl.float32)), 0))
+
+
+@triton.jit
+def affine(scale, shift, later_scale, later_shift):
+    return scale * later_scale, shift * later_scale + later_shift
+
+
+@triton.jit
+def larger(x, y):
+    if x > y:
+        return x
+    return y
+
+
+@triton.jit
+def halved_if_even(x, y):
+    if x % 2 == 0:
+        x = x // 2
+    return x + y if y > 0 else x
+
+
+@triton.constexpr_function
+def doubled(n):
+    return 2 * n
+
+
+@probe
+@triton.jit
+def random_bits(ints, floats, out, n, big, real):
+    i, _ = both(ints, floats)
+    k = tl.arange(0, 16)
+    words, reals = tl.randint4x(123, i), tl.rand4x(big, k)
+    long = tl.philox(7, i.to(tl.int64), big, big, big)[0]
+    put(out, 0, tl.randint(123, k))
+    put(out, 1, tl.randint(n, i))
+    put(out, 2, tl.randint(big * 12345, i.to(tl.int64) << 20))
+    put(out, 3, tl.randint(5, k, 7))
+    put(out, 4, words[1])
+    put(out, 5, words[2])
+    put(out, 6, words[3])
+    put(out, 7, tl.rand(0, k))
+    put(out, 8, tl.rand(n, n))
+    put(out, 9, reals[3])
+    put(out, 10, long >> 32)
+    put(out, 11, long.to(tl.uint32))
+    put(out, 12, tl.uint_to_uniform_float(long))
+    put(out, 13, tl.umulhi(i, i + 3))
+    put(out, 14, tl.umulhi(i.to(tl.uint32), 0xD2511F53))
+
+
+@probe
+@triton.jit
+def random_normals(ints, floats, out, n, big, real):
+    k = tl.arange(0, 16)
+    four = tl.randn4x(9, k)
+    put(out, 0, tl.randn(123, k))
+    put(out, 1, four[1])
+    put(out, 2, four[2])
+    put(out, 3, four[3])
+
+
+@probe
+@triton.jit
+def orders(ints, floats, out, n, big, real):
+    i, x = both(ints, floats)
+    k = tl.arange(0, 16)
+    square = i.reshape(4, 4)
+    row, column = tl.swizzle2d(k // 4, k % 4, 4, 4, 3)
+    even, odd = x.reshape(8, 2).split()
+    put(out, 0, tl.sort(i))
+    put(out, 1, tl.sort(x, descending=True))
+    put(out, 2, tl.sort(square).ravel())
+    put(out, 3, tl.cat(tl.topk(i, 8), tl.topk(i, 8), can_reorder=True).sum())
+    put(out, 4, tl.interleave(tl.topk(x, 8), odd))
+    put(out, 5, tl.flip(x, 0))
+    put(out, 6, tl.flip(square, 0).ravel())
+    put(out, 7, tl.gather(x, k * 5 % 16, 0))
+    put(out, 8, tl.gather(square, (k * k % 3).reshape(4, 4), 0).ravel())
+    put(out, 9, tl.histogram(k * k % 16, 16))
+    put(out, 10, tl.histogram(k % 4, 16, mask=i > 0))
+    put(out, 11, tl.interleave(odd, even))
+    put(out, 12, row * 10 + column)
+    put(out, 13, tl.xor_sum(i, 0))
+    put(out, 14, tl.reduce_or(i & 0x1F0, 0))
+    put(out, 15, tl.cumprod(k % 3 + 1))
+    put(out, 16, tl.cumprod((k % 2 + 1).to(tl.float32), reverse=True))
+
+
+@probe
+@triton.jit
+def combinations(ints, floats, out, n, big, real):
+    i, x = both(ints, floats)
+    k = tl.arange(0, 16)
+    scale, shift = tl.associative_scan((k % 3 - 2, i % 5), 0, affine)
+    back = tl.associative_scan((k % 2 * 2 - 1, i % 5), 0, affine, reverse=True)[1]
+    put(out, 0, scale)
+    put(out, 1, shift)
+    put(out, 2, back)
+    put(out, 3, tl.reduce(x, 0, larger))
+    put(out, 4, tl.reduce(i.reshape(4, 4), None, larger))
+    put(
+        out,
+        5,
+        (
+            tl.reduce(i.reshape(4, 4), 0, larger, keep_dims=True) + tl.zeros((4, 4), tl.int32)
+        ).ravel(),
+    )
+    put(out, 6, tl.associative_scan(i.reshape(4, 4), 0, larger).ravel())
+    put(out, 7, tl.associative_scan(x.to(tl.float16), 0, larger))
+    put(out, 8, tl.map_elementwise(halved_if_even, i, k - 4))
+
+
+@probe
+@triton.jit
+def normalised(ints, floats, out, n, big, real):
+    _i, x = both(ints, floats)
+    k = tl.arange(0, 16)
+    put(out, 0, tl.softmax(k * 0.25))
+    put(out, 1, tl.softmax((k * 0.25).reshape(4, 4)).ravel())
+    put(out, 2, tl.softmax((k * 0.25).reshape(4, 4), 1, keep_dims=True).ravel())
+    put(out, 3, tl.fdiv(x, 3.0))
+    put(out, 4, tl.div_rn(x, x + 0.5))
+
+
+@probe
+@triton.jit
+def narrow_floats(ints, floats, out, n, big, real):
+    _i, x = both(ints, floats)
+    k = tl.arange(0, 16)
+    e5, e4 = x.to(tl.float8e5), x.to(tl.float8e4nv)
+    rows = (x[:, None] * 0.01 + tl.arange(0, 32)[None, :] % 3).to(tl.int32) % 5
+    put(out, 0, e5.to(tl.float32))
+    put(out, 1, e4.to(tl.float32))
+    put(out, 2, e5.to(tl.uint8, bitcast=True))
+    put(out, 3, e4.to(tl.uint8, bitcast=True))
+    put(out, 4, (x * 1e38).to(tl.float8e5).to(tl.float32))
+    put(out, 5, (x * 1e38).to(tl.float8e4nv).to(tl.float32))
+    put(out, 6, (x * 1e-3).to(tl.float8e4nv).to(tl.float16))
+    put(out, 7, x.to(tl.float16).to(tl.float8e5).to(tl.float32))
+    put(out, 8, x.to(tl.float16, fp_downcast_rounding="rtz"))
+    put(out, 9, x.to(tl.bfloat16, fp_downcast_rounding="rtz"))
+    put(
+        out,
+        10,
+        tl.sum(
+            tl.dot(rows.to(tl.float32).to(tl.float8e5), rows.T.to(tl.float32).to(tl.float8e4nv)), 1
+        ),
+    )
+
+
+@probe
+@triton.jit
+def scaled_products(ints, floats, out, n, big, real):
+    rows, inner = tl.arange(0, 16)[:, None], tl.arange(0, 64)[None, :]
+    nibbles = (rows * 37 + tl.arange(0, 32)[None, :] * 11).to(tl.uint8)
+    scales = (126 + (rows + tl.arange(0, 2)[None, :]) % 3).to(tl.uint8)
+    small = ((rows + inner) % 5 - 2).to(tl.float32)
+    put(
+        out,
+        0,
+        tl.sum(tl.dot_scaled(nibbles, scales, "e2m1", small.T.to(tl.bfloat16), None, "bf16"), 1),
+    )
+    put(
+        out,
+        1,
+        tl.sum(
+            tl.dot_scaled(small.to(tl.float8e4nv), scales, "e4m3", nibbles.T, scales, "e2m1"), 1
+        ),
+    )
+
+
+@probe
+@triton.jit
+def block_pointers(ints, floats, out, n, big, real):
+    block = tl.make_block_ptr(ints, (3, 5), (5, 1), (1, 2), (4, 4), (1, 0))
+    turned = tl.make_block_ptr(floats, (4, 4), (1, 4), (0, 0), (4, 4), (0, 1))
+    target = tl.make_block_ptr(out + 17 * 5, (13,), (1,), (0,), (8,), (0,))
+    for _ in range(2):
+        tl.store(target, tl.arange(0, 8).to(target.dtype.element_ty), boundary_check=(0,))
+        target = tl.advance(target, (8,))
+    tl.store(out + 17 * 5 + 16, 1)
+    put(out, 0, tl.load(block, boundary_check=(0, 1), padding_option="zero").ravel())
+    put(
+        out,
+        1,
+        tl.load(block.advance((-2, -3)), boundary_check=(0, 1), padding_option="zero").ravel(),
+    )
+    put(out, 2, tl.load(turned).ravel())
+    put(
+        out,
+        3,
+        tl.load(tl.advance(turned, (1, 0)), boundary_check=(0,), padding_option="nan").ravel(),
+    )
+
+
+@probe
+@triton.jit
+def descriptors(ints, floats, out, n, big, real):
+    source = tl.make_tensor_descriptor(floats, [3, 4], [4, 1], [2, 8])
+    nans = tl.make_tensor_descriptor(floats, [3, 4], [4, 1], [4, 4], padding_option="nan")
+    whole = tl.make_tensor_descriptor(ints, [3, 4], [4, 1], [4, 4])
+    whole.store([1, 0], tl.arange(0, 16).reshape(4, 4))
+    put(out, 0, source.load([0, 0]).ravel())
+    put(out, 1, source.load([2, 0]).ravel())
+    put(out, 2, source.load([-1, -4]).ravel())
+    put(out, 3, nans.load([1, 0]).ravel())
+    put(out, 4, source.shape[0])
+    put(out, 5, source.strides[0])
+    put(out, 6, source.block_shape[1] + n)
+
+
+@probe
+@triton.jit
+def addresses(ints, floats, out, n, big, real):
+    _i, x = both(ints, floats)
+    k = tl.arange(0, 16)
+    address = ints.to(tl.int64)
+    words = (address + 4 * (15 - k)).to(tl.pointer_type(tl.int32))
+    put(out, 0, tl.load(words))
+    put(out, 1, (ints + k).to(tl.int64) - address)
+    put(out, 2, tl.load(floats.to(tl.pointer_type(tl.int32)) + k))
+    put(out, 3, tl.atomic_cas(floats + k, x, x + 1))
+
+
+@probe
+@triton.jit
+def libdevice_exact(ints, floats, out, n, big, real):
+    i, x = both(ints, floats)
+    k = tl.arange(0, 16)
+    put(out, 0, tl.extra.cuda.libdevice.rint(x))
+    put(out, 1, tl.extra.cuda.libdevice.llrint(x))
+    put(out, 2, tl.extra.cuda.libdevice.round(x))
+    put(out, 3, tl.extra.cuda.libdevice.float2int_rd(x))
+    put(out, 4, tl.extra.cuda.libdevice.float2uint_ru(x))
+    put(out, 5, tl.extra.cuda.libdevice.popc(i))
+    put(out, 6, tl.extra.cuda.libdevice.clz(i.to(tl.int64)))
+    put(out, 7, tl.extra.cuda.libdevice.mulhi(i, i))
+    put(out, 8, tl.extra.cuda.libdevice.mulhi(i.to(tl.uint32), i.to(tl.uint32)))
+    put(out, 9, tl.extra.cuda.libdevice.div_rz(x, 3.0))
+    put(out, 10, tl.extra.cuda.libdevice.isnan(x))
+    put(out, 11, tl.extra.cuda.libdevice.signbit(x))
+    put(out, 12, tl.extra.cuda.libdevice.float_as_uint(x))
+    put(out, 13, tl.extra.cuda.libdevice.fmod(x, 2.0))
+    put(out, 14, tl.extra.cuda.libdevice.abs(i))
+    put(out, 15, tl.extra.cuda.libdevice.ldexp(x, k))
+    put(out, 16, tl.extra.cuda.libdevice.int2float_ru(i))
+    put(out, 17, tl.extra.cuda.libdevice.saturatef(x))
+
+
+@probe
+@triton.jit
+def libdevice_close(ints, floats, out, n, big, real):
+    x = tl.arange(0, 16) * 0.06 + 0.01
+    put(out, 0, tl.extra.cuda.libdevice.tanh(x))
+    put(out, 1, tl.extra.cuda.libdevice.asin(x))
+    put(out, 2, tl.extra.cuda.libdevice.pow(x, 2.5))
+    put(out, 3, tl.extra.cuda.libdevice.pow(x, 3))
+    put(out, 4, tl.extra.cuda.libdevice.rsqrt(x))
+    put(out, 5, tl.extra.cuda.libdevice.erfinv(x))
+    put(out, 6, tl.extra.cuda.libdevice.log1p(x.to(tl.float64)))
+    put(out, 7, tl.extra.cuda.libdevice.fast_expf(x))
+    put(out, 8, tl.extra.cuda.libdevice.fast_dividef(x, 3.0))
+    put(out, 9, tl.extra.cuda.libdevice.cyl_bessel_i0(x))
+    put(out, 10, tl.extra.cuda.libdevice.cyl_bessel_i1(x))
+    put(out, 11, tl.extra.cuda.libdevice.norm3d(x, x, x))
+    put(out, 12, tl.extra.cuda.libdevice.rhypot(x, x))
+
+
+@probe
+@triton.jit
+def libdevice_of_half(ints, floats, out, n, big, real):
+    put(out, 0, tl.extra.cuda.libdevice.tanh(real.to(tl.float16)))
+
+
+@probe
+@triton.jit
+def python_at_compile_time(ints, floats, out, n, big, real):
+    k = tl.arange(0, doubled(8))
+    parts = [k * each for each in (1, 2, 3)]
+    put(out, 0, parts[2])
+    put(out, 1, k + isinstance(k, tl.tensor) + 2 * hasattr(k, "shape"))
+    put(out, 2, k + k.dtype.is_int32() + 2 * real.dtype.is_fp32() + 4 * real.dtype.is_bf16())
+    put(
+        out,
+        3,
+        k
+        + tl.float16.fp_mantissa_width
+        + tl.float8e4nv.exponent_bias
+        + tl.int16.get_int_min_value(),
+    )
+    put(out, 4, tl.sum(k[None, :], 1).item())
+
+
+@probe
+@triton.jit
+def narrow_descriptor(ints, floats, out, n, big, real):
+    put(out, 0, tl.make_tensor_descriptor(floats, [8, 4], [4, 1], [8, 2]).load([0, 0]).ravel())
+
+
+@probe
+@triton.jit
+def masked_block_pointer(ints, floats, out, n, big, real):
+    put(out, 0, tl.load(tl.make_block_ptr(ints, (16,), (1,), (0,), (16,), (0,)), mask=n < 0))
+
+
+@probe
+@triton.jit
+def sorts_columns(ints, floats, out, n, big, real):
+    put(out, 0, tl.sort(tl.arange(0, 16).reshape(4, 4), 0).ravel())

@@ -219,7 +219,9 @@ def test_what_is_not_offered_is_refused_before_anything_is_written():
             tl.inline_asm_elementwise(out)
 
     out = floats(1)
-    with pytest.raises(simt.CompileError, match=r"does not offer tl.inline_asm_elementwise\n.*\(out\)"):
+    with pytest.raises(
+        simt.CompileError, match=r"does not offer tl.inline_asm_elementwise\n.*\(out\)"
+    ):
         kernel[(1,)](out, 1)
     assert out[0] == 0
 

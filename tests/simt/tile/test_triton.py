@@ -11,9 +11,11 @@ from tests.simt.tile import probes
 
 ANSWERS = json.loads(Path(probes.__file__).with_name("triton_answers.json").read_text())
 # A GPU's division and elementary functions are not correctly rounded. All else is exact.
-TOLERANCES = {"maths": 1e-6, "promotion": 2e-7}
+TOLERANCES = {"maths": 1e-6, "promotion": 2e-7, "normalised": 1e-6}
+TOLERANCES |= {"random_normals": 2e-6, "libdevice_close": 2e-6}
 
 
+@pytest.mark.filterwarnings("ignore:.*no `other`")
 @pytest.mark.parametrize("name", [name for name in probes.PROBES if ANSWERS[name] is not None])
 def test_values_and_types_are_tritons(name):
     ours, theirs = probes.answer(probes.PROBES[name]), ANSWERS[name]
