@@ -62,7 +62,7 @@ def collatz(steps):
 
 
 def clipping(quads, areas):
-    """The area that each quadrilateral shares with each of some others, by Sutherland and Hodgman."""
+    """The area that each quadrilateral shares with some others, by Sutherland and Hodgman."""
     t = cuda.threadIdx.x
     old, new = cuda.local.array((16, 2), float32), cuda.local.array((16, 2), float32)
     for other in range(areas.shape[1]):

@@ -19,8 +19,7 @@ _BUSY = 8  # global accesses of each thread, from which more blocks could share 
 
 @dataclass(frozen=True)
 class Advice:
-    # uncoalesced, bank_conflict, divergence, occupancy, partial_warp, small_grid, float64 or roofline
-    kind: str
+    kind: str  # docs/simulator-tuning.md lists them
     line: int | None
     message: str
     cycles: float = 0.0  # what it costs, summed over the SMs

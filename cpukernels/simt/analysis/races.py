@@ -127,7 +127,7 @@ class Races(Observer):
 
     def _check(self, access: Access, shadow: Shadow, cells: Any, kind: int, now: int) -> None:
         batch, reference = access.group.batch, access.reference
-        clocks, places, found = self._clocks(batch), batch.places, np.zeros(3, np.int64)
+        clocks, places, found = self._clocks(batch), batch.places, np.zeros(4, np.int64)
         written, changed = (cells, cells) if kind == LOAD else (access.written, access.changed)
         has_pairs, done = clocks.pairs is not None, 0
         while True:
@@ -147,7 +147,7 @@ class Races(Observer):
                 break
             shadow.add_plane(2 * kind + 1)
         if found[0]:
-            self._report(access, *found.tolist())
+            self._report(access, *found[:3].tolist())
 
     def _report(self, access: Access, count: int, i: int, record: int) -> None:
         reference, thread = access.reference, record >> self.thread_shift

@@ -155,7 +155,7 @@ def count_races(
     """Check and record the lanes from `start` on, up to one that needs a plane which is absent.
 
     Return that lane's position, or `count`. `found` is a count of races, the first one's position
-    and its rival's record.
+    and its rival's record, and the position after the latest.
     """
     view = (
         (thread_of, laneid, block_size, warp_size),
@@ -194,6 +194,10 @@ def count_races(
                     conflict = harms or (kind != STORE and other_kind != LOAD and not harmless)
                 if conflict:
                     rival = record
+        if rival and i >= found[3]:  # a lane that has asked for a plane comes here twice
+            if found[0] == 0:
+                found[1], found[2] = i, rival
+            found[0], found[3] = found[0] + 1, i + 1
         first, second = firsts[slot], seconds[slot] if has_seconds else 0
         if kind == STORE and _time(first, view) >= now:
             harms = written[i] != written[_time(first, view) - now]
@@ -210,10 +214,6 @@ def count_races(
             return i
         if place >= 0:
             planes[2 * kind + place][slot] = record
-        if rival:
-            if found[0] == 0:
-                found[1], found[2] = i, rival
-            found[0] += 1
     for i in range(count if kind == STORE else 0):
         slot = cells[i] % slots if are_shared else cells[i]
         for k in range(2 if has_seconds else 1):

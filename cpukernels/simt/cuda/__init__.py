@@ -5,8 +5,10 @@ from types import SimpleNamespace
 from typing import Any
 
 import numba
+import numba.extending
 from numba import literal_unroll
 from numba.core import config
+from numba.core.imputils import Registry as _Registry
 
 from cpukernels.simt.cuda import host as _host
 from cpukernels.simt.cuda.arguments import In, InOut, Out
@@ -108,6 +110,12 @@ compile_ptx = compile_ptx_for_current_device = _no_compiler
 devicearray, devices, driver = cudadrv.devicearray, cudadrv.devices, cudadrv.driver
 args = _module("numba.cuda.args", In=In, InOut=InOut, Out=Out)
 dispatcher = _module("numba.cuda.dispatcher", CUDADispatcher=_Kernel)
+# Libraries teach Numba's compiler their types when they are imported. No kernel here can use those.
+_lowerings = _Registry()
+cudaimpl = _module("numba.cuda.cudaimpl", registry=_lowerings, lower=_lowerings.lower)
+extending = _module(
+    "numba.cuda.extending", **{k: x for k, x in vars(numba.extending).items() if k[0] != "_"}
+)
 implementation = "cpukernels"
 
 

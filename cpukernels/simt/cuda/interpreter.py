@@ -103,8 +103,8 @@ def _compute(steps: Span, at: int, lane: int, width: int, registers: Any) -> boo
     if code == CAST and given < FLOAT32:
         real = np.float64(np.float32(whole)) if kind == FLOAT32 else np.float64(whole)
     elif code == CAST and kind < FLOAT32:
-        if not (-(2.0**31) if kind != UINT32 else 0.0) <= real < 2.0**31:  # it may saturate
-            return False
+        if kind != BOOL and not (-(2.0**31) if kind != UINT32 else 0.0) <= real < 2.0**31:
+            return False  # it may saturate
         whole = np.int64(real != 0) if kind == BOOL else np.int64(real)
     elif LT <= code <= NE:
         is_real = given >= FLOAT32
@@ -307,10 +307,10 @@ class Interpreter:
         ):
             self.entries.clear()
             return None
-        for each, start in zip(buffers, self.starts, strict=False):
-            own = slice(start, start + len(each.data))
-            launch.changes += each.data.tobytes() != data[own].tobytes()
-            each.data[:], each.unset[:] = data[own], unset[own]
+        for buffer, start in zip(buffers, self.starts, strict=False):
+            own = slice(start, start + len(buffer.data))
+            launch.changes += buffer.data.tobytes() != data[own].tobytes()
+            buffer.data[:], buffer.unset[:] = data[own], unset[own]
         for observer in launch.observers:
             observer.visits(counts)
         arrivals, own_values = [], group.own()

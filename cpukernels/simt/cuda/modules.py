@@ -1,4 +1,4 @@
-"""Small modules made of a few names, for the many submodules of the packages that we stand in for."""
+"""Small modules made of a few names, for the submodules of the packages that we stand in for."""
 
 from importlib.machinery import ModuleSpec
 from types import ModuleType

@@ -192,7 +192,7 @@ def locate(reference: Reference, group: Group, fields: Sequence[Any]) -> Iterato
             is_inside = not extent.ndim and 0 <= index < end
         if not is_inside:
             if signed:
-                index = from_the_end(reference, axis, group, index, extent)
+                index = from_the_end((reference, axis), group, index, extent)
             bad = group.spread((index < 0) | (index >= end))
             if np.count_nonzero(bad):
                 i = int(bad.argmax())
@@ -231,12 +231,12 @@ def locate(reference: Reference, group: Group, fields: Sequence[Any]) -> Iterato
             yield Access(reference, group, buffer, positions, lanes, own, indices, fields)
 
 
-def from_the_end(reference: Reference, axis: int, group: Group, index: Any, extent: Any) -> Any:
+def from_the_end(place: tuple[Reference, int], group: Group, index: Any, extent: Any) -> Any:
     """Wrap a negative index round, and note which way this place in the source counts.
 
     A place that counts from the start, and also reaches -1 but no further, is reported at the end.
     """
-    launch, place, negative = group.batch.launch, (reference, axis), index < 0
+    launch, (reference, axis), negative = group.batch.launch, place, index < 0
     if np.count_nonzero(negative) < negative.size:
         launch.forwards.add(place)
     if not np.count_nonzero(negative):

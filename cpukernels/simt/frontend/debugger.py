@@ -7,17 +7,18 @@ say at which later stop to open it again.
 
 import bdb
 import contextlib
+import math
 import os
 import pdb
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from types import FrameType, FunctionType
+from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cpukernels.simt.engine.lanes import Group
+from cpukernels.simt.engine.lanes import Batch, Group
 from cpukernels.simt.engine.observer import Observer
 from cpukernels.simt.engine.undefined import DEFINED
 from cpukernels.simt.ir.builder import Conflict, numbers_in, shown
@@ -33,7 +34,7 @@ class Stop(NamedTuple):
     """A place where the debugger may open, and what the names mean there."""
 
     site: Site
-    function: FunctionType
+    function: Any
     names: dict[str, Any]
     is_breakpoint: bool
 
@@ -88,6 +89,10 @@ class Session(Observer):
         passes = step.scope != "warp" or step.name == "syncwarp"
         if self.awaits_barrier and passes and self.position(group, self.thread) is not None:
             self.awaits_barrier, self.depth = False, sys.maxsize
+
+    def retire(self, batch: Batch) -> None:
+        if 0 <= self.thread - batch.first_thread < batch.size:  # others may stop again
+            self.depth, self.awaits_barrier = 0, False
 
     def reach(self, stop: Stop, group: Group) -> None:
         position, site = self.position(group, self.thread), stop.site
@@ -194,8 +199,8 @@ class _Prompt(pdb.Pdb):
         numbers = list(divmod(self.session.thread, launch.block_size))[::-1]
         try:
             for k, place in enumerate(places or [""]):
-                sizes, index = (launch.block, launch.grid)[k], list(map(int, place.split(",")))
-                sizes = (np.prod(sizes),) if len(index) == 1 else sizes[: len(index)]
+                axes, index = (launch.block, launch.grid)[k], list(map(int, place.split(",")))
+                sizes = (math.prod(axes),) if len(index) == 1 else axes[: len(index)]
                 numbers[k] = int(np.ravel_multi_index(index, sizes, order="F"))
         except (ValueError, IndexError):
             self.error(f"expected a thread of {launch.block}, and perhaps a block of {launch.grid}")

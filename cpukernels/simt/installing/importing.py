@@ -1,6 +1,7 @@
 """Changes to other packages and to `import`, all of which can be undone."""
 
 import contextlib
+import importlib.metadata
 import importlib.util
 import operator
 import sys
@@ -52,6 +53,20 @@ class _Loader:
         self.then()
 
 
+class _Distribution(importlib.metadata.Distribution):
+    """What `importlib.metadata` tells of a stand-in: its name and its version."""
+
+    def __init__(self, package: str) -> None:
+        self.package = package
+
+    def read_text(self, filename: str) -> str | None:
+        version = importlib.import_module(self.package).__version__
+        return f"Name: {self.package}\nVersion: {version}\n" if filename == "METADATA" else None
+
+    def locate_file(self, path: Any) -> Any:
+        raise FileNotFoundError(f"the simulator's {self.package} has no file {path}")
+
+
 class Finder:
     """Answers first for the packages that it has taken over, so that no real module is reached."""
 
@@ -84,6 +99,9 @@ class Finder:
             hook()
         else:
             self.hooks[name] = hook
+
+    def find_distributions(self, context: Any) -> list[_Distribution]:
+        return [_Distribution(each) for each in self.packages if each == context.name == "triton"]
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name in self.packages:

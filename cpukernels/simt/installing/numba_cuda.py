@@ -14,7 +14,7 @@ from cpukernels.simt import cuda
 from cpukernels.simt.installing.importing import ABSENT, Finder, Patches
 
 _OURS = """
-    api args bf16 cg dispatcher fp16 libdevice types
+    api args bf16 cg cudaimpl dispatcher extending fp16 libdevice types
     cudadrv cudadrv.devicearray cudadrv.devices cudadrv.driver cudadrv.error cudadrv.libs
     cudadrv.nvvm cudadrv.runtime
 """

@@ -229,7 +229,7 @@ def serve(patches: Patches) -> None:
     patches.attributes(importlib.import_module("torch.utils._triton"), **no_triton)
     patches.attributes(
         torch,
-        compile=lambda model=None, **options: model or (lambda function: function),
+        compile=lambda model=None, **options: (lambda x: x) if model is None else model,
         Generator=_generator(torch.Generator),
         is_autocast_enabled=_for_the_cpu(torch.is_autocast_enabled, 0),
         get_autocast_dtype=_for_the_cpu(torch.get_autocast_dtype, 0),

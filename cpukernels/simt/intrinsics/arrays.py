@@ -53,6 +53,7 @@ class Array(Compound):
         return self.shape[0] if self.shape else super().length(b)
 
     def item(self, b: Builder, index: Any) -> Any:
+        index = self._field_name(index)
         if isinstance(index, str):
             field = self._field(b, index)
             return field if field.shape else field.item(b, ())
@@ -61,7 +62,7 @@ class Array(Compound):
         return self.view_at(b, index)
 
     def set_item(self, b: Builder, index: Any, value: Any) -> None:
-        if isinstance(index, str):
+        if isinstance(index := self._field_name(index), str):
             self._field(b, index).set_item(b, (), value)
         elif self._is_element(index):
             store(b, self, index, value)
@@ -84,6 +85,11 @@ class Array(Compound):
             return values
         unset = np.ndarray(shape, np.bool_, buffer.unset, start, strides).copy()
         return np.ma.masked_array(values, unset) if unset.any() else values
+
+    def _field_name(self, index: Any) -> Any:
+        """A constant index into one record stands for a field."""
+        names = () if self.shape else self.dtype.names
+        return names[index.value] if names and isinstance(index, Const) else index
 
     def _is_element(self, index: Any) -> bool:
         indices = index if isinstance(index, tuple) else (index,)
@@ -148,7 +154,7 @@ def _wrap(
 ) -> tuple[Any, ...]:
     wrapped = at = index.astype(np.int64)
     if index.dtype.kind != "u":
-        wrapped = from_the_end(*place, group, at, extent) if place else at + extent * (at < 0)
+        wrapped = from_the_end(place, group, at, extent) if place else at + extent * (at < 0)
     bad = (wrapped < 0) | (wrapped >= extent)
     if not np.count_nonzero(bad):
         return wrapped, stray_index, stray_extent

@@ -10,8 +10,9 @@ import math
 import operator
 import statistics
 from collections.abc import Callable
+from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +27,8 @@ MODES = ("rn", "rz", "rd", "ru")  # to the nearest, towards zero, down and up
 TO_WHOLE = dict(zip(MODES, (np.rint, np.trunc, np.floor, np.ceil), strict=True))
 
 
-class Entry(NamedTuple):
+@dataclass(frozen=True)
+class Entry:
     family: str  # Triton's name, which is one for all types
     function: Function
     results: tuple[DType, ...]

@@ -1,5 +1,6 @@
 """The libraries of `numba.cuda`: `libdevice`, `fp16`, `bf16` and the cache hints."""
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable
@@ -35,7 +36,7 @@ def _intrinsics(library: str, entries: dict[str, Entry]) -> dict[str, Intrinsic]
 def _signed(entry: Entry) -> Entry:
     """Numba declares libdevice's unsigned results as signed."""
     kinds = (np.dtype(f"i{x.itemsize}") if x.kind == "u" else x for x in entry.results)
-    return entry._replace(results=tuple(kinds))
+    return dataclasses.replace(entry, results=tuple(kinds))
 
 
 def _of_halves(half: DType) -> dict[str, Entry]:

@@ -51,7 +51,7 @@ def array_like(b: Builder, ndarray: Any) -> Array:
 
 @implements(np.ndarray)
 def _frozen_array(b: Builder, array: Any) -> Array:
-    """A global's or a closure's array: the host's is copied to constant memory, the device's not."""
+    """A global's or a closure's array. One of the host's is copied to constant memory."""
     if isinstance(array, np.ndarray):
         (buffer, view), start = Buffer.holding("constant", array), 0
         number = b.allocate(buffer.data.tobytes(), Allocation("constant", array.nbytes, buffer))

@@ -55,7 +55,7 @@ class Compound:
 
 @dataclasses.dataclass(frozen=True)
 class Optional(Compound):
-    """A value that is None in some lanes. Whatever needs the value itself checks that it is there."""
+    """A value that is None in some lanes. Whatever needs the value checks that it is there."""
 
     is_present: Number
     value: Any

@@ -100,7 +100,7 @@ class Regions(list[Region]):
 
     def __init__(self, arrays: list[tuple[str, Any]]) -> None:
         super().__init__(_upload(arrays))
-        self.found: Callable[[Region], None] = lambda region: None
+        self.found: Callable[[Region], object] = lambda region: None
         self._addresses, self._numbers = Addresses(), dict[Buffer | None, int]()
 
     def numbers_of(self, pointers: Any) -> Any:

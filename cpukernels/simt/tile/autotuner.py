@@ -32,7 +32,7 @@ class Config:
         return hash(tuple(self.all_kwargs().items()))
 
 
-class Heuristics(KernelInterface):
+class Heuristics(KernelInterface[Any]):
     def __init__(self, fn: Any, arg_names: list[str], values: Mapping[str, Any]) -> None:
         self.fn, self.arg_names, self.values = fn, arg_names, values
 
@@ -42,7 +42,7 @@ class Heuristics(KernelInterface):
         return self.fn.run(*args, **kwargs)
 
 
-class Autotuner(KernelInterface):
+class Autotuner(KernelInterface[Any]):
     """Checks every configuration, as a GPU would run each, and then launches the first.
 
     The simulator has no times to compare. The trials leave memory as it was.

@@ -1,4 +1,4 @@
-"""Block pointers and tensor descriptors: windows on a strided array, made into tiles of pointers."""
+"""Block pointers and tensor descriptors: windows on a strided array, as tiles of pointers."""
 
 import dataclasses
 import functools

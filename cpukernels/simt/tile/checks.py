@@ -55,7 +55,7 @@ def assume(b: Builder, cond: Any) -> None:
 
 
 def _print(b: Builder, *args: Any, hex: bool = False, **options: Any) -> None:
-    """Print a line for each program. Triton's compiler wants a string first, its interpreter not."""
+    """Print a line for each program. As in Triton's interpreter, any value may come first."""
 
     def run(group: Group, *values: Any) -> None:
         with np.printoptions(formatter={"int": "{:#x}".format} if hex else None):

@@ -47,10 +47,11 @@ def _forward(
     setattr(constexpr, f"__{name}__", lambda *args: wrap(function(*unwrap(args)[::order])))
 
 
-for _name in "add sub mul truediv floordiv mod pow lshift rshift and or xor".split():
+_BINARY = "add sub mul truediv floordiv mod pow lshift rshift and or xor"
+for _name in _BINARY.split():
     _forward(_name, getattr(operator, f"__{_name}__"))
     _forward(f"r{_name}", getattr(operator, f"__{_name}__"), order=-1)
-for _name in "eq ne lt le gt ge neg pos invert getitem".split():
+for _name in ["eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "invert", "getitem"]:
     _forward(_name, getattr(operator, _name))
 for _function in (bool, int, float, hash, iter, operator.index):
     _forward(_function.__name__, _function, unwrap)
@@ -105,7 +106,7 @@ class dtype:
         if name == "int_bitwidth" and self.is_int():
             return self.primitive_bitwidth
         if name in ("fp_mantissa_width", "exponent_bias") and self.is_floating():
-            facts = ml_dtypes.finfo(self.stored)
+            facts = ml_dtypes.finfo(self.stored)  # type: ignore[no-untyped-call]
             return int(facts.nmant if name == "fp_mantissa_width" else 1 - facts.minexp)
         raise AttributeError(f"a type has no attribute {name!r}")
 

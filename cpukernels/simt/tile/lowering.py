@@ -62,7 +62,7 @@ class _Aggregate(Compound):
 
 def aggregate(cls: type) -> type:
     """Make a class a record of tensors and constexprs, whose `jit` functions are its methods."""
-    fields = dataclasses.dataclass(cls, init="__init__" not in vars(cls), eq=False)  # type: ignore[call-overload]
+    fields: Any = dataclasses.dataclass(cls, init="__init__" not in vars(cls), eq=False)
     return type(cls.__name__, (fields, _Aggregate), {"__module__": cls.__module__})
 
 

@@ -157,7 +157,7 @@ def converted(b: Builder, value: Any, kind: dtypes.dtype) -> Tensor:
     if x.dtype.is_ptr() or kind.is_ptr():
         return _between_pointer_and_address(b, x, kind)
     if kind.is_floating() and kind.itemsize == 1:  # a GPU saturates here, and only here
-        most = float(ml_dtypes.finfo(kind.stored).max)
+        most = float(ml_dtypes.finfo(kind.stored).max)  # type: ignore[no-untyped-call]
         return elementwise(b, "cast", lambda each: np.clip(each, -most, most), kind, x)
     return elementwise(b, "cast", lambda each: convert(each, kind.stored), kind, x)
 

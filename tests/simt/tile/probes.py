@@ -583,7 +583,6 @@ def normalised(ints, floats, out, n, big, real):
 @triton.jit
 def narrow_floats(ints, floats, out, n, big, real):
     _i, x = both(ints, floats)
-    k = tl.arange(0, 16)
     e5, e4 = x.to(tl.float8e5), x.to(tl.float8e4nv)
     rows = (x[:, None] * 0.01 + tl.arange(0, 32)[None, :] % 3).to(tl.int32) % 5
     put(out, 0, e5.to(tl.float32))
