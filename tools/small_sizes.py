@@ -2,9 +2,10 @@
 
     PYTHONPATH=tools pytest --simt -p small_sizes path/to/Liger-Kernel/test/transformers
 
-The largest of a case's sizes is halved until their product is at most 2**16. Of each test function,
-up to `--cases` cases are kept, evenly spaced. A case that still makes a tensor of more than 2**22
-elements is skipped. The plugin works on a real GPU too.
+The largest of a case's sizes is halved until their product is at most 2**16 or none is above 128. A
+multiple of 8 stays one, since kernels ask for aligned rows. Of each test function, up to `--cases`
+cases are kept, evenly spaced. A case that still makes a tensor of more than 2**22 elements is
+skipped. The plugin works on a real GPU too.
 """
 
 import math
@@ -35,9 +36,9 @@ def _shrink(params: dict[str, Any]) -> None:
     }
     while math.prod(map(math.prod, sizes.values())) > _MOST_PRODUCT:
         largest = max(sizes.values(), key=max)
-        if max(largest) <= 64:
+        if (size := max(largest)) <= 128:
             break
-        largest[largest.index(max(largest))] //= 2
+        largest[largest.index(size)] = size // 2 if size % 8 else size // 16 * 8
     params |= {k: tuple(x) if isinstance(params[k], tuple) else x[0] for k, x in sizes.items()}
 
 

@@ -104,6 +104,9 @@ def test_halves_are_summed_in_float32_and_autocast_applies(installed):
     x, bias = torch.ones(4096, 2, device="cuda").half(), torch.zeros(2, device="cuda").half()
     torch.nn.functional.layer_norm(x, (2,), None, bias.requires_grad_()).backward(x * 0.125)
     assert bias.grad.tolist() == [512] * 2
+    total = torch.ones(2, 2, device="cuda")
+    torch.addmm(total, x.T, x, out_dtype=torch.float32, out=total)
+    assert total.tolist() == [[4097] * 2] * 2
     with torch.autocast("cuda"):
         assert (x.float().T @ x.float()).dtype == torch.float16
 

@@ -45,8 +45,10 @@ def _in_float32(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     def widened(value: Any) -> Any:
         return value.float() if isinstance(value, torch.Tensor) else value
 
+    out, dtype = kwargs.pop("out", None), kwargs.pop("out_dtype", None)
     result = func(*map(widened, args), **{key: widened(each) for key, each in kwargs.items()})
-    return result.to(next(_tensors((*args, *kwargs.values()))).dtype)
+    result = result.to(dtype or next(_tensors((*args, *kwargs.values()))).dtype)
+    return result if out is None else out.resize_(result.shape).copy_(result)
 
 
 def _tensors(value: Any) -> Iterator[Any]:
@@ -116,9 +118,10 @@ class _OnTheCPU(TorchFunctionMode):  # type: ignore[misc]
             elif "device" in kwargs:
                 kwargs["device"] = "cpu"
         given = list(_tensors((*args, *kwargs.values())))
-        widens = name in _SUMS_IN_FLOAT32 and kwargs.get("out") is None and _is_on_gpu(given)
-        widens = widens and {each.dtype for each in given} in ({torch.float16}, {torch.bfloat16})
-        if widens and not torch.is_autocast_enabled("cpu") and "out_dtype" not in kwargs:
+        sums = name in _SUMS_IN_FLOAT32 and _is_on_gpu(given)
+        halves = sums and {each.dtype for each in given} in ({torch.float16}, {torch.bfloat16})
+        # Only a GPU's products take `out_dtype`.
+        if (halves and not torch.is_autocast_enabled("cpu")) or (sums and kwargs.get("out_dtype")):
             result = _in_float32(func, args, kwargs)
         else:
             result = func(*args, **kwargs)
