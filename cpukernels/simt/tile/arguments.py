@@ -33,7 +33,8 @@ class TensorDescriptor:
     def from_tensor(
         tensor: Any, block_shape: Sequence[int], padding: str = "zero"
     ) -> "TensorDescriptor":
-        array = as_cuda_array(tensor) if is_tensor(tensor) else tensor
+        array = tensor.base if isinstance(tensor, TensorWrapper) else tensor
+        array = as_cuda_array(array) if is_tensor(array) else array
         strides = [each // array.dtype.itemsize for each in array.strides]
         return TensorDescriptor(tensor, array.shape, strides, block_shape, padding)
 
@@ -202,7 +203,7 @@ class Arguments:
         spelled = annotation.rpartition(".")[2] if isinstance(annotation, str) else None
         fixed = annotation is dtypes.constexpr or spelled == "constexpr"
         fixed |= isinstance(value, dtypes.constexpr | dtypes.dtype | str | None) or callable(value)
-        value = dtypes.unwrap(value)
+        value = dtypes.unwrap(value) if fixed else value  # a tuple may have constexprs among others
         value = value.item() if isinstance(value, np.generic) else value
         if isinstance(value, tuple) or (fixed and isinstance(value, list)):
             each = dtypes.constexpr if fixed else None

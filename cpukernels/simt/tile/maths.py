@@ -170,7 +170,8 @@ def sum(
     b: Builder, input: Any, axis: Any = None, keep_dims: bool = False, dtype: Any = None
 ) -> Tensor:
     x = _summand(b, input, dtype)
-    return reduced(b, np.add.reduce, x, x.dtype, axis, keep_dims)
+    add = np.logical_xor if x.dtype.is_bool() else np.add  # a sum of one bit wraps round
+    return reduced(b, add.reduce, x, x.dtype, axis, keep_dims)
 
 
 def _scan(name: str, function: Any) -> Intrinsic:

@@ -7,6 +7,7 @@ The generator is Philox with four words: Salmon et al., "Parallel random numbers
 import math
 from typing import Any
 
+from cpukernels.simt.tile.checks import static_assert
 from cpukernels.simt.tile.dtypes import constexpr, get_int_dtype, uint32, uint64
 from cpukernels.simt.tile.kernel import jit
 from cpukernels.simt.tile.lowering import static_range
@@ -35,6 +36,7 @@ def philox_impl(c0: Any, c1: Any, c2: Any, c3: Any, k0: Any, k1: Any, n_rounds: 
 
 @jit
 def philox(seed: Any, c0: Any, c1: Any, c2: Any, c3: Any, n_rounds: Any = 10) -> Any:
+    static_assert(to_tensor(seed).dtype.is_int(), "a seed is an integer")
     key, word = cast(seed, uint64), get_int_dtype(to_tensor(c0).dtype.primitive_bitwidth, False)
     high = key >> 32 if word == uint32 else key * 0
     counter = [cast(each, word, bitcast=True) for each in (c0, c1, c2, c3)]

@@ -150,3 +150,23 @@ def test_named_tuples_aggregates_and_constexprs_on_the_host():
     step = 1 + tl.constexpr(4) // 2
     kernel[(1,)](out := np.ones(1, np.float32), Scale(0.5, 10), step)
     assert (out[0], list(range(step)), bool(step == 4)) == (20, [0, 1, 2], False)
+
+
+def test_a_tuple_may_hold_constexprs_among_other_values():
+    @triton.jit
+    def kernel(out, pair):
+        ones = tl.full((pair[1][0],), 1, tl.int1)
+        tl.store(out, tl.sum(ones) * pair[0] + tl.sum(ones, dtype=tl.int1))
+
+    kernel[(1,)](out := np.zeros(1, np.int32), (10, (tl.constexpr(4),)))
+    assert out[0] == 40
+
+
+@pytest.mark.parametrize("seed", [2.5, np.zeros(1, np.int32)])
+def test_a_seed_is_an_integer(seed):
+    @triton.jit
+    def kernel(out, seed):
+        tl.store(out, tl.rand(seed, 0))
+
+    with pytest.raises(simt.CompileError, match="a seed is an integer"):
+        kernel[(1,)](np.zeros(1, np.float32), seed)
