@@ -53,7 +53,9 @@ class TileAccess(Access):
         )
 
 
-def _locate(reference: Reference, group: Group, pointers: Any, mask: Any) -> Iterator[TileAccess]:
+def _locate(
+    reference: Reference, group: Group, pointers: Any, mask: Any, is_unused: bool = False
+) -> Iterator[TileAccess]:
     """An access for each array that is touched, without the elements that lie outside it."""
     regions: Regions = group.batch.launch.regions  # type: ignore[attr-defined]
     flat, lanes = pointers.reshape(-1), np.repeat(group.lanes, pointers[0].size)
@@ -90,12 +92,11 @@ def _locate(reference: Reference, group: Group, pointers: Any, mask: Any) -> Ite
         if region.buffer.is_borrowed:  # a kernel may be given a view for the sake of its address
             dropped = (each.address < 0) | (each.address > region.buffer.nbytes - each.size)
             dropped |= each.address % each.size != 0
-        for bad, severity in ((dropped, "error"), (outside & ~dropped, "warning")):
+        unused = ", for a value that is never used" * is_unused  # Triton removes such a load
+        for bad, excuse in ((dropped, unused), (outside & ~dropped, " but in its storage")):
             if bad.any():
-                where = f", which is not in {region}" + " but in its storage" * (
-                    severity != "error"
-                )
-                each.find("out_of_bounds", np.flatnonzero(bad), where, severity)
+                where, severity = f", which is not in {region}", "warning" if excuse else "error"
+                each.find("out_of_bounds", np.flatnonzero(bad), where + excuse, severity)
         if not dropped.all():
             yield access(number, only(each, ~dropped)) if dropped.any() else each
 
@@ -130,7 +131,7 @@ def load(b: Builder, pointer: Any, mask: Any, other: Any) -> Tensor:
 
     def run(group: Group, pointers: Any, allowed: Any, fill: Any) -> Any:
         values = fill.flatten()
-        for each in _locate(reference, group, pointers, allowed):
+        for each in _locate(reference, group, pointers, allowed, number in step.dead):
             values[each.positions] = each.load(values.size)
         if other is None and mask is not None and not allowed.all():
             group.batch.undefined.produce(origin, values.size, ~allowed.ravel())
@@ -142,6 +143,7 @@ def load(b: Builder, pointer: Any, mask: Any, other: Any) -> Tensor:
         spread=lambda group, args, marks: marks[2] * ~args[1],
         uses=lambda args, marks: _let_through(args, marks[:2]),
     )
+    step = b.block.instructions[-1]
     return Tensor(kind, number)
 
 

@@ -170,3 +170,15 @@ def test_a_seed_is_an_integer(seed):
 
     with pytest.raises(simt.CompileError, match="a seed is an integer"):
         kernel[(1,)](np.zeros(1, np.float32), seed)
+
+
+@pytest.mark.parametrize(("is_used", "severity"), [(True, "error"), (False, "warning")])
+def test_a_stray_load_only_warns_if_nothing_uses_it(is_used, severity):
+    @triton.jit
+    def kernel(x, IS_USED: tl.constexpr):
+        beyond = tl.load(x + 1).to(tl.float32)
+        if IS_USED:
+            tl.store(x, beyond)
+
+    [finding] = triton.run(kernel, (1,), np.zeros(1), is_used).findings
+    assert (finding.kind, finding.severity) == ("out_of_bounds", severity)
