@@ -7,9 +7,11 @@ that fit the ladders' times on an H100.
 import math
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from cpukernels.simt.analysis.patterns import SECTOR, Traffic
 from cpukernels.simt.engine.result import Result
+from cpukernels.simt.ir.program import BOOKKEEPING
 from cpukernels.simt.ir.registers import is_unrolled, space_of
 
 # Cycles of one SM. A store always goes on to L2, and a load may stop at L1.
@@ -42,7 +44,7 @@ class Cost:
 
 
 def traffic_of(result: Result) -> Traffic:
-    return result.observed.get("traffic") or Traffic([], 0, [0] * len(result.program.blocks))
+    return result.observed.get("traffic") or Traffic([], 0)
 
 
 def warps_of(result: Result) -> int:
@@ -59,14 +61,37 @@ def memory_bytes(result: Result) -> int:
     return sum(min(amount, nbytes) for (_, nbytes, _), amount in touched.items())
 
 
+class Roofline(NamedTuple):
+    """Where a launch stands against the device's limits."""
+
+    intensity: float  # flops for each byte that crosses the memory bus
+    peak: float  # GFLOP/s, in the kind of arithmetic that most of its flops are
+    bandwidth: float  # GB/s
+
+    @property
+    def ridge(self) -> float:
+        return self.peak / self.bandwidth
+
+
+def roofline(result: Result, nbytes: int, tensor_flops: int) -> Roofline | None:
+    gpu, flops = result.device, result.counters["flops"]
+    rate = gpu.float32_flops
+    if 2 * tensor_flops > flops:
+        rate = gpu.tensor_flops
+    elif 2 * result.counters.get("float64_flops", 0) > flops:
+        rate = gpu.float64_flops
+    peak = rate * gpu.multiprocessors * gpu.clock_ghz
+    return Roofline(flops / nbytes, peak, gpu.memory_gb_per_s) if flops and nbytes else None
+
+
 def machine_instructions(result: Result) -> float:
     """The warp instructions that the compiled kernel would issue, roughly."""
     program, total = result.program, 0.0
-    for block, warps in zip(program.blocks, traffic_of(result).warps, strict=True):
+    for block, warps in zip(program.blocks, result.observed["warps"], strict=True):
         for step in block.steps():
             if step.flops:
                 total += warps
-            elif step.name not in ("move", "require") and not is_unrolled(program, step):
+            elif step.name not in (*BOOKKEEPING, "require") and not is_unrolled(program, step):
                 total += warps * _INSTRUCTIONS.get(space_of(program, step), _OTHER_INSTRUCTIONS)
     return total
 

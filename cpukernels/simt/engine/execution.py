@@ -28,11 +28,15 @@ def execute(launch: Launch, observers: Iterable[type[Observer]]) -> Result:
     launch.observers += [kind(launch) for kind in observers]
     with np.errstate(all="ignore"):
         _run_batches(launch)
+    for place, report in launch.backwards.items():
+        if report and place in launch.forwards:  # an index that runs one past 0 is seldom meant
+            report()
     result = Result(launch.program, launch.grid, launch.block, launch.shared_bytes, launch.device)
     for observer in launch.observers:
         observer.finish(result)
     launch.observers.clear()  # they refer back to it, and their memory should not wait for gc
-    result.findings = list(launch.findings.values())
+    launch.backwards.clear()
+    result.findings = sorted(launch.findings.values(), key=lambda each: each.severity != "error")
     return result
 
 
@@ -51,6 +55,7 @@ def _run_batches(launch: Launch) -> None:
         for scheduler in active[:]:
             if scheduler.run():
                 active.remove(scheduler)
+                scheduler.batch.undefined.accesses = ()  # they refer back to the batch
                 for observer in launch.observers:
                     observer.retire(scheduler.batch)
 
@@ -72,6 +77,7 @@ class Scheduler:
         self.pending = defaultdict(list, {0: [Group(batch, batch.places.lane)]})  # by position
         self.spinning: list[tuple[Block, Group]] = []  # each at a back edge
         self.barriers = Barriers(batch, self.pending)
+        self.interpreter = self.launch.interpreter and self.launch.interpreter(batch)
         self.loops: dict[Block, _Progress] = {}
         self._visits = [x.visit for x in self.launch.observers if type(x).visit != Observer.visit]
 
@@ -86,7 +92,9 @@ class Scheduler:
             if self.pending:
                 position = min(self.pending)
                 block = self.blocks[position]
-                self._run_block(merge(self.pending.pop(position), block.live), block)
+                group = merge(self.pending.pop(position), block.live)
+                if not self._interpret(group, block):
+                    self._run_block(group, block)
             elif self.barriers.release():
                 pass
             elif self.spinning:
@@ -118,15 +126,28 @@ class Scheduler:
             self.schedule(group, edge.successors[0])
         self.spinning.clear()
 
+    def _interpret(self, group: Group, block: Block) -> bool:
+        """Take the interpreter's way, if it has one and nothing on that way needs watching."""
+        if not self.interpreter or block not in self.interpreter.entries:
+            return False
+        if self.barriers.waiting or self.batch.undefined.marks:
+            return False
+        arrivals = self.interpreter.run(group, block, min(self.pending, default=len(self.blocks)))
+        for arrival in arrivals or ():
+            self.schedule(*arrival)
+        return arrivals is not None
+
     def _run_block(self, group: Group, block: Block) -> None:
         for visit in self._visits:
             visit(group, block)
         if self.barriers.waiting:
             self.barriers.note_passing(group, block)
-        value_of = group.__getitem__
+        value_of, undefined = group.__getitem__, self.batch.undefined
         for step in block.instructions:
-            args = map(value_of, step.args)
+            args = list(map(value_of, step.args))
             result = step.run(*args) if step.pure else step.run(group, *args)
+            if undefined.marks:
+                undefined.follow(group, step, args)
             if len(step.targets) == 1:
                 group[step.targets[0]] = result
             elif step.targets:
@@ -136,6 +157,8 @@ class Scheduler:
         if block.barrier:
             self.barriers.arrive(group, block)
         elif block.condition is not None:
+            if undefined.marks and block.site:
+                undefined.use(group, undefined.of(group, block.condition), block.site)
             self._branch(group, block, group[block.condition])
         elif block.loop:
             self._go_round(group, block)

@@ -6,6 +6,7 @@ lane and a shared one in the next.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ import numpy as np
 
 from cpukernels.simt.engine.buffer import Buffer
 from cpukernels.simt.engine.lanes import Group
+from cpukernels.simt.engine.undefined import Origin
 from cpukernels.simt.ir.program import DType, Site
 
 VERBS = {"load": "reads", "store": "writes", "atomic": "atomically updates"}
@@ -28,7 +30,7 @@ def bits(values: Any) -> Any:
     return words[:, 0] + words[:, 1] * 0x5851F42D4C957F2D
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Reference:
     """A load, a store or an atomic in the source."""
 
@@ -54,14 +56,22 @@ class Access:
     fields: Sequence[Any] = ()  # as `locate` takes them
     written: Any = None  # `bits` of what a store or an atomic leaves
     changed: Any = None  # for each lane, whether that differs from what was there
+    is_observed: bool = False  # whether the kernel reads an atomic's result
 
     def __post_init__(self) -> None:
         self.size = self.reference.dtype.itemsize * self.reference.count  # bytes for each lane
-        union = int(np.bitwise_or.reduce(self.address)) | self.size
+        union = self.size
+        if np.count_nonzero(self.address & self.size - 1):  # which is far cheaper than a reduction
+            union |= int(np.bitwise_or.reduce(self.address))
         self.grain = union & -union  # the largest power of two in the size and in every address
         self.is_aligned = self.grain == self.size
         # What to index `elements` with.
         self.key = self.address >> self.size.bit_length() - 1 if self.is_aligned else self.address
+
+    @property
+    def name(self) -> str:
+        """What findings call the array."""
+        return self.reference.array
 
     @property
     def width(self) -> int:
@@ -76,17 +86,20 @@ class Access:
         """Bytes as elements. If the access is not aligned, one starts at every byte."""
         count, size = self.reference.count, self.size
         if self.is_aligned:
+            data = data[:-rest] if (rest := len(data) % size) else data  # if it is borrowed
             return data.view(dtype) if count == 1 else data.view(dtype).reshape(-1, count)
         return np.ndarray(len(data) - size + 1, (dtype, (count,) * (count > 1)), data, 0, 1)
 
+    def own_indices(self) -> list[Any]:
+        return [self.own(each).astype(np.int64) for each in self.indices]
+
     def index_of(self, i: int) -> tuple[int, ...]:
-        position = np.arange(self.group.size)[self.positions][i]
-        return tuple(int(each[position] if each.ndim else each) for each in self.indices)
+        return tuple(int(each[i]) for each in self.own_indices())
 
     def spell(self, i: int) -> str:
         """The element that the i-th lane touches."""
         index = ", ".join(map(str, self.index_of(i)))
-        return f"{self.reference.array}[{index}]" if index else self.reference.array
+        return f"{self.name}[{index}]" if index else self.name
 
     def own(self, value: Any) -> Any:
         """These lanes' part of a value of the group."""
@@ -99,14 +112,15 @@ class Access:
         itemsize = self.reference.dtype.itemsize
         flags = self.elements(self.buffer.unset, f"u{itemsize}" if itemsize < 16 else "c16")
         found = flags[self.key]
-        if not found.any():
+        if not np.count_nonzero(found):
             return None
         if clear:
             flags[self.key] = 0
         return found.reshape(len(found), -1).any(axis=1)
 
-    def check_set(self, clear: bool = False) -> None:
-        if (unset := self.unset(clear)) is not None:
+    def check_set(self) -> None:
+        """Report an atomic on unset bytes. Its result goes straight back to memory."""
+        if (unset := self.unset(clear=False)) is not None:
             i, reference = int(unset.argmax()), self.reference
             self.group.batch.launch.find(
                 "uninitialized",
@@ -114,13 +128,20 @@ class Access:
                 f"{VERBS[reference.kind]} {self.spell(i)} in {self.buffer.space} memory, "
                 "which nothing has written",
                 self.group.batch.first_thread + self.lanes[unset],
-                array=reference.array,
+                array=self.name,
                 index=self.index_of(i),
             )
 
-    def load(self) -> Any:
-        values = self.elements(self.buffer.data, self.reference.dtype)[self.key]
-        self.check_set()
+    def load(self, size: int) -> Any:
+        """Read these of an instruction's `size` elements. Those never written are undefined."""
+        reference = self.reference
+        values = self.elements(self.buffer.data, reference.dtype)[self.key]
+        if (unset := self.unset(clear=False)) is not None:
+            deed = f"reads {{}} in {self.buffer.space} memory, which nothing has written"
+            origin = Origin("uninitialized", reference.site, deed, array=self.name)
+            positions = np.arange(size)[self.positions][unset]
+            index = [each[unset] for each in self.own_indices()]
+            self.group.batch.undefined.produce(origin, size, positions, index)
         self.announce()
         return values
 
@@ -135,7 +156,7 @@ class Access:
 
     def announce(self) -> None:
         launch = self.group.batch.launch
-        if self.changed is not None and self.changed.any():
+        if self.changed is not None and np.count_nonzero(self.changed):
             launch.changes += 1
         for observer in launch.observers:
             observer.access(self)
@@ -158,20 +179,34 @@ def locate(reference: Reference, group: Group, fields: Sequence[Any]) -> Iterato
             index, extent = (int(group.spread(x)[i]) for x in (stray_index, stray_extent))
             detail = f"{reference.array}, a view at index {index} of an axis of length {extent}"
             _report(reference, group, outside, detail, (index,))
+    steps: list[Any] = []
+    forwards = group.batch.launch.forwards
     for axis, (index, extent, stride) in enumerate(zip(indices, shape, strides, strict=True)):
-        signed, index = index.dtype.kind != "u", index.astype(np.int64, copy=False)
-        end = extent - (reference.count - 1) if axis == ndim - 1 else extent
-        if extent.ndim or not 0 <= int(index.view(np.uint64).max() if index.ndim else index) < end:
-            index = np.where(index < 0, index + extent, index)[()] if signed else index
+        end = extent - (reference.count - 1) if reference.count > 1 and axis == ndim - 1 else extent
+        signed = index.dtype.kind != "u"
+        if index.dtype.itemsize < 8 or not signed:
+            index = index.astype(np.int64)
+        if index.ndim and not extent.ndim:  # a negative index is huge when taken as unsigned
+            is_inside = not np.count_nonzero(index.view(np.uint64) >= max(int(end), 0))
+        else:
+            is_inside = not extent.ndim and 0 <= index < end
+        if not is_inside:
+            if signed:
+                index = from_the_end((reference, axis), group, index, extent)
             bad = group.spread((index < 0) | (index >= end))
-            if bad.any():
+            if np.count_nonzero(bad):
                 i = int(bad.argmax())
                 at, sizes = (tuple(int(group.spread(x)[i]) for x in y) for y in (indices, shape))
                 detail = f"{reference.array}{list(at)}, outside axis {axis} of the shape {sizes}"
                 _report(reference, group, bad, detail, at)
                 outside = bad if outside is None else outside | bad
-        address = address + index * stride
-    address = group.spread(address)
+        else:
+            forwards.add((reference, axis))
+        if index.ndim or stride.ndim:
+            steps.append(index * stride)
+        else:  # what all lanes share is summed first, as a scalar
+            address = address + index * stride
+    address = group.spread(sum(steps, address))
     if (
         reference.count > 1
         and (bad := address % (reference.count * reference.dtype.itemsize)).any()
@@ -188,12 +223,39 @@ def locate(reference: Reference, group: Group, fields: Sequence[Any]) -> Iterato
         if buffer.space == "shared":
             own = own + group.shared_bases(buffer.stride)[positions]
         elif buffer.space == "local":
-            own = own + lanes * buffer.stride
+            own = own + group.local_bases(buffer.stride)[positions]
         elif buffer.space == "constant" and reference.kind != "load" and len(lanes):
             site = reference.site
             raise TypeError(f"{site.file}:{site.line}: {reference.array} is a constant array")
         if len(lanes):
             yield Access(reference, group, buffer, positions, lanes, own, indices, fields)
+
+
+def from_the_end(place: tuple[Reference, int], group: Group, index: Any, extent: Any) -> Any:
+    """Wrap a negative index round, and note which way this place in the source counts.
+
+    A place that counts from the start, and also reaches -1 but no further, is reported at the end.
+    """
+    launch, (reference, axis), negative = group.batch.launch, place, index < 0
+    if np.count_nonzero(negative) < negative.size:
+        launch.forwards.add(place)
+    if not np.count_nonzero(negative):
+        return index
+    if np.count_nonzero(index < -1):  # this is no slip by one
+        launch.backwards[place] = None
+    elif place not in launch.backwards:
+        launch.backwards[place] = functools.partial(
+            launch.find,
+            "negative_index",
+            reference.site,
+            f"computes the index -1 for axis {axis} of {reference.array}, which counts from "
+            "the end, though elsewhere this index counts from the start",
+            group.batch.first_thread + group.lanes[group.spread(negative)],
+            severity="warning",
+            array=reference.array,
+            index=(-1,),
+        )
+    return np.where(negative, index + extent, index)[()]
 
 
 def _report(reference: Reference, group: Group, bad: Any, detail: str, index: Any) -> None:
