@@ -53,6 +53,12 @@ def test_each_operator_is_within_its_bound(name, data):
     assert_expected(parts if len(parts) > 1 else parts[0], expected, name)
 
 
+@pytest.mark.parametrize(("op", "options"), [(ck.dot, {}), (ck.tensordot, {"axes": 1})])
+def test_the_reference_keeps_a_nan_that_meets_a_lone_zero(op, options):
+    a, b = np.array([[np.nan], [1]], "f4"), np.zeros((1, 1), "f4")
+    np.testing.assert_array_equal(reference(op, a, b, **options), [[np.nan], [0]])
+
+
 @njit
 def right_matmul(a, b):
     c = np.zeros((a.shape[0], b.shape[1]), a.dtype)

@@ -26,7 +26,9 @@ def _contraction(function: Callable[..., Any], operands: Any, dtype: Any = None)
     values = [double(x) for x in operands]
     k = function(*map(np.ones_like, values)) + max(len(values) - 2, 0)
     bound = Bounds(dtype).product(k, function(*map(magnitude, values)))
-    return Expected(np.asarray(function(*values)), dtype, bound)
+    # BLAS scales by a lone 0 without reading the other operand, and so loses its NaNs.
+    wide = [x.astype(np.longdouble) for x in values] if min(map(np.size, values)) == 1 else values
+    return Expected(np.asarray(function(*wide), np.float64), dtype, bound)
 
 
 def dot(a: Any, b: Any) -> Expected:
