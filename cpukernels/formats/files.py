@@ -6,7 +6,8 @@ import math
 import mmap
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -49,6 +50,15 @@ def stamp_of(facts: os.stat_result) -> Stamp:
 def fault(path: Path, what: str) -> ValueError:
     """The error for a file that cannot be used."""
     return ValueError(f"load_weights: {path}: {what}")
+
+
+@contextmanager
+def making(path: Path, name: str) -> Iterator[None]:
+    """Name the file and the tensor in an error that its bytes cause."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise fault(path, f"tensor {name!r}: {error}") from None
 
 
 def extra(op: str, package: str) -> Any:

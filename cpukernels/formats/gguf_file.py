@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from cpukernels.formats.files import Contents, MappedFile, Tensor, extra, fault
+from cpukernels.formats.files import Contents, MappedFile, Tensor, extra, fault, making
 from cpukernels.formats.quantized import Quantized
 from cpukernels.formats.table import FORMATS
 from cpukernels.runtime.arrays import Array
@@ -82,13 +82,12 @@ def _decoded(file: MappedFile, name: str, kind: str, shape: list[int], data: Arr
     gguf = extra("load_weights", "gguf")
     try:
         number, values = gguf.GGMLQuantizationType[kind], np.empty(0, np.float32)
-        if math.prod(shape):
-            values = gguf.dequantize(data.reshape(math.prod(shape[:-1]), -1), number)
-        shaped: Array = values.reshape(shape)
+        with making(file.path, name):
+            if math.prod(shape):
+                values = gguf.dequantize(data.reshape(math.prod(shape[:-1]), -1), number)
+            shaped: Array = values.reshape(shape)
     except (KeyError, NotImplementedError):
         raise fault(file.path, f"tensor {name!r} has the unsupported type {kind}") from None
-    except ValueError as error:
-        raise fault(file.path, f"tensor {name!r}: {error}") from None
     how = "has no kernel here, so the gguf package decodes it to float32"
     warnings.warn(f"load_weights: {file.path}: {kind} {how}", stacklevel=4)
     shaped.flags.writeable = False
@@ -103,10 +102,8 @@ def _tensor(
     data = file.view(start, nbytes)
     if kind.lower() not in FORMATS:
         return _decoded(file, name, kind, shape, data)
-    try:
+    with making(file.path, name):
         return Quantized.from_blocks(data, kind, tuple(shape))
-    except ValueError as error:
-        raise fault(file.path, f"tensor {name!r}: {error}") from None
 
 
 def _read(header: _Header) -> Contents:

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from cpukernels.formats.affine import CODES
-from cpukernels.formats.files import Contents, fault
+from cpukernels.formats.files import Contents, fault, making
 from cpukernels.formats.quantized import Quantized
 from cpukernels.runtime.arrays import Array
 from cpukernels.simd import cdiv
@@ -109,10 +109,8 @@ def _layers(contents: Contents) -> dict[str, tuple[Callable[..., Quantized], lis
 
 def _weight(path: Path, name: str, make: Callable[..., Quantized], parts: list[Any]) -> Quantized:
     arrays = [part and part() for part in parts]
-    try:
+    with making(path, name):
         return make(*arrays)
-    except (TypeError, ValueError) as error:
-        raise fault(path, f"tensor {name!r}: {error}") from None
 
 
 def _read_config(folder: Path) -> Config:

@@ -7,7 +7,7 @@ IQ4_XS  | scale: float16 | 8 x 2 high bits of factors | 8 low nibbles of factors
 from typing import Any
 
 from cpukernels.formats.block import Blocks, Format, Group
-from cpukernels.formats.nibbles import as_float, read_through_table
+from cpukernels.formats.nibbles import read_through_table, signed_factor
 from cpukernels.simd import cast, traced
 
 LEVELS = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
@@ -21,14 +21,10 @@ def unpack_iq4_nl(blocks: Blocks, _: int) -> Group:
 
 @traced
 def unpack_iq4_xs(blocks: Blocks, g: Any) -> Group:
-    low, high = (
-        blocks.field(4, "uint32") >> 4 * g,
-        cast(blocks.field(2, "uint16"), "uint32") >> 2 * g,
-    )
-    factor = as_float((low & 15) | ((high & 3) << 4)) - 32
-    return Group(
-        read_through_table(blocks, 8 + 16 * g, _CODES), blocks.field(0, "float16") * factor
-    )
+    low = blocks.field(4, "uint32") >> 4 * g
+    high = cast(blocks.field(2, "uint16"), "uint32") >> 2 * g
+    scale = blocks.field(0, "float16") * signed_factor(low, high)
+    return Group(read_through_table(blocks, 8 + 16 * g, _CODES), scale)
 
 
 IQ4_NL = Format("iq4_nl", 32, ((2, 1), (4, 4)), unpack_iq4_nl, zero=128)

@@ -10,7 +10,7 @@ Q6_K  | 256 nibbles | 256 pairs of high bits | 16 x int8 factors | scale: float1
 from typing import Any
 
 from cpukernels.formats.block import Blocks, Format, Group
-from cpukernels.formats.nibbles import LOW_NIBBLES, as_float
+from cpukernels.formats.nibbles import LOW_NIBBLES, as_float, signed_factor
 from cpukernels.simd import cast, select, traced
 
 
@@ -40,8 +40,7 @@ def unpack_q3_k(blocks: Blocks, g: int) -> Group:
     pairs = zip(_two_bits(blocks, g, 32), blocks.words(16 * (g & 1), 4), strict=True)
     words = [low | (((high >> (g >> 1)) << 2) & 0x04040404) for low, high in pairs]
     low, high = _byte(blocks, 96, g & 7) >> 4 * (g >> 3), _byte(blocks, 104, g & 3) >> 2 * (g >> 2)
-    factor = as_float((low & 15) | ((high & 3) << 4)) - 32
-    return Group(words, blocks.field(108, "float16") * factor)
+    return Group(words, blocks.field(108, "float16") * signed_factor(low, high))
 
 
 def _group_of_32(blocks: Blocks, g: Any, offset: int) -> Group:

@@ -42,6 +42,11 @@ def as_float(bits: Vector) -> Any:
     return cast(bitcast(bits, "int32"), "float32")
 
 
+def signed_factor(low: Vector, high: Vector) -> Any:
+    """From -32 to 31: the lowest two bits of `high`, over the lowest four of `low`."""
+    return as_float((low & 15) | ((high & 3) << 4)) - 32
+
+
 def write_nibbles(codes: Vector, target: Span) -> None:
     """The inverse of `read_nibbles`."""
     low, high = halves(codes)

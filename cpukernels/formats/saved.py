@@ -25,7 +25,7 @@ import numpy as np
 
 from cpukernels.dispatch.family import public
 from cpukernels.files import replacing
-from cpukernels.formats.files import Contents, extra, fault
+from cpukernels.formats.files import Contents, extra, fault, making
 from cpukernels.formats.quantized import Quantized
 from cpukernels.formats.safetensors_file import DTYPES
 from cpukernels.runtime.arrays import Array, intake
@@ -39,10 +39,8 @@ _PARTS = ("scale", "zero_point")
 def _quantized(path: Path, name: str, entry: dict[str, Any], parts: dict[str, Any]) -> Quantized:
     arguments: dict[str, Any] = {key: entry.get(key) for key in _FACTS}
     arguments |= {key: make() for key, make in parts.items()}
-    try:
+    with making(path, name):
         return Quantized.from_blocks(**arguments)
-    except (TypeError, ValueError) as error:
-        raise fault(path, f"tensor {name!r}: {error}") from None
 
 
 def with_quantized(path: Path, contents: Contents) -> Contents:
