@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 # What laptops and servers have. `make wheel LEVELS="avx2 neon"` builds fewer.
-LEVELS ?= avx2 avx2:zen avx2-vnni avx512 avx512-vnni avx512-vbmi avx512-vbmi:zen neon neon-dotprod
+LEVELS ?= avx2 avx2:zen avx2-vnni avx512 avx512-vnni avx512-vbmi avx512-bf16 avx512-bf16:zen neon neon-dotprod \
+	neon-i8mm
 # What the runs with other vectors test.
 KERNELS = tests/simd tests/ops
 

@@ -1,9 +1,13 @@
 """One small, ragged case of each family against NumPy: few enough kernels for an emulator."""
 
+import os
+
 import numpy as np
+import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import cpukernels as ck
+from cpukernels.jit.target import LEVELS, TARGET
 from cpukernels.tuning.assembly import loops_of
 
 
@@ -18,6 +22,11 @@ def close(result, expected, tolerance=1e-5):
 def softmax(x):
     weights = np.exp(x - x.max(-1, keepdims=True))
     return weights / weights.sum(-1, keepdims=True)
+
+
+@pytest.mark.skipif("EXPECTED_LEVEL" not in os.environ, reason="only an emulated CPU is known")
+def test_the_system_tells_which_instructions_an_arm_cpu_has():
+    assert TARGET.level == LEVELS["aarch64"][os.environ["EXPECTED_LEVEL"]]
 
 
 def test_matmul():
@@ -96,9 +105,11 @@ def test_experts():
 
 
 def test_low_precision():
-    x, weight = normal(1, 64), ck.quantize(normal(19, 64), "q4_0")
-    close(ck.linear(x, ck.pack_linear(weight)), x @ ck.dequantize(weight).T, 2e-2)
+    for rows, format in (1, "q4_0"), (7, "q4_0"), (7, "q8_0"):
+        x, weight = normal(rows, 64), ck.quantize(normal(19, 64), format)
+        y = ck.linear(x, ck.pack_linear(weight), algo="integer_dot")
+        close(y, x @ ck.dequantize(weight).T, 2e-2)
     weight = ck.quantize(normal(19, 64), "fp8_e4m3", axis=0)
     close(ck.linear(x, weight), x @ ck.dequantize(weight).T)
     a = (30 * normal(9, 40)).astype(np.int8)
-    assert (ck.matmul(a, a.T, dtype=np.int32) == a.astype(int) @ a.T).all()
+    assert (ck.matmul(a, a.T, dtype=np.int32, algo="byte_dot") == a.astype(int) @ a.T).all()

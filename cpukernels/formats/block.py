@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from cpukernels.simd import Span, Vector, bitcast, cast, fma, load, traced, view
+from cpukernels.simd.bytes import lookup_words
 from cpukernels.simd.minifloat import widen_float8_words, word_unit
 
 
@@ -51,6 +52,7 @@ class Format(NamedTuple):
     minifloat: Any = None  # the `Minifloat` of the codes, unless they are integers
     order: Sequence[int] = range(32)  # the place in the group of each code that `unpack` gives
     affine: bool = False  # whether scales and zero points are arrays of their own
+    table: Sequence[int] = ()  # 16 codes, if what `unpack` gives are indices of them
 
     @property
     def nbytes(self) -> int:
@@ -66,6 +68,7 @@ def levels(format: Format, word: Vector) -> list[Any]:
     if format.minifloat:
         unit = word_unit(format.minifloat)
         return [each * unit for each in widen_float8_words(word, format.minifloat)]
+    word = lookup_words(format.table, word)
     codes = (bitcast((word >> 8 * i) & 0xFF, "int32") for i in range(4))
     return [cast(code - format.zero, "float32") for code in codes]
 

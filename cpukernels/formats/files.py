@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cpukernels.files import open_replaceable
 from cpukernels.formats.quantized import Quantized
 from cpukernels.runtime.arrays import Array
 from cpukernels.runtime.cached import cached_property
@@ -76,7 +77,7 @@ class MappedFile:
     """
 
     def __init__(self, path: Path) -> None:
-        with path.open("rb") as file:
+        with open(path, "rb", opener=open_replaceable) as file:
             self.path, self._opened = path, stamp_of(os.fstat(file.fileno()))
             if not self._opened.size:
                 raise fault(path, "it is empty")

@@ -6,7 +6,7 @@ MXFP4 has E2M1 nibbles, in GGUF's order. MXFP8 has E4M3 bytes.
 from typing import Any
 
 from cpukernels.formats.block import Blocks, Format, Group
-from cpukernels.formats.nibbles import largest_size, read_through_table, write_nibbles
+from cpukernels.formats.nibbles import largest_size, read_nibbles, write_nibbles
 from cpukernels.simd import Span, Vector, bitcast, maximum, minimum, select, store, traced
 from cpukernels.simd.maths.floats import at_least, at_most
 from cpukernels.simd.minifloat import (
@@ -20,7 +20,7 @@ from cpukernels.simd.minifloat import (
 
 _E2M1 = Minifloat(1, 1, largest=7, nan=0)
 _HALVES = (0, 1, 2, 3, 4, 6, 8, 12)  # E2M1's values are whole numbers of halves
-_CODES = [12 + sign * each for sign in (1, -1) for each in _HALVES]
+_CODES = tuple(12 + sign * each for sign in (1, -1) for each in _HALVES)
 
 
 def _store_scale(x: Vector, target: Span, top_exponent: int) -> Any:
@@ -34,7 +34,7 @@ def _store_scale(x: Vector, target: Span, top_exponent: int) -> Any:
 def unpack_mxfp4(blocks: Blocks, _: int) -> Group:
     """Unpack a group of MXFP4 as integers, so that the integer dot products serve it."""
     scale = widen_float8(blocks.field(0, "uint8"), E8M0) * 0.5
-    return Group(read_through_table(blocks, 1, _CODES), scale)
+    return Group(read_nibbles(blocks, 1), scale)
 
 
 @traced
@@ -54,5 +54,7 @@ def pack_mxfp8(x: Vector, target: Span) -> None:
     store(target, 1, narrow_float8(scaled, E4M3))
 
 
-MXFP4 = Format("mxfp4", 32, ((1, 1), (4, 4)), unpack_mxfp4, pack_mxfp4, zero=12, largest=24)
+MXFP4 = Format(
+    "mxfp4", 32, ((1, 1), (4, 4)), unpack_mxfp4, pack_mxfp4, zero=12, largest=24, table=_CODES
+)
 MXFP8 = Format("mxfp8", 32, ((1, 1), (4, 8)), unpack_mxfp8, pack_mxfp8, minifloat=E4M3)

@@ -1,6 +1,5 @@
 """What GGUF's formats of 32 small codes share: their bit layouts, and choosing the scale."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from cpukernels.formats.block import Blocks
@@ -19,7 +18,7 @@ from cpukernels.simd import (
     store,
     view,
 )
-from cpukernels.simd.bytes import lookup, truncate
+from cpukernels.simd.bytes import truncate
 
 LOW_NIBBLES = 0x0F0F0F0F
 _LARGEST_FLOAT = 3.4028234663852886e38
@@ -29,12 +28,6 @@ def read_nibbles(blocks: Blocks, offset: int) -> list[Any]:
     """Byte i of 16 has code i in its low nibble, and code i + 16 in its high one."""
     words = blocks.words(offset, 4)
     return [(word >> shift) & LOW_NIBBLES for shift in (0, 4) for word in words]
-
-
-def read_through_table(blocks: Blocks, offset: int, table: Sequence[int]) -> list[Any]:
-    """The byte that each of those nibbles chooses."""
-    words = read_nibbles(blocks, offset)
-    return [bitcast(lookup(table, bitcast(word, "uint8")), "uint32") for word in words]
 
 
 def as_float(bits: Vector) -> Any:

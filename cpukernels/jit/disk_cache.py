@@ -101,7 +101,7 @@ _PLATFORM = re.sub(r"-\w+-([a-z]+)[\d.]*", r"-\1", TARGET.triple, count=1).repla
     "arm64", "aarch64"
 )
 _COMPILER = (
-    (_PLATFORM, TARGET.level),
+    (_PLATFORM, TARGET.level, TARGET.cache_line, TARGET.page),
     (numba.__version__, llvmlite.__version__, CORE, LLVM_TUNING),
     # The binary interfaces of Python and NumPy. The offset differs in a free-threaded Python.
     (sys.implementation.cache_tag, getattr(sys, "abiflags", ""), DATA_OFFSET),

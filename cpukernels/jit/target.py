@@ -4,6 +4,7 @@ It is a *level* that many CPUs share, so that compiled code can be shared too: t
 Numba's target has. `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` therefore steer it.
 """
 
+import mmap
 import os
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -11,6 +12,8 @@ from typing import NamedTuple
 from llvmlite import binding
 from numba.core import config
 from numba.core.codegen import get_host_cpu_features
+
+from cpukernels.system import arm_features, cache_line
 
 
 class Level(NamedTuple):
@@ -20,10 +23,12 @@ class Level(NamedTuple):
     extras: tuple[str, ...] = ()
 
 
+_ARM = "aarch64", "arm64"
 _V1 = ("sse2",)
 _V2 = *_V1, "sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16", "sahf"
 _V3 = *_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"
 _V4 = *_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"
+_ICE_LAKE = "avx512vnni", "avx512vbmi", "avx512vbmi2"
 # What each model has, by the x86-64 psABI. A list of features that names the key implies the rest.
 _MODELS = {
     "x86-64": ("", _V1),
@@ -35,7 +40,8 @@ _MODELS = {
 # For each architecture, from the highest down.
 LEVELS = {
     "x86_64": {
-        "avx512-vbmi": Level("x86-64-v4", ("avx512vnni", "avx512vbmi", "avx512vbmi2")),
+        "avx512-bf16": Level("x86-64-v4", (*_ICE_LAKE, "avx512bf16")),
+        "avx512-vbmi": Level("x86-64-v4", _ICE_LAKE),
         "avx512-vnni": Level("x86-64-v4", ("avx512vnni",)),
         "avx512": Level("x86-64-v4"),
         "avx2-vnni": Level("x86-64-v3", ("avxvnni",)),
@@ -43,7 +49,11 @@ LEVELS = {
         "sse4": Level("x86-64-v2"),
         "sse2": Level("x86-64"),
     },
-    "aarch64": {"neon-dotprod": Level("generic", ("dotprod",)), "neon": Level("generic")},
+    "aarch64": {
+        "neon-i8mm": Level("generic", ("dotprod", "i8mm")),
+        "neon-dotprod": Level("generic", ("dotprod",)),
+        "neon": Level("generic"),
+    },
 }
 
 
@@ -55,6 +65,8 @@ class Target:
     cpu: str  # its own name, which chooses a family of cores and keys the tunings
     level: Level
     compiles_only: bool = False  # for a wheel: no compiled code is run, so results are unset
+    cache_line: int = 64  # bytes
+    page: int = 4096  # bytes: the hardware prefetches within so many
 
     @property
     def features(self) -> frozenset[str]:
@@ -62,7 +74,7 @@ class Target:
 
     @property
     def is_arm(self) -> bool:
-        return self.triple.startswith(("aarch64", "arm64"))
+        return self.triple.startswith(_ARM)
 
     @property
     def is_x86(self) -> bool:
@@ -95,8 +107,6 @@ class Target:
 def target_for(triple: str, cpu: str, flags: str) -> Target:
     """Find the highest level of a CPU, whose features are given as in "+avx2,-avx512f"."""
     has, lacks = ({x[1:] for x in flags.split(",") if x.startswith(sign)} for sign in "+-")
-    if cpu.startswith("apple-m"):  # LLVM lists no features for these
-        has.add("dotprod")
 
     def fits(level: Level) -> bool:
         key, implied = _MODELS[level.model]
@@ -108,11 +118,17 @@ def target_for(triple: str, cpu: str, flags: str) -> Target:
 
 def _numba_target() -> Target:
     cpu, flags = vars(config)["CPU_NAME"], vars(config)["CPU_FEATURES"]
-    return target_for(
-        binding.get_process_triple(),
+    triple = binding.get_process_triple()
+    if flags is None and triple.startswith(_ARM):  # LLVM reports too few of these
+        flags = ",".join(f"+{each}" for each in arm_features())
+    target = target_for(
+        triple,
         binding.get_host_cpu_name() if cpu is None else cpu,
         get_host_cpu_features() if flags is None else flags,
     )
+    # Kernels move whole lines in registers, and prefetch a few pages ahead: hence the limits.
+    line, page = 128 if cache_line() >= 128 else 64, min(mmap.PAGESIZE, 16384)
+    return replace(target, cache_line=line, page=page)
 
 
 def _wheel_target(name: str) -> Target:
@@ -122,7 +138,9 @@ def _wheel_target(name: str) -> Target:
     system = binding.get_process_triple().partition("-")[2]
     for arch, levels in LEVELS.items():
         if name in levels:
-            return Target(f"{arch}-{system}", name, levels[name], compiles_only=True)
+            target = Target(f"{arch}-{system}", name, levels[name], compiles_only=True)
+            is_apple = target.is_arm and system.startswith("apple")
+            return replace(target, cache_line=128, page=16384) if is_apple else target
     known = ", ".join(name for levels in LEVELS.values() for name in levels)
     raise ValueError(f"a level must be one of native, {known}, got {name!r}")
 

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from cpukernels.system import sysctl
+
 
 class Caches(NamedTuple):
     """Bytes. `l1` and `l2` are one core's share; `l3` is whole, and 0 if there is none."""
@@ -83,17 +85,10 @@ def windows_caches(records: bytes) -> Caches:
     )
 
 
-def _sysctl(name: str) -> int:
-    value, size = ctypes.c_int64(0), ctypes.c_size_t(8)
-    arguments = ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0)
-    ctypes.CDLL(None).sysctlbyname(name.encode(), *arguments)
-    return value.value
-
-
 def detect_caches(cpus: Iterable[int]) -> Caches:
     """The caches to size blocks for, given the CPUs that this process may use."""
     if sys.platform == "darwin":
-        return macos_caches(_sysctl)
+        return macos_caches(sysctl)
     if sys.platform == "win32":
         query, size = ctypes.WinDLL("kernel32").GetLogicalProcessorInformation, ctypes.c_uint32(0)
         query(None, ctypes.byref(size))

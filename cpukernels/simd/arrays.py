@@ -8,12 +8,13 @@ from numba.extending import register_jitable
 from numpy.typing import DTypeLike, NDArray
 
 from cpukernels.jit.elements import ELEMENTS, bits_dtype
+from cpukernels.jit.target import TARGET
 from cpukernels.jit.tracing import ArrayValue, Span, Value, Vector, check_bounds
 from cpukernels.jit.types import SpanType
 from cpukernels.simd.arithmetic import select
 from cpukernels.simd.convert import as_vector, cast
 
-CACHE_LINE = 64  # bytes; Apple's are 128, which only makes some prefetches redundant
+CACHE_LINE = TARGET.cache_line  # bytes
 
 _OUT_OF_BOUNDS = "index is out of bounds"  # as Numba words it
 

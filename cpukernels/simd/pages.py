@@ -4,10 +4,11 @@ The hardware prefetches within each page on its own, so one core reads faster al
 once than along one. Only the prefetches need go in that order: the loads then find their lines.
 """
 
+from cpukernels.jit.target import TARGET
 from cpukernels.jit.tracing import traced
 from cpukernels.simd.memory import CACHE_LINE, prefetch, span_at
 
-PAGE = 4096  # bytes: the hardware prefetches, and matches loads with stores, within so many
+PAGE = TARGET.page  # bytes: the hardware prefetches, and matches loads with stores, within so many
 _PAGES = 4
 _WINDOW = _PAGES * PAGE
 

@@ -44,16 +44,22 @@ def strided(x: Array) -> Array:
     return _sliced(x, _room([2 * n + 1 for n in x.shape], x), slice(1, None, 2))
 
 
+def _forbid(pages: Array) -> None:
+    where = ctypes.c_void_p(pages.ctypes.data), ctypes.c_size_t(pages.nbytes)
+    if sys.platform == "win32":
+        no_access, before = 1, ctypes.byref(ctypes.c_uint32())
+        assert ctypes.WinDLL("kernel32").VirtualProtect(*where, no_access, before)
+    else:
+        assert ctypes.CDLL(None).mprotect(*where, 0) == 0
+
+
 def guarded(x: Array, *, at_start: bool = False) -> Array:
     """A copy that ends (or starts) at a page on which any access crashes."""
-    if sys.platform == "win32":
-        return x.copy()
     page = mmap.PAGESIZE
     room = -(-x.nbytes // page) * page
     block = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
     for offset in (0, page + room):
-        address = ctypes.c_void_p(block.ctypes.data + offset)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
+        _forbid(block[offset : offset + page])
     start = page if at_start else page + room - x.nbytes
     return _filled(block[start : start + x.nbytes].view(x.dtype).reshape(x.shape), x)
 

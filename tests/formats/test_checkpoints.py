@@ -1,3 +1,4 @@
+import gc
 import io
 import json
 import os
@@ -30,10 +31,11 @@ def test_what_is_saved_loads_back_identically(tmp_path):
     loaded = ck.load_weights(str(path))
     assert_same_weights(loaded, weights)
     assert loaded.metadata == {"note": "ü"}
-    if sys.platform != "win32":
-        ck.save_weights(path, loaded)  # over the file that it maps
+    ck.save_weights(path, loaded)  # over the file that it maps
     assert_same_weights(pickle.loads(pickle.dumps(loaded)), weights)
     assert_same_weights(loaded, weights)
+    del loaded  # Windows keeps the old file for as long as it is mapped
+    gc.collect()
     assert os.listdir(tmp_path) == [path.name]
 
 

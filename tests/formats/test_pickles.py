@@ -30,8 +30,9 @@ def repickled(x):
     return pickle.loads(pickle.dumps(x))
 
 
-@POSIX
-@pytest.mark.parametrize("change", [os.remove, lambda path: ck.save_weights(path, NEW)])
+@pytest.mark.parametrize(
+    "change", [pytest.param(os.remove, marks=POSIX), lambda path: ck.save_weights(path, NEW)]
+)
 @pytest.mark.parametrize("twin_of", [copy.copy, copy.deepcopy, repickled])
 def test_a_twin_has_the_old_values_after_the_file_is_gone(path, change, twin_of):
     loaded = ck.load_weights(path)

@@ -115,7 +115,8 @@ def test_checkouts_share_what_is_the_same_and_keep_what_differs(run, tmp_path):
         ("x86_64", "haswell", "+sse4.2,+avx2,-fma", "sse4"),
         ("x86_64", "haswell", "", "sse2"),
         ("aarch64", "cortex-a72", "+neon", "neon"),
-        ("aarch64", "apple-m1", "", "neon-dotprod"),
+        ("aarch64", "apple-m1", "+dotprod", "neon-dotprod"),
+        ("aarch64", "apple-m2", "+dotprod,+i8mm", "neon-i8mm"),
     ],
 )
 def test_a_level_has_no_instruction_that_the_cpu_lacks(machine, cpu, flags, level):

@@ -57,7 +57,15 @@ from cpukernels.simd import (
     transpose,
     view,
 )
-from cpukernels.simd.bytes import HAS_BYTE_DOT, byte_bias, dot_bytes, dot_pairs, join
+from cpukernels.simd.bytes import (
+    HAS_BYTE_DOT,
+    as_squares,
+    byte_bias,
+    dot_bytes,
+    dot_pairs,
+    dot_tile,
+    join,
+)
 from cpukernels.simd.interleave import interleave
 
 _LANES = native_lanes("int32")
@@ -94,6 +102,7 @@ def multiply_words(
     sums = _start(shifts, a_rows, panel, steps)
     for step in range(0, cdiv(k, _DEPTH), _UNROLL):
         sums = _steps(sums, a_rows, panel, step)
+    sums = _as_rows(sums)
     if columns == _NR:
         apply_epilogue(tile, sums, rows, _NR, operands.c, operands.epilogue)
     else:
@@ -200,15 +209,25 @@ def pack_panels(kinds: Conversion, k: int, n: int, b: Matrix, target: Matrix) ->
 @traced
 def _start(shifts: Shifts, starts: Any, panel: Span, steps: int) -> Accumulators:
     of_b = [shifts.s * each for each in load_row(_TILE, panel + steps * _NR, _NR)]
-    return tuple(tuple(each + shifts.t * row[steps] for each in of_b) for row in starts)
+    return as_squares(tuple(tuple(x + shifts.t * row[steps] for x in of_b) for row in starts))
+
+
+@traced
+def _as_rows(sums: Accumulators) -> Accumulators:
+    return as_squares(sums)
 
 
 @traced
 def _steps(sums: Accumulators, starts: Any, panel: Span, first: int) -> Accumulators:
+    if HAS_BYTE_DOT:
+        steps = (load_row(_TILE, panel + (first + i) * _NR, _NR) for i in range(_UNROLL))
+        return dot_tile(sums, list(zip(*steps, strict=True)), [row + first for row in starts])
     for step in (first + i for i in range(_UNROLL)):
         words = load_row(_TILE, panel + step * _NR, _NR)
         sums = tuple(
-            tuple(_dot(x, b, splat(row[step], "int32")) for x, b in zip(line, words, strict=True))
+            tuple(
+                dot_pairs(x, b, splat(row[step], "int32")) for x, b in zip(line, words, strict=True)
+            )
             for row, line in zip(starts, sums, strict=True)
         )
     return sums

@@ -54,7 +54,7 @@ from cpukernels.simd import (
     view,
     when,
 )
-from cpukernels.simd.bytes import HAS_BYTE_DOT, byte_bias, dot_bytes
+from cpukernels.simd.bytes import as_squares, byte_bias, dot_tile, lookup_words
 from cpukernels.simd.compress import lowest_bit, mask_bits, store_packed
 from cpukernels.simd.maths.floats import at_least
 
@@ -81,16 +81,11 @@ def add_group(tile: QuantizedTile, unpacked: Any, m: int, records: Span, sums: S
 def _add_rows(
     tile: QuantizedTile, groups: Any, levels: Span, records: list[Span], sums: Span
 ) -> None:
-    format, words = tile.format, range(tile.format.group // 4)
-    dots = [
-        [splat(_tail(format, each, "int32")[_START], "int32")] * len(groups) for each in records
-    ]
-    # A word at a time, so that neighbouring instructions do not wait for one another.
-    for some in [[w] for w in words] if HAS_BYTE_DOT else [list(words)]:
-        for record, line in zip(records, dots, strict=True):
-            x = [splat(view(record, "int32")[w], "int32") for w in some]
-            for v, group in enumerate(groups):
-                line[v] = dot_bytes(line[v], [group.words[w] for w in some], x, format.largest)
+    format, rows = tile.format, [view(record, "int32") for record in records]
+    starts = (splat(_tail(format, record, "int32")[_START], "int32") for record in records)
+    dots = as_squares(tuple((start,) * len(groups) for start in starts))
+    columns = [group.words for group in groups]
+    dots = as_squares(dot_tile(dots, columns, rows, format.largest, format.table))
     totals = [
         tuple(
             _add_scaled(dots[i][v], group, _tail(format, record), load(sums, i * WIDTH + v * LANES))
@@ -139,7 +134,7 @@ def _store_levels(format: Format, groups: tuple[Group, ...], levels: Span) -> No
     """Put the groups' levels in memory as bytes, column by column, for an outlier to pick from."""
     by_column = [i + 4 * lane for i in range(4) for lane in range(LANES)]
     for w, word in enumerate(word for group in groups for word in group.words):
-        codes = bitcast(word, levels.element) - format.zero
+        codes = bitcast(lookup_words(format.table, word), levels.element) - format.zero
         store(levels, 4 * w * LANES, shuffle(codes, codes, by_column))
 
 
