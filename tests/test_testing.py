@@ -18,7 +18,7 @@ from cpukernels.testing.bounds import Bounds
 from cpukernels.testing.comparing import assert_expected, expected_of
 from cpukernels.testing.table import ROWS, WITHOUT_REFERENCE
 from cpukernels.tuning.calls import operator_names
-from tests.support.checks import ROOT, run_python
+from tests.support.checks import ROOT, needs_long_double, run_python
 from tools.sweep_errors import EXACT
 
 
@@ -230,7 +230,7 @@ def test_references_take_what_the_operators_take_and_change_nothing():
 
 
 @pytest.mark.parametrize("name", ["erf", "sigmoid", "silu", "gelu", "gelu_tanh"])
-@pytest.mark.skipif(np.finfo(np.longdouble).nmant < 63, reason="long double is float64")
+@needs_long_double
 def test_our_own_special_functions_are_right_to_the_last_place(name):
     x = np.r_[np.linspace(-20, 9, 99), np.linspace(-3, 3, 50), 1e-200]
     with mp.workdps(40):

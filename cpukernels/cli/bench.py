@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cpukernels.bench.measure.case import Case, operator_of
-from cpukernels.bench.measure.conditions import pairs, summary
+from cpukernels.bench.measure.conditions import conditions, pairs, summary
 from cpukernels.bench.measure.peers import case_for
 from cpukernels.bench.measure.study import Options
 from cpukernels.bench.report import saved
@@ -19,6 +19,7 @@ from cpukernels.bench.report.sheets import sheets
 from cpukernels.bench.report.tables import WARNING_STYLE, counted
 from cpukernels.bench.run import Run
 from cpukernels.bench.selection import relatives, select
+from cpukernels.bench.survey import run as surveying
 from cpukernels.cli import _common
 from cpukernels.cli import sweep as sweeping
 from cpukernels.cli._options import (
@@ -31,12 +32,31 @@ from cpukernels.cli._options import (
 )
 from cpukernels.dispatch.settings import config, get_num_threads
 from cpukernels.files import write_atomically
-from cpukernels.tuning.calls import Call, make_call, parse_shape
+from cpukernels.tuning.calls import Call, make_call, operator_named, operator_names, parse_shape
 from cpukernels.tuning.examples import typical_call
 from cpukernels.tuning.sweep import sweep
 from cpukernels.tuning.user_kernels import UserKernel, load_kernel
 
 _WIDE = 130  # columns that the table needs to give each figure its own
+_NOT_FOR_SURVEYS = [
+    "all",
+    "match",
+    "list",
+    "shape",
+    "dtype",
+    "set",
+    "packed",
+    "ladder",
+    "kernels",
+    "vary",
+    "cold",
+    "soak",
+    "concurrent",
+    "save",
+    "compare",
+    "html",
+    "plot",
+]
 
 
 def register(commands: Any) -> None:
@@ -46,6 +66,7 @@ def register(commands: Any) -> None:
         "matmul --shape 512x512x512 --ladder --vary kc=32,128,512 --html report.html",
         "matmul --shape 512x512x512 --ladder --with mine.py:my_matmul",
         "conv2d --shape 1x64x56x56x64x3 --set stride=2 --packed --soak 60",
+        "--survey --threads 1",
         "--save before.json",
         "--compare before.json",
     )
@@ -55,6 +76,9 @@ def register(commands: Any) -> None:
     add("ops", nargs="*", metavar="op", help="operators, or families such as conv, norm and reduce")
     add("--all", action="store_true", help="every case, in place of a short selection")
     add("--match", default="", metavar="TEXT", help="every case whose group and name hold this")
+    meaning = "race N random calls (default 2000) of these operators or of all, and show the worst"
+    add("--survey", type=number(int, 1, 10**6), nargs="?", const=2000, metavar="N", help=meaning)
+    add("--seed", type=number(int, 0, 2**63), default=0, help="of the survey's calls (default 0)")
     add("--list", action="store_true", help="name the cases, and time nothing")
     add("--shape", action="append", help=f"may be repeated: {SHAPE_HELP}")
     add_dtype(parser, default=None)
@@ -169,11 +193,38 @@ def _print(done: Run, document: dict[str, Any], args: argparse.Namespace) -> Non
                 console.print(f"{key} was {then.get(key)}, and is {now.get(key)}")
 
 
+def _survey(args: argparse.Namespace) -> int:
+    for option in _NOT_FOR_SURVEYS:
+        if getattr(args, option):
+            option = option.replace("kernels", "with")
+            raise ValueError(
+                f"--survey draws its own calls and prints them; it takes no --{option}"
+            )
+    ops = [operator_named(each).__name__ for each in args.ops] or operator_names()
+    threads, outcomes = args.threads or get_num_threads(), []
+    try:
+        with _common.progress() as report:
+            for each in surveying.survey(ops, args.survey, args.seed, threads, args.rounds):
+                outcomes.append(each)
+                report(each.op, len(outcomes) / args.survey)
+    finally:  # after Ctrl-C too
+        if args.json:
+            calls = [each._asdict() for each in surveying.worst_first(outcomes)]
+            _common.print_json(
+                "survey", **conditions(), threads=threads, seed=args.seed, calls=calls
+            )
+        else:
+            _common.console().print(*summary(conditions()), *surveying.sheets(outcomes), sep="\n")
+    return 0
+
+
 def run(args: argparse.Namespace) -> int:
     """Run the benchmarks.
 
     The status is 1 if a case failed or regressed. After Ctrl-C, what is done is printed.
     """
+    if args.survey:
+        return _survey(args)
     baseline = saved.load(args.compare) if args.compare else None
     calls = _own_calls(args)
     cases = [case_for(call, name) for name, call in calls.items()] or _table_cases(args, baseline)

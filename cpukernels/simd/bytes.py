@@ -94,8 +94,10 @@ def dot_pairs(total: Vector, a: Vector, b: Vector) -> Any:
     if feature in TARGET.features:
         sums = call_llvm(f"llvm.x86.{name}", total.llvm.type, a.llvm, b.llvm)
         return total + Value(total.type, sums)
-    products = cast(a, "int32") * cast(b, "int32")
-    return total + sum(shuffle(products, products, range(i, a.lanes, 2)) for i in (0, 1))
+    for i in (0, 1):  # a tile shares these shuffles, which leaves Arm two `smlal`
+        x, y = (cast(shuffle(each, each, range(i, a.lanes, 2)), "int32") for each in (a, b))
+        total = total + x * y
+    return total
 
 
 def dot_bfloat16(total: Vector, a: Vector, b: Vector) -> Any:

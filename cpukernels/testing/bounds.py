@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cpukernels.runtime.arrays import Array
-from cpukernels.testing.floats import DType, wide, work_dtype
+from cpukernels.testing.floats import DType, has_long_double, wide, work_dtype
 
 
 class Bound(NamedTuple):
@@ -37,6 +37,8 @@ class Bounds:
     def __init__(self, dtype: Any) -> None:
         info = np.finfo(work_dtype(dtype))
         self.eps, self.tiny, self.huge = wide([info.eps, info.smallest_subnormal, info.max], dtype)
+        if info.bits == 64 and not has_long_double():  # the reference has errors like ours
+            self.eps *= 4096
 
     def product(self, k: Any, size: Any) -> Bound:
         """`matmul`, `linear`, `einsum` and their kin: a sum has `k` terms, and `size` is

@@ -60,6 +60,11 @@ def double(x: Any) -> Array:
     return array.astype(np.float64, copy=False)
 
 
+def has_long_double() -> bool:
+    """Whether it is wider than float64. On Windows and on Apple's Arm CPUs it is not."""
+    return np.dtype(np.longdouble).itemsize > 8
+
+
 def wide(x: Any, dtype: Any = np.float64) -> Array:
     """The same values, in float64 for a narrower result, and in long double for a float64 one."""
     return double(x).astype(np.longdouble) if np.dtype(dtype).itemsize >= 8 else double(x)

@@ -18,7 +18,7 @@ from cpukernels.jit.listing import Listing
 _COMMENT = re.compile(r"(?:^|\s)(?:#+|//|;)\s")  # on Arm, "#16" is a number
 _BLOCK = re.compile(r"\.?L(BB\d+_\d+):|(?:#+|//|;) %bb\.\d+:")
 _VECTOR = re.compile(r"%[xyz]mm(\d+)|\b[vqds](\d+)\b")
-_FMA = re.compile(r"vfn?m(add|sub)|fml[as]|fn?m(add|sub)|vpdp|[su]dot|v?pmadd")
+_FMA = re.compile(r"vfn?m(add|sub)|fml[as]|fn?m(add|sub)|vpdp|[su]dot|smmla|smlal|smull|v?pmadd")
 _MULTIPLY = re.compile(r"v?mul[ps][sd]|fmul|v?pmull|ml[as]\b")
 _NO_ACCESS = re.compile(r"lea|prefetch|nop|prfm")
 _WIDTHS = (("%zmm", 64), ("%ymm", 32), ("%xmm", 16), (".16b", 16), (".4s", 16), (".2d", 16))
@@ -137,15 +137,15 @@ class Loop:
         return {"function": self.function, "instructions": len(self.body), **figures}
 
 
-def inner_loops(function: str, assembly: str) -> list[Loop]:
-    """Each loop's blocks, in the order of the text."""
+def inner_loops(function: str, assembly: str, outer: bool = False) -> list[Loop]:
+    """Each loop's blocks, in the order of the text. An `outer` one comes without those inside."""
     bodies: dict[str, list[Instruction]] = {}
     innermost, label, header = [], "", ""
     for line in assembly.splitlines():
         if start := _BLOCK.match(line):
             label, header = start[1], ""
         code, comment = [*_COMMENT.split(line, maxsplit=1), ""][:2]
-        if "Inner Loop Header" in comment:
+        if ("Loop Header" if outer else "Inner Loop Header") in comment:
             innermost.append(header := label)
         elif within := re.search(r"in Loop: Header=(\w+)", comment):
             header = within[1]
@@ -194,7 +194,7 @@ def loops_in(library: Any) -> list[Loop]:
     )
 
 
-def loops_of(call: Callable[[], Any]) -> list[Loop]:
+def loops_of(call: Callable[[], Any], outer: bool = False) -> list[Loop]:
     """Run a call, and give the main loop of each compiled function that multiplies, tiles first.
 
     If none does, it gives the loop with the most vector work.
@@ -212,4 +212,6 @@ def loops_of(call: Callable[[], Any]) -> list[Loop]:
     finally:
         use_listeners.remove(note)
     with COMPILER_LOCK:
-        return _ranked(main_loop(inner_loops(name, x.assembly())) for name, x in used.values())
+        return _ranked(
+            main_loop(inner_loops(name, x.assembly(), outer)) for name, x in used.values()
+        )

@@ -79,9 +79,9 @@ def _cpu_seconds() -> list[float]:
     return [sum(getattr(cpus[i], x, 0) for x in _WORKING) for i in ours if i < len(cpus)]
 
 
-def _turn(function: Callable[[], Any], calls: int) -> float:
+def _turn(function: Callable[[], Any], calls: int, seconds: float) -> float:
     samples: list[float] = []
-    end = time.perf_counter() + _TURN_SECONDS
+    end = time.perf_counter() + seconds
     # The first call warms the caches, unless it is too long for that to matter.
     while time.perf_counter() < end or (len(samples) < 2 and sum(samples) < 0.1):
         samples.append(_sample(function, calls))
@@ -94,6 +94,7 @@ def race(
     rounds: int = 7,
     threaded: bool = False,
     evict: Callable[[], Any] | None = None,
+    turn: float = _TURN_SECONDS,
 ) -> dict[str, Timing]:
     """Time functions that have been called before. A turn counts as its fastest sample.
 
@@ -111,7 +112,9 @@ def race(
             if threaded:
                 _let_workers_sleep()
             cpu_before, before = time.process_time(), time.perf_counter()
-            turns[name].append(_sample(function, 1) if evict else _turn(function, batch[name]))
+            turns[name].append(
+                _sample(function, 1) if evict else _turn(function, batch[name], turn)
+            )
             wall[name] += time.perf_counter() - before
             cpu[name] += time.process_time() - cpu_before
     others += sum(_cpu_seconds()) - time.process_time()

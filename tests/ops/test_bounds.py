@@ -11,7 +11,7 @@ from cpukernels.testing import assert_close, calls
 from cpukernels.testing.floats import wide
 from cpukernels.testing.strategies import FLOATS, floats, sizes
 from tests.ops.reduce.drawing import thorough
-from tests.support.checks import check, legal_algorithms
+from tests.support.checks import check, legal_algorithms, needs_long_double
 
 each_dtype = pytest.mark.parametrize("dtype", ["float32", *thorough(*FLOATS[1:])])
 each_wide_dtype = pytest.mark.parametrize("dtype", FLOATS[:2])
@@ -60,7 +60,13 @@ def test_a_subnormal_factor_keeps_its_bits(dtype):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "size"), [("f4", 1e-30), ("f4", 1e-44), ("f8", 1e-200), ("bfloat16", 1e-30)]
+    ("dtype", "size"),
+    [
+        ("f4", 1e-30),
+        ("f4", 1e-44),
+        pytest.param("f8", 1e-200, marks=needs_long_double),
+        ("bfloat16", 1e-30),
+    ],
 )
 @pytest.mark.parametrize("length", [16, 70000])
 def test_the_deviation_of_tiny_values(dtype, size, length):

@@ -20,9 +20,13 @@ def test_it_runs_elsewhere_with_the_callers_settings_and_hands_back_an_error():
         uninterrupted(divmod, 1, 0)
 
 
-def test_it_runs_here_within_the_compiler_or_when_no_thread_can_start():
+def test_it_runs_here_within_the_compiler():
     with COMPILER_LOCK:
         assert uninterrupted(threading.get_ident) == threading.get_ident()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it refuses a stack that cannot be had")
+def test_it_runs_here_when_no_thread_can_start():
     size = threading.stack_size(1 << 60)
     try:
         with pytest.raises(RuntimeError):

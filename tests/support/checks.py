@@ -8,13 +8,17 @@ from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import cpukernels as ck
 from cpukernels.testing.bounds import Expected
 from cpukernels.testing.comparing import assert_expected, assert_within, expected_of
+from cpukernels.testing.floats import has_long_double
 from cpukernels.testing.memory import poisoned
 
 ROOT = Path(__file__).parents[2]
+
+needs_long_double = pytest.mark.skipif(not has_long_double(), reason="long double is float64")
 
 
 def legal_algorithms(op, *args, **kwargs):

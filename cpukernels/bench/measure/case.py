@@ -110,14 +110,16 @@ class Measurement:
         return work * self.probes[limit].over(self.timings[OURS]) if limit else None
 
 
-def _check_agreement(case: Case, name: str, ours: Any, theirs: Any) -> None:
+def agree(ours: Any, theirs: Any, tolerance: float) -> bool:
+    """Whether two results are equal, within a share of the largest value."""
     pairs = zip(ours, theirs, strict=True) if isinstance(ours, tuple) else [(ours, theirs)]
     for pair in pairs:
         # PyTorch cannot hand its bfloat16 to NumPy.
         mine, other = (np.asarray(x.double() if hasattr(x, "double") else x, float) for x in pair)
-        allowed = case.tolerance * np.max(np.abs(other), initial=0, where=np.isfinite(other))
+        allowed = tolerance * np.max(np.abs(other), initial=0, where=np.isfinite(other))
         if mine.shape != other.shape or not np.allclose(mine, other, 0, allowed, equal_nan=True):
-            raise AssertionError(f"{case.group} {case.name}: our result differs from {name}'s")
+            return False
+    return True
 
 
 def measure(
@@ -142,7 +144,8 @@ def measure(
         with profile() as calls:
             ours = contenders[OURS]()
         for name in contenders.keys() - {OURS}:
-            _check_agreement(case, name, ours, contenders[name]())
+            if not agree(ours, contenders[name](), case.tolerance):
+                raise AssertionError(f"{case.group} {case.name}: our result differs from {name}'s")
         runners = dict(contenders) | {f"probe {name}": each[0] for name, each in probes.items()}
         runners |= {f"algo {name}": rung for name, rung in rungs.items()}
         runners |= {f"with {name}": kernel for name, kernel in kernels.items()}

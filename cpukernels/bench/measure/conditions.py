@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 
 from cpukernels.runtime.machine import machine
@@ -73,6 +74,14 @@ def power_mode(root: Path = Path("/")) -> dict[str, str]:
     if sys.platform == "win32" and (scheme := _printed("powercfg", "/getactivescheme")):
         mode["scheme"] = scheme.partition("(")[2].removesuffix(")")
     return mode
+
+
+def accelerate_is_unlimited(threads: int) -> bool:
+    """Whether NumPy's BLAS is Apple's, which threadpoolctl cannot hold to so many threads."""
+    built_with: Any = np.show_config(mode="dicts")["Build Dependencies"]
+    limit = os.environ.get("VECLIB_MAXIMUM_THREADS", "").strip()
+    is_held = threads >= machine().cores or limit == str(threads)
+    return built_with["blas"]["name"].lower() == "accelerate" and not is_held
 
 
 def conditions() -> dict[str, Any]:

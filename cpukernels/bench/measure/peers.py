@@ -1,6 +1,7 @@
 """The peers of a call that is not in the table of cases."""
 
 import importlib
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -10,11 +11,11 @@ import numpy as np
 
 from cpukernels.bench.measure.case import OURS, Case, Contenders, peer
 from cpukernels.bench.measure.onnx_peer import onnx_contender
+from cpukernels.bench.measure.torch_peer import Contender, in_torch
 from cpukernels.ops.matmul.weights import Packed
 from cpukernels.runtime.arrays import Array
+from cpukernels.runtime.dtypes import dtype_named
 from cpukernels.tuning.calls import Call
-
-Contender = Callable[[], Any]
 
 _IN_SCIPY = {"sigmoid": "expit"} | {x: x for x in ("erf", "softmax", "log_softmax", "logsumexp")}
 _IN_ONNX = {"matmul": "MatMul", "log_softmax": "LogSoftmax", "multiply": "Mul"} | {
@@ -22,73 +23,67 @@ _IN_ONNX = {"matmul": "MatMul", "log_softmax": "LogSoftmax", "multiply": "Mul"} 
     for name in ("softmax", "add", "exp", "log", "tanh", "erf", "sigmoid", "relu", "gelu")
 }
 _OF_POSITIVES = "log", "log1p", "sqrt", "power"  # NaN takes a slower path in some peers
-_TORCH_NAMES = {"max": "amax", "min": "amin", "power": "pow"}
-_TORCH_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "ddof": "correction"}
 
 
-def _tensor(torch: Any, x: Array) -> Any:
-    if x.dtype.name == "bfloat16":
-        return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(x)
+def _add_at(target: Array, indices: Array, values: Array, axis: int, along: bool) -> Contender:
+    grid = np.indices(values.shape, sparse=True) if along else [slice(None)] * values.ndim
+    return partial(np.add.at, target, (*grid[:axis], indices, *grid[axis + 1 :]), values)
 
 
-def _torch_convolution(function: Any, x: Any, weight: Any, keywords: dict[str, Any]) -> Contender:
-    if not keywords.pop("channels_last", False):
-        return _padded_alike(function, x, weight, keywords)
-    weight = weight.movedim(1, -1).contiguous().movedim(-1, 1)
-    convolve = _padded_alike(function, x.movedim(-1, 1), weight, keywords)
-    return lambda: convolve().movedim(1, -1)
+def _paged_append(*arrays: Array) -> None:
+    k_pages, v_pages, table, starts, k, v = arrays
+    page, slot = np.divmod(starts[:, None] + np.arange(k.shape[2]), k_pages.shape[2])
+    page = np.take_along_axis(table, page, 1)
+    k_pages[page, :, slot], v_pages[page, :, slot] = k.swapaxes(1, 2), v.swapaxes(1, 2)
 
 
-def _padded_alike(function: Any, x: Any, weight: Any, keywords: dict[str, Any]) -> Contender:
-    """PyTorch refuses "same" with a stride. It gets its input padded beforehand, for free."""
-    rank = x.ndim - 2
-    strides, gaps = (np.broadcast_to(keywords.get(key, 1), rank) for key in ("stride", "dilation"))
-    if keywords.get("padding") == "same" and strides.max() > 1:
-        sides, reach = np.array(x.shape[2:]), gaps * (np.array(weight.shape[2:]) - 1)
-        totals = np.maximum((sides - 1) // strides * strides + reach + 1 - sides, 0).tolist()
-        pads = [each for total in reversed(totals) for each in (total // 2, total - total // 2)]
-        x, keywords = peer("torch").nn.functional.pad(x, pads), keywords | {"padding": 0}
-    return partial(function, x, weight, **keywords)
-
-
-def _in_torch(torch: Any, name: str, arrays: list[Array], given: dict[str, Any]) -> Contender:
-    functional, (x, *rest) = torch.nn.functional, (_tensor(torch, each) for each in arrays)
-    keywords = {_TORCH_KEYWORDS.get(key, key): value for key, value in given.items()}
-    if name.startswith("conv"):
-        return _torch_convolution(getattr(functional, name), x, rest[0], keywords)
-    if name == "attention":
-        (queries, keys), grouped = (x.shape[-2], rest[0].shape[-2]), x.shape[1] != rest[0].shape[1]
-        if keywords.pop("causal", False) and queries > 1:  # PyTorch lines up the first query
-            mask = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)
-            keywords |= {"is_causal": True} if queries == keys else {"attn_mask": mask}
-        attend = functional.scaled_dot_product_attention
-        return partial(attend, x, *rest, enable_gqa=grouped, **keywords)
-    if name in ("layer_norm", "rms_norm"):
-        return partial(getattr(functional, name), x, x.shape[-1:], **keywords)
-    if name in ("swiglu", "geglu"):
-        activation = partial(functional.silu if name == "swiglu" else functional.gelu, **keywords)
-        return lambda: activation(x).mul_(rest[0])
-    if name == "transpose":
-        return x.permute(given.get("axes", tuple(reversed(range(x.ndim))))).contiguous
-    if name in ("softmax", "log_softmax"):
-        keywords.setdefault("dim", -1)
-    if name in ("var", "std"):
-        keywords.setdefault("correction", 0)
-    if name in ("sort", "argsort"):
-        result = partial(torch.sort, x, stable=True, **keywords)
-        return lambda: result()[name == "argsort"]
-    home = functional if hasattr(functional, name) else torch
-    return partial(getattr(home, _TORCH_NAMES.get(name, name)), x, *rest, **keywords)
-
-
-def _in_numpy(name: str, arrays: list[Array], keywords: dict[str, Any]) -> Contender:
-    if name == "linear":
-        return partial(np.matmul, arrays[0], arrays[1].T, **keywords)
-    if name == "transpose":
-        return np.transpose(arrays[0], **keywords).copy
+def _in_numpy(name: str, arrays: list[Any], keywords: dict[str, Any]) -> Contender:
+    x, *rest = arrays
+    match name:
+        case "matmul" if not isinstance(x, np.ndarray):  # SciPy's sparse arrays
+            return partial(operator.matmul, *arrays)
+        case "linear":
+            product = partial(np.matmul, x, rest[0].T, **keywords)
+            return (lambda: operator.iadd(product(), rest[1])) if rest[1:] else product
+        case "transpose":
+            return np.transpose(x, **keywords).copy
+        case "convert":
+            return partial(x.astype, dtype_named(rest[0]))
+        case "relu":
+            return partial(np.maximum, x, 0)
+        case "masked_fill":
+            return partial(np.where, rest[0], rest[1], x)
+        case "scatter" | "scatter_along_axis" if keywords["reduce"] == "sum":
+            return _add_at(x, *rest, axis=keywords["axis"], along=name != "scatter")
+        case "paged_append":
+            return partial(_paged_append, *arrays)
     stable = {"stable": True} if name == "argsort" else {}
     return partial(getattr(np, name), *arrays, **stable, **keywords)
+
+
+def _in_scipy(name: str, arrays: list[Any], keywords: dict[str, Any]) -> Contender:
+    if name.endswith("blur"):
+        ndimage = peer("scipy.ndimage")
+        blur = ndimage.uniform_filter if name == "box_blur" else ndimage.gaussian_filter
+        return partial(blur, *arrays, axes=(0, 1), **keywords)
+    axis = {"axis": -1} if name.endswith("softmax") else {}
+    return partial(getattr(peer("scipy.special"), _IN_SCIPY[name]), *arrays, **axis | keywords)
+
+
+def _in_opencv(name: str, image: Array, width: Any = None) -> Contender:
+    cv2 = peer("cv2")
+    if name == "greyscale":
+        return partial(cv2.cvtColor, image, cv2.COLOR_RGB2GRAY)
+    if name == "box_blur":
+        return partial(cv2.blur, image, (width, width), borderType=cv2.BORDER_REFLECT)
+    size = (2 * int(4 * width + 0.5) + 1,) * 2
+    return partial(cv2.GaussianBlur, image, size, width, borderType=cv2.BORDER_REFLECT)
+
+
+def _in_gguf(x: Any, format: str | None = None) -> Contender:
+    gguf = peer("gguf")
+    kind = gguf.GGMLQuantizationType[(format or x.format).upper()]
+    return partial(gguf.quantize, x, kind) if format else partial(gguf.dequantize, x.data, kind)
 
 
 def _candidates(call: Call, threads: int) -> Iterator[tuple[str, Callable[[], Contender]]]:
@@ -96,14 +91,13 @@ def _candidates(call: Call, threads: int) -> Iterator[tuple[str, Callable[[], Co
     arrays: list[Any] = [np.asarray(x) if isinstance(x, Packed) else x for x in call.args]
     keywords = {key: value for key, value in call.kwargs.items() if key != "algo"}
     yield "numpy", lambda: _in_numpy(name, arrays, keywords)
-    if name in _IN_SCIPY and (special := peer("scipy.special")):
-        axis = {"axis": -1} if name.endswith("softmax") else {}
-        yield (
-            "scipy",
-            lambda: partial(getattr(special, _IN_SCIPY[name]), *arrays, **axis | keywords),
-        )
-    if torch := peer("torch"):
-        yield "torch", lambda: _in_torch(torch, name, arrays, keywords)
+    yield "scipy", lambda: _in_scipy(name, arrays, keywords)
+    if name.endswith(("blur", "greyscale")):
+        yield "opencv", lambda: _in_opencv(name, *arrays, **keywords)
+    elif name.endswith("quantize"):
+        yield "gguf", lambda: _in_gguf(*arrays, **keywords)
+    elif torch := peer("torch"):
+        yield "torch", lambda: in_torch(torch, name, arrays, keywords)
     if name in _IN_ONNX and arrays[0].dtype == np.float32:
         inputs = dict(zip("xy", arrays, strict=False))
         node = _IN_ONNX[name], list(inputs), "z", keywords
@@ -121,13 +115,18 @@ def contenders_for(call: Call, threads: int = 1) -> Contenders:
     return contenders
 
 
+def tolerance_for(call: Call) -> float:
+    """Allow for a peer that adds up in its dtype, one element after another."""
+    dtypes = [x.dtype for x in call.args if getattr(x, "dtype", np.dtype(int)).kind not in "biu"]
+    if not dtypes:  # OpenCV rounds its weights to 8 bits
+        return 0.03 if call.op.__name__.endswith(("blur", "greyscale")) else 1e-3
+    eps = float(importlib.import_module("ml_dtypes").finfo(dtypes[0]).eps)
+    return 30 * eps if dtypes[0].itemsize == 2 else 1e4 * eps
+
+
 def case_for(call: Call, name: str) -> Case:
-    """The tolerance allows for a peer that adds up in its dtype, one element after another."""
+    """Make a case of any call."""
     if call.op.__name__ in _OF_POSITIVES:
         call = call._replace(args=tuple(map(np.abs, call.args)))
-    plan, dtype = call.plan(), getattr(call.args[0], "dtype", np.dtype(np.float32))
-    rounds = dtype.kind not in "biu"
-    eps = float(importlib.import_module("ml_dtypes").finfo(dtype).eps) if rounds else 1e-7
-    tolerance = 30 * eps if dtype.itemsize == 2 and rounds else 1e4 * eps
-    prepare, op = partial(contenders_for, call), call.op.__name__
-    return Case(op, name, prepare, plan.flops, plan.bytes, tolerance, op=op)
+    plan, prepare, op = call.plan(), partial(contenders_for, call), call.op.__name__
+    return Case(op, name, prepare, plan.flops, plan.bytes, tolerance_for(call), op=op)

@@ -97,8 +97,9 @@ class Study:
         return Roofline(self.flops / self.bytes, next(rates), next(rates), shares[bound], bound)
 
 
-def _operand(x: Any) -> Operand | None:
-    if isinstance(x, list) and x and (first := _operand(x[0])):
+def operand_of(x: Any) -> Operand | None:
+    """Describe an argument, if it is an array or a list of them."""
+    if isinstance(x, list) and x and (first := operand_of(x[0])):
         return first._replace(shape=(len(x), *first.shape))
     if isinstance(x, np.ndarray):
         dense = x.transpose(np.argsort(x.strides)[::-1]).flags.c_contiguous
@@ -137,7 +138,7 @@ def study(
     """`report` is told what share of a soak has passed. `kernels` are checked, and race too."""
     contenders = case.prepare(threads)
     ours, call = contenders[OURS], _main_call(contenders[OURS])
-    operands = [each for each in map(_operand, call.args if call else ()) if each]
+    operands = [each for each in map(operand_of, call.args if call else ()) if each]
     dtype = operands[0].dtype if operands and operands[0].dtype != "bool" else dtype_of(case)
     with everyone_on(threads):
         phases, plan = first_calls(ours), call.plan() if call else None

@@ -16,6 +16,7 @@ from cpukernels.bench.report.tables import (
     counted,
     duration,
     figure,
+    threads_of_race,
     worst_ratio,
 )
 from cpukernels.tuning.timing import Timing
@@ -205,7 +206,7 @@ def sheets(
     found = []
     for threads in dict.fromkeys(each.measurement.threads for each in studies):
         some = [each for each in studies if each.measurement.threads == threads]
-        on, mean = counted(threads, "thread"), geometric_mean(each.measurement for each in some)
+        on, mean = threads_of_race(threads), geometric_mean(each.measurement for each in some)
         note = f"The ratio is the best peer's time over ours: {_times(mean)} in the geometric mean."
         speeds = [_speed(each, narrow) for each in some]
         note = note if mean else "No installed peer has these operators."

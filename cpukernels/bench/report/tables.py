@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from cpukernels.bench.measure.case import OURS, Measurement, geometric_mean
+from cpukernels.bench.measure.conditions import accelerate_is_unlimited
 
 WARNING_STYLE = "bold red"
 
@@ -27,6 +28,13 @@ def duration(seconds: float) -> str:
 def counted(n: int, noun: str) -> str:
     """Such as "1 thread" or "2 threads"."""
     return f"{n} {noun}{'s' * (n != 1)}"
+
+
+def threads_of_race(threads: int) -> str:
+    """Say how many threads the contenders had."""
+    if accelerate_is_unlimited(threads):
+        return f"{counted(threads, 'thread')} for us and any number for Accelerate"
+    return counted(threads, "thread")
 
 
 def busy_warning(signs: Iterable[str | None]) -> str:
@@ -92,7 +100,7 @@ def _table(group: str, threads: int, rows: list[Measurement]) -> Sheet:
     mean = geometric_mean(rows)
     summary = f"geometric mean {mean:.2f}, worst {worst_ratio(rows):.2f}" if mean else "no peer"
     contenders = list(dict.fromkeys(name for row in rows for name in row.timings))
-    title = f"{group}, {counted(threads, 'thread')}: {summary}"
+    title = f"{group}, {threads_of_race(threads)}: {summary}"
     warning = busy_warning(row.busy for row in rows)
     return Sheet(title, [_cells(row, contenders) for row in rows], labels=2, warning=warning)
 

@@ -4,12 +4,15 @@ It is `packed` with another tile. Where the CPU has an instruction for it, a lan
 of a row of A and of a column of B, and takes their dot product in one step. Elsewhere it holds two
 int16, since AVX2's own product of bytes saturates.
 
-That instruction takes signed bytes of A and unsigned ones of B. Packing subtracts `s` from A and
-`t` from B to bring them into those ranges, and each sum starts with what undoes that:
+That instruction takes signed bytes of A and unsigned ones of B (on Arm, signed ones). Packing
+subtracts `s` from A and `t` from B to bring them into those ranges, and each sum starts with what
+undoes that:
 
     dot(a, b)  =  dot(a - s, b - t)  +  t * sum(a - s)  +  s * sum(b)
 
 So a packed row of A ends with `sum(a - s)`, and a packed panel of B with each column's `sum(b)`.
+
+`pair_dot` packs bfloat16 by the same routines, as two int16 in a word.
 """
 
 from typing import Any, NamedTuple
@@ -45,11 +48,13 @@ from cpukernels.simd import (
     cast,
     cdiv,
     divide,
+    inline,
     load,
     native_lanes,
     prefetch,
     reduce_sum,
     round_up,
+    size_of,
     splat,
     stack,
     store,
@@ -69,12 +74,35 @@ from cpukernels.simd.bytes import (
 from cpukernels.simd.interleave import interleave
 
 _LANES = native_lanes("int32")
-_DEPTH, _ITEM = (4, "int8") if HAS_BYTE_DOT else (2, "int16")  # what a word holds
-_RUN = _DEPTH * _LANES  # steps of k in a vector of words; k is padded to a multiple
-_WIDE = TARGET.registers == 32
-_TILE = Tile("int32", "int32", 6 if _WIDE and HAS_BYTE_DOT else 4, 4 if _WIDE else 2, clamped=True)
-_NR, _TILE_BYTES = _TILE.nr, 4 * _TILE.mr * _TILE.nr
+_LARGEST = 255 - byte_bias(255)  # of B's items
+_MR = 6 if HAS_BYTE_DOT and TARGET.isa == "avx512" else 4  # more would spill
+TILE = Tile("int32", "int32", _MR, TARGET.registers // 8, clamped=True)
+_NR, _TILE_BYTES = TILE.nr, 4 * TILE.mr * TILE.nr
 _ROW_BYTES, _UNROLL = 4 * _NR, 2
+
+
+class Words(NamedTuple):
+    """How an element type is packed, fixed at compile time."""
+
+    element: str
+
+    @property
+    def item(self) -> str:
+        return "int8" if HAS_BYTE_DOT and self.element != "bfloat16" else "int16"
+
+    @property
+    def depth(self) -> int:
+        """The steps of k in a word."""
+        return 4 // size_of(self.item)
+
+    @property
+    def run(self) -> int:
+        """The steps of k in a vector of words; k is padded to a multiple."""
+        return self.depth * _LANES
+
+
+_DEPTH, _RUN = Words("int8").depth, Words("int8").run
+_LEAST_SAFE = 127 - 56 << 7  # the bits of the bfloat16 2**-56: see `pair_dot.py`
 
 
 class Shifts(NamedTuple):
@@ -82,12 +110,12 @@ class Shifts(NamedTuple):
 
     s: int
     t: int
-    mr: int = _TILE.mr
+    mr: int = TILE.mr
     nr: int = _NR
 
     @property
     def tile(self) -> Tile:
-        return _TILE
+        return TILE
 
 
 @MicroKernel.routine()
@@ -102,7 +130,14 @@ def multiply_words(
     sums = _start(shifts, a_rows, panel, steps)
     for step in range(0, cdiv(k, _DEPTH), _UNROLL):
         sums = _steps(sums, a_rows, panel, step)
-    sums = _as_rows(sums)
+    finish_tile(tile, _as_rows(sums), rows, columns, operands)
+
+
+@inline
+def finish_tile(
+    tile: Tile, sums: Accumulators, rows: int, columns: int, operands: Operands
+) -> None:
+    """`apply_epilogue`, for a tile that was computed at its full width."""
     if columns == _NR:
         apply_epilogue(tile, sums, rows, _NR, operands.c, operands.epilogue)
     else:
@@ -116,53 +151,65 @@ def _shift_of_a(element: str) -> int:
 
 
 def _shift_of_b(element: str) -> int:
-    return HAS_BYTE_DOT * (byte_bias(255) - 128 * (element == "int8"))
+    return HAS_BYTE_DOT * (element != "bfloat16") * (byte_bias(255) - 128 * (element == "int8"))
 
 
 def _dot(total: Vector, b: Vector, a: Vector) -> Any:
-    return dot_bytes(total, [b], [a]) if HAS_BYTE_DOT else dot_pairs(total, b, a)
+    return dot_bytes(total, [b], [a], _LARGEST) if HAS_BYTE_DOT else dot_pairs(total, b, a)
 
 
-def _ones(bias: int = 0) -> Vector:
-    """Words whose dot product with others is the sum of their items."""
-    return bitcast(splat(1 + bias, _ITEM, _RUN), "int32")
+def _add_up(element: str, total: Vector, words: Vector, is_a: bool) -> Any:
+    """Add each word's items to its lane. For bfloat16, make it nonzero if one of them is tiny."""
+    if element == "bfloat16":
+        sizes = bitcast(words, "uint16") & 0x7FFF
+        return total | bitcast(cast(sizes - 1 < _LEAST_SAFE - 1, "uint16"), "int32")
+    ones = bitcast(splat(1, Words(element).item, _RUN), "int32")
+    return _dot(total, ones, words) if is_a else _dot(total, words, ones)
 
 
 def _items(element: str, is_a: bool, start: Span, stride: int, count: int, lanes: int) -> Any:
     """Packed items, from `lanes` values of which `count` exist. The others add nothing."""
+    if element == "bfloat16":
+        return load_padded(view(start, "int16"), stride, count, lanes)
     x = load_padded(view(start, element), stride, count, lanes, _shift_of_a(element) * is_a)
-    flips = HAS_BYTE_DOT and (element == "uint8") == is_a
-    return cast(x ^ 128 * flips, _ITEM)
+    flips = HAS_BYTE_DOT and (element == "uint8") == (is_a or _LARGEST < 128)
+    return cast(x ^ 128 * flips, Words(element).item)
+
+
+@traced
+def _sizes(element: str) -> tuple[int, int]:
+    return Words(element).depth, Words(element).run
 
 
 @traced
 def _pack_run(element: Any, a: Matrix, i: int, p: int, k: int, row: Span, total: Vector) -> Any:
-    items = _items(element, True, at(a, i, p), a.column_stride, k - p, _RUN)
-    store(view(row, _ITEM), p, items)
-    return _dot(total, _ones(byte_bias(255)), bitcast(items, "int32"))
+    items = _items(element, True, at(a, i, p), a.column_stride, k - p, Words(element).run)
+    store(view(row, items.element), p, items)
+    return _add_up(element, total, bitcast(items, "int32"), True)
 
 
 @CopyBlock.routine()
 def pack_rows(kinds: Conversion, m: int, k: int, a: Matrix, target: Matrix) -> None:
     """Pack a block of A. Its rows stay rows."""
-    padded = round_up(k, _RUN)
+    depth, run = _sizes(kinds.source)
+    padded = round_up(k, run)
     for i in range(m):
         row, total = at(target, i, 0, "int32"), splat(0, "int32")
-        for p in range(0, padded, _RUN):
+        for p in range(0, padded, run):
             prefetch(at(a, i + 2, p), 2)  # 20% for 64 columns of B
             total = _pack_run(kinds.source, a, i, p, k, row, total)
-        row[padded // _DEPTH] = reduce_sum(total)
+        row[padded // depth] = reduce_sum(total)
 
 
 @traced
 def _zip_rows(element: Any, b: Matrix, p: int, j: int, k: int, n: int, words: Span) -> None:
     """One word for each column of a panel, from B's rows."""
     rows = []
-    for d in range(_DEPTH):
+    for d in range(Words(element).depth):
         prefetch(at(b, p + d + 8, j), 2)  # 20% for 16 rows of A
         count = (n - j) * cast(p + d < k, "int64")
         rows.append(_items(element, False, at(b, p + d, j), b.column_stride, count, _NR))
-    if _DEPTH == 4:
+    if len(rows) == 4:
         rows = [bitcast(join(interleave(rows[d : d + 2])), "int16") for d in (0, 2)]
     store(words, 0, bitcast(join(interleave(rows)), "int32"))
 
@@ -175,7 +222,7 @@ def _transpose_columns(
     columns = []
     for c in range(_LANES):
         count = (k - p) * cast(j + c < n, "int64")
-        items = _items(element, False, at(b, p, j + c), b.row_stride, count, _RUN)
+        items = _items(element, False, at(b, p, j + c), b.row_stride, count, Words(element).run)
         columns.append(bitcast(items, "int32"))
     for step, line in enumerate(transpose(columns)):
         store(words, step * _NR, line)
@@ -184,23 +231,31 @@ def _transpose_columns(
 @traced
 def _sum_columns(element: Any, words: Span, padded: int) -> None:
     """Put the sums of `_LANES` packed columns after their last words."""
-    end, shifts = divide(padded, _DEPTH)[0] * _NR, splat(_shift_of_b(element) * padded, "int32")
-    store(words, end, loop(0, end, _NR, lambda p, x: _dot(x, load(words, p), _ones()), shifts))
+    end, shifts = (
+        divide(padded, Words(element).depth)[0] * _NR,
+        splat(_shift_of_b(element) * padded, "int32"),
+    )
+    store(
+        words,
+        end,
+        loop(0, end, _NR, lambda p, x: _add_up(element, x, load(words, p), False), shifts),
+    )
 
 
 @CopyBlock.routine()
 def pack_panels(kinds: Conversion, k: int, n: int, b: Matrix, target: Matrix) -> None:
-    """Pack a block of B. For each `_DEPTH` steps of k, a panel has one word for each column."""
-    padded = round_up(k, _RUN)
-    if b.row_stride == 1 and b.column_stride != 1:  # 20% quicker than byte by byte
+    """Pack a block of B. For each `depth` steps of k, a panel has one word for each column."""
+    depth, run = _sizes(kinds.source)
+    padded = round_up(k, run)
+    if b.row_stride == kinds.source_size != b.column_stride:  # 20% quicker than byte by byte
         for j in range(0, round_up(n, _NR), _LANES):
             panel = at(target, 0, j & -_NR, "int32") + j % _NR
-            for p in range(0, padded, _RUN):
-                _transpose_columns(kinds.source, b, p, j, k, n, panel + p // _DEPTH * _NR)
+            for p in range(0, padded, run):
+                _transpose_columns(kinds.source, b, p, j, k, n, panel + p // depth * _NR)
     else:
-        for p in range(0, padded, _DEPTH):
+        for p in range(0, padded, depth):
             for j in range(0, n, _NR):
-                words = at(target, 0, j, "int32") + p // _DEPTH * _NR
+                words = at(target, 0, j, "int32") + p // depth * _NR
                 _zip_rows(kinds.source, b, p, j, k, n, words)
     for j in range(0, round_up(n, _NR), _LANES):
         _sum_columns(kinds.source, at(target, 0, j & -_NR, "int32") + j % _NR, padded)
@@ -208,7 +263,7 @@ def pack_panels(kinds: Conversion, k: int, n: int, b: Matrix, target: Matrix) ->
 
 @traced
 def _start(shifts: Shifts, starts: Any, panel: Span, steps: int) -> Accumulators:
-    of_b = [shifts.s * each for each in load_row(_TILE, panel + steps * _NR, _NR)]
+    of_b = [shifts.s * each for each in load_row(TILE, panel + steps * _NR, _NR)]
     return as_squares(tuple(tuple(x + shifts.t * row[steps] for x in of_b) for row in starts))
 
 
@@ -220,10 +275,12 @@ def _as_rows(sums: Accumulators) -> Accumulators:
 @traced
 def _steps(sums: Accumulators, starts: Any, panel: Span, first: int) -> Accumulators:
     if HAS_BYTE_DOT:
-        steps = (load_row(_TILE, panel + (first + i) * _NR, _NR) for i in range(_UNROLL))
-        return dot_tile(sums, list(zip(*steps, strict=True)), [row + first for row in starts])
+        steps = (load_row(TILE, panel + (first + i) * _NR, _NR) for i in range(_UNROLL))
+        return dot_tile(
+            sums, list(zip(*steps, strict=True)), [row + first for row in starts], _LARGEST
+        )
     for step in (first + i for i in range(_UNROLL)):
-        words = load_row(_TILE, panel + step * _NR, _NR)
+        words = load_row(TILE, panel + step * _NR, _NR)
         sums = tuple(
             tuple(
                 dot_pairs(x, b, splat(row[step], "int32")) for x, b in zip(line, words, strict=True)
@@ -243,19 +300,23 @@ def bytes_into_int32(p: Product) -> str | None:
     return "it needs int8 or uint8 operands, and sums of at most 32 bits"
 
 
-def byte_dot(p: Product, settings: Settings) -> Priced:
-    """Plan `byte_dot`, with blocks as in `packed` for items a quarter or half the size."""
-    padded = round_up(max(p.k, 1), _RUN)
-    shifts = Shifts(_shift_of_a(p.a.element), _shift_of_b(p.b.element))
-    kc = even_block(padded, 256 * _DEPTH, _RUN)
-    nc = max(machine().l2 // 2 // (kc // _DEPTH * 4 * _NR), 1) * _NR
-    blocks = 1024, kc, min(nc, 512)
-    s = Strategy(p._replace(k=padded), _VARIANT, shifts, *blocks, True, True)
+def in_words(p: Product, settings: Settings, variant: Variant, tile: Any) -> Priced:
+    """Plan a product of words, with blocks as in `packed` for items a quarter or half the size."""
+    depth, run = Words(p.a.element).depth, Words(p.a.element).run
+    padded = round_up(max(p.k, 1), run)
+    kc = even_block(padded, 256 * depth, run)
+    nc = max(machine().l2 // 2 // (kc // depth * 4 * _NR), 1) * _NR
+    s = Strategy(p._replace(k=padded), variant, tile, 1024, kc, min(nc, 512), True, True)
     s = fitted(s, settings)._replace(product=p)
-    tiles = cdiv(p.m, shifts.mr) * cdiv(p.n, _NR)
-    multiplying = (
-        tiles * shifts.mr * _TILE.vectors * (p.k / _DEPTH / (2 if HAS_BYTE_DOT else 1.5) + 3)
-    )
+    tiles = cdiv(p.m, _MR) * cdiv(p.n, _NR)
+    multiplying = tiles * _MR * TILE.vectors * (p.k / depth / (2 if HAS_BYTE_DOT else 1.5) + 3)
     is_strided = not (p.b.has_contiguous_rows or p.b.has_contiguous_columns)
     copying = p.m * (padded / 16 + 60) + padded * round_up(p.n, _NR) / (1 if is_strided else 8)
     return s, p.items * (multiplying + copying + 300) + p.bytes / MEMORY_BYTES
+
+
+def byte_dot(p: Product, settings: Settings) -> Priced:
+    """Plan `byte_dot`."""
+    return in_words(
+        p, settings, _VARIANT, Shifts(_shift_of_a(p.a.element), _shift_of_b(p.b.element))
+    )

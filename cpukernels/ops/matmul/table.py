@@ -8,6 +8,7 @@ from cpukernels.ops.matmul.batched import batched, many_tiny_products
 from cpukernels.ops.matmul.byte_dot import byte_dot, bytes_into_int32
 from cpukernels.ops.matmul.dots import both_sides_are_vectors, dots
 from cpukernels.ops.matmul.packed import direct, packed, rows_of_b_are_contiguous
+from cpukernels.ops.matmul.pair_dot import bfloat16_operands, pair_dot
 from cpukernels.ops.matmul.plan import schedule
 from cpukernels.ops.matmul.quantized.float_dot import FLOAT_DOT
 from cpukernels.ops.matmul.quantized.integer_dot import codes_are_integers, integer_dot
@@ -23,6 +24,7 @@ from cpukernels.ops.matmul.skinny import (
     tall,
 )
 from cpukernels.ops.matmul.split_k import small_result, split_k
+from cpukernels.ops.matmul.strassen import large_and_contiguous, strassen
 from cpukernels.ops.matmul.symmetric import b_is_a_transposed, symmetric
 from cpukernels.ops.move.steps import composed
 
@@ -36,6 +38,7 @@ PRODUCTS = (
     Algorithm("split_k", split_k, legal=small_result, reproducible=False),
     Algorithm("batched", batched, legal=many_tiny_products),
     Algorithm("byte_dot", partial(schedule, byte_dot), legal=bytes_into_int32),
+    Algorithm("pair_dot", partial(schedule, pair_dot), bfloat16_operands, reproducible=False),
     Algorithm("scalar", partial(schedule, scalar), weight_is_not_packed, **_LAST_RESORT),
     *RUNGS,
 )
@@ -45,6 +48,7 @@ REAL_PRODUCTS = (
     *PRODUCTS,
     Algorithm("dots", composed(dots), legal=both_sides_are_vectors, reproducible=False),
     Algorithm("symmetric", composed(symmetric), legal=b_is_a_transposed, reproducible=False),
+    Algorithm("strassen", strassen, large_and_contiguous, reproducible=False, by_name=True),
 )
 
 # Those of `linear` for a quantised weight.

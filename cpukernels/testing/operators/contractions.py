@@ -27,7 +27,7 @@ def _contraction(function: Callable[..., Any], operands: Any, dtype: Any = None)
     k = function(*map(np.ones_like, values)) + max(len(values) - 2, 0)
     bound = Bounds(dtype).product(k, function(*map(magnitude, values)))
     # BLAS scales by a lone 0 without reading the other operand, and so loses its NaNs.
-    wide = [x.astype(np.longdouble) for x in values] if min(map(np.size, values)) == 1 else values
+    wide = [x.astype(object) for x in values] if min(map(np.size, values)) == 1 else values
     return Expected(np.asarray(function(*wide), np.float64), dtype, bound)
 
 

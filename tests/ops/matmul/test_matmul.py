@@ -24,6 +24,7 @@ from tests.support.checks import (
     assert_same_bits_on_any_threads,
     check,
     legal_algorithms,
+    needs_long_double,
     value_and_bound,
 )
 from tests.support.memory import read_only, sparse_file
@@ -223,7 +224,10 @@ def test_dtype_rounds_the_operands_first():
     assert (rounded.dtype, rounded) == ("bfloat16", 0)
 
 
-@pytest.mark.parametrize("dtype", [np.clongdouble, np.longdouble, object])
+@pytest.mark.parametrize(
+    "dtype",
+    [object, *(pytest.param(x, marks=needs_long_double) for x in (np.clongdouble, np.longdouble))],
+)
 def test_exotic_dtypes_go_to_numpy(dtype):
     a = np.arange(6).reshape(2, 3).astype(dtype)
     assert ck.explain(ck.matmul, a, a.T).algo == "numpy"

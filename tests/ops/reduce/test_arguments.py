@@ -10,6 +10,7 @@ from numpy.exceptions import AxisError
 import cpukernels as ck
 from cpukernels.testing.strategies import random_values
 from tests.ops.reduce.drawing import thorough
+from tests.support.checks import needs_long_double
 from tests.support.memory import read_only
 
 NAMES = ["sum", "prod", "mean", "var", "std", "max", "min", "argmax", "argmin", "cumsum"]
@@ -90,7 +91,7 @@ def test_float16_is_summed_in_float32():
     ("name", "x"),
     [
         *((name, X * (1 + 2j)) for name in NAMES),
-        ("std", X.astype(np.longdouble)),
+        pytest.param("std", X.astype(np.longdouble), marks=needs_long_double),
         ("sum", np.array([[Fraction(1, 3), 2], [3, 10**30]])),
         ("max", X.astype(int).astype("M8[s]")),
         ("mean", X.astype(int).astype("m8[s]")),

@@ -20,7 +20,12 @@ from tests.ops.sort.inputs import (
     patterned,
     stable_order,
 )
-from tests.support.checks import assert_same_bits_on_any_threads, legal_algorithms, repeated
+from tests.support.checks import (
+    assert_same_bits_on_any_threads,
+    legal_algorithms,
+    needs_long_double,
+    repeated,
+)
 from tests.support.memory import read_only, sparse_file
 
 BOTH = pytest.mark.parametrize("op", [ck.sort, ck.argsort])
@@ -172,7 +177,7 @@ def test_out_may_be_the_input_or_overlap_it():
     "x",
     [
         np.array([2j, np.nan, 1, 2j, 0]),
-        np.array([2, np.nan, 3, 2, 1], np.longdouble),
+        pytest.param(np.array([2, np.nan, 3, 2, 1], np.longdouble), marks=needs_long_double),
         np.array(["b", "c", "ab", "b"]),
         np.array([2, 1 << 70, 2.0, -1], object),
         np.array(["2001", "NaT", "1999", "2001", "2002"], "M8[Y]"),

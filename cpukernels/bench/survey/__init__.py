@@ -1,0 +1,1 @@
+"""`cpukernels bench --survey`: seeded random calls of every operator, beside the best peer."""
