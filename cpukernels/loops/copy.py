@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from cpukernels.jit.compiled import Fn
 from cpukernels.loops.matrix import Matrix, at, corner, flipped
-from cpukernels.loops.vectors import AHEAD, for_vectors, prefetch_range
+from cpukernels.loops.vectors import AHEAD, for_overlapping_vectors, for_vectors, prefetch_range
 from cpukernels.simd import (
     ALL,
     TARGET,
@@ -14,19 +14,25 @@ from cpukernels.simd import (
     advance,
     inline,
     load,
+    maximum,
     minimum,
     native_lanes,
     prefetch,
     shuffle,
     size_of,
+    splat,
     store,
     traced,
     transpose,
     when,
 )
+from cpukernels.simd.calls import call_c
 
 BAND = 8  # rows from a load to its prefetch
 _WIDTH = TARGET.vector_bytes
+_NARROW, _SHORT = 2, 8  # columns that do not repay a mask, and a loop along them
+_CELLS_BAND = 128
+_LONG = 1 << 13  # bytes, from which the C library's copy is as fast or faster
 
 
 class Conversion(NamedTuple):
@@ -71,20 +77,23 @@ def convert_block(
 
 @inline
 def copy_matrix(kinds: Conversion, rows: int, columns: int, source: Matrix, target: Matrix) -> None:
-    """Copy by vectors, by shuffles of every other element, by transposed squares, or one by one."""
-    dense = target.column_stride == kinds.target_size
-    if dense and source.column_stride == kinds.source_size:
+    """Copy by vectors, by shuffles along a row, by transposed squares, or one by one."""
+    dense, step, size = (
+        target.column_stride == kinds.target_size,
+        source.column_stride,
+        kinds.source_size,
+    )
+    if dense and step == size and columns > _NARROW:
         for i in range(rows):
             for_vectors(columns, kinds.lanes, _copy_vector, kinds, source, target, i)
         return
-    if dense and source.column_stride == 2 * kinds.source_size and columns >= kinds.lanes:
+    if dense and (step == 2 * size or step == -size or step == 0) and columns >= kinds.lanes:
         for i in range(rows):
-            for column in range(0, columns, kinds.lanes):
-                j = minimum(column, columns - kinds.lanes)  # the last overlaps the one before
-                x = _load_alternate(kinds, at(source, i, j, kinds.source))
-                store(at(target, i, 0, kinds.target), j, x)
+            _copy_spaced(
+                kinds, columns, at(source, i, 0, kinds.source), step, at(target, i, 0, kinds.target)
+            )
         return
-    squares = dense and source.row_stride == kinds.source_size
+    squares = dense and source.row_stride == size and step != size and columns > _NARROW
     side = kinds.lanes if squares else rows + columns + 1
     for j in range(0, columns, side):
         for i in range(0, rows, side):
@@ -93,9 +102,40 @@ def copy_matrix(kinds: Conversion, rows: int, columns: int, source: Matrix, targ
             if height == side and width == side:
                 transpose_square(kinds, kinds.lanes, part, copy, True)
             elif not (squares and _transpose_edge(kinds, height, width, part, copy)):
-                for r in range(height):
-                    for c in range(width):
-                        at(copy, r, c, kinds.target)[0] = at(part, r, c, kinds.source)[0]
+                _copy_cells(kinds, height, width, part, copy)
+
+
+@inline
+def _copy_cells(kinds: Conversion, rows: int, columns: int, source: Matrix, target: Matrix) -> None:
+    """Copy one by one. Short rows go a column at a time, in bands that stay in L1."""
+    if columns < minimum(rows, _SHORT):
+        band, rows, columns = _CELLS_BAND, columns, rows
+        source, target = flipped(source), flipped(target)
+    else:
+        band = columns
+    for start in range(0, columns, maximum(band, 1)):
+        for i in range(rows):
+            for j in range(start, minimum(start + band, columns)):
+                at(target, i, j, kinds.target)[0] = at(source, i, j, kinds.source)[0]
+
+
+@traced
+def _copy_spaced(kinds: Conversion, count: int, x: Span, step: int, target: Span) -> None:
+    """Copy a vector or more of every other element, of a reversed row, or of a repeated one."""
+    lanes, backwards = kinds.lanes, range(kinds.lanes)[::-1]
+
+    def reverse(j: int) -> Vector:
+        prefetch(advance(x - j, -AHEAD))
+        return shuffle(y := load(x, 1 - lanes - j, lanes=lanes), y, backwards)
+
+    readers = {
+        2: lambda j: _load_alternate(kinds, x + 2 * j),
+        -1: reverse,
+        0: lambda _: splat(x[0], x[0].element, lanes),
+    }
+    for items, read in readers.items():
+        with when(step == items * kinds.source_size):
+            for_overlapping_vectors(count, lanes, lambda j, f=read: store(target, j, f(j)))
 
 
 @traced
@@ -151,6 +191,9 @@ def copy_bytes(source: Span, target: Span, size: int) -> None:
     """`memcpy`. All stores but the first and the last are aligned."""
     if size < 2 * _WIDTH:
         _copy_short(source, target, size)
+        return
+    if size >= _LONG:
+        call_c("memmove", address_of(target), address_of(source), size)
         return
     store(target, 0, load(source))
     for i in range(_WIDTH - (address_of(target) & (_WIDTH - 1)), size - _WIDTH, _WIDTH):

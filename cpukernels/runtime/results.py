@@ -57,4 +57,6 @@ def maker(result: Result) -> Callable[[], Array]:
 
 def new_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """`np.empty`, for a result whose shape is known only when it is needed."""
+    if math.prod(shape) * dtype.itemsize not in RECYCLED:
+        return np.empty(shape, dtype)
     return maker(Result(shape, dtype, c_strides(shape, dtype.itemsize)))()

@@ -46,7 +46,9 @@ def _in_numpy(name: str, arrays: list[Any], keywords: dict[str, Any]) -> Contend
             product = partial(np.matmul, x, rest[0].T, **keywords)
             return (lambda: operator.iadd(product(), rest[1])) if rest[1:] else product
         case "transpose":
-            return np.transpose(x, **keywords).copy
+            return lambda: x.transpose(keywords.get("axes")).copy()
+        case "greyscale":
+            return partial(np.matmul, x, np.array([0.299, 0.587, 0.114], np.result_type(x, "f4")))
         case "convert":
             return partial(x.astype, dtype_named(rest[0]))
         case "relu":

@@ -13,6 +13,7 @@ Contender = Callable[[], Any]
 _NAMES = {"max": "amax", "min": "amin", "power": "pow", "dot": "matmul"}
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "ddof": "correction", "axes": "dims"}
 _DEFAULTS: dict[str, dict[str, Any]] = {
+    "rms_norm": {"eps": 1e-6},
     **{name: {"dim": -1} for name in ("softmax", "log_softmax")},
     **{name: {"correction": 0} for name in ("var", "std")},
     **{name: {"stable": True} for name in ("sort", "argsort")},

@@ -7,7 +7,8 @@ a, b, c, d and a stride of 2:
     output 2j        c * x[j - 1] + a * x[j]
     output 2j + 1    d * x[j - 1] + b * x[j]
 
-No zeros are put between the inputs, and every algorithm of `conv2d` serves.
+No zeros are put between the inputs, and every algorithm of `conv2d` serves. `col2im.py` has
+the other way.
 """
 
 import functools
@@ -26,9 +27,11 @@ from cpukernels.dispatch.family import Family
 from cpukernels.dispatch.settings import Settings
 from cpukernels.loops.window import Padding, PerAxis, WindowAxis, halves, paddings, sizes
 from cpukernels.ops.conv.api import CONVOLUTIONS, frozen, naming_shapes, split_shape, state, unpack
+from cpukernels.ops.conv.col2im import col2im, columns_fit
 from cpukernels.ops.conv.problem import Convolution, index_of, tensor
 from cpukernels.ops.conv.weights import keeping_forms, kept
 from cpukernels.ops.matmul.weights import Packed
+from cpukernels.ops.move.steps import composed, placed
 from cpukernels.runtime.arrays import Array, Result, c_strides
 from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import cdiv
@@ -51,6 +54,8 @@ class Transposed(NamedTuple):
     channel_axis: int
     flops: int
     bytes: int
+    whole: Convolution
+    arrays: tuple[Any, ...]  # x, the weight, the bias and the result, for `col2im`
     exotic: bool = False
 
 
@@ -74,7 +79,11 @@ def _analyse(
     phases = tuple(_phase(p, *each) for each in itertools.product(*map(_phases_along, axes)))
     has_gaps = sum(each.problem.pixels for each in phases) < p.pixels
     flops = 2 * x.size * weight.size // max(channels, 1)
-    return Transposed(p.results, phases, has_gaps, p.channel_axis, flops, p.bytes)
+    given = tuple(
+        None if each is None else placed(i, each)
+        for i, each in enumerate((x, weight, bias, *p.results))
+    )
+    return Transposed(p.results, phases, has_gaps, p.channel_axis, flops, p.bytes, p, given)
 
 
 def transposed_axis(
@@ -179,10 +188,13 @@ def _by_phase(algorithm: Algorithm[Convolution]) -> Algorithm[Transposed]:
     return replace(row, schedule=schedule, legal=legal)
 
 
+_COL2IM = Algorithm("col2im", composed(col2im), columns_fit, reproducible=False)
+
+
 def _family(rank: int) -> Family[Transposed]:
     op, table = f"conv_transpose{rank}d", map(_by_phase, CONVOLUTIONS)
     analyse = functools.partial(_analyse, op, rank)
-    return Family(op, analyse, *table, optional=(2,), any_strides=True)
+    return Family(op, analyse, *table, _COL2IM, optional=(2,), any_strides=True)
 
 
 TRANSPOSED1D, TRANSPOSED2D, TRANSPOSED3D = map(_family, (1, 2, 3))

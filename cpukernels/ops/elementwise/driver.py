@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.jit.compiled import Fn, load_record, records, store_record
 from cpukernels.loops.axes import Axis, axes_table, locate, matrices
-from cpukernels.loops.copy import CopyBlock, bits, convert_block
+from cpukernels.loops.copy import bits, convert_block
 from cpukernels.loops.matrix import Matrix, at, corner
 from cpukernels.loops.staging import Arena, Staged, in_buffer, stage
 from cpukernels.loops.tasks import (
@@ -40,7 +40,6 @@ from cpukernels.simd import (
 )
 
 _MATRIX_WORDS = 3 * MAX_OPERANDS
-_NARROW = 3  # columns; up to here, copying by columns is up to 1.7 times as fast
 _LEAST_TASK = 4096  # elements
 _BYTES_PER_CYCLE = 16  # from L2 or L3
 
@@ -106,7 +105,7 @@ def _task(
             # A broadcast input's block may still be in its buffer, to a gain of 3 to 9 times.
             is_new = shape != (rows, columns) or address_of(own.data) != places[3 * k]
             if how.copy and k < p.inputs and is_new:
-                _copy(how.copy, rows, columns, own, in_buffer(how.buffer, workspace))
+                how.copy(rows, columns, own, in_buffer(how.buffer, workspace))
             store_record(places, k, own)
             store_record(blocks, k, stage(how, own, workspace))
         shape = rows, columns
@@ -116,21 +115,7 @@ def _task(
             copy = load_record(staged, k, Staged).copy
             if copy:
                 buffer, own = load_record(blocks, k, Matrix), load_record(places, k, Matrix)
-                _copy(copy, rows, columns, buffer, own)
-
-
-@inline
-def _copy(copy: CopyBlock, rows: int, columns: int, source: Matrix, target: Matrix) -> None:
-    if columns > _NARROW:
-        copy(rows, columns, source, target)
-        return
-    for j in range(columns):  # so that the inner loop is the long one
-        copy(1, rows, _column(source, j), _column(target, j))
-
-
-@traced
-def _column(matrix: Matrix, j: int) -> Matrix:
-    return Matrix(at(matrix, 0, j), 0, matrix.row_stride)
+                copy(rows, columns, buffer, own)
 
 
 @MapBlock.routine()

@@ -96,7 +96,7 @@ _OF_FLOATS = {
 _OF_INTEGERS = {
     **_STEPS,
     **dict.fromkeys(("floor", "ceil", "trunc"), _STEPS["copy"]),
-    **dict.fromkeys(("power", "power 2", "power 3", "power 4", "power -1"), whole_power),
+    **dict.fromkeys(("power", *(f"power {n}" for n in (-1, 1, 2, 3, 4))), whole_power),
     "relu": lambda x: x ^ x if x < 0 else x,
     "round": _STEPS["assign"],
     "nan_to_num": lambda x, _nan, _high, _low: x,

@@ -275,11 +275,12 @@ COMPARISONS = {
     "not_equal": operator.ne,
 }
 # Exponents that are worth a formula of their own. The steps still take the exponent, for its type.
-SIMPLE_POWERS = {2: "power 2", 3: "power 3", 4: "power 4", 0.5: "power 1/2", -1: "power -1"}
+SIMPLE_POWERS = {0.5: "power 1/2", **{n: f"power {n}" for n in (-1, 1, 2, 3, 4)}}
 
 OPERATIONS: dict[str, Operation] = {
     **{each.numpy.__name__: each for each in _UFUNCS if each.numpy},
     **{name: _comparison(getattr(np, name), each) for name, each in COMPARISONS.items()},
+    "power 1": _ufunc(np.power, lambda x, _: x),
     "power 2": _ufunc(np.power, lambda x, _: x * x),
     "power 3": _ufunc(np.power, lambda x, _: x * x * x, 2),
     "power 4": _ufunc(np.power, lambda x, _: (x * x) * (x * x), 2),

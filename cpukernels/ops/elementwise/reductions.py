@@ -47,7 +47,8 @@ def any(
 
     Notes
     -----
-    Any value but 0 is true, NaN too. An empty axis gives False. Every element is read.
+    Any value but 0 is true, NaN too. An empty axis gives False. Reading stops once the answer
+    is known.
 
     Examples
     --------
@@ -71,7 +72,8 @@ def all(
 
     Notes
     -----
-    Any value but 0 is true, NaN too. An empty axis gives True. Every element is read.
+    Any value but 0 is true, NaN too. An empty axis gives True. Reading stops once the answer
+    is known.
 
     Examples
     --------

@@ -30,7 +30,6 @@ from cpukernels.runtime.objects import (
     words_of,
 )
 from cpukernels.simd import (
-    ELEMENTS,
     Span,
     address_of,
     atomic_store,
@@ -48,6 +47,7 @@ _KEY_WORDS = 1 + 2 * _MOST_OPERANDS
 _IN_USE = _MOST_OPERANDS  # a word behind the constants
 _WHOLE = frozenset({int, bool, *(np.dtype(x).type for x in np.typecodes["AllInteger"])})
 _REAL = frozenset({float, np.float32, np.float64})
+_HALVES = {"float16": 2, "bfloat16": -2}  # their `float_bytes`
 _EXACT = 2**53  # a float64 holds every integer up to here
 _LARGEST_SINGLE = float(np.finfo(np.float32).max)
 
@@ -69,7 +69,9 @@ def rule_for(element: str, is_whole: bool) -> Rule | None:
     """Make the rule for a constant of this element, unless only `packer` can convert to it."""
     if element in ("float32", "float64"):
         return Rule(is_whole, np.dtype(element).itemsize, -_EXACT, _EXACT)
-    if not is_whole or ELEMENTS[element].kind == "f":
+    if element in _HALVES:
+        return Rule(is_whole, _HALVES[element], -_EXACT, _EXACT)
+    if not is_whole:
         return None
     low, high = (0, 1) if element == "bool" else (np.iinfo(element).min, np.iinfo(element).max)
     return Rule(True, 0, low, min(high, 2**63 - 1))
@@ -84,9 +86,20 @@ def convert_scalar(rule: Rule, cell: Span) -> bool:
         view(cell, "float64")[0] = value
     elif rule.float_bytes == 4:
         view(cell, "float32")[0] = cast(value, "float32")
+    elif rule.float_bytes:  # rounding twice might differ from NumPy's, so it has to be exact
+        return _store_half(cell, value, rule.float_bytes) == value
     if rule.is_whole:
         return rule.low <= whole <= rule.high
     return rule.float_bytes == 8 or not _LARGEST_SINGLE < abs(value) < np.inf
+
+
+@inline
+def _store_half(cell: Span, value: float, code: int) -> float:
+    if code == 2:
+        view(cell, "float16")[0] = value
+        return view(cell, "float16")[0]
+    view(cell, "bfloat16")[0] = value
+    return view(cell, "bfloat16")[0]
 
 
 class Recipe(NamedTuple):

@@ -29,6 +29,10 @@ def sum_row(p: Strips, row: Row) -> Span:
     (terms, ring, slot, line, items), kind, height = row[:5], p.kind, p.geometry.down.taps
     prefix, means = ring + height * p.pitch, ring + (height * p.pitch + p.extended)  # spare lines
     weight = cast(1 / (height * p.geometry.across.taps), kind.arithmetic)
+    if kind.snaps:  # divide before each sum, so that none overflows
+        weight = cast(1 / height, kind.arithmetic)
+        for j in range(0, items + p.geometry.across.taps * p.geometry.channels, kind.lanes):
+            store(line, j, load(line, j) * cast(1 / p.geometry.across.taps, kind.line))
     _sum_runs(p, line, items)
     for j in range(0, items, kind.group):
         prefetch_group(kind, row.next_image, j)
@@ -37,13 +41,14 @@ def sum_row(p: Strips, row: Row) -> Span:
         for k in range(2, terms[0] + 1):
             along += _group(kind, line, terms[k] + j)
         total = cast(along, kind.arithmetic)
+        total = total * weight if kind.snaps else total
         store(ring, slot * p.pitch + j, total)
         if slot:
             total += _group(kind, prefix, j)
         store(prefix, j, total)
         if slot < height - 1:
             total += _group(kind, ring, (slot + 1) * p.pitch + j)
-        store(means, j, total * weight)
+        store(means, j, total if kind.snaps else total * weight)
     if slot == height - 1:
         _sum_suffixes(kind, ring, height, p.pitch, items)
     return means
@@ -78,10 +83,10 @@ def _group(kind: Kind, line: Span, j: int) -> Vector:
 
 
 def is_a_box(p: Blur) -> str | None:
-    """`box` is legal for equal weights, but not in float64: a constant needs wider sums."""
+    """`box` is legal for equal weights."""
     if not p.is_box:
         return "the weights are not equal, or the box is larger than the extended image"
-    return "the image is float64" if p.kind.element == "float64" else None
+    return None
 
 
 def _terms(width: int) -> list[tuple[int, int]]:
@@ -98,12 +103,16 @@ def _terms(width: int) -> list[tuple[int, int]]:
 
 
 def box(p: Blur, _: Settings) -> Schedule:
-    """Plan `box`. Floats are summed in float64, so a constant stays exact and none overflows."""
+    """Plan `box`. Floats are summed in float64, so a narrower constant stays exact."""
     height, width = p.geometry.down.taps, p.geometry.across.taps
     small = p.kind.element == "uint8" and height * width <= _SMALL_AREA and width <= _SMALL_WIDTH
     types = ("float32", "uint16") if small else ("float64", "float64")
-    p, terms = p._replace(kind=Kind(p.kind.element, *types)), _terms(width)
+    p, terms = (
+        p._replace(kind=Kind(p.kind.element, *types, p.kind.element == "float64")),
+        _terms(width),
+    )
     extended = line_sizes(p)[2]
     offsets = (n * extended + first * p.geometry.channels for n, first in terms)
     table, longest = np.array([len(terms), *offsets], np.int64), terms[0][0]
-    return schedule(p, sum_row, table, 10 + len(terms) + (_BASE + 2) * longest, (2, 1 + longest))
+    cycles = 10 + len(terms) + (_BASE + 2) * longest + 8 * p.kind.snaps
+    return schedule(p, sum_row, table, cycles, (2, 1 + longest))

@@ -25,12 +25,14 @@ from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import (
     Span,
     advance,
+    cast,
     cdiv,
     inline,
     load,
     maximum,
     minimum,
     round_up,
+    select,
     size_of,
     splat,
     store,
@@ -66,6 +68,9 @@ def _blur_band(
         ahead = _at(image, g.image, y + _ROWS_AHEAD, left), _at(out, g.out, i + _ROWS_AHEAD, left)
         row = Row(table, ring, slot, line, columns * g.channels, i >= top, *ahead)
         blurred = _add_row(p, row)
+        if row.is_due and kind.snaps:
+            _read_line(p, i, left, columns, image, line)
+            _snap(p, line + g.across.before * g.channels, blurred, row.items)
         if row.is_due:
             _write_line(p, columns, blurred, _at(out, g.out, i, left))
         slot = slot + 1 if slot + 1 < height else 0
@@ -109,6 +114,20 @@ def _add_row(p: Strips, row: Row) -> Span:
 
 
 @traced
+def _snap(p: Strips, pixels: Span, means: Span, items: int) -> None:
+    """Take the pixel for a mean that differs from it by rounding alone, so a constant stays one."""
+    roundings = cast(p.geometry.down.taps + p.geometry.across.taps + 4, "float64") / 2
+
+    def step(j: int, _: None) -> None:
+        x, mean = load(pixels, j), load(means, j)
+        is_near = abs(mean - x) < maximum(abs(x), 2.0**-1022) * (roundings * 2.0**-52)
+        store(means, j, select(is_near, x, mean))
+
+    if p.kind.snaps:
+        loop(0, items, p.kind.lanes, step, None)
+
+
+@traced
 def _at(image: Span, strides: Strides, i: int, j: int) -> Span:
     return advance(image, i * strides.row + j * strides.column)
 
@@ -138,7 +157,10 @@ def _read_line(p: Strips, y: int, left: int, columns: int, image: Span, line: Sp
     if p.dense_image and items >= kind.lanes:
         _convert(kind, items, row + low * g.channels, target, False)
     else:
-        high = low
+        for c in range(g.channels):
+            for j in range(low, high):
+                x = advance(row, j * g.image.column + c * g.image.channel)[0]
+                target[(j - low) * g.channels + c] = x
     _read_pixels(g, row, start, low, line)
     _read_pixels(g, row, high, end, line + (high - start) * g.channels)
 

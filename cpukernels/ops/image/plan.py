@@ -66,6 +66,7 @@ class Kind(NamedTuple):
     element: str  # in memory
     arithmetic: str
     line: str  # of a row that has just been read
+    snaps: bool = False  # whether the sums are no wider than the pixels, and not centred either
 
     @property
     def centred(self) -> bool:
@@ -130,7 +131,9 @@ def source_of(axis: WindowAxis, border: Border, i: int) -> int:
         return -1
     if border.mode == NEAREST:
         return minimum(maximum(i, 0), axis.inputs - 1)
-    i %= border.period
+    i += border.period if i < 0 else 0
+    if not 0 <= i < border.period:  # a division would be most of a small image's time
+        i %= border.period
     return i if i < axis.inputs else border.period - i - (border.mode == REFLECT)
 
 

@@ -61,6 +61,7 @@ from cpukernels.runtime.dtypes import kind_of
 from cpukernels.runtime.options import checked_axis, whole_number
 from cpukernels.simd import ELEMENTS, size_of
 
+_BOOL = np.dtype(np.bool_)
 _GATHERS = (
     Algorithm("rows", partial(schedule, rows), rows_are_contiguous),
     Algorithm("lanes", partial(schedule, lanes), indices_are_contiguous),
@@ -282,6 +283,13 @@ def _as_mask(condition: Any, axis: int, size: int) -> Array:
     return mask if len(mask) <= size else mask[:size]
 
 
+def _is_plain_selection(mask: Any, a: Any, axis: int) -> bool:
+    """Whether the arguments need no converting, which would double a small call's time."""
+    if not (type(mask) is type(a) is np.ndarray and 0 <= axis < a.ndim):
+        return False
+    return mask.dtype == _BOOL and mask.strides == (1,) and len(mask) == a.shape[axis]
+
+
 def copy_into(op: str, out: Any, result: Array) -> Array:
     """Fill `out` with a result whose shape only the data told."""
     target = as_out(out, op)
@@ -332,6 +340,8 @@ def compress(
         a = either("compress", "a", a, x)
     if not type(a) is type(condition) is np.ndarray and defers("compress", (a, condition)):
         return call_numpy("compress", out, algo, (condition, a, axis))
+    if type(axis) is int and out is None and _is_plain_selection(condition, a, axis):
+        return COMPRESS.run((condition, a), (axis,), None, algo, (condition, a, axis))
     array = as_array(a, "compress")
     if array.ndim != 1 and (axis is None or not array.ndim):
         array = array.reshape(-1)

@@ -5,6 +5,7 @@ keeps, which gives the result's size and each chunk's place in it. In the second
 its own part. The others list the positions that are kept in the same way, and then gather them.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -123,7 +124,7 @@ def _stream(
 ) -> Array:
     starts = np.empty(chunks + 1, np.int64)
     count(condition, starts)
-    out = np.empty(starts[chunks], dtype)
+    out = np.empty(starts.item(chunks), dtype)
     pack(condition, starts, x, out)
     return out.reshape(shape) if len(shape) > 1 else out
 
@@ -202,6 +203,10 @@ def _gather_kept(
     positions = list_kept(condition, None)
     kept = len(positions)
     out = new_array((*x.shape[:axis], kept, *x.shape[axis + 1 :]), x.dtype)
-    axes = [a + (kept - 2) * (b - a) for a, b in zip(two, three, strict=True)]
-    walk(np.array(axes, np.int64), x, positions, out)
+    walk(_axes_for(kept, two, three), x, positions, out)
     return out
+
+
+@functools.lru_cache(maxsize=256)
+def _axes_for(kept: int, two: Table, three: Table) -> Array:
+    return np.array([a + (kept - 2) * (b - a) for a, b in zip(two, three, strict=True)], np.int64)

@@ -30,6 +30,7 @@ from cpukernels.simd.compress import any_true
 _NEXT, _LENGTH, _ROOM = range(3)  # the state: the next value, and the bins in use and in all
 _FIRST_ROOM = 4096
 _UNROLL = 8
+_PLAIN = np.ndarray, type(None)
 
 
 class CountParameters(NamedTuple):
@@ -112,14 +113,14 @@ def _analyse(x: Array, weights: Array | None, _: None, minlength: int) -> Histog
 
 def _count(count: Any, minlength: int, dtype: str, x: Array, weights: Array | None) -> Array:
     x, weights = np.ascontiguousarray(x), None if weights is None else np.ascontiguousarray(weights)
-    state = np.array([0, minlength, max(minlength, _FIRST_ROOM)], np.int64)
-    bins = np.zeros(state[_ROOM], dtype)
-    while count(x, weights, bins, state) or state[_NEXT] < x.size:
+    bins = np.zeros(max(minlength, min(x.size, _FIRST_ROOM)), dtype)
+    state = np.array((0, minlength, bins.size), np.int64)
+    while count(x, weights, bins, state) or state.item(_NEXT) < x.size:
         value = whole_between("bincount", "a value", int(x[state[_NEXT]]), 0, sys.maxsize // 32)
         state[_ROOM] = max(value + 1, 2 * bins.size)
         old, bins = bins[: state[_LENGTH]], np.zeros(state[_ROOM], dtype)
         bins[: old.size] = old
-    bins.resize(state[_LENGTH], refcheck=False)
+    bins.resize(state.item(_LENGTH), refcheck=False)
     return bins
 
 
@@ -172,7 +173,7 @@ def bincount(
     array([1, 1, 0, 2])
     """
     given = x, weights, minlength
-    if defers("bincount", (x, weights)):
+    if not (type(x) is np.ndarray and type(weights) in _PLAIN) and defers("bincount", (x, weights)):
         return call_numpy("bincount", out, algo, given)
     options = (whole_between("bincount", "minlength", minlength, 0, sys.maxsize // 32),)
     if out is not None:

@@ -27,6 +27,8 @@ from cpukernels.runtime.arrays import (
 )
 from cpukernels.runtime.options import checked_axis, whole_number
 
+_INTS = frozenset({int})
+
 
 def _analyse_transpose(x: Array, out: Any, axes: tuple[int, ...] | None) -> Copy:
     if axes is not None and len(axes) != x.ndim:
@@ -95,8 +97,8 @@ def transpose(
         a = either("transpose", "a", a, x)
     if type(a) is not np.ndarray and defers("transpose", (a,)):
         return call_numpy("transpose", out, algo, (a, axes))
-    array = as_array(a, "transpose")
-    if axes is not None:
+    array = a if type(a) is np.ndarray else as_array(a, "transpose")
+    if axes is not None and not (type(axes) is tuple and _INTS.issuperset(map(type, axes))):
         given: Any = axes if np.iterable(axes) else [axes]
         axes = tuple([whole_number("transpose", "an axis", axis) for axis in given])
     # Without axes, NumPy gives an array here and not a scalar.
@@ -268,6 +270,10 @@ def _run_join(family: _Joins, arrays: Any, axis: Any, out: Any, algo: Any, given
     is_plain = algo is None and not (settings.explaining or settings.logs)
     if join and is_plain and (result := join(inputs, axis, out)) is not None:
         return result
+    if join and is_plain and len(inputs) > MOST_PLANNED:  # a plan for each would take longer
+        dense = tuple(np.asarray(x, order="C") if type(x) is np.ndarray else x for x in inputs)
+        if (result := join(dense, axis, out)) is not None:
+            return result
     # What a family remembers of a call grows with the number of arrays.
     planner = family if len(inputs) <= MOST_PLANNED else _Joins(family.op)
     result = planner.run(inputs, (axis,), out, algo, given)

@@ -15,7 +15,7 @@ from cpukernels.dispatch.cost import threads_for
 from cpukernels.dispatch.settings import Settings
 from cpukernels.loops.copy import Conversion, convert_block
 from cpukernels.ops.move.driver import schedule
-from cpukernels.ops.move.plain import blocked, runs, runs_are_long, scalar
+from cpukernels.ops.move.plain import blocked, items_are_spaced, runs, runs_are_long, scalar, spaced
 from cpukernels.ops.move.plan import Copy, copy_of, ordered_axes
 from cpukernels.ops.move.shuffled import has_few_channels, shuffled
 from cpukernels.ops.move.tiled import holds_a_square, rows_are_long, streamed, tiled
@@ -28,6 +28,7 @@ COPIES = (
     Algorithm("tiled", tiled, legal=holds_a_square),
     Algorithm("streamed", streamed, legal=rows_are_long),
     Algorithm("shuffled", shuffled, legal=has_few_channels),
+    Algorithm("spaced", spaced, legal=items_are_spaced),
     Algorithm("blocked", blocked),
     Algorithm("scalar", scalar),
 )

@@ -1,11 +1,11 @@
-"""`runs`, `blocked` and `scalar`: a copy that takes one run of contiguous bytes at a time."""
+"""`runs`, `spaced`, `blocked` and `scalar`: the copies that transpose nothing in registers."""
 
 from typing import NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.loops.axes import Axes, Axis
-from cpukernels.loops.copy import copy_bytes
+from cpukernels.loops.copy import bits, convert_block, copy_bytes
 from cpukernels.loops.matrix import Matrix, at
 from cpukernels.ops.move.driver import MoveBlock, schedule
 from cpukernels.ops.move.plan import CYCLES_PER_BYTE, Copy, crossing
@@ -57,6 +57,20 @@ def runs(p: Copy, _: Settings) -> Schedule:
     """Plan `runs`, which writes the target from its start to its end."""
     most = max(_BLOCK_BYTES // p.size, 1), _BLOCK_BYTES
     return schedule(copy_runs.of(), (*p.axes, Axis(p.size, (1, 1))), most, CYCLES_PER_BYTE)
+
+
+def items_are_spaced(p: Copy) -> str | None:
+    """`spaced` is legal for long rows that are reversed, repeat one item, or take every other."""
+    extent, (step, target_step) = p.axes[-1]
+    if p.size in (1, 2, 4, 8) and target_step == p.size and extent >= bits(p.size).lanes:
+        return None if step in (-p.size, 0, 2 * p.size) else "a row has another stride"
+    return "the result has no long rows of numbers"
+
+
+def spaced(p: Copy, _: Settings) -> Schedule:
+    """Plan `spaced`, which shuffles vectors."""
+    most = max(_STRIP // p.axes[-1].extent, 1), _STRIP
+    return schedule(convert_block.of(bits(p.size)), p.axes, most, 2 * CYCLES_PER_BYTE * p.size)
 
 
 def _short_runs(p: Copy, axes: Axes, most: tuple[int, int], cycles: float) -> Schedule:

@@ -16,7 +16,7 @@ from cpukernels.dispatch.algorithm import Algorithm, Schedule
 from cpukernels.dispatch.cost import fetch_cycles
 from cpukernels.dispatch.family import Family
 from cpukernels.jit.compiled import Static
-from cpukernels.jit.tracing import loop
+from cpukernels.jit.tracing import loop, once_if
 from cpukernels.loops.axes import axes_table, locate, merge_axes
 from cpukernels.loops.compensated import compensated_add
 from cpukernels.loops.tasks import parallel_range
@@ -44,12 +44,15 @@ from cpukernels.simd import (
     select,
     size_of,
     splat,
+    stack,
+    store,
     traced,
 )
 from cpukernels.simd.maths import exp_of_nonpositive, log1p
 
 _OP = "cross_entropy"
 _BLOCK = 2048  # classes
+_TOGETHER = 8  # rows
 _REDUCTIONS = "none", "sum", "mean"
 
 
@@ -105,20 +108,27 @@ def _task(
     losses: Span,
     kept: Span,
 ) -> None:
-    for i in range(start, stop):
-        losses[i] = kept[2 * i] = kept[2 * i + 1] = 0
-        if targets[i] != p.ignored:
-            (row,) = locate(axes, 0, i, (logits,))
-            peak, logarithm, gaps = _summarise(p, row)
-            gap = peak - row[targets[i]]
-            if p.smoothing:
-                gap = (1 - p.smoothing) * gap + p.smoothing * gaps / p.classes
-            losses[i], kept[2 * i], kept[2 * i + 1] = gap + logarithm, peak, logarithm
+    """Take some rows at a time, so that their logarithms share a vector."""
+    rests = stack("float64", _TOGETHER)
+    for top in range(start, stop, _TOGETHER):
+        store(rests, 0, splat(0, "float64", _TOGETHER))
+        for i in range(top, minimum(top + _TOGETHER, stop)):
+            losses[i] = kept[2 * i] = 0
+            if targets[i] != p.ignored:
+                (row,) = locate(axes, 0, i, (logits,))
+                peak, rest, gaps = _summarise(p, row)
+                gap = peak - row[targets[i]]
+                if p.smoothing:
+                    gap = (1 - p.smoothing) * gap + p.smoothing * gaps / p.classes
+                losses[i], kept[2 * i], rests[i - top] = gap, peak, rest
+        store(rests, 0, log1p(load(rests, lanes=_TOGETHER)))
+        for i in range(top, minimum(top + _TOGETHER, stop)):
+            losses[i], kept[2 * i + 1] = losses[i] + rests[i - top], rests[i - top]
 
 
 @traced
 def _summarise(p: Any, row: Span) -> Any:
-    """Give a row's peak, `log(sum(exp(x - peak)))` and `sum(peak - x)`, in float64."""
+    """Give a row's peak, `sum(exp(x - peak)) - 1` and `sum(peak - x)`, in float64."""
     lanes = 2 * native_lanes(p.work)
 
     def add_block(start: Any, state: Any) -> Any:
@@ -149,13 +159,15 @@ def _summarise(p: Any, row: Span) -> Any:
             select(peak > old, peak - old, 0),
         )
         own = sum_vectors(length, p.work, 3, add)
-        rest = select(peak > old, (rest + ties) * exp_of_nonpositive(-rise), rest)
+        rest = once_if(
+            (peak > old) & (start > 0), lambda x: (x + ties) * exp_of_nonpositive(-rise), rest
+        )
         gaps += select(start > 0, rise * cast(start, "float64"), 0)
         return peak, rest + own[0], select(peak > old, 0, ties) + own[1], gaps + own[2]
 
     nothing = tuple(cast(x, "float64") for x in (-math.inf, 0, 0, 0))
     peak, rest, ties, gaps = loop(0, p.classes, _BLOCK, add_block, nothing, short=True)
-    return peak, log1p(rest + (ties - 1)), gaps
+    return peak, rest + (ties - 1), gaps
 
 
 class CrossEntropy(NamedTuple):

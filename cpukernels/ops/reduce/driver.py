@@ -122,6 +122,7 @@ class PassParameters(NamedTuple):
     out: Staged = Staged()
     weight: Staged = Staged()
     bias: Staged = Staged()
+    final: int = -1  # reading stops once this is each row's byte of state, as True is for `any`
 
 
 class RunPass(Fn):
@@ -214,6 +215,8 @@ def _reduce_band(p: ReduceParameters, m: Memory, band: Band, states: Span) -> No
                 p.run_pass(p.reading, m.read_axes, band, start, stop, part)
             if segment:
                 p.merge(band.rows, total, start, part, stop - start)
+            if _is_decided(p.reading, band.rows, total):
+                break
         again[0] = 0
         p.finish(band.rows, total, p.terms, out, again)
         if not again[0]:
@@ -260,10 +263,20 @@ def run_pass(
             p.visit(rows, filled, block, state, progress)
             stage_out(p.out, rows, filled, out, workspace)
             filled = 0
+            if _is_decided(p, rows, state):
+                return
         if position == stop:
             return
         if column == run_length:
             number, column = number + 1, 0
+
+
+@inline
+def _is_decided(p: PassParameters, rows: int, state: State) -> bool:
+    row = 0
+    while p.final >= 0 and row < rows and state.data[row] == p.final:
+        row += 1
+    return row == rows
 
 
 @traced

@@ -23,7 +23,7 @@ from cpukernels.loops.vectors import AHEAD
 from cpukernels.ops.reduce import driver, fold
 from cpukernels.ops.reduce.driver import PassParameters, ReduceParameters, VisitBlock
 from cpukernels.ops.reduce.problem import OUT, WEIGHT, LoopCost, Method, Rows, X, merged
-from cpukernels.ops.reduce.reducers import Reducer
+from cpukernels.ops.reduce.reducers import Maximum, Reducer
 from cpukernels.runtime.cached import cached_property
 from cpukernels.runtime.launch import Launch, arguments
 from cpukernels.runtime.machine import machine
@@ -75,6 +75,12 @@ class Strategy:
     @property
     def staged(self) -> bool:
         return any(any(each.copies) for each in self.passes)
+
+    @property
+    def final(self) -> int:
+        """The byte of state that no further element can change, or -1 if there is none."""
+        is_extreme = isinstance(self.reducer, Maximum) and self.reducer.element == "bool"
+        return int(self.reducer.identity < 0) if self.reducer and is_extreme else -1
 
     @property
     def cost(self) -> float:
@@ -177,6 +183,7 @@ class Strategy:
         merge, finish, count = driver.MergeStates(), driver.FinishRows(), 1.0 * p.length * p.group
         if self.reading and reducer:
             reading = self.pass_parameters(self.reading, self.fold_routine(reducer), width)
+            reading = reading._replace(final=self.final)
             merge = fold.merge_states.of(reducer) if self.segments > 1 else merge
             finish = p.finish.of(fold.Ending(reducer, p.epilogue, p.elements.out, p.sizes[OUT]))
         if self.writing and p.writer:
@@ -218,7 +225,7 @@ def schedule_of(s: Strategy) -> Schedule:
     bands, (private, shared) = s.bands(s.width), s.workspace
     whole = Workspace(private * exceeds(private, driver.STACK_BYTES))
     may_split = 0
-    if s.reading and method != "scalar":
+    if s.reading and method != "scalar" and not (p.rows == 1 and s.final >= 0):
         may_split = exceeds(s.segments, 1) * (1 - exceeds(shared, _SPLIT_BYTES))
     # Threads may cut a band at multiples of this: never within a strip, a group or a shuffle.
     unit = math.lcm(64, p.group) if method == "across" else s.width if s.staged else 1
@@ -268,6 +275,7 @@ def _orders(p: Rows, given: Axes, count: int, free: bool) -> Iterator[Axes]:
 def _reading(p: Rows, reducer: Reducer, method: Method, band: Axis, reproducible: bool) -> Pass:
     lanes, cycles, depth = reducer.lanes, reducer.cycles, reducer.depth
     if method == "along":
+        depth = depth // 8 if reducer.element == "bool" else depth  # for an early exit
         loop = LoopCost(lanes, cycles, depth * reducer.wide, 8 + 5 * cycles)
     else:  # with a prepass there is more to do for each block
         block = LINES * (2 if reducer.prepass else 1)
@@ -331,7 +339,7 @@ def choose_copy(
         how = Interleave(bits(size).source, other.extent, operand != OUT, method == "across")
         return interleave_block.of(how), other.extent * size / 80 if vectors.extent >= 16 else 2
     copy = convert_block.of(bits(size))
-    if stride == 2 * size and operand != OUT and vectors.extent >= 16:
+    if stride in (2 * size, -size, 0) and operand != OUT and vectors.extent >= 16:
         return copy, 0.3
     if beside == size and min(vectors.extent, other.extent) >= 16:
         return copy, 0.7

@@ -24,6 +24,7 @@ from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from typing import Any, ClassVar, NamedTuple
 
+from cpukernels.jit.tracing import once_if
 from cpukernels.loops.compensated import compensated_add
 from cpukernels.ops.reduce.driver import Terms
 from cpukernels.simd import (
@@ -43,7 +44,7 @@ from cpukernels.simd import (
     sqrt,
     traced,
 )
-from cpukernels.simd.compress import lowest_bit, mask_bits
+from cpukernels.simd.compress import any_true, lowest_bit, mask_bits
 
 Vectors = tuple[Vector, ...]
 Load = Callable[[Any], Vector]  # reads again the wide step that starts at a column of the block
@@ -243,17 +244,22 @@ class MeanOfSquares(NanMean):
 class Product(Reducer):
     """A fraction and an exponent: of 2, 1/2, 2, 1/2, ..., a plain product per lane overflows."""
 
-    cycles, work, planes = 5, "float64", ("float64", "int64")
+    cycles, work, planes = 3, "float64", ("float64", "int64")
 
     def start(self, lanes: int) -> Vectors:
         return splat(1, "float64", lanes), splat(0, "int64", lanes)
 
     def step(self, sums: Vectors, x: Vector, context: Context) -> Vectors:
-        fraction, exponent = sums
-        if self.element == "float64":  # a subnormal product would lose bits
-            small = abs(x) < 2.0**-1000
-            x, exponent = select(small, x * 2.0**100, x), select(small, exponent - 100, exponent)
-        return self._normalised(fraction * x, exponent)
+        """Multiply. Only a product that has left the middle of the range is done with care."""
+
+        def carefully(_: Any) -> Vectors:
+            (fraction, exponent), small = self._normalised(*sums), abs(x) < 2.0**-1000
+            factor = select(small, x * 2.0**100, x)  # a subnormal product would lose bits
+            return self._normalised(fraction * factor, select(small, exponent - 100, exponent))
+
+        quick = sums[0] * x
+        is_near = (abs(quick) > 2.0**-256) & (abs(quick) < 2.0**256)
+        return once_if(any_true(~is_near), carefully, (quick, sums[1]))
 
     def combine(self, a: Vectors, b: Vectors) -> Vectors:
         return self._normalised(a[0] * b[0], a[1] + b[1])

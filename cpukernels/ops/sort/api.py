@@ -13,6 +13,7 @@ from cpukernels.dispatch.algorithm import Algorithm, Run, numpy_fallback
 from cpukernels.dispatch.deferring import call_numpy, defers
 from cpukernels.dispatch.family import Family
 from cpukernels.dispatch.settings import current_settings
+from cpukernels.ops.move.steps import Placed, Steps, composed, placed, repeated
 from cpukernels.ops.sort.bisection import LANES, bisection
 from cpukernels.ops.sort.bitonic import bitonic, fits_the_registers
 from cpukernels.ops.sort.driver import by_batches
@@ -24,6 +25,7 @@ from cpukernels.ops.sort.ranks import Ranked, select_ranks
 from cpukernels.ops.sort.samplesort import is_long, samplesort
 from cpukernels.ops.sort.threshold import select, threshold, with_values
 from cpukernels.runtime.arrays import ABSENT, Array, as_array, either, element_of, result_for
+from cpukernels.runtime.launch import Slot
 from cpukernels.runtime.options import checked_axis, flag, whole_number
 
 _KINDS = ("quicksort", "mergesort", "heapsort", "stable")
@@ -112,13 +114,22 @@ def _giving_values(finding: Algorithm[Rows]) -> Algorithm[Rows]:
     return replace(finding, schedule=lambda p, given: with_values(p, finding.schedule(p, given)))
 
 
+def _copy(p: Rows, steps: Steps) -> None:
+    """A row of one element is sorted already."""
+    x = Placed(Slot(0), zip(p.shape, p.strides, strict=True), p.dtype)
+    steps.copy(repeated(0, p.shape, _INDEX) if p.tagged else x, placed(1, p.results[-1]))
+
+
+_COPY = Algorithm(
+    "copy", composed(_copy), lambda p: None if p.n == p.kept == 1 else "a row is not one element"
+)
 _BITONIC = Algorithm("bitonic", by_batches(bitonic), fits_the_registers)
 _QUICKSORT = Algorithm("quicksort", by_batches(quicksort))
 _SAMPLESORT = Algorithm("samplesort", samplesort, is_long)
 _RADIX = Algorithm("radix", by_batches(radix))
 _SELECT, _THRESHOLD = Algorithm("select", select), Algorithm("threshold", threshold)
 
-_SORTS = _BITONIC, _QUICKSORT, _SAMPLESORT, _RADIX, NAIVE, numpy_fallback(_numpy)
+_SORTS = _COPY, _BITONIC, _QUICKSORT, _SAMPLESORT, _RADIX, NAIVE, numpy_fallback(_numpy)
 SORT = Family("sort", partial(_analyse_sort, "sort"), *_SORTS, any_strides=True)
 ARGSORT = Family("argsort", partial(_analyse_sort, "argsort"), *_SORTS, any_strides=True)
 _PARTITIONS: Any = Algorithm("select", select_ranks), *_SORTS  # a sorted row is partitioned
@@ -126,7 +137,7 @@ PARTITION = Family("partition", _analyse_partition, *_PARTITIONS, any_strides=Tr
 TOPK = Family(
     "topk",
     partial(_analyse_topk, "topk"),
-    *map(_giving_values, (_SELECT, _BITONIC, _QUICKSORT, _SAMPLESORT, _THRESHOLD)),
+    *map(_giving_values, (_COPY, _SELECT, _BITONIC, _QUICKSORT, _SAMPLESORT, _THRESHOLD)),
     NAIVE,
     any_strides=True,
 )

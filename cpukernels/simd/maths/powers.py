@@ -9,11 +9,11 @@ from typing import Any
 
 from cpukernels.jit.tracing import Value, traced
 from cpukernels.simd.arithmetic import fma, select, sqrt, unify
-from cpukernels.simd.convert import like
+from cpukernels.simd.bytes import truncate
+from cpukernels.simd.convert import bitcast, cast, like
 from cpukernels.simd.maths.coefficients import ATANH, EXPM1
 from cpukernels.simd.maths.exponential import (
     LN2,
-    exp2,
     far_beyond_range,
     nearest_exponent,
     scaled,
@@ -31,7 +31,7 @@ from cpukernels.simd.maths.floats import (
     two_product,
     two_sum,
 )
-from cpukernels.simd.maths.logarithm import exponent_and_mantissa, log1p, log2
+from cpukernels.simd.maths.logarithm import exponent_and_mantissa, log1p
 
 
 def _long_log(x: Value) -> tuple[Any, Any]:
@@ -80,11 +80,28 @@ def power(x: Any, y: Any) -> Any:
 
 @traced
 def cbrt(x: Value) -> Any:
-    """The cube root, which is exact for a cube: `2**(log2(x) / 3)`, and one of Newton's steps."""
-    rough = exp2(log2(abs(x)) * (1 / 3))
+    """The cube root, which is exact for a cube. It needs no division.
+
+    A third of the bits of `a`, taken from a constant, is `r = a**(-1/3)` within 4%. The series of
+    `(1 - e)**(-1/3)` in `e = 1 - a * r**3` mends that. The root is `a * r**2`, and one of Newton's
+    steps on its exact residual.
+    """
+    fraction_bits, bias, integer = format_of(x)
+    shift = bias // 6  # an exact scaling that keeps each step away from the ends of the range
+    is_small, low_bits = abs(x) < 1, 32 * (fraction_bits > 32)
+    a = abs(x) * select(is_small, like(2.0 ** (3 * shift), x), 2.0 ** (-3 * shift))
+    top = cast(cast(bitcast(a, integer) >> low_bits, "int32"), "float32")
+    guess = fma(top, -1 / 3, 4 / 3 * (bias - 0.045) * 2.0 ** (fraction_bits - low_bits))
+    r = bitcast(cast(truncate(guess), integer) << low_bits, x.element)
+    for _ in range(1 + (low_bits > 0)):
+        e = fma(-(a * r), r * r, 1)
+        r = fma(r * e, fma(fma(e, 14 / 81, 2 / 9), e, 1 / 3), r)
+    rough = (a * r) * r
     square, lost = two_product(rough, rough)
-    root = fma((rough - abs(x) / square) + lost / rough, -1 / 3, rough)
-    return select((x == 0) | (abs(x) == math.inf), x, copysign(root, x))
+    residual = fma(lost, rough, cancelling_fma(square, rough, -a))
+    root = fma(residual * r, r * (-1 / 3), rough)
+    root *= select(is_small, like(2.0**-shift, x), 2.0**shift)
+    return select((x != 0) & (abs(x) < math.inf), copysign(root, x), x)
 
 
 @traced

@@ -150,6 +150,7 @@ class SparseProduct(NamedTuple):
     batch: Axes  # of `b`
     sums: Contiguous | None  # if the result is not of the arithmetic's type
     exotic: bool
+    format: str = "csr"  # which stands for BSR too; or "csc" or "coo"
 
     @property
     def stored(self) -> int:
