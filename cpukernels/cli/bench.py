@@ -214,7 +214,9 @@ def _survey(args: argparse.Namespace) -> int:
                 "survey", **conditions(), threads=threads, seed=args.seed, calls=calls
             )
         else:
-            _common.console().print(*summary(conditions()), *surveying.sheets(outcomes), sep="\n")
+            _common.console().print(
+                *summary(conditions()), *surveying.sheets(outcomes, threads), sep="\n"
+            )
     return 0
 
 
@@ -225,6 +227,8 @@ def run(args: argparse.Namespace) -> int:
     """
     if args.survey:
         return _survey(args)
+    if args.seed:
+        raise ValueError("--seed is for --survey")
     baseline = saved.load(args.compare) if args.compare else None
     calls = _own_calls(args)
     cases = [case_for(call, name) for name, call in calls.items()] or _table_cases(args, baseline)

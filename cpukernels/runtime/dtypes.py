@@ -1,5 +1,6 @@
 """Checks of the dtypes that an operator is given, and the dtype of its result."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from cpukernels.simd import ELEMENTS
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
+@functools.lru_cache(maxsize=64)
 def dtype_named(name: str) -> np.dtype[Any]:
     """`numpy.dtype`, for the names of `ml_dtypes` too. That is imported only when needed."""
     if name.startswith(("bfloat", "float8")):

@@ -79,3 +79,18 @@ def test_a_pipe_is_written_to(save, tmp_path):
 def test_a_missing_folder_is_named(save, tmp_path):
     with pytest.raises(FileNotFoundError, match="folder does not exist"):
         save(tmp_path / "absent" / "file")
+
+
+def test_a_folder_that_denies_writing_is_tried_once(save, old, monkeypatch):
+    """On Windows such a folder passes `os.access`, which makes `mkdtemp` try two billion names."""
+    tried = []
+
+    def deny(path, *_):
+        tried.append(path)
+        assert len(tried) == 1
+        raise PermissionError(13, "Access is denied")
+
+    monkeypatch.setattr(os, "mkdir", deny)
+    with pytest.raises(PermissionError):
+        save(old)
+    assert old.read_bytes() == b"old"

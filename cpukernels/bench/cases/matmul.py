@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from cpukernels.bench.measure.case import OURS, Case, Contenders, peer
+from cpukernels.bench.measure.torch_peer import tensors
 from cpukernels.ops.matmul.api import linear, matmul
 from cpukernels.ops.matmul.weights import pack_linear
 from cpukernels.runtime.arrays import Array
+from cpukernels.runtime.dtypes import dtype_named
 from cpukernels.tuning.calls import random_array
 
 SHAPES = (
@@ -33,6 +35,7 @@ def product_case(
     batch: int = 0,
     order: str = "NN",
     with_torch: bool = True,
+    algo: str | None = None,
 ) -> Case:
     """`order` has a T for each operand that is a transposed view."""
     (m, n, k), lead = size, (batch,) * (batch > 0)
@@ -44,7 +47,10 @@ def product_case(
 
     def prepare(_threads: int) -> Contenders:
         a, b = matrix(m, k, 0), matrix(k, n, 1)
-        contenders = {OURS: partial(matmul, a, b), "numpy": partial(np.matmul, a, b)}
+        contenders = {
+            OURS: partial(matmul, a, b, **{"algo": algo} if algo else {}),
+            "numpy": partial(np.matmul, a, b),
+        }
         if with_torch and (torch := peer("torch")):
             contenders["torch"] = partial(torch.matmul, torch.from_numpy(a), torch.from_numpy(b))
         return contenders
@@ -71,6 +77,20 @@ def _linear_case(m: int, n: int, k: int) -> Case:
     return Case("linear, packed", f"{m}x{n}x{k}", prepare, 2 * m * n * k, nbytes)
 
 
+def _onednn_case(dtype: str, n: int) -> Case:
+    """PyTorch hands both to oneDNN. Its bfloat16 product is rounded to bfloat16, and so is ours."""
+
+    def prepare(_threads: int) -> Contenders:
+        a, b = (random_array((n, n), dtype_named(dtype), seed) for seed in (0, 1))
+        contenders = {OURS: partial(matmul, a, b, dtype=np.int32 if dtype == "int8" else a.dtype)}
+        if torch := peer("torch"):
+            product = torch._int_mm if dtype == "int8" else torch.matmul
+            contenders["torch"] = partial(product, *tensors(torch, [a, b]))
+        return contenders
+
+    return Case("matmul beside oneDNN", f"{n}x{n}x{n} {dtype}", prepare, 2 * n**3, 0, 0.01)
+
+
 def cases() -> Iterator[Case]:
     """Every case that has a speed target."""
     for dtype in ("float32", "float64"):
@@ -82,4 +102,9 @@ def cases() -> Iterator[Case]:
     yield from (_linear_case(2**i, 3072, 768) for i in range(10))
     for dtype in ("float16", "int32"):
         yield product_case(f"matmul {dtype}", dtype, (512, 512, 512), with_torch=False)
+    yield from (_onednn_case(x, n) for x in ("bfloat16", "int8") for n in (512, 2048))
+    yield product_case("matmul float32", "float32", (4096, 4096, 4096))
+    yield product_case("matmul float32", "float32", (48, 48, 60000))
+    for n in (2048, 4096):
+        yield product_case("matmul by strassen", "float32", (n, n, n), algo="strassen")
     yield product_case("matmul, whole call", "float32", (8, 8, 8), with_torch=False)

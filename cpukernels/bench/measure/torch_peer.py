@@ -20,9 +20,10 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 
-def _tensors(torch: Any, x: Any) -> Any:
+def tensors(torch: Any, x: Any) -> Any:
+    """View an array, or each of a list, as a tensor. Anything else stays."""
     if isinstance(x, list) and isinstance(x[0], np.ndarray):
-        return [_tensors(torch, each) for each in x]
+        return [tensors(torch, each) for each in x]
     if not isinstance(x, np.ndarray):
         return x
     x = x.copy() if _is_reversed(x) else x
@@ -165,7 +166,7 @@ def in_torch(torch: Any, name: str, arrays: list[Array], given: dict[str, Any]) 
     keywords = _DEFAULTS.get(name, {}) | {_KEYWORDS.get(k, k): x for k, x in given.items()}
 
     def make() -> Contender:
-        tensors = [_tensors(torch, each) for each in arrays]
-        return _contender(torch, _NAMES.get(name, name), tensors, dict(keywords))
+        args = [tensors(torch, each) for each in arrays]
+        return _contender(torch, _NAMES.get(name, name), args, dict(keywords))
 
     return (lambda: make()()) if _is_reversed(arrays) else make()

@@ -12,10 +12,10 @@ import numpy as np
 from cpukernels.bench.measure.case import OURS, Case, Measurement, agree, everyone_on
 from cpukernels.bench.measure.peers import contenders_for, tolerance_for
 from cpukernels.bench.measure.study import operand_of
-from cpukernels.bench.report.tables import Sheet, counted, duration
+from cpukernels.bench.report.tables import Sheet, busy_warning, counted, duration, threads_of_race
 from cpukernels.bench.survey.calls import random_call
 from cpukernels.tuning.calls import Call
-from cpukernels.tuning.timing import race
+from cpukernels.tuning.timing import race, why_busy
 
 _LEVEL, _CLIFF = 0.9, 0.5  # the ratios that the summary counts from
 _QUICK_TURN = 0.002  # seconds
@@ -35,6 +35,7 @@ class Outcome(NamedTuple):
     seconds: float
     peer: str | None
     ratio: float | None
+    busy: str | None  # a sign that other work disturbed the race
 
 
 def _describe(call: Call) -> str:
@@ -66,8 +67,10 @@ def race_call(number: int, call: Call, threads: int, rounds: int) -> Outcome:
             close = {x: contenders[x] for x in timings if timings[x].over(timings[OURS]) < 2}
             timings = race(close, rounds=rounds, threaded=threads > 1, turn=_QUICK_TURN)
             found = Measurement(case, threads, found.algo, timings)
-    seconds = timings[OURS].seconds
-    return Outcome(number, case.op, case.name, found.algo, seconds, found.best_peer, found.ratio)
+    seconds, busy = timings[OURS].seconds, why_busy(timings, threads, cold=True)
+    return Outcome(
+        number, case.op, case.name, found.algo, seconds, found.best_peer, found.ratio, busy
+    )
 
 
 def survey(
@@ -85,7 +88,7 @@ def worst_first(outcomes: Sequence[Outcome]) -> list[Outcome]:
     return sorted(outcomes, key=lambda each: each.ratio or np.inf)
 
 
-def sheets(outcomes: Sequence[Outcome]) -> list[Sheet]:
+def sheets(outcomes: Sequence[Outcome], threads: int) -> list[Sheet]:
     """Tabulate the worst calls, and the operators that have a call under `_LEVEL`."""
     raced = [(each, each.ratio) for each in worst_first(outcomes) if each.ratio]
     ratios, by_op = [ratio for _, ratio in raced], defaultdict(list)
@@ -110,8 +113,9 @@ def sheets(outcomes: Sequence[Outcome]) -> list[Sheet]:
             f"{sum(ratio < _CLIFF for ratio in ratios)} under {_CLIFF}. The geometric mean is "
             f"{statistics.geometric_mean(ratios):.2f}. {note}"
         )
+    title = f"The worst calls on {threads_of_race(threads)}: the best peer's time over ours"
     tables = (
         Sheet(f"Operators with a call under {_LEVEL}", operators),
-        Sheet("The worst calls: the best peer's time over ours", calls, labels=4, note=note),
+        Sheet(title, calls, 4, note, busy_warning(each.busy for each in outcomes)),
     )
     return [each for each in tables if each.rows]

@@ -71,7 +71,7 @@ def map_row(program: Program, row: Row, constants: Row, columns: int, streams: A
     def step(j: Value, live: Any) -> None:
         lanes = program.wide if live is ALL else program.lanes
         for x in row if streams is None else row[:inputs]:
-            if live is ALL and isinstance(x, Span):
+            if isinstance(x, Span):  # in masked steps too, which are all that short rows have
                 prefetch_range(x + j, lanes * size_of(x.element), AHEAD)
 
         def read(x: Value) -> Any:

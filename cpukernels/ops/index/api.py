@@ -31,6 +31,7 @@ from cpukernels.ops.index.plan import (
     by_cells,
     by_slices,
     check_integers,
+    check_range,
     rows_are_contiguous,
     table_is_not_packed,
 )
@@ -61,6 +62,7 @@ from cpukernels.runtime.dtypes import kind_of
 from cpukernels.runtime.options import checked_axis, whole_number
 from cpukernels.simd import ELEMENTS, size_of
 
+_FEW = 64  # slices of a target for each index
 _BOOL = np.dtype(np.bool_)
 _GATHERS = (
     Algorithm("rows", partial(schedule, rows), rows_are_contiguous),
@@ -115,11 +117,26 @@ def _numpy_take(p: Indexed) -> Run:
     return launch
 
 
+class _Gathers(Family[Any]):
+    """A family that moves cells of the other byte order as they are, and swaps only the result."""
+
+    def _run_slowly(self, given: Any, options: Any, out: Any, *others: Any) -> Any:  # type: ignore[override]
+        at = int(self.op == "compress")
+        table = given[at]
+        if type(table) is not np.ndarray or table.dtype.isnative or table.dtype.kind not in "iuf":
+            return super()._run_slowly(given, options, out, *others)
+        raw = table.view(table.dtype.newbyteorder())
+        result = self.run(
+            (*given[:at], raw, *given[at + 1 :]), options, None, *others[:2]
+        ).byteswap()
+        return result if out is None else copy_into(self.op, out, result)
+
+
 _PANELS = Algorithm("panels", partial(schedule, panels), table_is_packed)
-TAKE = Family(
+TAKE = _Gathers(
     "take", _analyse_take, _PANELS, *_GATHERS, numpy_fallback(_numpy_take), any_strides=True
 )
-TAKE_ALONG_AXIS = Family(
+TAKE_ALONG_AXIS = _Gathers(
     "take_along_axis", _analyse_along, *_GATHERS, numpy_fallback(_numpy_take), any_strides=True
 )
 
@@ -258,7 +275,7 @@ def take_along_axis(
     return TAKE_ALONG_AXIS.run((arr, indices), (axis,), out, algo, (arr, indices, axis))
 
 
-COMPRESS = Family(
+COMPRESS = _Gathers(
     "compress",
     analyse_compress,
     Algorithm("stream", streaming, is_one_line),
@@ -433,6 +450,22 @@ def _converted(op: str, values: Array, dtype: np.dtype[Any], reduce: Any) -> Arr
     return values.astype(dtype)
 
 
+def _slices_in_use(op: str, target: Array, indices: Array, axis: Any) -> tuple[Any, Array]:
+    """Give a subscript for the part of a target that has to be converted, and indices into that.
+
+    It is `...`, unless the indices name few of its slices.
+    """
+    if type(axis) is not int or indices.dtype.kind not in "iu" or overlaps_itself(target):
+        return ..., indices
+    length = target.shape[axis := checked_axis(op, axis, target.ndim)]
+    if _FEW * indices.size >= length:
+        return ..., indices
+    check_range(bounds_of(op, indices, axis, length), indices)
+    used: dict[int, int] = {}
+    places = [used.setdefault(i % length, len(used)) for i in indices.ravel().tolist()]
+    return (*[slice(None)] * axis, list(used)), np.array(places, np.intp).reshape(indices.shape)
+
+
 def _scatter(
     family: Family[Scatter],
     given: Any,
@@ -445,11 +478,13 @@ def _scatter(
     op, arguments = family.op, (given, indices, values, reduce, axis)
     target = as_target(given, op, "target")
     indices, values = as_indices(indices, op), as_array(values, op)
-    if not target.dtype.isnative:
-        native = target.astype(target.dtype.newbyteorder("="))
-        _scatter(family, native, indices, values, reduce, axis, algo)
-        np.copyto(target, native)
-        return
+    if not target.dtype.isnative or (target.itemsize == 2 and kind_of(target.dtype) == "f"):
+        part, places = _slices_in_use(op, target, indices, axis)
+        if part is not ... or not target.dtype.isnative:
+            native = target[part].astype(target.dtype.newbyteorder("="))
+            _scatter(family, native, places, values, reduce, axis, algo)
+            target[part] = native
+            return
     if values.dtype != target.dtype:
         values = _converted(op, values, target.dtype, reduce)
     if np.may_share_memory(target, indices) or np.may_share_memory(target, values):

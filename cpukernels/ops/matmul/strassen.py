@@ -5,7 +5,7 @@
 
 Every product is thus a signed sum of parts of A, times one of B, added to some parts of C. Two
 levels give 49 such products. Each runs the five loops of `gemm.py`, with the sums done while
-packing, and with a tile that goes to all its parts of C while it is in L1. No sum and no product
+packing, and with a strip of tiles that goes to all its parts of C from L1. No sum and no product
 is ever stored whole (Huang, Smith, Henry and van de Geijn, "Strassen's Algorithm Reloaded", 2016).
 
 The sums mix large values with small ones, so the error is small only beside the largest of the
@@ -30,7 +30,7 @@ from cpukernels.ops.matmul.blocking import tile_for
 from cpukernels.ops.matmul.gemm import Gemm, item_of
 from cpukernels.ops.matmul.microkernel import Operands, no_epilogue
 from cpukernels.ops.matmul.plan import TILES, Strategy, cycles, describe, fitted, gemm_parameters
-from cpukernels.ops.matmul.prefetch import ENDLESS, Lookahead, Prefetcher, lookahead_slot
+from cpukernels.ops.matmul.prefetch import Lookahead, Prefetcher, lookahead_slot
 from cpukernels.ops.matmul.product import Product
 from cpukernels.runtime.arrays import Array
 from cpukernels.runtime.kernel import kernel
@@ -39,6 +39,7 @@ from cpukernels.runtime.machine import machine
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import (
+    CACHE_LINE,
     Span,
     advance,
     cast,
@@ -67,7 +68,8 @@ _SCHEME = (
 SMALLEST = 512  # rows, columns and steps of k
 _TWO_LEVELS = 1500
 _BAND = 16  # lines that are summed in L1 before they are packed
-_A, _B, _C = range(3)
+_ROWS_AHEAD = 4  # with more, rows that lie a power of two apart evict one another
+_C = 2  # among a product's lists
 
 
 class Term(NamedTuple):
@@ -102,7 +104,7 @@ class StrassenParameters(NamedTuple):
     k: int
     part_k: int
     band: Buffer
-    tile: Buffer
+    strip: Buffer
 
 
 @kernel
@@ -122,16 +124,15 @@ def _task(
     """Run all products for one block. The last parts may be smaller than the others."""
     g, (item, ic, left, height, width) = p.gemm, block_of(p.tasks, index)
     a, b, c, _ = item_of(whole, item, axes)
-    tile, a_block, b_block = (
-        in_buffer(p.tile, workspace),
+    strip, a_block, b_block = (
+        in_buffer(p.strip, workspace),
         in_buffer(g.a.buffer, workspace),
         in_buffer(g.b.buffer, workspace),
     )
     of_a = Parts(a, p.m, p.k, p.tasks.rows, p.part_k)
     of_b = Parts(b, p.k, p.n, p.part_k, p.tasks.columns)
     of_c = Parts(c, p.m, p.n, p.tasks.rows, p.tasks.columns)
-    idle = lookahead_slot()
-    store_record(idle, 0, Lookahead(workspace, 0, ENDLESS, 0, 0))
+    ahead = lookahead_slot()
     for product in range(p.products):
         a_terms, b_terms, c_terms = _lists(table, product)
         m, k = _extent(of_a, load_record(a_terms, 0, Term), ic, 0, height, p.part_k)
@@ -143,15 +144,16 @@ def _task(
                 nc = minimum(n - jc, g.nc)
                 _pack_sum(p, g.b, of_b, b_terms, (pc, left + jc, kc, nc), g.nr, workspace)
                 for ir in range(0, m, g.mr):
-                    for jr in range(0, nc, g.nr):
-                        rows, columns = minimum(m - ir, g.mr), minimum(nc - jr, g.nr)
-                        block = ic + ir, left + jc + jr, rows, columns
-                        sliver, panel = corner(a_block, ir, 0), corner(b_block, 0, jr)
-                        operands = Operands(sliver, panel, tile, no_epilogue())
-                        g.micro_kernel(
-                            rows, columns, kc, operands, Prefetcher(idle, cast(jr == 0, "int64"))
+                    rows, sliver = minimum(m - ir, g.mr), corner(a_block, ir, 0)
+                    block = ic + ir, left + jc, rows, nc
+                    for number, jr in enumerate(range(0, nc, g.nr)):
+                        store_record(ahead, 0, _lookahead(of_c, c_terms, number, block, kc))
+                        tile = Operands(
+                            sliver, corner(b_block, 0, jr), corner(strip, 0, jr), no_epilogue()
                         )
-                        _add_to_parts(p, of_c, c_terms, block, tile, pc)
+                        prefetcher = Prefetcher(ahead, cast(jr == 0, "int64"))
+                        g.micro_kernel(rows, minimum(nc - jr, g.nr), kc, tile, prefetcher)
+                    _add_to_parts(p, of_c, c_terms, block, strip, pc)
 
 
 class Parts(NamedTuple):
@@ -201,8 +203,18 @@ def _pack_sum(
                 lines = _corner(x, t, top + i, left + j)
                 if not by_rows:
                     m, n, lines = n, m, flipped(lines)
-                p.add(m, n, lines, band, t, _BAND * lines.row_stride)
+                p.add(m, n, lines, band, t, _ROWS_AHEAD * lines.row_stride)
             how.copy(height, width, band if by_rows else flipped(band), corner(packed, i, j))
+
+
+@traced
+def _lookahead(c: Parts, terms: Span, number: int, block: Any, kc: int) -> Lookahead:
+    """Have each tile of a strip fetch one of the strip's targets, while it multiplies."""
+    i, j, rows, columns = block
+    t = load_record(terms, minimum(number, _TERMS - 1), Term)
+    width = columns * c.whole.column_stride + CACHE_LINE
+    step = cdiv(rows * width, kc) * (t.sign & 1)
+    return Lookahead(_corner(c, t, i, j).data, 0, width, c.whole.row_stride, step)
 
 
 @inline
@@ -222,10 +234,10 @@ def _add_to_parts(
 def add_block(
     element: str, rows: int, columns: int, x: Matrix, to: Matrix, t: Term, ahead: int
 ) -> None:
-    """It prefetches `ahead` bytes past x or, if that is 0, the next tile of the target."""
+    """Add row by row, and prefetch `ahead` bytes past x."""
     for i in range(rows if columns > 0 else 0):
         source, target = at(x, i, 0, element), at(to, i, 0, element)
-        later = advance(source, ahead) if ahead else target + columns
+        later = advance(source, ahead)
         if t.adds:
             for_vectors(columns, _lanes(element), _add_vector, source, target, later, t.sign, True)
         else:
@@ -282,7 +294,7 @@ def strassen(p: Product, settings: Settings) -> Schedule:
     (g, packed_bytes), arena = gemm_parameters(s), Arena()
     arena.take(packed_bytes)
     band = arena.buffer(max(_BAND, tile.nr), max(s.kc, s.nc, s.mc), size)
-    spare = arena.buffer(tile.mr, tile.nr, size, dense=True)
+    spare = arena.buffer(tile.mr, s.nc, size)
 
     def bind(threads: int) -> Launch:
         down = cdiv(m, s.mc)

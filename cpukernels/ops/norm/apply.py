@@ -94,7 +94,7 @@ def _write_row(
     fixed = _fixed(how, block, state, row, ALL)
 
     def step(j: Any, live: Any) -> None:
-        _write(how, block, row, j, live, fixed, (ahead, AHEAD) if live is ALL else (None, None))
+        _write(how, block, row, j, live, fixed, (ahead, AHEAD))
 
     for_wide_vectors(columns, how.lanes, how.wide, at(block.out, row, 0, how.elements.out), step)
 

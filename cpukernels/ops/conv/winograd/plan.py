@@ -218,8 +218,9 @@ def _blockings(p: Convolution, settings: Settings) -> Iterator[Blocking]:
 def _for_threads(b: Blocking, threads: int) -> Blocking:
     """Make more tasks. Fewer tiles in each reread the weights; fewer filters redo transforms."""
     count, mr, nr = cdiv(b.tiles, b.mc), b.tile.m_edge.mr, b.tile.nr
-    heights = {min(round_up(cdiv(b.tiles, n), mr), b.mc) for n in (count, round_up(count, threads))}
-    widths = {min(round_up(cdiv(b.nc, n), nr), b.nc) for n in (1, 2, 4, threads)}
+    downs = (round_up(count, cdiv(threads, across)) for across in (1, 2, 4, 8, threads))
+    heights = {min(round_up(cdiv(b.tiles, n), mr), b.mc) for n in downs}
+    widths = {min(round_up(cdiv(b.nc, n), nr), b.nc) for n in (1, 2, 4, 8, threads)}
     if b.sharing > 1:  # the guard sees these groups as one, so they must stay together
         widths = {b.nc}
     cuts = (replace(b, mc=mc, nc=nc) for mc in heights for nc in widths)

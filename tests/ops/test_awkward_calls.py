@@ -1,0 +1,103 @@
+"""The short cuts for calls that were once far slower than NumPy's give NumPy's results."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+import scipy.sparse
+
+import cpukernels as ck
+from cpukernels.testing import assert_close
+from cpukernels.testing.memory import guarded
+from cpukernels.testing.strategies import random_values
+from tests.support.checks import check
+
+
+def peak_bytes(call):
+    call()
+    tracemalloc.start()
+    try:
+        call()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("name", ["any", "all", "argmax", "argmin"])
+@pytest.mark.parametrize("place", [0, 70_000, 299_999])
+def test_a_search_of_bools_stops_only_when_every_row_is_decided(name, place):
+    mask = np.full((3, 300_000), name in ("all", "argmin"))
+    mask[0, place:] ^= True
+    mask[1, 5] ^= True
+    for x, axis in (mask, 1), (mask[0], None), (mask.T.copy(), 0), (mask[:2, ::-2], 1):
+        np.testing.assert_array_equal(getattr(ck, name)(x, axis), getattr(np, name)(x, axis))
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f4", "f8"])
+def test_reversed_repeated_and_alternate_rows_are_copied_within_their_ends(dtype):
+    for n in (16, 17, 100):
+        x = guarded(random_values((3, n), dtype))
+        for view in x[:, ::-1], x[:, 1 - n % 2 :: 2], np.broadcast_to(x[:, -1:], x.shape):
+            check(ck.transpose, view, (0, 1))
+
+
+@pytest.mark.parametrize("op", [ck.sort, ck.argsort])
+def test_rows_of_one_element(op):
+    check(op, np.float32([[np.nan, -0.0, 3]]), 0)
+
+
+def test_few_rows_of_a_table_of_the_other_byte_order_are_swapped_alone():
+    table, rows = random_values((100_000, 8), "f4").astype(">f4"), np.array([5, -1, 5])
+    calls = {
+        "take": (table, rows, 0),
+        "take_along_axis": (table, rows[:, None], 0),
+        "compress": (np.arange(100_000) == 7, table, 0),
+    }
+    for name, arguments in calls.items():
+        op = getattr(ck, name)
+        np.testing.assert_array_equal(op(*arguments), getattr(np, name)(*arguments))
+        assert peak_bytes(lambda op=op, arguments=arguments: op(*arguments)) < table.nbytes / 2
+
+
+@pytest.mark.parametrize("dtype", ["f2", ">f4"])
+def test_a_scatter_of_few_rows_converts_only_those(dtype):
+    table, rows = np.full((100_000, 8), 2048, dtype), np.array([5, -1, 99_999, 5, 5, 5])
+    ck.scatter(table, rows, 1, reduce="sum")
+    ck.scatter_along_axis(table, rows[:1, None] + 1, 4, reduce="sum", axis=0)
+    assert (table[[5, 6, -1]].T == [2052, 2052, 2050]).all()
+    assert np.count_nonzero(table != 2048) == 24
+    assert peak_bytes(lambda: ck.scatter(table, rows, 1, reduce="sum")) < table.nbytes / 10
+    with pytest.raises(IndexError, match="scatter: index 100000 is out of bounds"):
+        ck.scatter(table, [100_000], 1, reduce="sum")
+
+
+@pytest.mark.parametrize("value", [0.1, -1e300, 1e-310, np.inf])
+def test_a_wide_box_of_float64_keeps_a_constant(value):
+    assert (ck.box_blur(np.full((40, 700), value), (7, 301), algo="box") == value).all()
+
+
+@pytest.mark.parametrize("format", ["csc", "coo"])
+@pytest.mark.parametrize("shape", [(30,), (30, 3), (30, 37)])
+def test_csc_and_coo_are_multiplied_as_they_are(format, shape):
+    a = scipy.sparse.random_array((20, 30), density=0.2, format=format, rng=0)
+    for b in random_values(shape, "f8"), random_values(shape, "f8")[..., ::-1]:
+        assert ck.explain(ck.matmul, a, b).algo == "entries"
+        assert_close(ck.matmul(a, b), ck.matmul, a.toarray(), b)
+    (a.indices if format == "csc" else a.coords[0])[-1] = 20
+    out = np.ones((20, *shape[1:]))
+    with pytest.raises(ValueError, match="holds 20, expected 0 to 19"):
+        ck.matmul(a, b, out)
+    assert (out == 1).all()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_repeated_call_rounds_a_scalar_to_16_bits_as_the_first_does(dtype):
+    x = np.ones(3, dtype)
+    for scalar in (2, 0.5, 0.1, 1 + 2**-11 + 2**-30, 2049, -3) * 2:
+        np.testing.assert_array_equal(ck.multiply(x, scalar), x * scalar, strict=True)
+
+
+def test_many_strided_pieces():
+    pieces = [random_values((4, 6), "f4", seed)[:, ::2] for seed in range(100)]
+    for name in ("stack", "concatenate") * 2:
+        np.testing.assert_array_equal(getattr(ck, name)(pieces), getattr(np, name)(pieces))
