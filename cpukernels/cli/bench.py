@@ -38,25 +38,8 @@ from cpukernels.tuning.sweep import sweep
 from cpukernels.tuning.user_kernels import UserKernel, load_kernel
 
 _WIDE = 130  # columns that the table needs to give each figure its own
-_NOT_FOR_SURVEYS = [
-    "all",
-    "match",
-    "list",
-    "shape",
-    "dtype",
-    "set",
-    "packed",
-    "ladder",
-    "kernels",
-    "vary",
-    "cold",
-    "soak",
-    "concurrent",
-    "save",
-    "compare",
-    "html",
-    "plot",
-]
+_NOT_FOR_SURVEYS = "all match list shape dtype set packed ladder kernels vary cold soak concurrent"
+_NOT_FOR_SURVEYS += " details save compare html plot"
 
 
 def register(commands: Any) -> None:
@@ -194,7 +177,7 @@ def _print(done: Run, document: dict[str, Any], args: argparse.Namespace) -> Non
 
 
 def _survey(args: argparse.Namespace) -> int:
-    for option in _NOT_FOR_SURVEYS:
+    for option in _NOT_FOR_SURVEYS.split():
         if getattr(args, option):
             option = option.replace("kernels", "with")
             raise ValueError(

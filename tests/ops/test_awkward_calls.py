@@ -10,7 +10,7 @@ import cpukernels as ck
 from cpukernels.testing import assert_close
 from cpukernels.testing.memory import guarded
 from cpukernels.testing.strategies import random_values
-from tests.support.checks import check
+from tests.support.checks import check, legal_algorithms
 
 
 def peak_bytes(call):
@@ -101,3 +101,31 @@ def test_many_strided_pieces():
     pieces = [random_values((4, 6), "f4", seed)[:, ::2] for seed in range(100)]
     for name in ("stack", "concatenate") * 2:
         np.testing.assert_array_equal(getattr(ck, name)(pieces), getattr(np, name)(pieces))
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_weight_that_is_not_finite_spares_the_padding_and_the_other_filters(value):
+    x, weight = abs(random_values((1, 3, 6, 9), "f4")) + 1, random_values((4, 3, 3, 3), "f4")
+    weight[2, 1, 0, 0] = value
+    check(ck.conv2d, x, weight, padding=1)
+
+
+def test_the_mean_of_whole_images():
+    x = random_values((3, 5, 7, 7), "f4")
+    for op, size in (ck.adaptive_avg_pool2d, 1), (ck.avg_pool2d, 7):
+        assert "whole" in legal_algorithms(op, x[:, 1:], size)
+        check(op, x[:, 1:], size)
+
+
+@pytest.mark.parametrize(("k", "n", "dtype"), [(2, 1, "f4"), (3, 3, "f4"), (1, 4, "f8")])
+def test_many_points_times_a_tiny_matrix(k, n, dtype):
+    a, b = guarded(random_values((2, 1037, k), dtype)), random_values((2, n, k), dtype).mT
+    for threads in (1, 3):
+        with ck.config(threads=threads):
+            y = ck.matmul(a, b, guarded(np.empty((2, 1037, n), dtype)), algo="points")
+        assert_close(y, ck.matmul, a, b)
+
+
+@pytest.mark.parametrize("op", [ck.max, ck.argmin, ck.prod])
+def test_reductions_of_one_element(op):
+    check(op, np.float32([[[np.nan, -0.0, 3]], [[1, 2, np.inf]]])[..., ::-1], 1)

@@ -28,6 +28,7 @@ from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.compiled import Static
 from cpukernels.loops.matrix import Matrix, at, corner
 from cpukernels.loops.tasks import Tiling, block_count, block_of, even_block, tiling
+from cpukernels.loops.vectors import AHEAD
 from cpukernels.loops.window import WindowAxis
 from cpukernels.ops.conv import plan
 from cpukernels.ops.conv.microkernel import Stencil
@@ -228,9 +229,12 @@ def _band(
     epilogue = Epilogue(_plane_at(a.bias, o), _plane_at(a.residual, o), p.relu, NO_ACTIVATION)
     for j in range(0, width, tile.nr):
         first, end = j * u.stride, corner(result, 0, j)
-        if width > tile.nr:  # narrower rows are one stream, which the hardware follows
+        if width > tile.nr:
             _prefetch_column(at(upcoming, first, 0), tile.mr, plane.strides.h * u.stride)
             _prefetch_column(at(end, tile.mr, 0), tile.mr, end.row_stride)
+        else:  # narrower rows are one stream, but masked loads and stores start no prefetcher
+            _prefetch_column(at(upcoming, first, 0) + AHEAD, tile.mr, plane.strides.h * u.stride)
+            _prefetch_column(at(end, 0, 0) + AHEAD, tile.mr, end.row_stride)
         sums = _sum_tile(u, starts, first, -left, across.inputs - left, taps)
         apply_epilogue(tile, sums, rows, width - j, end, epilogue_at(epilogue, 0, j))
     if p.activation:

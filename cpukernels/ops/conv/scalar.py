@@ -4,6 +4,8 @@ It skips the padding, where the others multiply by zeros. So it also serves a we
 finite, and a sum of no products.
 """
 
+import functools
+import operator
 from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
@@ -35,6 +37,7 @@ class ScalarParameters(NamedTuple):
     out: Index
     relu: int
     activation: Activate
+    mends: int  # whether to write only where the padding meets a filter that is not finite
 
 
 @kernel
@@ -52,10 +55,14 @@ def _plane(
 ) -> None:
     n, c = divmod(index, p.groups * p.filters)
     cell = stack(p.element, 1)
+    if p.mends and _is_finite(p, w, c):
+        return
     for i in range(p.axes[1].outputs):
         for j in range(p.axes[2].outputs):
             for k in range(p.axes[3].outputs):
                 o = Index(n, i, j, k, c)
+                if p.mends and not _meets_padding(p, o):
+                    continue
                 total = _sum(p, x, w, o)
                 if address_of(bias):
                     total += _item(bias, o, p.bias, p.element)
@@ -65,6 +72,25 @@ def _plane(
                 if p.activation:
                     p.activation(1, 1, Matrix(view(cell, "uint8"), 0, 0))
                 advance(out, dot(o, p.out))[0] = cell[0]
+
+
+@traced
+def _meets_padding(p: ScalarParameters, o: Index) -> Any:
+    clipped = (
+        taps_inside(axis, i)[2] < axis.taps for axis, i in zip(p.axes[1:], o[1:4], strict=True)
+    )
+    return functools.reduce(operator.or_, clipped)
+
+
+@inline
+def _is_finite(p: ScalarParameters, weight: Span, f: int) -> bool:
+    zero = cast(0, p.element)  # times any finite number, it stays zero
+    for c in range(p.channels):
+        for i in range(p.axes[1].taps):
+            for j in range(p.axes[2].taps):
+                for k in range(p.axes[3].taps):
+                    zero *= _item(weight, (f, i, j, k, c), p.weight, p.element)
+    return zero == 0
 
 
 @inline
@@ -90,7 +116,7 @@ def _item(span: Span, position: Any, strides: Any, element: str) -> Any:
     return cast(advance(span, dot(position, strides))[0], element)
 
 
-def bind_scalar(p: Convolution, threads: int) -> Launch:
+def bind_scalar(p: Convolution, threads: int, *, mends: bool = False) -> Launch:
     """Make the launch, which reads every operand where it lies."""
     if not p.pixels * p.filters:
         return Launch()
@@ -98,7 +124,7 @@ def bind_scalar(p: Convolution, threads: int) -> Launch:
     x, weight, bias, residual, out = map(strides_of, operands)
     sizes = Static(p.element), p.axes, p.groups, p.channels, p.filters
     epilogue = activation_code(p.activation, p.element)
-    parameters = ScalarParameters(*sizes, x, weight, bias, residual, out, *epilogue)
+    parameters = ScalarParameters(*sizes, x, weight, bias, residual, out, *epilogue, mends)
     return convolve_scalar.bind(parameters, [(each or p.out).element for each in operands], threads)
 
 

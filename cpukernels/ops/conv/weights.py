@@ -135,14 +135,16 @@ def with_form(p: Convolution, run: Launch, form: Form, threads: int, *, checks: 
     """Supply FORM to an algorithm's steps.
 
     A weight that is not finite would turn the padding's zeros to NaN. With `checks`, a step looks
-    for one, and leaves the call to `scalar`, which is compiled only then.
+    for one, and `scalar`, which is compiled only then, redoes that filter's border. It gets the
+    whole call if there is a residual, which the result may have overwritten by then.
     """
     *call, marks = arguments(6)  # as the caller gives them
     if checks and p.reads_padding and not p.finite:
-        detour = functools.cache(lambda: bind_scalar(p, threads))
+        detour = functools.cache(lambda: bind_scalar(p, threads, mends=not p.residual))
         check = _check_finite.bind((form.nbytes // p.size,), ("int64", p.element, *["uint8"] * 5))
         check = check.raising(lambda *given: detour()(*given[-5:]))
-        run = sequence(check.on(STATUS, FORM, *call), run)
+        check = check.on(STATUS, FORM, *call)
+        run = sequence(check, run) if p.residual else sequence(run, check)
     if not form.build.steps:
         return run.on(*call, WEIGHT, marks)
     if not p.packed:

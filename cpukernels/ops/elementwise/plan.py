@@ -88,9 +88,11 @@ def loop_axes(shape: Shape, strides: Sequence[Shape], sizes: Sequence[int]) -> A
     if not axes or 0 in shape:
         return Axis(1, (0,) * len(sizes)), columns
     # The rows run along a transposed operand, so that a block uses the whole of its cache lines.
-    along = [x for x in axes for k, n in enumerate(sizes) if x.strides[k] == n < columns.strides[k]]
-    is_small = axes[-1].extent * columns.extent < _SMALL_BLOCK
-    rows = along[0] if along else max(axes) if is_small else axes[-1]
+    along = [
+        x for x in axes for k, n in enumerate(sizes) if x.strides[k] == n < abs(columns.strides[k])
+    ]
+    rows = along[0] if along else axes[-1]
+    rows = max(axes) if rows.extent * columns.extent < _SMALL_BLOCK else rows
     axes.remove(rows)
     return (*axes, rows, columns)
 

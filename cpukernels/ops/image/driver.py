@@ -43,7 +43,7 @@ from cpukernels.simd import (
 # A strip's rows are too short for the hardware to prefetch. Doing so saves 20 to 40% of the time.
 _ROWS_AHEAD = 2
 _NARROWEST = 768  # items in a strip; shorter loops cost more than a ring that spills into L2
-_RING_BYTES = 1 << 19  # a tall filter gets a narrower strip all the same
+_RING_BYTES = 1 << 21  # a tall filter gets a narrower strip all the same
 
 
 @kernel

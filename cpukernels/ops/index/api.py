@@ -63,6 +63,7 @@ from cpukernels.runtime.options import checked_axis, whole_number
 from cpukernels.simd import ELEMENTS, size_of
 
 _FEW = 64  # slices of a target for each index
+_LARGE = 1 << 20  # bytes of a target, below which its shadow's pages cost nothing
 _BOOL = np.dtype(np.bool_)
 _GATHERS = (
     Algorithm("rows", partial(schedule, rows), rows_are_contiguous),
@@ -455,6 +456,8 @@ def _slices_in_use(op: str, target: Array, indices: Array, axis: Any) -> tuple[A
 
     It is `...`, unless the indices name few of its slices.
     """
+    if target.nbytes < _LARGE and target.dtype.isnative:
+        return ..., indices
     if type(axis) is not int or indices.dtype.kind not in "iu" or overlaps_itself(target):
         return ..., indices
     length = target.shape[axis := checked_axis(op, axis, target.ndim)]

@@ -19,7 +19,7 @@ from cpukernels.ops.index.driver import Propose, bind_blocks, schedule
 from cpukernels.ops.index.plan import Indexed, gather_at
 from cpukernels.runtime.arrays import Array, Result, element_of, result_for
 from cpukernels.runtime.kernel import kernel
-from cpukernels.runtime.launch import Table
+from cpukernels.runtime.launch import Launch, Table, arguments, sequence
 from cpukernels.runtime.results import new_array
 from cpukernels.runtime.tasks import Team, parallel
 from cpukernels.runtime.workspace import Workspace
@@ -107,16 +107,20 @@ def pack_chunks(team: Team, line: _Line, condition: Span, starts: Span, x: Span,
     parallel(team, line.chunks, _pack_chunk, (line, condition, starts, x, out))
 
 
+def _passes(packing: Packing, length: int, threads: int) -> tuple[Launch, Launch]:
+    """Bind the counting and the packing."""
+    chunks, element = cdiv(length, CHUNK), packing.element
+    counted, packed = (_Line(Static(each), length, chunks) for each in (None, packing))
+    count = count_chunks.bind(counted, ("bool", "int64"), threads)
+    return count, pack_chunks.bind(packed, ("bool", "int64", element, element), threads)
+
+
 def bind_stream(packing: Packing, dtype: Any, length: int, threads: int, *shape: int) -> Hosted:
     """Make a run from `length` contiguous bools, and as many items, to those that are kept.
 
     `shape` is the result's, with -1 for their number, unless it has one axis.
     """
-    chunks, element = cdiv(length, CHUNK), packing.element
-    counted, packed = (_Line(Static(each), length, chunks) for each in (None, packing))
-    count = count_chunks.bind(counted, ("bool", "int64"), threads)
-    pack = pack_chunks.bind(packed, ("bool", "int64", element, element), threads)
-    return Hosted(_stream, count, pack, chunks, dtype, shape)
+    return Hosted(_stream, *_passes(packing, length, threads), cdiv(length, CHUNK), dtype, shape)
 
 
 def _stream(
@@ -187,21 +191,36 @@ def by_positions(propose: Propose, p: Selection, _: Settings) -> Schedule:
 
     def bind(threads: int) -> Run:
         listers = threads if p.length > 2 * CHUNK else 1
-        list_kept = bind_stream(Packing("int64", positions=True), np.int64, p.length, listers)
+        count, pack = _passes(Packing("int64", positions=True), p.length, listers)
+        condition, positions = arguments(2)
+        starts = positions.plus(8 * p.length)
+        list_kept = sequence(
+            count.on(condition, starts), pack.on(condition, starts, None, positions)
+        )
         # Extents and strides are linear in the number kept, so a new one needs no new plan.
         two, three = (axes_table(p.gather(kept).axes) for kept in (2, 3))
         walk = bind_blocks(p.typical, routine.of(kinds), threads)
-        return Hosted(_gather_kept, list_kept, walk, two, three, p.axis)
+        return Hosted(
+            _gather_kept, list_kept, walk, two, three, p.axis, p.length + cdiv(p.length, CHUNK) + 1
+        )
 
     workspace = Workspace(shared=8 * p.length)
     return Schedule(cost + p.length + 3000, bind, workspace, typical.tasks, typical.layout)
 
 
 def _gather_kept(
-    list_kept: Any, walk: Any, two: Table, three: Table, axis: int, condition: Array, x: Array
+    list_kept: Any,
+    walk: Any,
+    two: Table,
+    three: Table,
+    axis: int,
+    words: int,
+    condition: Array,
+    x: Array,
 ) -> Array:
-    positions = list_kept(condition, None)
-    kept = len(positions)
+    positions = np.empty(words, np.int64)  # the chunks' starts follow, and end with the total
+    list_kept(condition, positions)
+    kept = positions.item(-1)
     out = new_array((*x.shape[:axis], kept, *x.shape[axis + 1 :]), x.dtype)
     walk(_axes_for(kept, two, three), x, positions, out)
     return out

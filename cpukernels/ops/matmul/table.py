@@ -10,6 +10,7 @@ from cpukernels.ops.matmul.dots import both_sides_are_vectors, dots
 from cpukernels.ops.matmul.packed import direct, packed, rows_of_b_are_contiguous
 from cpukernels.ops.matmul.pair_dot import bfloat16_operands, pair_dot
 from cpukernels.ops.matmul.plan import schedule
+from cpukernels.ops.matmul.points import points, rows_are_points
 from cpukernels.ops.matmul.quantized.float_dot import FLOAT_DOT
 from cpukernels.ops.matmul.quantized.integer_dot import codes_are_integers, integer_dot
 from cpukernels.ops.matmul.quantized.plan import schedule_quantized
@@ -37,6 +38,7 @@ PRODUCTS = (
     Algorithm("packed", partial(schedule, packed)),
     Algorithm("split_k", split_k, legal=small_result, reproducible=False),
     Algorithm("batched", batched, legal=many_tiny_products),
+    Algorithm("points", partial(schedule, points), legal=rows_are_points),
     Algorithm("byte_dot", partial(schedule, byte_dot), legal=bytes_into_int32),
     Algorithm("pair_dot", partial(schedule, pair_dot), bfloat16_operands, reproducible=False),
     Algorithm("scalar", partial(schedule, scalar), weight_is_not_packed, **_LAST_RESORT),

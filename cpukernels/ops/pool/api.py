@@ -27,6 +27,7 @@ from cpukernels.ops.pool.naive import NAIVE
 from cpukernels.ops.pool.plan import Fold, Geometry, Pool, most_cells, strides_of
 from cpukernels.ops.pool.rows import rows, rows_are_contiguous
 from cpukernels.ops.pool.scalar import scalar
+from cpukernels.ops.pool.whole import one_window_of_all, whole
 from cpukernels.runtime.arrays import Array, result_for
 from cpukernels.runtime.dtypes import FLOATS, element_among
 from cpukernels.runtime.options import flag, remembered, whole_between
@@ -110,6 +111,7 @@ def _state(
 POOLS = (
     Algorithm("channels", or_with_indices(channels, vectors=True), channels_are_contiguous),
     Algorithm("rows", rows, rows_are_contiguous),
+    Algorithm("whole", whole, one_window_of_all, reproducible=False),
     Algorithm("scalar", or_with_indices(scalar, vectors=False)),
     NAIVE,
 )

@@ -1,7 +1,7 @@
 """Where the windows of a pool lie, and how their cells combine.
 
-Every algorithm combines each column of a window from the top, and then the columns from the left.
-All therefore give the same bits. Padding is never read: windows are clipped to the image.
+Every algorithm but `whole` combines each column of a window from the top, and then the columns from
+the left. All therefore give the same bits. Padding is never read: windows are clipped.
 
 A signal is an image of one row. In a volume, a column runs on through the planes of the window, and
 the rows of the result are counted through all its planes.

@@ -40,8 +40,10 @@ from cpukernels.simd import (
     Span,
     Vector,
     advance,
+    cast,
     cdiv,
     inline,
+    iota,
     load,
     maximum,
     minimum,
@@ -51,19 +53,20 @@ from cpukernels.simd import (
     traced,
     view,
 )
+from cpukernels.simd.gather import gather
 from cpukernels.simd.interleave import pick
 
 _LINES = 8
 _LINE_CELLS = 1024  # so that the lines stay in L1
 _WIDEST = 1 << 14  # cells in a window, which a line must hold
-_LONGEST_SHUFFLE = 4  # with a longer stride, windows are combined one by one
+_LONGEST_SHUFFLE = 4  # with a longer stride, the taps are gathered
 
 
 class Taps(NamedTuple):
     """A vector holds `lanes` windows, `stride` cells apart. Fixed at compile time."""
 
     lanes: int
-    stride: int
+    stride: int  # 0 if it is known only at run time
 
 
 class RowsParameters(NamedTuple):
@@ -94,7 +97,7 @@ def _task(index: int, workspace: Span, p: RowsParameters, x: Span, out: Span) ->
     cells = minimum(origin + span, g.across.inputs) - left
     lines = view(workspace, fold.arithmetic)
     widths = lines + _LINES * p.pitch  # each window's factor of a mean's divisor
-    for j in range(0, _LINES * p.pitch, fold.lanes):
+    for j in range(0, minimum(height, _LINES) * p.pitch, fold.lanes):
         store(lines, j, nothing(fold))
     for j in range(windows + fold.lanes):
         widths[j] = counted(fold, g, g.across, first + minimum(j, windows - 1))
@@ -138,13 +141,17 @@ def _combine_across(
         total = nothing(fold, taps.lanes)
         for k in range(g.across.taps):
             cells = line + (j * g.across.stride + k * g.across.dilation)
-            total = combine(fold, total, _load_taps(taps, cells))
+            total = combine(fold, total, _load_taps(taps, cells, g.across.stride))
         result = finish(fold, total, load(widths, j, lanes=taps.lanes) * height)
         store_spaced(fold, advance(out, j * step), step, result, windows - j)
 
 
 @traced
-def _load_taps(taps: Taps, line: Span) -> Vector:
+def _load_taps(taps: Taps, line: Span, stride: int) -> Vector:
+    if not taps.stride:
+        return gather(
+            line, iota("int32", taps.lanes) * cast(stride * size_of(line.element), "int32")
+        )
     vectors = [load(line, i * taps.lanes, lanes=taps.lanes) for i in range(taps.stride)]
     return pick(vectors, range(0, taps.stride * taps.lanes, taps.stride))
 
@@ -171,11 +178,11 @@ def rows(p: Pool, _: Settings) -> Schedule:
     """Plan `rows`. A line has room for the last vector's dead lanes, which read past its cells."""
     g, lanes, across = p.geometry, p.fold.lanes, p.geometry.across
     shuffled = across.stride <= _LONGEST_SHUFFLE and across.outputs > 1
-    taps = Taps(lanes, across.stride) if shuffled else Taps(1, 1)
     strip = min(max(_LINE_CELLS // across.stride, 1), across.outputs)
+    taps = Taps(lanes, across.stride) if shuffled else Taps(lanes, 0) if strip >= 4 else Taps(1, 1)
     strips, count = cdiv(across.outputs, strip), g.items * g.channels * p.rows
     span = (strip - 1) * across.stride + across.span
-    pitch = round_up(span + taps.lanes * taps.stride, lanes)
+    pitch = round_up(span + taps.lanes * (taps.stride or across.stride), lanes)
     workspace = Workspace((_LINES * pitch + strip + lanes) * size_of(p.fold.arithmetic))
 
     def bind(threads: int) -> Launch:
@@ -184,6 +191,6 @@ def rows(p: Pool, _: Settings) -> Schedule:
         return pool_rows.bind(parameters, [p.fold.element] * 2, threads, workspace)
 
     down = cdiv(min(span, across.inputs), lanes) * (2 + 2 * p.column)
-    along = cdiv(strip, taps.lanes) * (4 + across.taps * (1 + taps.stride))
+    along = cdiv(strip, taps.lanes) * (4 + across.taps * (1 + (taps.stride or lanes)))
     cost = count * strips * (20 + down + along) + fetch_cycles(p.bytes, p.bytes)
     return Schedule(cost, bind, workspace, count * strips, {"strip": strip, "lanes": taps.lanes})

@@ -25,6 +25,7 @@ from cpukernels.ops.reduce.problem import (
     split_axes,
 )
 from cpukernels.ops.reduce.scan import SCAN
+from cpukernels.ops.reduce.single import COPY
 from cpukernels.runtime.arrays import Array, c_strides, element_of, result_for
 from cpukernels.runtime.dtypes import kind_of, optional_dtype
 from cpukernels.runtime.options import flag, real_number
@@ -98,7 +99,8 @@ def _numpy(p: Rows) -> Run:
 
 
 def _family(op: str, analyse: Callable[..., Rows], in_place: tuple[int, ...] = ()) -> Family[Rows]:
-    table = ALONG, ACROSS, *references(op), numpy_fallback(_numpy)
+    copy = [COPY] * (op in ("prod", "max", "min", "argmax", "argmin"))
+    table = *copy, ALONG, ACROSS, *references(op), numpy_fallback(_numpy)
     return Family(op, partial(analyse, op), *table, in_place=in_place)
 
 

@@ -244,7 +244,7 @@ class MeanOfSquares(NanMean):
 class Product(Reducer):
     """A fraction and an exponent: of 2, 1/2, 2, 1/2, ..., a plain product per lane overflows."""
 
-    cycles, work, planes = 3, "float64", ("float64", "int64")
+    cycles, depth, work, planes = 3, 512, "float64", ("float64", "int64")
 
     def start(self, lanes: int) -> Vectors:
         return splat(1, "float64", lanes), splat(0, "int64", lanes)
@@ -257,12 +257,18 @@ class Product(Reducer):
             factor = select(small, x * 2.0**100, x)  # a subnormal product would lose bits
             return self._normalised(fraction * factor, select(small, exponent - 100, exponent))
 
-        quick = sums[0] * x
-        is_near = (abs(quick) > 2.0**-256) & (abs(quick) < 2.0**256)
-        return once_if(any_true(~is_near), carefully, (quick, sums[1]))
+        return self._unless_far((sums[0] * x, sums[1]), carefully)
 
     def combine(self, a: Vectors, b: Vectors) -> Vectors:
-        return self._normalised(a[0] * b[0], a[1] + b[1])
+        return self._unless_far((a[0] * b[0], a[1] + b[1]), lambda x: self._normalised(*x))
+
+    def _unless_far(self, quick: Vectors, otherwise: Callable[[Vectors], Vectors]) -> Vectors:
+        """Keep fractions that are within 2**256 of 1. Their exponents' top bits then tell so."""
+        offsets = bitcast(quick[0], "int64") - (1023 - 256 << 52)
+        while offsets.lanes > self.lanes:
+            low, high = halves(offsets)
+            offsets = low | high
+        return once_if(any_true(offsets & (3 << 61) != 0), otherwise, quick)
 
     def _normalised(self, fraction: Vector, exponent: Vector) -> Vectors:
         bits = bitcast(fraction, "int64")

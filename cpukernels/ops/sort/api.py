@@ -315,12 +315,14 @@ def partition(
     np.int64(5)
     """
     given = a, kth, axis, kind
-    if defers("partition", (a,)):
+    if type(a) is not np.ndarray and defers("partition", (a,)):
         return call_numpy("partition", out, algo, given)
     if not isinstance(kind, str) or kind != "introselect":
         raise ValueError(f"partition: kind must be 'introselect', got {kind!r}")
-    several: Any = kth if isinstance(kth, list | tuple | range) or np.ndim(kth) == 1 else [kth]
-    places = tuple(whole_number("partition", "kth", k) for k in several)
+    places: Any = (kth,)
+    if type(kth) is not int:
+        places = kth if isinstance(kth, list | tuple | range) or np.ndim(kth) == 1 else places
+        places = tuple(whole_number("partition", "kth", k) for k in places)
     if axis is None:
         a, axis = as_array(a, "partition").reshape(-1), 0
     return PARTITION.run((a,), (places, whole_number("partition", "axis", axis)), out, algo, given)
