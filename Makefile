@@ -7,7 +7,7 @@ LEVELS ?= avx2 avx2:zen avx2-vnni avx512 avx512-vnni avx512-vbmi avx512-bf16 avx
 # What the runs with other vectors test.
 KERNELS = tests/simd tests/ops
 
-.PHONY: run test test-all test-avx2 test-zen test-sse2 test-arm lint bench wheel clean
+.PHONY: run test test-all test-avx2 test-zen test-sse2 test-arm test-windows test-versions lint bench wheel clean
 
 run: .venv/core.installed
 	$(BIN)/python -m cpukernels.bench.demo
@@ -25,12 +25,13 @@ test-avx2 test-zen: .venv/test.installed
 	CPUKERNELS_CORE=$(CORE) NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+f16c,+bmi2 \
 	$(PYTEST) -n auto --dist loadfile -m "not thorough" $(KERNELS) $(ARGS)
 
+# Apple's cores have vectors this narrow, and cache lines this long.
 test-sse2: .venv/test.installed
-	NUMBA_CPU_NAME=x86-64 NUMBA_CPU_FEATURES=+sse2 \
+	_CPUKERNELS_CACHE_LINE=128 NUMBA_CPU_NAME=x86-64 NUMBA_CPU_FEATURES=+sse2 \
 	$(PYTEST) -n auto --dist loadfile -m "not thorough" $(KERNELS) $(ARGS)
 
-test-arm:
-	tools/test_arm.sh $(ARGS)
+test-arm test-windows test-versions:
+	tools/$(subst -,_,$@).sh $(ARGS)
 
 lint: .venv/lint.installed
 	$(BIN)/ruff check .
@@ -46,7 +47,7 @@ wheel: | $(BIN)/python
 	CPUKERNELS_LEVELS="$(LEVELS)" $(BIN)/python -m pip wheel --verbose --no-deps --wheel-dir dist .
 
 clean:
-	rm -rf .venv .arm dist .benchmarks .hypothesis .*_cache
+	rm -rf .venv .arm .windows .versions dist .benchmarks .hypothesis .*_cache
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'

@@ -22,8 +22,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """
     given = Path(path).expanduser()
     if given.exists() and not given.is_file():
-        with given.open("wb") as stream, tempfile.TemporaryDirectory() as folder:
-            yield (draft := Path(folder, "draft"))
+        with given.open("wb") as stream, tempfile.TemporaryDirectory() as spare:
+            yield (draft := Path(spare, "draft"))
             with draft.open("rb") as file:
                 shutil.copyfileobj(file, stream)
         return

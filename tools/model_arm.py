@@ -41,7 +41,7 @@ def modelled(call: partial[Any], core: str) -> str:
         f"-iterations={_TRIPS}",
     ]
     report = subprocess.run(
-        command, input="\n".join(lines), capture_output=True, text=True, check=True
+        command, input="\n".join(lines), stdout=subprocess.PIPE, text=True, check=True
     ).stdout
     (cycles,) = re.findall(r"Total Cycles: +(\d+)", report)
     return f"{work * _TRIPS / int(cycles):.1f}{'*' * bool(loop.spills)}"

@@ -12,7 +12,6 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,7 @@ import cpukernels as ck
 from cpukernels.runtime import tasks
 from cpukernels.simd import address_of, inline, span_at, stack
 from cpukernels.simd.calls import call_c, run_task
-from cpukernels.tuning.calls import make_call
+from cpukernels.tuning.calls import Call, make_call
 
 CALLS: tuple[tuple[str, str, dict[str, Any]], ...] = (
     ("matmul", "1024x1024x1024", {}),
@@ -75,7 +74,7 @@ def makespan(times: Any, threads: int) -> float:
     return max(free)[0]
 
 
-def timed(call: Callable[[], Any], threads: int) -> Any:
+def timed(call: Call, threads: int) -> Any:
     """Give the log of a warm call, with the nanoseconds outside the tasks in its first place."""
     with ck.config(threads=threads):
         call()

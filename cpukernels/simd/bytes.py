@@ -14,7 +14,7 @@ from cpukernels.jit.target import TARGET
 from cpukernels.jit.tracing import Span, Value, Vector, call_llvm, emit, value_of
 from cpukernels.jit.types import llvm_type
 from cpukernels.simd.arithmetic import select
-from cpukernels.simd.convert import bitcast, cast, like
+from cpukernels.simd.convert import bitcast, cast, like, splat
 from cpukernels.simd.memory import load, view
 from cpukernels.simd.shuffle import shuffle
 
@@ -160,9 +160,17 @@ def dot_tile(
                 for total, words in zip(line, columns, strict=True)
             )
             for line, row in zip(sums, rows, strict=True)
-            for signed in [[like(row[w], line[0]) for w in some]]
+            for signed in [[_in_all_lanes(row, w, count) for w in some]]
         )
     return sums
+
+
+def _in_all_lanes(row: Span, w: int, count: int) -> Any:
+    """Broadcast a word. `sdot` can take it from any lane, so on Arm one load serves several."""
+    if not _SDOT:
+        return splat(row[w], "int32")
+    words = load(row, w & -4, lanes=min(count, 4))
+    return shuffle(words, words, [w & 3] * 4)
 
 
 def _has_squares(sums: Sums) -> bool:

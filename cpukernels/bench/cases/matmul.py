@@ -35,7 +35,7 @@ def product_case(
     batch: int = 0,
     order: str = "NN",
     with_torch: bool = True,
-    algo: str | None = None,
+    **keywords: Any,
 ) -> Case:
     """`order` has a T for each operand that is a transposed view."""
     (m, n, k), lead = size, (batch,) * (batch > 0)
@@ -48,7 +48,7 @@ def product_case(
     def prepare(_threads: int) -> Contenders:
         a, b = matrix(m, k, 0), matrix(k, n, 1)
         contenders = {
-            OURS: partial(matmul, a, b, **{"algo": algo} if algo else {}),
+            OURS: partial(matmul, a, b, **keywords),
             "numpy": partial(np.matmul, a, b),
         }
         if with_torch and (torch := peer("torch")):

@@ -44,7 +44,7 @@ def _in_numpy(name: str, arrays: list[Any], keywords: dict[str, Any]) -> Contend
             return partial(operator.matmul, *arrays)
         case "linear":
             product = partial(np.matmul, x, rest[0].T, **keywords)
-            return (lambda: operator.iadd(product(), rest[1])) if rest[1:] else product
+            return (lambda: product().__iadd__(rest[1])) if rest[1:] else product
         case "transpose":
             return lambda: x.transpose(keywords.get("axes")).copy()
         case "greyscale":
@@ -56,7 +56,7 @@ def _in_numpy(name: str, arrays: list[Any], keywords: dict[str, Any]) -> Contend
         case "masked_fill":
             return partial(np.where, rest[0], rest[1], x)
         case "scatter" | "scatter_along_axis" if keywords["reduce"] == "sum":
-            return _add_at(x, *rest, axis=keywords["axis"], along=name != "scatter")
+            return _add_at(x, rest[0], rest[1], keywords["axis"], along=name != "scatter")
         case "paged_append":
             return partial(_paged_append, *arrays)
     stable = {"stable": True} if name == "argsort" else {}

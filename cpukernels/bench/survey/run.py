@@ -59,7 +59,7 @@ def race_call(number: int, call: Call, threads: int, rounds: int) -> Outcome:
         ours, part = contenders[OURS](), slice(1 if case.op in _VALUES_FIRST else None)
         for name in contenders.keys() - {OURS} if case.op not in _NOT_COMPARED else ():
             results = (x[part] if isinstance(x, tuple) else x for x in (ours, contenders[name]()))
-            if not agree(*results, tolerance=tolerance_for(call)):
+            if not agree(next(results), next(results), tolerance_for(call)):
                 del contenders[name]
         timings = race(contenders, rounds=1, threaded=threads > 1, turn=_QUICK_TURN)
         found = Measurement(case, threads, call.plan().algo, timings)

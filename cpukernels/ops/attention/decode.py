@@ -241,4 +241,5 @@ def decode(p: Attention, settings: Settings) -> Schedule:
     query_block = settings.layout.get("attention", "query_block", 64)
     key_block = settings.layout.get("attention", "key_block", _KEY_BLOCK)
     s = Strategy(p, attend_decode, tiles, heads, queries, query_block, key_block, split_keys=256)
-    return schedule(s, cdiv(p.widths, lanes) * (0.7 + 0.6 * rows) + 5 * rows, settings)
+    cycles = cdiv(p.widths, lanes) * (0.7 + 0.6 * rows) + 5 * rows
+    return schedule(s, cycles * (1.3 if p.queries * p.group > 8 else 1), settings)  # it rereads

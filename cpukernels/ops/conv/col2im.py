@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.loops.tasks import parallel_range
 from cpukernels.loops.window import WindowAxis
-from cpukernels.ops.conv.problem import Convolution, Index
+from cpukernels.ops.conv.problem import Convolution, Index, index_of
 from cpukernels.ops.matmul.product import product_of
 from cpukernels.ops.matmul.table import PRODUCTS
 from cpukernels.ops.move.steps import Placed, Steps
@@ -120,9 +120,10 @@ def col2im(t: Any, steps: Steps) -> None:
     sums = out if out.dtype == work else steps.new(out.shape, work)
     bias = bias and steps.reading(bias, [range(bias.ndim)], work)
     n, *space = (sums.strides[axis] for axis in spatial)
-    strides = Index(n, *[0] * (3 - rank), *space, sums.strides[channel])
-    sizes = p.axes[0].inputs, *p.axes[1:], p.groups * p.filters, strides
-    parameters = SpreadParameters(*sizes, bias.strides[0] if bias and bias.shape[0] > 1 else 0)
+    strides = index_of((n, *[0] * (3 - rank), *space), sums.strides[channel])
+    (batch, d, h, w), filters = p.axes, p.groups * p.filters
+    step = bias.strides[0] if bias and bias.size > 1 else 0
+    parameters = SpreadParameters(batch.inputs, d, h, w, filters, strides, step)
 
     def bind(threads: int) -> Launch:
         return spread_columns.bind(parameters, [p.element] * 3, threads)
@@ -130,6 +131,6 @@ def col2im(t: Any, steps: Steps) -> None:
     windows = _cells(p) / math.prod(axis.taps for axis in p.axes)
     cycles = _cells(p) * (1.5 + 4 / p.axes[-1].taps) + 20 * windows + out.size
     cycles *= 2 if p.channel_axis == -1 else 1  # each filter passes over all the cache lines
-    steps.add("spread", Schedule(cycles, bind, tasks=sizes[0] * sizes[4]), columns, bias, sums)
+    steps.add("spread", Schedule(cycles, bind, tasks=batch.inputs * filters), columns, bias, sums)
     if sums is not out:
         steps.copy(sums, out)

@@ -275,7 +275,7 @@ COMPARISONS = {
     "not_equal": operator.ne,
 }
 # Exponents that are worth a formula of their own. The steps still take the exponent, for its type.
-SIMPLE_POWERS = {0.5: "power 1/2", **{n: f"power {n}" for n in (-1, 1, 2, 3, 4)}}
+SIMPLE_POWERS = {n: "power 1/2" if n == 0.5 else f"power {n}" for n in (-1, 0.5, 1, 2, 3, 4)}
 
 OPERATIONS: dict[str, Operation] = {
     **{each.numpy.__name__: each for each in _UFUNCS if each.numpy},

@@ -118,7 +118,7 @@ def _snap(p: Strips, pixels: Span, means: Span, items: int) -> None:
     """Take the pixel for a mean that differs from it by rounding alone, so a constant stays one."""
     roundings = cast(p.geometry.down.taps + p.geometry.across.taps + 4, "float64") / 2
 
-    def step(j: int, _: None) -> None:
+    def step(j: Any, _: None) -> None:
         x, mean = load(pixels, j), load(means, j)
         is_near = abs(mean - x) < maximum(abs(x), 2.0**-1022) * (roundings * 2.0**-52)
         store(means, j, select(is_near, x, mean))

@@ -121,7 +121,7 @@ def _numpy_take(p: Indexed) -> Run:
 class _Gathers(Family[Any]):
     """A family that moves cells of the other byte order as they are, and swaps only the result."""
 
-    def _run_slowly(self, given: Any, options: Any, out: Any, *others: Any) -> Any:  # type: ignore[override]
+    def _run_slowly(self, given: Any, options: Any, out: Any, *others: Any) -> Any:
         at = int(self.op == "compress")
         table = given[at]
         if type(table) is not np.ndarray or table.dtype.isnative or table.dtype.kind not in "iuf":

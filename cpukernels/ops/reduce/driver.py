@@ -118,11 +118,11 @@ class PassParameters(NamedTuple):
     block: int = 0  # columns, at most
     joined: int = 0  # whether a block goes on into the next run, so that strides move no bit
     ahead: int = 0
+    final: int = -1  # reading stops once this is each row's byte of state, as True is for `any`
     x: Staged = Staged()
     out: Staged = Staged()
     weight: Staged = Staged()
     bias: Staged = Staged()
-    final: int = -1  # reading stops once this is each row's byte of state, as True is for `any`
 
 
 class RunPass(Fn):

@@ -170,7 +170,7 @@ class Strategy:
 
     def pass_parameters(self, each: Pass, visit: VisitBlock, width: int) -> PassParameters:
         ahead, (operands, _) = self._ahead(each, width), self.staging(each)
-        return PassParameters(visit, each.block, each.joined, ahead, *operands)
+        return PassParameters(visit, each.block, each.joined, ahead, -1, *operands)
 
     def fold_routine(self, reducer: Reducer) -> VisitBlock:
         how = fold.Fold(reducer, self.p.elements.x, along=self.method == "along")

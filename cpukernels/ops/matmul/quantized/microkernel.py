@@ -35,6 +35,7 @@ from cpukernels.ops.matmul.prefetch import Prefetcher
 from cpukernels.ops.matmul.quantized.weights import LANES, WIDTH, Entry
 from cpukernels.simd import (
     CORE,
+    TARGET,
     Span,
     address_of,
     cdiv,
@@ -56,7 +57,7 @@ from cpukernels.simd.pages import PAGE, prefetch_next_window
 
 MOST_ROWS = 128  # whose sums take 16 KiB of L1 at most
 _CELLS = 2 * MOST_ROWS * WIDTH  # the sums, and as many again for a method's own use
-_ROWS = 4  # taken together, for enough independent chains
+_ROWS = 2 if TARGET.is_arm else 4  # taken together, for enough chains; on Arm more would spill
 
 
 class QuantizedTile(NamedTuple):
