@@ -73,6 +73,7 @@ NOT_LEFT_TO_IT = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore:The `numpy.*` function is not implemented by Dask")
 @pytest.mark.parametrize("kind", ["pandas", "xarray", thorough("dask")])
 @pytest.mark.parametrize("name", NUMPYS)

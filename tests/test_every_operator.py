@@ -46,6 +46,7 @@ def test_an_unknown_keyword_or_algorithm_is_refused(name):
         call(name, arguments(name) | {"algo": "best"})
 
 
+@pytest.mark.thorough
 @each_operator
 def test_guard_pages_change_nothing_and_inputs_are_only_read(name):
     expected, in_place = bits(name, arguments(name)), "out" not in parameters(name)

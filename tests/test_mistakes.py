@@ -70,6 +70,7 @@ def wrongly_accepted(name):
                 yield key, getattr(value, "shape", value), getattr(value, "dtype", None)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", OPERATORS)
 def test_no_wrong_argument_is_accepted(name):
     assert not [*wrongly_accepted(name)]

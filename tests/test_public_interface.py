@@ -11,6 +11,7 @@ from tests.support.checks import run_python
 FUNCTIONS = [name for name in ck.__all__ if not inspect.isclass(getattr(ck, name))]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_each_function_has_an_example_that_runs(name):
     names = {"ck": ck, "np": np}

@@ -26,6 +26,7 @@ def test_every_operator_has_a_row_or_a_reason():
     assert sorted([*ROWS, *WITHOUT_REFERENCE]) == operator_names()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ROWS)
 @settings(max_examples=6)
 @given(data=st.data())

@@ -1,7 +1,7 @@
 """Model the NEON inner loops with `llvm-mca`, on any machine: python tools/model_arm.py [5x4 ...]
 
 It prints multiplications a cycle for each core, and for each register tile (rows by vectors) that
-is named. They are modelled, with every load a hit in L1. It needs `llvm-mca` 19 or later.
+is named. They are modelled, with every load a hit in L1. It needs a recent `llvm-mca`, such as 22.
 """
 
 import os

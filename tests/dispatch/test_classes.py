@@ -45,6 +45,7 @@ def outcome(name, given, *, planned):
             return type(error), str(error)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", OPERATORS)
 def test_bits_do_not_depend_on_the_shapes_that_came_before(name):
     forget_plans(name)
@@ -151,6 +152,7 @@ LAYERS = {  # the operator, the weight and the keywords
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("algo", LAYERS)
 def test_a_convolution_is_seldom_planned_for_new_pixels(algo, plans):
     op, weight, options = LAYERS[algo]

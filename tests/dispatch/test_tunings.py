@@ -159,6 +159,7 @@ def test_an_untuned_call_lists_the_folder_once_and_makes_no_key(tunings, monkeyp
     assert not tunings.exists()
 
 
+@pytest.mark.thorough
 def test_processes_that_store_at_once_lose_nothing(tunings):
     script = """
         import numpy as np, cpukernels as ck

@@ -14,6 +14,7 @@ from tests.gradients.calls import NAMES, apply, calls, first, normal
 _STEP = 1e-6
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", NAMES)
 @settings(max_examples=8)
 @given(data=st.data())

@@ -13,6 +13,7 @@ def test_each_file_has_only_known_keys_and_the_default_has_all():
     assert keys["zen"] <= keys["default"]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("cpu", "chosen", "depth"), [("znver3", "", 8), ("haswell", "", 16), ("haswell", " Zen", 8)]
 )

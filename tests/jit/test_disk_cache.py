@@ -62,6 +62,7 @@ def test_code_is_kept_and_never_stale_or_damaged(run, tmp_path):
     assert len(list((tmp_path / "mine").iterdir())) == 3  # nothing is written beside the source
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "upgrade",
     [
@@ -79,6 +80,7 @@ def test_an_upgrade_that_keeps_old_times_leaves_nothing_stale(upgrade, run, tmp_
     assert [run(meanwhile=upgrade), run()] == ["1 compiled", "2 compiled"]
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(not (TARGET.is_x86 or TARGET.is_arm), reason="its modes are not known")
 def test_a_subnormal_constant_survives_a_caller_that_flushes(run, tmp_path):
     helper = HELPER.format("cast(cast(2.0**-140, 'float32'), 'float64') * 2.0**140")
@@ -88,16 +90,19 @@ def test_a_subnormal_constant_survives_a_caller_that_flushes(run, tmp_path):
     assert run() == "1 loaded"
 
 
+@pytest.mark.thorough
 def test_a_kernel_compiles_while_its_module_is_being_imported(run, tmp_path):
     call = "import numpy as np\nwrite.bind(Nothing(0), ['int64'])(np.zeros(1, np.int64))"
     (tmp_path / "mine/loop.py").write_text(KERNEL + call)
     assert run() == "1 loaded"
 
 
+@pytest.mark.thorough
 def test_a_cache_that_cannot_be_written_is_done_without(run):
     assert run(cache="mine/loop.py/below-a-file") == "1 compiled"
 
 
+@pytest.mark.thorough
 def test_checkouts_share_what_is_the_same_and_keep_what_differs(run, tmp_path):
     shutil.copytree(tmp_path / "mine", tmp_path / "other/mine")
     assert [run(), run(cwd=tmp_path / "other")] == ["1 compiled", "1 loaded"]
@@ -123,6 +128,7 @@ def test_a_level_has_no_instruction_that_the_cpu_lacks(machine, cpu, flags, leve
     assert target_for(f"{machine}-unknown-linux", cpu, flags).level == LEVELS[machine][level]
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(not TARGET.is_x86 or TARGET.isa == "generic", reason="needs AVX2")
 def test_cpus_of_one_level_share_their_code(run):
     def run_as(cpu, features):

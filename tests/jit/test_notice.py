@@ -70,6 +70,7 @@ def test_short_compilations_in_a_row_are_one_wait(compile_until, monkeypatch):
     assert TEXT in screen.getvalue()
 
 
+@pytest.mark.thorough
 def test_a_real_compilation_is_announced_unless_someone_listens(tmp_path):
     script = """
         import logging, sys, numpy as np, cpukernels as ck

@@ -215,6 +215,7 @@ def test_what_cannot_be_typed_is_refused(function, option, message):
         njit(function)(random(2, 2), option)
 
 
+@pytest.mark.thorough
 def test_weights_are_passed_in_and_not_kept(served):
     x, bias = random(1, 64), random(24)
     makers = ck.pack_linear, lambda w: ck.quantize(w, "q8_0")

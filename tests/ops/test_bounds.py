@@ -42,6 +42,7 @@ def check_bound(op, *args, **kwargs):
         assert_close(op(*args, algo=algo, **kwargs), op, *args, algo=algo, **kwargs)
 
 
+@pytest.mark.thorough
 @each_dtype
 @pytest.mark.parametrize("name", LIMITS)
 @given(data=st.data())

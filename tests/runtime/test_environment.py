@@ -21,6 +21,7 @@ def test_import_and_use_change_no_variable(given, monkeypatch):
     assert run_python(script, **given) == "{}"
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "names", ["'compress',", pytest.param("*OPERATORS,", marks=pytest.mark.thorough)]
 )
@@ -36,6 +37,7 @@ def test_operators_compile_although_numba_is_disabled(names, tmp_path):
     assert run_python(script, NUMBA_DISABLE_JIT=1, CPUKERNELS_CACHE_DIR=tmp_path) == f"{digest} 1"
 
 
+@pytest.mark.thorough
 def test_the_simulator_runs_although_numba_is_disabled(tmp_path):
     (tmp_path / "draws.py").write_text(
         textwrap.dedent("""

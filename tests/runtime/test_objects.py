@@ -22,6 +22,7 @@ def test_contents_that_have_moved_are_noticed(name, monkeypatch):
     assert not objects.offsets_hold.__wrapped__()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "names", ["'matmul', 'take'", pytest.param("*OPERATORS", marks=pytest.mark.thorough)]
 )

@@ -148,6 +148,7 @@ DISTANCE = """
 """
 
 
+@pytest.mark.thorough
 def test_a_later_process_loads_it_from_numbas_cache(tmp_path):
     (tmp_path / "mine.py").write_text(textwrap.dedent(DISTANCE))
     script = """

@@ -110,6 +110,7 @@ def test_a_tile_kernel_stops_too(debug):
     assert replies[2] == "([2, 3], 'x + 2')"
 
 
+@pytest.mark.thorough
 def test_pytest_gives_the_debugger_the_terminal(tmp_path):
     (tmp_path / "test_it.py").write_text(
         "from numba import cuda\n@cuda.jit\ndef kernel(n):\n    breakpoint()\n"

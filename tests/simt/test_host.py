@@ -155,6 +155,7 @@ def test_the_command(tmp_path, capsys):
     assert sys.modules["numba.cuda"] is not cuda
 
 
+@pytest.mark.thorough
 def test_the_pytest_flag(tmp_path):
     (tmp_path / "test_it.py").write_text(SCRIPT)
     (tmp_path / "conftest.py").write_text("from numba import cuda\nassert cuda.is_available()")

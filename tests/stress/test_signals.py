@@ -78,6 +78,7 @@ TRIALS = """
 """
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("disturb", ["interrupted", "reentered"])
 @pytest.mark.parametrize("count", [15, pytest.param(60, marks=pytest.mark.thorough)])
 def test_a_signal_while_planning_loading_or_starting_workers(disturb, count):
@@ -90,6 +91,7 @@ def test_a_signal_while_compiling(disturb):
     run_python(TRIALS + f"    trials({disturb}, negate, 8, cold=True)")
 
 
+@pytest.mark.thorough
 def test_the_thread_that_takes_signals_never_enters_llvm(tmp_path):
     """Not even in a finaliser, where an exception would leave llvmlite's lock taken."""
     script = """

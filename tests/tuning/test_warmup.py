@@ -19,6 +19,7 @@ LISTEN = """
 """
 
 
+@pytest.mark.thorough
 def test_other_processes_compile_what_later_calls_need(tmp_path):
     script = """
     with ck.config(threads=2):
@@ -45,6 +46,7 @@ def test_the_command_tells_what_was_on_disk(capsys):
     assert (result["ops"], result["compiled"]) == (["add"], {"float32": []})
 
 
+@pytest.mark.thorough
 def test_a_trace_compiles_what_its_program_needs_and_no_more(tmp_path):
     program = """
     with ck.profile() as profile:

@@ -102,7 +102,7 @@ def columns_fit(t: Any) -> str | None:
 def col2im(t: Any, steps: Steps) -> None:
     """List the steps for a `Transposed`. Each group is one product of a batch."""
     p, (x, weight, bias, out) = t.whole, t.arrays
-    work, rank, channel = dtype_named(p.element), x.ndim - 2, p.channel_axis % x.ndim
+    work, rank, channel = dtype_named(p.element), weight.ndim - 2, p.channel_axis % x.ndim
     spatial = [axis for axis in range(x.ndim) if axis != channel]
 
     def by_group(matrix: Placed, axis: int) -> Placed:
@@ -119,7 +119,7 @@ def col2im(t: Any, steps: Steps) -> None:
 
     sums = out if out.dtype == work else steps.new(out.shape, work)
     bias = bias and steps.reading(bias, [range(bias.ndim)], work)
-    n, *space = (sums.strides[axis] for axis in spatial)
+    n, *space = [0, *(sums.strides[axis] for axis in spatial)][-rank - 1 :]  # x may have no batch
     strides = index_of((n, *[0] * (3 - rank), *space), sums.strides[channel])
     (batch, d, h, w), filters = p.axes, p.groups * p.filters
     step = bias.strides[0] if bias and bias.size > 1 else 0

@@ -10,6 +10,7 @@ from cpukernels.ops.pool.plan import Pool
 from cpukernels.ops.reduce.plan import ALONG
 from cpukernels.ops.reduce.problem import Elements, Rows
 from cpukernels.ops.reduce.reducers import BY_NAME
+from cpukernels.simd import ELEMENTS
 
 
 def one_window_of_all(p: Pool) -> str | None:
@@ -19,7 +20,8 @@ def one_window_of_all(p: Pool) -> str | None:
         return "it is not the mean of a whole image"
     if not g.items * g.channels or g.x.column != p.fold.size or not p.flops:
         return "the rows are empty or not contiguous"
-    return None
+    is_wider = p.fold.arithmetic != ELEMENTS[p.fold.element].register
+    return "the image is so large that it is summed in float64" if is_wider else None
 
 
 def whole(p: Pool, settings: Settings) -> Schedule:

@@ -131,6 +131,7 @@ HARD = [
 ]
 
 
+@pytest.mark.thorough
 @each_layer
 @pytest.mark.parametrize("spoil", HARD)
 @pytest.mark.parametrize(

@@ -199,10 +199,10 @@ def test_bad_arguments_are_named_and_nothing_is_written(changes, error, message)
 
 @pytest.mark.parametrize("op", [ck.scatter, ck.scatter_along_axis])
 def test_an_impossible_allocation_raises_before_anything_is_written(op):
-    cells, first = np.zeros(4, "float16"), np.zeros(1, int)
+    cells = np.zeros(4, "float16")
     vast = np.lib.stride_tricks.as_strided(cells, (2**58,), (2,))  # only cell 0 is named
     with pytest.raises(MemoryError):  # the float32 shadow
-        op(vast, first, np.ones(1, "float16"), reduce="sum")
+        op(vast, np.broadcast_to(0, 2**55), np.float16(1), reduce="sum")
     with pytest.raises(MemoryError):  # the converted values
         op(cells, np.broadcast_to(0, 2**58), np.broadcast_to(1.0, 2**58), reduce="max")
     assert not cells.any()

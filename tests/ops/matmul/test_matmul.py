@@ -82,6 +82,7 @@ def test_types_promote_as_in_numpy(dtypes):
     assert_close(result, ck.matmul, a, b)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("order", ["CC", "CF", "FC", "FF"])
 @pytest.mark.parametrize(
     "size",
@@ -158,6 +159,7 @@ def test_a_16_bit_result_is_summed_in_a_small_workspace(m, n, k):
             assert ck.explain(ck.matmul, a, b.T, algo=algo).workspace < 4.5 * 2**20, algo
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("side", "mnk")
 @pytest.mark.parametrize("algo", [None, "packed", "split_k"])
 @pytest.mark.parametrize("threads", [1, 3])

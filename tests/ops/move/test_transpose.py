@@ -32,6 +32,7 @@ def test_every_algorithm_keeps_every_bit(dtype, data):
     check_transpose(x, axes, data.draw(arrangements))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", WORDS)
 @pytest.mark.parametrize("shape", [(512, 16), (577, 37), (703, 300), (8300, 17), (513, 4100)])
 def test_streaming_at_every_alignment(dtype, shape):

@@ -243,6 +243,7 @@ def test_dequantize_names_bad_arguments():
         ck.dequantize(ck.quantize([1.0], "int8"), np.int32)
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems promise any amount of memory")
 def test_an_impossible_allocation_raises_memory_error_and_nothing_is_written(tmp_path):
     """The codes are mapped, and their values, or int4's bytes, exceed a limit on the heap."""

@@ -42,6 +42,7 @@ class Fixed(np.random.Generator):
         out[...] = self.number
 
 
+@pytest.mark.thorough
 @EACH_ALGORITHM
 @pytest.mark.parametrize(
     "options",
