@@ -72,10 +72,9 @@ def _nan_to_num(g: Any, _: Any, x: Any, *__: Any) -> Any:
 
 # Of one argument, or with none for the others, which only lend their dtype or are constants.
 _OF_THE_FIRST: dict[str, Callable[..., Any]] = {
-    "positive,copy,astype,assign,like": lambda g, y, x: g,
+    "positive,copy,astype,assign,like,power 1": lambda g, y, x: g,
     "negative": lambda g, y, x: -g,
     "square,power 2": lambda g, y, x: g * (2 * x),
-    "power 1": lambda g, y, x: g,
     "power 3": lambda g, y, x: g * (3 * x * x),
     "power 4": lambda g, y, x: g * (4 * x * x * x),
     "sqrt,power 1/2": lambda g, y, x: g / (2 * y),

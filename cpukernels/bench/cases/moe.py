@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from cpukernels.bench.measure.case import OURS, Case, Composite, Contenders, peer
+from cpukernels.bench.measure.torch_peer import moe_in_torch
 from cpukernels.ops.matmul.weights import pack_linear
 from cpukernels.ops.moe.api import moe, moe_route, run_moe
 from cpukernels.ops.moe.experts import COMBINE, CONTRACT, EXPAND, GATHER, SWIGLU
@@ -33,18 +34,9 @@ def random_tokens(tokens: int, *, crowded: bool = False) -> tuple[Array, Array]:
 
 
 def loop_over_experts(torch: Any, k: int, x: Any, logits: Any, *weights: Any) -> Any:
-    """The layer in PyTorch: one sort of the pairs, and then only the experts that have tokens."""
-    linear, silu = torch.nn.functional.linear, torch.nn.functional.silu
+    """The layer in PyTorch, with its routing."""
     best, experts = logits.topk(k)
-    gates, out = best.softmax(-1).ravel(), torch.zeros_like(x)
-    groups = experts.ravel().argsort().split(experts.ravel().bincount().tolist())
-    for e, pairs in enumerate(groups):
-        if len(pairs):
-            tokens, (w_gate, w_up, w_down) = pairs // k, (each[e] for each in weights)
-            rows = x.index_select(0, tokens)
-            hidden = silu(linear(rows, w_gate), inplace=True).mul_(linear(rows, w_up))
-            out.index_add_(0, tokens, linear(hidden, w_down).mul_(gates[pairs, None]))
-    return out
+    return moe_in_torch(torch, x, best.softmax(-1), experts, *weights)
 
 
 def _loop_in_numpy(x: Array, logits: Array, w_gate: Array, w_up: Array, w_down: Array) -> Array:

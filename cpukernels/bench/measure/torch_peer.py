@@ -96,14 +96,18 @@ def _rope(torch: Any, x: Any, positions: Any) -> Contender:
     return lambda: x * cos + torch.cat([-x[..., half:], x[..., :half]], -1) * sin
 
 
-def _moe(torch: Any, x: Any, gates: Any, experts: Any, *weights: Any) -> Any:
-    y = torch.zeros_like(x)
-    for expert, (gate, up, down) in enumerate(zip(*weights, strict=True)):
-        tokens, slots = torch.where(experts == expert)
-        rows = x[tokens]
-        hidden = torch.nn.functional.silu(rows @ gate.T) * (rows @ up.T)
-        y.index_add_(0, tokens, (hidden @ down.T) * gates[tokens, slots, None])
-    return y
+def moe_in_torch(torch: Any, x: Any, gates: Any, experts: Any, *weights: Any) -> Any:
+    """Sort the pairs of token and expert once, and run only the experts that have tokens."""
+    linear, silu = torch.nn.functional.linear, torch.nn.functional.silu
+    k, gates, out = experts.shape[-1], gates.ravel(), torch.zeros_like(x)
+    groups = experts.ravel().argsort().split(experts.ravel().bincount().tolist())
+    for e, pairs in enumerate(groups):
+        if len(pairs):
+            tokens, (w_gate, w_up, w_down) = pairs // k, (each[e] for each in weights)
+            rows = x.index_select(0, tokens)
+            hidden = silu(linear(rows, w_gate), inplace=True).mul_(linear(rows, w_up))
+            out.index_add_(0, tokens, linear(hidden, w_down).mul_(gates[pairs, None]))
+    return out
 
 
 def _sample(torch: Any, logits: Any, temperature: float = 1.0, top_k: int | None = None) -> Any:
@@ -113,6 +117,14 @@ def _sample(torch: Any, logits: Any, temperature: float = 1.0, top_k: int | None
         return torch.multinomial((logits / temperature).softmax(-1), 1)[..., 0]
     best = logits.topk(top_k)
     return best.indices.gather(-1, _sample(torch, best.values, temperature)[..., None])[..., 0]
+
+
+_COMPOSED: dict[str, Any] = {
+    "paged_attention": _paged_attention,
+    "mla_attention": _mla_attention,
+    "moe": moe_in_torch,
+    "sample": _sample,
+}
 
 
 def _contender(torch: Any, name: str, args: list[Any], keywords: dict[str, Any]) -> Contender:
@@ -126,8 +138,8 @@ def _contender(torch: Any, name: str, args: list[Any], keywords: dict[str, Any])
             return _attention(torch, *args, **keywords)
         case "rope":
             return _rope(torch, *args, **keywords)
-        case "paged_attention" | "mla_attention" | "moe" | "sample":
-            return partial(globals()[f"_{name}"], torch, *args, **keywords)
+        case _ if name in _COMPOSED:
+            return partial(_COMPOSED[name], torch, *args, **keywords)
         case "grouped_linear":
             (weights, sizes) = rest
             sizes = sizes.tolist()
