@@ -22,4 +22,4 @@ smoke() {
 (smoke oldest python=3.11 "numba==0.66.* numpy==2.0.*" "$@") &
 smoke newest python=3.15 "" "$@"
 wait $!
-PYTHON_GIL=0 smoke free-threaded python-freethreading=3.15 "" "$@"
+PYTHON_GIL=0 smoke free-threaded python-freethreading=3.14 "" "$@"

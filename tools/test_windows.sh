@@ -19,6 +19,6 @@ fi
 
 # No .NET and no browser, which Wine would offer to download, and Microsoft's own C library.
 export WINEDLLOVERRIDES="mscoree,mshtml=;ucrtbase=n,b" WINEPREFIX=$windows/wine WINEDEBUG=-all
-[ $# -gt 0 ] || set -- tests/test_smoke.py tests/runtime tests/formats
+[ $# -gt 0 ] || set -- -m "not lengthy" tests/test_smoke.py tests/runtime tests/formats
 PYTHONPATH=Z:$PWD PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
   wine "$windows/python/python.exe" -m pytest "$@" 2>&1 < /dev/null | cat  # Python needs a pipe

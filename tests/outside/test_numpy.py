@@ -36,6 +36,7 @@ KNOWN = {  # with the reasons
 WITHOUT_AVX512 = {"NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR"}
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("file", CHOSEN)
 def test_numpys_own(file, tmp_path):
     options = ["-q", "-c", str(tmp_path / "pytest.ini"), "-p", "tests.outside.numpy_plugin"]

@@ -72,6 +72,7 @@ def drawn(name, most, **options):
     return op, [((x.input, *x.args), x.kwargs) for x in samples]
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("name", ENTRIES)
 def test_samples(name, served):
     """One graph takes all. A view is read by a fused function, so that it is made on our side."""

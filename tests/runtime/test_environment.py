@@ -21,6 +21,7 @@ def test_import_and_use_change_no_variable(given, monkeypatch):
     assert run_python(script, **given) == "{}"
 
 
+@pytest.mark.lengthy
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     "names", ["'compress',", pytest.param("*OPERATORS,", marks=pytest.mark.thorough)]

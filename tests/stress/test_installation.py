@@ -58,6 +58,7 @@ def git_url(_folder):
     return [f"git+{ROOT.as_uri()}@{run('git', 'rev-parse', 'HEAD', cwd=ROOT).strip()}"]
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("source", [wheel_with_the_oldest_dependencies, git_url])
 def test_the_readme_and_the_benchmark_run_from_a_read_only_folder(source, tmp_path):
     home, scripts = tmp_path / "read only", tmp_path / "read only/venv/bin"

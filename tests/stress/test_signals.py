@@ -85,6 +85,7 @@ def test_a_signal_while_planning_loading_or_starting_workers(disturb, count):
     run_python(TRIALS + f"    trials({disturb}, multiply, {count})")
 
 
+@pytest.mark.lengthy
 @pytest.mark.thorough
 @pytest.mark.parametrize("disturb", ["interrupted", "reentered"])
 def test_a_signal_while_compiling(disturb):

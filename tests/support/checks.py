@@ -35,7 +35,7 @@ def fast_algorithms(op, *args, **kwargs):
     return [algo for algo in legal_algorithms(op, *args, **kwargs) if not is_rung(op, algo)]
 
 
-def _bits(result):
+def bits_of(result):
     """All NaNs count as one: which operand's NaN an instruction passes on is LLVM's choice."""
 
     def plain(x):
@@ -105,7 +105,7 @@ def assert_same_bits_on_any_threads(op, *args, **kwargs):
         for threads in (1, 2, 3, 7):
             with ck.config(threads=threads):
                 most = max(most, ck.explain(op, *args, algo=algo, **kwargs).threads)
-                results.add(_bits(op(*args, algo=algo, **kwargs)))
+                results.add(bits_of(op(*args, algo=algo, **kwargs)))
         assert len(results) == 1, algo
     assert most > 1
 

@@ -101,6 +101,7 @@ def test_mistakes(capsys, monkeypatch, tmp_path):
     assert "cannot be written" in command(capsys, "warmup add")[2]
 
 
+@pytest.mark.lengthy
 @pytest.mark.thorough
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "bfloat16"])
 @pytest.mark.parametrize("name", operator_names())

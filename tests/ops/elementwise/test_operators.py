@@ -23,7 +23,7 @@ from cpukernels.testing.strategies import (
     random_values,
     sizes,
 )
-from tests.support.checks import assert_same_bits_on_any_threads, check, fast_algorithms
+from tests.support.checks import assert_same_bits_on_any_threads, bits_of, check, fast_algorithms
 from tests.support.memory import read_only, sparse_file
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the references'
@@ -130,7 +130,7 @@ def test_all_algorithms_and_positions_give_the_same_bits(name):
     x, op = random_values((5, 200), "float32") * 4, getattr(ck, name)
     for part in (slice(None), slice(3, 6)):
         for algo in fast_algorithms(op, x[:, part]):
-            assert op(x[:, part], algo=algo).tobytes() == op(x)[:, part].tobytes(), algo
+            assert bits_of(op(x[:, part], algo=algo)) == bits_of(op(x)[:, part]), algo
 
 
 def test_gated_activations():
