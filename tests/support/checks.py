@@ -52,7 +52,7 @@ def repeated(run):
     third is sure to take the compiled path, which is the one that users run most.
     """
     results = [run() for _ in range(3)]
-    assert len(set(map(_bits, results))) == 1, "a repeated call gave another result"
+    assert len(set(map(bits_of, results))) == 1, "a repeated call gave another result"
     return results[-1]
 
 
