@@ -261,7 +261,8 @@ def test_the_layout_sets_the_blocks(tmp_path, query_block, key_block):
     with ck.config(layout=layout):
         blocks = ck.explain(ck.attention, *inputs(1, 1, 640, 640)).layout
         assert blocks["key_block"] == key_block
-        assert blocks["query_block"] == min(max(query_block, blocks["nr"]), 640)
+        nr = blocks["nr"]  # a block is whole panels
+        assert blocks["query_block"] == min(max(query_block // nr, 1), -(-640 // nr)) * nr
         check_attention(*inputs(1, 1, 256, 300), causal=True)
         check_attention(*inputs(4, 1, 1, 600), mask=np.arange(600) % 3 > 0)
 

@@ -93,7 +93,8 @@ def test_the_layouts_blocks_are_used(tmp_path, last, groups):
         check_convolution(ck.conv2d, x, weight, **options)
         for algo in ("implicit", "winograd") if groups < 12 else ():
             shown = ck.explain(ck.conv2d, x, weight, algo=algo, **options).layout
-            assert (shown["kc"], shown["nc"]) == (4, 64)
+            nc = min(64 + -64 % shown["nr"], 192 // groups)  # whole tiles
+            assert (shown["kc"], shown["nc"]) == (4, nc)
             assert 32 < shown["mc"] <= 48
 
 
