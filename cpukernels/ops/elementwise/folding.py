@@ -40,6 +40,7 @@ from cpukernels.ops.reduce.driver import (
     RunPass,
     State,
     VisitBlock,
+    is_decided,
 )
 from cpukernels.ops.reduce.problem import OUT, Elements, Method, Rows, X, split_axes
 from cpukernels.ops.reduce.reducers import Reducer
@@ -175,7 +176,7 @@ def run_sources(
             store_record(blocks, k, stage(how, own, band.workspace))
         p.visit(band.rows, count, block, state, Progress(position, position - start, p.ahead))
         position, column = position + count, column + count
-        if position == stop:
+        if position == stop or is_decided(p, band.rows, state):
             return
         if column == run_length:
             number, column = number + 1, 0

@@ -21,7 +21,9 @@ from cpukernels.loops.window import (
     sizes,
     window_axis,
 )
+from cpukernels.ops.move.steps import composed
 from cpukernels.ops.pool.channels import channels, channels_are_contiguous
+from cpukernels.ops.pool.copied import copy_and_pool, is_out_of_reach
 from cpukernels.ops.pool.indices import or_with_indices
 from cpukernels.ops.pool.naive import NAIVE
 from cpukernels.ops.pool.plan import Fold, Geometry, Pool, most_cells, strides_of
@@ -108,11 +110,15 @@ def _state(
     return Pool((*results,), fold, Geometry(items, depth, deep, down, across, pads, *strides))
 
 
-POOLS = (
+_ALIKE = (
     Algorithm("channels", or_with_indices(channels, vectors=True), channels_are_contiguous),
     Algorithm("rows", rows, rows_are_contiguous),
-    Algorithm("whole", whole, one_window_of_all, reproducible=False),
     Algorithm("scalar", or_with_indices(scalar, vectors=False)),
+)
+POOLS = (
+    *_ALIKE,
+    Algorithm("whole", whole, one_window_of_all, reproducible=False),
+    Algorithm("copied", composed(partial(copy_and_pool, _ALIKE)), is_out_of_reach),
     NAIVE,
 )
 MAX_POOL, AVG_POOL = (

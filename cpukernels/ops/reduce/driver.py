@@ -215,7 +215,7 @@ def _reduce_band(p: ReduceParameters, m: Memory, band: Band, states: Span) -> No
                 p.run_pass(p.reading, m.read_axes, band, start, stop, part)
             if segment:
                 p.merge(band.rows, total, start, part, stop - start)
-            if _is_decided(p.reading, band.rows, total):
+            if is_decided(p.reading, band.rows, total):
                 break
         again[0] = 0
         p.finish(band.rows, total, p.terms, out, again)
@@ -263,7 +263,7 @@ def run_pass(
             p.visit(rows, filled, block, state, progress)
             stage_out(p.out, rows, filled, out, workspace)
             filled = 0
-            if _is_decided(p, rows, state):
+            if is_decided(p, rows, state):
                 return
         if position == stop:
             return
@@ -272,7 +272,8 @@ def run_pass(
 
 
 @inline
-def _is_decided(p: PassParameters, rows: int, state: State) -> bool:
+def is_decided(p: PassParameters, rows: int, state: State) -> bool:
+    """Whether no further element can change any row's state."""
     row = 0
     while p.final >= 0 and row < rows and state.data[row] == p.final:
         row += 1

@@ -423,10 +423,12 @@ def sample(
         1.0 if top_p is None else _number("top_p", top_p, 1, "a number from 0 to 1"),
         0.0 if min_p is None else _number("min_p", min_p, 1, "a number from 0 to 1"),
     )
-    logits, generator = as_array(logits, "sample"), _generator(rng)
-    uniforms = np.empty(logits.shape[:-1])
-    if not current_settings().explaining:
-        generator.random(out=uniforms)
+    logits = as_array(logits, "sample")
+    uniforms = np.zeros(logits.shape[:-1])
+    if options[0] or rng is not None:  # seeding a generator takes longer than a greedy choice
+        generator = _generator(rng)
+        if not current_settings().explaining:
+            generator.random(out=uniforms)
     return SAMPLE.run(
         (logits, uniforms), options, out, algo, (logits, temperature, top_k, top_p, min_p)
     )
