@@ -29,7 +29,7 @@ def test_the_command_lists_the_worst_first(capsys):
 
 def test_a_peer_with_another_result_does_not_count(monkeypatch):
     call = random_call("add", 3)
-    wrong = {OURS: call, "quick": lambda: np.zeros(1)}
+    wrong = {OURS: call, "quick": lambda: np.zeros(1), "pair": lambda: (call(), [0, 0])}
     monkeypatch.setattr(run, "contenders_for", lambda *_: wrong)
     outcome = run.race_call(0, call, 1, 1)
     assert (outcome.peer, outcome.ratio) == (None, None)

@@ -112,6 +112,8 @@ class Measurement:
 
 def agree(ours: Any, theirs: Any, tolerance: float) -> bool:
     """Whether two results are equal, within a share of the largest value."""
+    if isinstance(ours, tuple) != isinstance(theirs, tuple):  # PyTorch's `median` adds indices
+        return False
     pairs = zip(ours, theirs, strict=True) if isinstance(ours, tuple) else [(ours, theirs)]
     for pair in pairs:
         # PyTorch cannot hand its bfloat16 to NumPy.
