@@ -270,7 +270,8 @@ def _run_join(family: _Joins, arrays: Any, axis: Any, out: Any, algo: Any, given
     is_plain = algo is None and not (settings.explaining or settings.logs)
     if join and is_plain and (result := join(inputs, axis, out)) is not None:
         return result
-    if join and is_plain and len(inputs) > MOST_PLANNED:  # a plan for each would take longer
+    copies = len(inputs) > MOST_PLANNED and settings.workspace_limit is None
+    if join and is_plain and copies:  # a plan for each strided piece would take longer
         dense = tuple(np.asarray(x, order="C") if type(x) is np.ndarray else x for x in inputs)
         if (result := join(dense, axis, out)) is not None:
             return result
