@@ -13,7 +13,7 @@ run: .venv/core.installed
 	$(BIN)/python -m cpukernels.bench.demo
 
 test: .venv/test.installed
-	$(PYTEST) -n auto --dist loadfile -m "not thorough" $(ARGS)
+	$(PYTEST) -n auto --dist loadfile -m "not thorough" --hypothesis-profile brief $(ARGS)
 
 test-all: .venv/test.installed .venv/bench.installed .venv/models.installed
 	$(PYTEST) -n auto --dist loadfile --hypothesis-profile thorough $(ARGS)

@@ -22,6 +22,8 @@ SPARSE_METHODS = {"sum", "mean", "max", "min", "argmax", "argmin", "transpose", 
 SPARSE_METHODS |= {"sqrt", "expm1", "log1p", "sin", "tanh", "tan", "arcsin", "arctan", "sinh"}
 IN_PLACE = {"scatter": "target", "scatter_along_axis": "target", "paged_append": "v_pages"}
 
+pytestmark = pytest.mark.thorough
+
 
 def thorough(value):
     return pytest.param(value, marks=pytest.mark.thorough)

@@ -46,6 +46,7 @@ def single_mistakes(name):
             yield key, value
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", OPERATORS)
 @settings(max_examples=settings().max_examples // 3)
 @given(st.data())

@@ -83,6 +83,7 @@ def test_a_shortcut_holds_only_for_its_settings_threads_and_time():
     assert outcomes == ["taken"] * 2 + ["missed"] * 4 + ["taken", "missed"]
 
 
+@pytest.mark.thorough
 def test_no_reference_is_leaked_or_lost():
     x, out, indices = np.ones((70, 70), np.float32), np.empty((70, 70), np.float32), np.arange(70)
     wrong, options = indices + 1, 0.123

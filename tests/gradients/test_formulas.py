@@ -12,6 +12,8 @@ from tests.gradients.calls import assert_near, normal
 
 TABLE = normal(4, seed=9)
 
+pytestmark = pytest.mark.thorough
+
 
 def _in_place(x, y):
     z = x * 2

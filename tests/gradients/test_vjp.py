@@ -124,6 +124,7 @@ LARGE = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", LARGE)
 def test_the_same_bits_on_any_threads_and_beside_guard_pages(name):
     """They also pass the identity `<dy, J v> = <J.T dy, v>`, at sizes that take several blocks."""

@@ -51,6 +51,7 @@ def run(tmp_path):
     return run
 
 
+@pytest.mark.thorough
 def test_code_is_kept_and_never_stale_or_damaged(run, tmp_path):
     assert [run(), run()] == ["1 compiled", "1 loaded"]
     (old,) = (tmp_path / "cache/kernels").glob("write-*")

@@ -15,6 +15,8 @@ from tests.support.checks import run_python
 
 X = np.random.default_rng(0).standard_normal((200, 40)).astype(np.float32)
 
+pytestmark = pytest.mark.thorough
+
 
 @njit(nogil=True)
 def softmax(x):

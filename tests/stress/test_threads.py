@@ -9,6 +9,8 @@ from cpukernels.dispatch.family import forget_plans
 from cpukernels.dispatch.shortcuts import Shortcut, Shortcuts
 from tests.support.calls import OPERATORS, arguments, bits
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.fixture
 def _frequent_switches():

@@ -12,6 +12,8 @@ from cpukernels.tuning.replay import read_trace
 SAMPLE = Path(__file__).parents[1] / "stored/v1/trace.json"
 A = random_values((64, 64), np.float32)
 
+pytestmark = pytest.mark.thorough
+
 
 def key_of(op, *args, **kwargs):
     return plan_and_key("test", op, args, kwargs)[1]

@@ -9,6 +9,8 @@ from tests.support.clocks import fake_race
 
 A, B = random_values((100, 160), np.float32), random_values((160, 190), np.float32, 1)
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.fixture
 def times(monkeypatch, tunings):

@@ -99,6 +99,7 @@ def test_many_blocks_and_splits(shape, causal):
     check_attention(20 * q, k, v, causal=causal, window=650)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("q_dtype", "kv_dtype", "dtype"),
     [("f4", "f2", "f4"), ("f4", "bfloat16", "f4"), ("f2", "f2", "f2"), ("f8", "f4", "f8")],

@@ -48,7 +48,7 @@ def operands(draw, a_dtype, b_dtype, special=False):
 
 
 SWEEPS = [(2, "f8"), (4, "f4"), (1, "f2"), (2, "i4"), (1, "i1")]
-QUICK = ["float32", "float64", "float16", "int32"]
+QUICK = ["float32", "int32"]
 
 
 @pytest.mark.parametrize(
@@ -61,6 +61,7 @@ def test_every_algorithm_agrees_with_a_wider_product(dtype, data):
     check_matmul(a, b, arrange_out=data.draw(arrangements))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "dtypes",
     [
