@@ -92,7 +92,8 @@ def loop_axes(shape: Shape, strides: Sequence[Shape], sizes: Sequence[int]) -> A
         x for x in axes for k, n in enumerate(sizes) if x.strides[k] == n < abs(columns.strides[k])
     ]
     rows = along[0] if along else axes[-1]
-    rows = max(axes) if rows.extent * columns.extent < _SMALL_BLOCK else rows
+    if rows.extent * columns.extent < _SMALL_BLOCK and max(axes).extent > rows.extent:
+        rows = max(axes)
     axes.remove(rows)
     return (*axes, rows, columns)
 
