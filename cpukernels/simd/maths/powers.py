@@ -1,7 +1,7 @@
 """Powers and roots.
 
-`power` is `exp(y log(x))`, with the logarithm and the product carried in two floats each.
-The exponential magnifies an error in its argument by up to 700, which is why one float won't do.
+`power` is `exp(y log(x))`. The exponential magnifies an error in its argument by up to 700, so the
+logarithm and the product are carried in float64 for float32, and in two floats each for float64.
 """
 
 import math
@@ -16,6 +16,7 @@ from cpukernels.simd.maths.exponential import (
     LN2,
     far_beyond_range,
     nearest_exponent,
+    power_of_two,
     scaled,
     short_and_rest,
 )
@@ -23,10 +24,13 @@ from cpukernels.simd.maths.floats import (
     at_least,
     at_most,
     bits_of,
+    by_precision,
     cancelling_fma,
     copysign,
     format_of,
+    horner,
     polynomial,
+    rarely,
     to_whole,
     two_product,
     two_sum,
@@ -64,18 +68,37 @@ def _long_exp(high: Value, low: Value) -> Any:
     return scaled(leading + rest, exponent)
 
 
+def _power_in_float64(x: Value, y: Value) -> Any:
+    """`x**y` for float32. Short series will do, since only 28 bits are needed."""
+    n, m = (cast(each, "float64") for each in exponent_and_mantissa(x))
+    s = (m - 1) / (m + 1)
+    log2 = fma(s, horner(s * s, [2 / math.log(2) / k for k in range(1, 15, 2)]), n)
+    product = at_most(at_least(cast(y, "float64") * log2, -200.0), 200.0)
+    exponent = nearest_exponent(product, 1.0)
+    terms = [math.log(2) ** k / math.factorial(k) for k in range(8)]
+    return cast(horner(product - exponent.n, terms) * power_of_two(exponent), "float32")
+
+
+def _power_in_two_parts(x: Value, y: Value) -> Any:
+    log, log_rest = _long_log(x)
+    product, lost = two_product(y, log)
+    return _long_exp(product, fma(y, log_rest, lost))
+
+
 @traced
 def power(x: Any, y: Any) -> Any:
     """`x**y`, with the special cases of C's `pow`."""
     x, y = unify(x, y)
-    log, log_rest = _long_log(abs(x))
-    product, lost = two_product(y, log)
-    size = _long_exp(product, fma(y, log_rest, lost))
-    whole = to_whole(y) == y
-    odd = whole & (to_whole(0.5 * y) != 0.5 * y)
-    size = select((y == 0) | (x == 1) | ((x == -1) & whole), 1, size)
-    signed = select(odd & (bits_of(x) < 0), -size, size)
-    return select((x < 0) & (x > -math.inf) & ~whole, math.nan, signed)
+    size = by_precision(x, _power_in_float64, _power_in_two_parts)(abs(x), y)
+
+    def special() -> Any:
+        whole = to_whole(y) == y
+        odd = whole & (to_whole(0.5 * y) != 0.5 * y)
+        mended = select((y == 0) | (x == 1) | ((x == -1) & whole), 1, size)
+        signed = select(odd & (bits_of(x) < 0), -mended, mended)
+        return select((x < 0) & (x > -math.inf) & ~whole, math.nan, signed)
+
+    return rarely((bits_of(x) < 0) | (size != size), special, size)
 
 
 @traced
