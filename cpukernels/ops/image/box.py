@@ -3,8 +3,8 @@
 A running sum would carry a NaN, or the rounding error of one large pixel, down the whole image.
 Here every partial sum lies within the box that uses it:
 
-- Along a row, further lines hold the sums of 5, 25, ... pixels, and the width's digits in base 5
-  pick from them: 31 pixels are six sums of 5 and one pixel.
+- Along a row, further lines hold the sums of 4, 16, ... pixels, and the width's digits in base 4
+  pick from them: 21 pixels are five sums of 4 and one pixel.
 - Down the columns, rows form blocks as high as the box. A box is a suffix of one block and a
   prefix of the next. When a block is whole, the ring is turned into its suffix sums; each is used
   once, just before a new row takes its slot.
@@ -20,7 +20,7 @@ from cpukernels.simd import Span, Vector, cast, inline, load, store, traced
 
 _SMALL_AREA = 1 << 13  # up to here float32 tells a mean of bytes from the nearest tie
 _SMALL_WIDTH = 257  # and up to here the bytes of a row add up within uint16, which saves a fifth
-_BASE = 5
+_BASE = 4  # a power of two, so that most loads from the further lines are aligned
 
 
 @inline
@@ -56,7 +56,7 @@ def sum_row(p: Strips, row: Row) -> Span:
 
 @inline
 def _sum_runs(p: Strips, line: Span, items: int) -> None:
-    """Fill the lines after `line`. Item j of the n-th is the sum of `5**n` pixels from there on."""
+    """Fill the lines after `line`. Item j of the n-th is the sum of `4**n` pixels from there on."""
     kind, step = p.kind, p.geometry.channels
     end = items + p.geometry.across.taps * step
     for _ in range(p.lines - 1):
@@ -105,12 +105,11 @@ def _terms(width: int) -> list[tuple[int, int]]:
 def box(p: Blur, _: Settings) -> Schedule:
     """Plan `box`. Floats are summed in float64, so a narrower constant stays exact."""
     height, width = p.geometry.down.taps, p.geometry.across.taps
-    small = p.kind.element == "uint8" and height * width <= _SMALL_AREA and width <= _SMALL_WIDTH
-    types = ("float32", "uint16") if small else ("float64", "float64")
-    p, terms = (
-        p._replace(kind=Kind(p.kind.element, *types, p.kind.element == "float64")),
-        _terms(width),
-    )
+    in_uint16 = p.kind.element == "uint8" and width <= _SMALL_WIDTH
+    arithmetic = "float32" if in_uint16 and height * width <= _SMALL_AREA else "float64"
+    types = arithmetic, "uint16" if in_uint16 else arithmetic
+    p = p._replace(kind=Kind(p.kind.element, *types, p.kind.element == "float64"))
+    terms = _terms(width)
     extended = line_sizes(p)[2]
     offsets = (n * extended + first * p.geometry.channels for n, first in terms)
     table, longest = np.array([len(terms), *offsets], np.int64), terms[0][0]

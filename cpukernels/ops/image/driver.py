@@ -16,7 +16,7 @@ from cpukernels.jit.compiled import Static
 from cpukernels.jit.tracing import loop
 from cpukernels.loops.tasks import Tiling, block_count, block_of, task_count, tiling
 from cpukernels.loops.vectors import for_overlapping_vectors, prefetch_range
-from cpukernels.ops.image.plan import Blur, Geometry, Kind, Strides, source_of, to_pixel
+from cpukernels.ops.image.plan import Blur, Geometry, Kind, Strides, run_from, source_of, to_pixel
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.launch import Launch, arguments
 from cpukernels.runtime.machine import machine
@@ -167,11 +167,17 @@ def _read_line(p: Strips, y: int, left: int, columns: int, image: Span, line: Sp
 
 @inline
 def _read_pixels(g: Geometry, row: Span, start: int, end: int, line: Span) -> None:
-    for j in range(start, end):
-        column = source_of(g.across, g.across_border, j)
+    """Read pixels beyond an end of the row, in runs that go forwards, backwards or stand still."""
+    j = start
+    while j < end:
+        column, step, count = run_from(g.across, g.across_border, j)
+        count, first = minimum(count, end - j), advance(row, maximum(column, 0) * g.image.column)
         for c in range(g.channels):
-            x = advance(row, maximum(column, 0) * g.image.column + c * g.image.channel)[0]
-            line[(j - start) * g.channels + c] = x if column >= 0 else 0
+            x, target = advance(first, c * g.image.channel), line + ((j - start) * g.channels + c)
+            for i in range(count):
+                pixel = advance(x, i * step * g.image.column)[0]
+                target[i * g.channels] = pixel if column >= 0 else 0
+        j += count
 
 
 @inline

@@ -137,6 +137,16 @@ def source_of(axis: WindowAxis, border: Border, i: int) -> int:
     return i if i < axis.inputs else border.period - i - (border.mode == REFLECT)
 
 
+@inline
+def run_from(axis: WindowAxis, border: Border, i: int) -> tuple[int, int, int]:
+    """For a position outside the axis, give its source, the step to the next, and a count."""
+    first, step = source_of(axis, border, i), 0
+    if border.mode == CONSTANT or border.mode == NEAREST:
+        return first, step, -i if i < 0 else axis.taps
+    step = source_of(axis, border, i + 1) - first
+    return first, step, axis.inputs - first if step == 1 else first + 1 if step == -1 else 1
+
+
 @traced
 def base_of(centre: Any) -> Any:
     """What the taps are measured from: the centre pixel, if it is finite."""
