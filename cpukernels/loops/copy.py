@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from cpukernels.jit.compiled import Fn
+from cpukernels.jit.tracing import loop
 from cpukernels.loops.matrix import Matrix, at, corner, flipped
 from cpukernels.loops.vectors import AHEAD, for_overlapping_vectors, for_vectors, prefetch_range
 from cpukernels.simd import (
@@ -31,7 +32,8 @@ from cpukernels.simd.calls import call_c
 BAND = 8  # rows from a load to its prefetch
 _WIDTH = TARGET.vector_bytes
 _NARROW, _SHORT = 2, 8  # columns that do not repay a mask, and a loop along them
-_CELLS_BAND = 128
+_THIN = 4  # rows or columns, below which no part of a square repays its transpose
+_CELLS_BAND, _CELLS_UNROLLED = 128, 4
 _LONG = 1 << 13  # bytes, from which the C library's copy is as fast or faster
 
 
@@ -93,7 +95,8 @@ def copy_matrix(kinds: Conversion, rows: int, columns: int, source: Matrix, targ
                 kinds, columns, at(source, i, 0, kinds.source), step, at(target, i, 0, kinds.target)
             )
         return
-    squares = dense and source.row_stride == size and step != size and columns > _NARROW
+    crosses = dense and source.row_stride == size and step != size
+    squares = crosses and minimum(rows, columns) >= minimum(kinds.lanes, _THIN)
     side = kinds.lanes if squares else rows + columns + 1
     for j in range(0, columns, side):
         for i in range(0, rows, side):
@@ -115,8 +118,22 @@ def _copy_cells(kinds: Conversion, rows: int, columns: int, source: Matrix, targ
         band = columns
     for start in range(0, columns, maximum(band, 1)):
         for i in range(rows):
-            for j in range(start, minimum(start + band, columns)):
-                at(target, i, j, kinds.target)[0] = at(source, i, j, kinds.source)[0]
+            count = minimum(band, columns - start)
+            copy_line(kinds, count, corner(source, i, start), corner(target, i, start))
+
+
+@traced
+def copy_line(kinds: Conversion, count: int, source: Matrix, target: Matrix) -> None:
+    """Copy the start of a row, with any strides."""
+
+    def copy(j: Any, together: int) -> None:
+        x, y = corner(source, 0, j), corner(target, 0, j)
+        for k in range(together):
+            at(y, 0, k, kinds.target)[0] = at(x, 0, k, kinds.source)[0]
+
+    whole = count & -_CELLS_UNROLLED
+    loop(0, whole, _CELLS_UNROLLED, lambda j, _: copy(j, _CELLS_UNROLLED), None, short=True)
+    loop(whole, count, 1, lambda j, _: copy(j, 1), None, short=True)
 
 
 @traced
@@ -206,5 +223,25 @@ def _copy_short(source: Span, target: Span, size: int) -> None:
     """Under two vectors' worth: two moves of the widest power of two that fits, which overlap."""
     for width in (1 << bit for bit in range(_WIDTH.bit_length())):
         with when((size & -width) == width):
-            store(target, 0, load(source, 0, lanes=width))
-            store(target, size - width, load(source, size - width, lanes=width))
+            _copy_ends(source, target, size, width)
+
+
+@traced
+def _copy_ends(source: Span, target: Span, size: int, width: int) -> None:
+    store(target, 0, load(source, 0, lanes=width))
+    store(target, size - width, load(source, size - width, lanes=width))
+
+
+@traced
+def copy_short_runs(rows: int, source: Matrix, target: Matrix, size: int) -> None:
+    """Copy so many bytes of each row. The test of their number stands outside the loop."""
+
+    def for_rows(copy: Any, *more: int) -> None:
+        step = lambda i, _: copy(at(source, i, 0), at(target, i, 0), size, *more)  # noqa: E731
+        loop(0, rows, 1, step, None, short=True)
+
+    for width in (1 << bit for bit in range(5)):
+        with when((size & -width) == width):
+            for_rows(_copy_ends, width)
+    with when(size >= 32):
+        for_rows(copy_bytes)

@@ -2,11 +2,13 @@
 
 from typing import NamedTuple
 
-from cpukernels.loops.copy import CopyBlock
+from cpukernels.loops.copy import CopyBlock, bits
 from cpukernels.loops.matrix import Matrix, at, corner, flipped
 from cpukernels.loops.vectors import AHEAD, prefetch_range
 from cpukernels.simd import load, native_lanes, size_of, store, traced
 from cpukernels.simd.interleave import deinterleave, interleave
+
+_MOST_CHANNELS = 12  # the shuffles grow with the square of this
 
 
 class Interleave(NamedTuple):
@@ -51,3 +53,15 @@ def _shuffle_pixels(how: Interleave, source: Matrix, target: Matrix) -> None:
     shuffle = deinterleave if how.splits else interleave
     for span, x in zip(targets, shuffle([load(s, lanes=how.lanes) for s in sources]), strict=True):
         store(span, 0, x)
+
+
+def interleaving(
+    size: int, channels: int, strides: tuple[int, int], *, splits: bool, flips: bool
+) -> CopyBlock:
+    """Give the shuffle for a few channels with these strides, of a channel and of a pixel.
+
+    It is null unless they are interleaved without gaps.
+    """
+    if strides != (size, channels * size) or not 1 < channels <= _MOST_CHANNELS:
+        return CopyBlock()
+    return interleave_block.of(Interleave(bits(size).source, channels, splits, flips))

@@ -129,3 +129,62 @@ def test_many_points_times_a_tiny_matrix(k, n, dtype):
 @pytest.mark.parametrize("op", [ck.max, ck.argmin, ck.prod])
 def test_reductions_of_one_element(op):
     check(op, np.float32([[[np.nan, -0.0, 3]], [[1, 2, np.inf]]])[..., ::-1], 1)
+
+
+@pytest.mark.parametrize("op", [ck.sum, ck.max, ck.argmin, ck.var, ck.softmax])
+@pytest.mark.parametrize("mode", ["fast", "reproducible"])
+def test_short_runs_of_one_long_row_are_joined(op, mode):
+    x = guarded(random_values((3, 901, 17), "f4"))
+    with ck.config(mode=mode):
+        for view in x[:, :, 3:], x[:, 1:, ::-1], x[::2, 2:, ::3]:
+            check(op, view, None)
+
+
+@pytest.mark.parametrize("channels", [2, 3, 12])
+def test_a_few_channels_that_lie_the_other_way_round_are_shuffled(channels):
+    planar, pixels = (guarded(random_values(x, "f4")) for x in ((channels, 1301), (1301, channels)))
+    for a, b in (planar, pixels.T), (pixels, planar.T):
+        for out in np.empty_like(a), np.empty_like(b):
+            np.testing.assert_array_equal(ck.subtract(a, b, out, algo="buffered"), a - b)
+
+
+@pytest.mark.parametrize("columns", [9, 17, 100])
+def test_short_rows_with_a_bias_become_one_long_row(columns):
+    x, bias = random_values((333, columns), "f4"), random_values((columns,), "f4")
+    np.testing.assert_array_equal(ck.add(x, bias, algo="buffered"), x + bias)
+
+
+@pytest.mark.parametrize("name", ["concatenate", "stack"])
+def test_many_short_runs_are_joined_in_bands(name):
+    for width in (1, 2, 3, 7, 16, 31, 33):
+        pieces = [guarded(random_values((75, width), "u1")) + i for i in range(70)]
+        for axis in (0, 1, -1, -2) * 2:  # a second call takes the way without a plan
+            expected = getattr(np, name)(pieces, axis)
+            np.testing.assert_array_equal(getattr(ck, name)(pieces, axis), expected, strict=True)
+
+
+def test_stack_refuses_what_concatenate_would_join():
+    ck.stack([np.ones(3), np.ones(3)])
+    with pytest.raises(ValueError, match="expected the same"):
+        ck.stack([np.ones(3), np.ones(4)])
+    np.testing.assert_array_equal(ck.stack([np.array(1.0), np.array(2.0)]), [1, 2])
+
+
+def test_quantiles_of_one_element_are_that_element():
+    x = np.float32([[np.nan, np.inf, 3]])
+    np.testing.assert_array_equal(ck.quantile(x, [0.1, 1], axis=0), [x[0], x[0]])
+    np.testing.assert_array_equal(ck.median(np.int8([[5, -7]]), 0), [5.0, -7.0], strict=True)
+
+
+def test_wide_segments_are_summed_in_strips():
+    values, ids = random_values((5, 4500), "f8"), np.array([2, 0, 2, 2, 0])
+    expected = [values[1] + values[4], np.zeros(4500), values[0] + values[2] + values[3]]
+    np.testing.assert_array_equal(ck.segment_reduce(values, ids, 3, algo="buckets"), expected)
+
+
+def test_long_and_strided_rows_are_taken_whole():
+    x, rows = guarded(random_values((4, 9001), "f4")), np.array([3, -4, 3])
+    for view in x, x[:, ::3], x[:, ::-1]:
+        check(ck.take, view, rows, 0)
+        with pytest.raises(IndexError):
+            ck.take(view, rows + 1, 0)

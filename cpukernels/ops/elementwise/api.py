@@ -68,7 +68,8 @@ def unary(name: str, doc: str, op: str = "") -> Unary:
 
     def function(x: ArrayLike, out: Array | None = None, *, algo: str | None = None) -> Any:
         if type(x) is ndarray:
-            return family.run((None, x), plain, out, algo, (x,))
+            run = family.run  # Python 3.11 is slow to call an attribute that is no method
+            return run((None, x), plain, out, algo, (x,))
         return family.apply(op, (x,), out, algo, (x,))
 
     return _publish(family, function, "x : array_like\n    Of any shape.", doc)
@@ -82,7 +83,8 @@ def binary(name: str, doc: str) -> Binary:
         x1: ArrayLike, x2: ArrayLike, /, out: Array | None = None, *, algo: str | None = None
     ) -> Any:
         if type(x1) is ndarray and type(x2) is ndarray:
-            return family.run((None, x1, x2), plain, out, algo, (x1, x2))
+            run = family.run
+            return run((None, x1, x2), plain, out, algo, (x1, x2))
         both = x1, x2
         return family.apply(
             refined(name, both)[0] if name == "power" else name, both, out, algo, both

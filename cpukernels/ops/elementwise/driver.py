@@ -3,13 +3,13 @@
 They see only bytes, and so are compiled once for all formulas and dtypes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.jit.compiled import Fn, load_record, records, store_record
-from cpukernels.loops.axes import Axis, axes_table, locate, matrices
-from cpukernels.loops.copy import bits, convert_block
+from cpukernels.loops.axes import Axis, axes_table, line_of, locate, matrices
+from cpukernels.loops.copy import CopyBlock
 from cpukernels.loops.matrix import Matrix, at, corner
 from cpukernels.loops.staging import Arena, Staged, in_buffer, stage
 from cpukernels.loops.tasks import (
@@ -69,6 +69,7 @@ class MapParameters(NamedTuple):
     block_rows: int
     block_columns: int
     flat: int  # whether all operands are dense once buffered, so that a block is one long row
+    whole: int = 0  # whether the operands are one block, which is used where it lies
 
 
 @kernel
@@ -76,6 +77,12 @@ def map_blocks(
     team: Team, p: MapParameters, axes: Span, staged: Span, addresses: Span, constants: Span
 ) -> None:
     """Run the routine on every block of the operands."""
+    if p.whole:  # the general way would be a tenth of a small call
+        blocks = stack("int64", _MATRIX_WORDS)
+        for k in range(p.operands):
+            store_record(blocks, k, matrices(axes + k * p.table_words, (span_at(addresses[k]),))[0])
+        p.routine(line_of(axes, 1)[0], line_of(axes, 0)[0], view(blocks, "uint8"), constants)
+        return
     tiling = tiling_of(axes, p.block_rows, p.block_columns)
     parallel_range(
         team, block_count(tiling), _task, (p, tiling, axes, staged, addresses, constants)
@@ -167,26 +174,27 @@ def schedule(
     p: Map,
     routine: MapBlock,
     cycles: float,
-    buffered: Sequence[int] = (),
+    copies: Mapping[int, CopyBlock] | None = None,
     block: tuple[int, int] | None = None,
     flat: bool = False,
 ) -> Schedule:
-    """Run a routine on blocks of this shape, with these operands in buffers.
+    """Run a routine on blocks of this shape, with these operands' copies to or from buffers.
 
     By default a block is a task's share: no element depends on another, so the threads may decide.
     """
     arena, staged = Arena(), [Staged()] * len(p.itemsizes)
-    for k in buffered:
+    for k, copy in (copies or {}).items():
         assert block is not None
         buffer = arena.buffer(*block, p.itemsizes[k], dense=True)
-        staged[k] = Staged(copy=convert_block.of(bits(p.itemsizes[k])), buffer=buffer)
+        staged[k] = Staged(copy=copy, buffer=buffer)
     workspace = Workspace(per_thread=arena.nbytes)
 
     def bind(threads: int) -> Launch:
         share = round_up(max(cdiv(p.size, task_count(threads)), 1), _LEAST_TASK)
         height, width = block or (max(share // max(p.axes[-1].extent, 1), 1), share)
         counts = p.formula.count_of("input"), len(staged)
-        parameters = MapParameters(routine, *counts, 0, height, width, flat)
+        whole = threads == 1 and len(p.axes) == 2 and not block
+        parameters = MapParameters(routine, *counts, 0, height, width, flat, whole)
         return sequence(*_exponent_checks(p), _bind(p, parameters, 0, staged, threads, workspace))
 
     layout: dict[str, Any] = {"axes": tuple(axis.extent for axis in p.axes)}

@@ -287,16 +287,17 @@ def _reading(
     vector = (p.program.instructions * reducer.lanes / p.program.lanes + len(inputs)) / 2
     vector += reducer.cycles
     if method == "along":
-        cycles = blocks * (cdiv(columns, reducer.lanes) * vector + 8 + 5 * reducer.cycles)
+        cycles = blocks * (cdiv(columns, reducer.lanes) * vector + reducer.end_cycles)
     else:
         ends = cdiv(length, min(columns, reducer.depth)) * 4 * reducer.cycles
-        cycles = cdiv(rows, reducer.lanes) / rows * (length * vector + ends)
+        steps = length * plan.strip_cycles(rows, reducer.lanes, vector)
+        cycles = (steps + cdiv(rows, reducer.lanes) * ends) / rows
     for k, price in zip(inputs, prices, strict=True):
         if price:  # a copy may serve many lines, rows or columns
             uses = coarse(volume(kept[:-1])) if _is_shared(kept, k) and blocks == 1 else 1
             uses *= (1 if band.strides[k] else min(rows, 16)) * (1 if run.strides[k] else columns)
             cycles += length * price / uses
-    cycles += (blocks + 1) * (CALL + _LOCATING * len(inputs)) / rows
+    cycles += (blocks + 1) * (2 * CALL + _LOCATING * len(inputs)) / rows
     cycles += 0 if band.strides[OUT] == p.sizes[OUT] else 4  # the results are stored one by one
     block = smaller(most, run.extent or 1)
     return plan.Pass(cycles, axes, block, (CopyBlock(), CopyBlock(), *copies), False)

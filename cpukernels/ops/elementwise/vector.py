@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.loops.copy import CopyBlock, bits, convert_block
+from cpukernels.loops.interleave import interleaving
 from cpukernels.loops.matrix import Matrix, at
 from cpukernels.loops.vectors import (
     AHEAD,
@@ -38,7 +40,8 @@ from cpukernels.simd.stream import finish_streams, stalls_loads
 _LONG_ROW = 4096  # bytes: the ends of a row are stored in the ordinary way
 _BLOCK = 1024  # elements: a few buffers of these stay in L1
 _TILE = 64, 256  # both sides span several cache lines, and a few such tiles stay in L2
-_CYCLES_PER_BLOCK = 100
+_FEW_VECTORS = 8  # in a row whose ends take longer than the rest
+_CYCLES_PER_BLOCK, _CYCLES_PER_ROW = 100, 14
 
 
 Row = tuple[Value, ...]  # for each input and then each result a span, or a uniform input's value
@@ -119,7 +122,7 @@ def rows_are_contiguous(p: Map) -> str | None:
 def row_cycles(p: Map, columns: int) -> float:
     """The cost of all elements, in rows of this length. A cycle retires two instructions."""
     vectors = cdiv(columns, p.program.lanes)
-    return p.size / max(columns, 1) * (8 + vectors * p.program.instructions / 2)
+    return p.size / max(columns, 1) * (_CYCLES_PER_ROW + vectors * p.program.instructions / 2)
 
 
 def vector(p: Map, settings: Settings, streams: bool = False) -> Schedule:
@@ -155,19 +158,34 @@ def buffered(p: Map, settings: Settings) -> Schedule:
     (rows, row_steps), (columns, steps) = p.axes[-2:]
     sizes, copied = p.itemsizes, strided_operands(p)
     uniform = [k for k, step in enumerate(steps) if not step and k not in copied]
-    flat = rows > 1 and columns < p.program.lanes
+    dense = [k for k, x in enumerate(sizes) if (row_steps[k], steps[k]) == (columns * x, x)]
+    # Longer rows are joined only if that moves nothing, as for a bias that stays in its buffer.
+    is_free = all(k in dense or not step for k, step in enumerate(row_steps))
+    flat = rows > 1 and columns < p.program.lanes * (_FEW_VECTORS if is_free else 1)
     if flat:
         uniform = [k for k in uniform if not row_steps[k]]
-        dense = [k for k, x in enumerate(sizes) if (row_steps[k], steps[k]) == (columns * x, x)]
         copied = [k for k in range(len(sizes)) if k not in uniform + dense]
-
     transposed = any(0 < abs(row_steps[k]) < abs(steps[k]) for k in copied)
-    width = max(min(columns, _TILE[1] if transposed else _BLOCK), 1)
-    height = min(rows, max(_BLOCK // width, _TILE[0] if transposed else 1))
+    tall = min(rows, _TILE[0]) if transposed else 1
+    width = max(min(columns, max(_TILE[1], _BLOCK // tall) if transposed else _BLOCK), 1)
+    height = min(rows, max(_BLOCK // width, tall))
     by_rows = 0.1 + 12 / width  # cycles to copy an element with masked vectors; alone, it takes 1.5
     moving = [k for k in copied if row_steps[k] or width < columns or rows == 1]
     per_element = sum(min(by_rows, 2) if steps[k] == sizes[k] else 1.5 for k in moving)
     overhead = _CYCLES_PER_BLOCK * (1 + p.size / (height * width))
     cycles = row_cycles(p, height * width if flat else width) + p.size * per_element + overhead
     loop = VectorLoop(p.program, tuple(uniform))
-    return schedule(p, map_vectors.of(loop), cycles, copied, (height, width), flat)
+    copies = {k: _copy_of(p, k) for k in copied}
+    return schedule(p, map_vectors.of(loop), cycles, copies, (height, width), flat)
+
+
+def _copy_of(p: Map, k: int) -> CopyBlock:
+    """Choose an operand's copy. A few channels that lie the other way round are shuffled."""
+    (rows, row_steps), (columns, steps), size = *p.axes[-2:], p.itemsizes[k]
+    is_input, shuffle = k < p.formula.count_of("input"), CopyBlock()
+    if columns >= _TILE[1]:
+        shuffle = interleaving(size, rows, (row_steps[k], steps[k]), splits=is_input, flips=False)
+    elif rows >= _TILE[1] and row_steps[k] == size:  # it is the buffer that interleaves
+        strides = size, columns * size
+        shuffle = interleaving(size, columns, strides, splits=not is_input, flips=True)
+    return shuffle or convert_block.of(bits(size))

@@ -9,7 +9,8 @@ next, but the indices tell. So while one row moves, the same part of a later one
 """
 
 from cpukernels.loops.axes import is_outside
-from cpukernels.loops.matrix import at
+from cpukernels.loops.copy import Conversion, copy_bytes, copy_line
+from cpukernels.loops.matrix import at, corner
 from cpukernels.loops.vectors import AHEAD, outgrows_caches
 from cpukernels.ops.index.driver import (
     Cells,
@@ -45,13 +46,23 @@ from cpukernels.simd.stream import finish_streams, stream
 _LANES = 8
 _CELLS_AHEAD = AHEAD // 8
 _LINES_AHEAD = 24
+_LONG_ROW = 1 << 14  # bytes, over which the hardware's prefetcher gets going
 
 
 @VisitBlock.routine()
 def gather_scalar(kinds: Kinds, rows: int, columns: int, cells: Cells, lookup: Lookup) -> None:
-    """Gather every cell in turn."""
+    """Gather every cell in turn. An index that serves a whole row is checked once."""
     for i in range(rows):
-        _gather_part(kinds, cells, i, 0, columns, lookup)
+        if kinds.panel or cells.indices.column_stride or is_wrong(kinds, cells, i, 0, lookup):
+            _gather_part(kinds, cells, i, 0, columns, lookup)
+        else:
+            _copy_row(kinds, cells, i, columns, lookup)
+
+
+@traced
+def _copy_row(kinds: Kinds, cells: Cells, i: int, columns: int, lookup: Lookup) -> None:
+    source = cells.table._replace(data=_source(kinds, cells, i, 0, lookup, "uint8"))
+    copy_line(Conversion(kinds.table, kinds.dense), columns, source, corner(cells.dense, i, 0))
 
 
 @inline
@@ -129,6 +140,8 @@ def gather_rows(kinds: Kinds, rows: int, columns: int, cells: Cells, lookup: Loo
             for j in range(-address_of(target) % CACHE_LINE, last, CACHE_LINE):
                 prefetch(later + j)
                 stream(target, j, load(source, j, lanes=CACHE_LINE))
+        elif kinds.lanes == CACHE_LINE and nbytes >= _LONG_ROW:
+            copy_bytes(source, target, nbytes)
         elif kinds.lanes == CACHE_LINE:
             for j in range(0, last, kinds.lanes):
                 prefetch(later + j)

@@ -13,11 +13,12 @@ from cpukernels.dispatch.algorithm import Algorithm, Hosted, Run, Schedule
 from cpukernels.dispatch.deferring import call_numpy, defers
 from cpukernels.dispatch.family import Family
 from cpukernels.dispatch.settings import Settings
+from cpukernels.dispatch.symbolic import larger, smaller
 from cpukernels.loops.axes import is_outside
 from cpukernels.loops.vectors import AHEAD
 from cpukernels.ops.index.api import copy_into
 from cpukernels.ops.index.plan import as_indices, check_integers
-from cpukernels.ops.move.contiguous import Contiguous, contiguous, copied_bytes
+from cpukernels.ops.move.contiguous import Contiguous, contiguous, copied_bytes, through_copies
 from cpukernels.runtime.arrays import Array, Result, as_out
 from cpukernels.runtime.dtypes import common_dtype
 from cpukernels.runtime.kernel import kernel
@@ -30,13 +31,16 @@ from cpukernels.simd.compress import any_true
 _NEXT, _LENGTH, _ROOM = range(3)  # the state: the next value, and the bins in use and in all
 _FIRST_ROOM = 4096
 _UNROLL = 8
+_INT64 = np.dtype(np.int64)
 _PLAIN = np.ndarray, type(None)
 
 
 class CountParameters(NamedTuple):
-    """The number of values."""
+    """The number of values, and the least that the state's numbers of bins are."""
 
     n: int
+    length: int
+    room: int
 
 
 @kernel
@@ -44,10 +48,10 @@ def count_values(
     _: Team, p: CountParameters, x: Span, weights: Span, bins: Span, state: Span
 ) -> None:
     """Add to the bins in order, until a value is negative or lies beyond their room."""
-    i, length = state[_NEXT], state[_LENGTH]
+    i, length, room = state[_NEXT], max(state[_LENGTH], p.length), max(state[_ROOM], p.room)
     while i < p.n:
         value = cast(x[i], "int64")
-        if is_outside(value, state[_ROOM]):
+        if is_outside(value, room):
             break
         _add(bins, value, weights, i)
         i, length = i + 1, max(length, value + 1)
@@ -111,23 +115,24 @@ def _analyse(x: Array, weights: Array | None, _: None, minlength: int) -> Histog
     return Histogram(x.size, elements, minlength, copies, nbytes)
 
 
-def _count(count: Any, minlength: int, dtype: str, x: Array, weights: Array | None) -> Array:
-    x, weights = np.ascontiguousarray(x), None if weights is None else np.ascontiguousarray(weights)
-    bins = np.zeros(max(minlength, min(x.size, _FIRST_ROOM)), dtype)
-    state = np.array((0, minlength, bins.size), np.int64)
+def _count(count: Any, room: int, dtype: np.dtype[Any], x: Array, weights: Array | None) -> Array:
+    bins, state = np.zeros(room, dtype), np.zeros(3, _INT64)
     while count(x, weights, bins, state) or state.item(_NEXT) < x.size:
         value = whole_between("bincount", "a value", int(x[state[_NEXT]]), 0, sys.maxsize // 32)
         state[_ROOM] = max(value + 1, 2 * bins.size)
         old, bins = bins[: state[_LENGTH]], np.zeros(state[_ROOM], dtype)
         bins[: old.size] = old
+    if room <= _FIRST_ROOM and not state.item(_ROOM):  # a third of the time of `resize`
+        return bins[: state.item(_LENGTH)].copy()
     bins.resize(state.item(_LENGTH), refcheck=False)
     return bins
 
 
 def _one_pass(p: Histogram, _: Settings) -> Schedule:
     def bind(_threads: int) -> Run:
-        count = count_values.bind(CountParameters(p.n), (*p.elements, "int64"))
-        return Hosted(_count, count, p.minlength, p.elements[2])
+        room = larger(p.minlength, smaller(p.n, _FIRST_ROOM))
+        count = count_values.bind(CountParameters(p.n, p.minlength, room), (*p.elements, "int64"))
+        return Hosted(_count, through_copies(count, p.copies, 1), room, np.dtype(p.elements[2]))
 
     return Schedule(2 * p.n, bind, Workspace(shared=copied_bytes(p.copies)))
 
@@ -173,6 +178,8 @@ def bincount(
     array([1, 1, 0, 2])
     """
     given = x, weights, minlength
+    if type(x) is np.ndarray and type(minlength) is int and not minlength and out is None:
+        return BINCOUNT.run((x, weights), (0,), None, algo, given)
     if not (type(x) is np.ndarray and type(weights) in _PLAIN) and defers("bincount", (x, weights)):
         return call_numpy("bincount", out, algo, given)
     options = (whole_between("bincount", "minlength", minlength, 0, sys.maxsize // 32),)

@@ -12,6 +12,7 @@ import numpy as np
 
 from cpukernels.dispatch.algorithm import Schedule
 from cpukernels.dispatch.settings import Settings
+from cpukernels.dispatch.symbolic import smaller
 from cpukernels.jit.compiled import Static
 from cpukernels.loops.axes import merge_axes
 from cpukernels.loops.tasks import first_group, task_count
@@ -45,6 +46,7 @@ from cpukernels.simd import (
 
 # A row of totals up to this long has unrolled code, which saves up to a fifth even with spills.
 _SHORT_BYTES = TARGET.vector_bytes * 16
+_STRIP = 2048  # columns, whose totals stay in L1
 _GAP = 4096  # bytes between two threads' totals, or the prefetchers take lines from each other
 
 
@@ -80,16 +82,18 @@ def _task(
     out: Span,
 ) -> None:
     kinds = p.kinds
-    row, width = _totals_row(kinds, workspace, p.width)
-    ahead = 2 * rows_ahead(width * kinds.dense_size)
     first = first_group(starts, p.segments, task, p.tasks)
-    for segment in range(first, first_group(starts, p.segments, task + 1, p.tasks)):
-        _start_row(kinds, width, row)
-        for n in range(starts[segment], starts[segment + 1]):
-            later = advance(values, order[minimum(n + ahead, p.rows - 1)] * p.row_stride)
-            combine_row(kinds, width, row, advance(values, order[n] * p.row_stride), None, later)
-        count = starts[segment + 1] - starts[segment]
-        _finish_row(kinds, width, row, count, out + segment * width)
+    end = first_group(starts, p.segments, task + 1, p.tasks)
+    for left in range(0, p.width, _STRIP):
+        row, width = _totals_row(kinds, workspace, minimum(p.width - left, _STRIP))
+        strip, ahead = values + left, 2 * rows_ahead(width * kinds.dense_size)
+        for segment in range(first, end):
+            _start_row(kinds, width, row)
+            for n in range(starts[segment], starts[segment + 1]):
+                later = advance(strip, order[minimum(n + ahead, p.rows - 1)] * p.row_stride)
+                combine_row(kinds, width, row, advance(strip, order[n] * p.row_stride), None, later)
+            count = starts[segment + 1] - starts[segment]
+            _finish_row(kinds, width, row, count, out + (segment * p.width + left))
 
 
 @traced
@@ -244,7 +248,8 @@ def buckets(p: Segments, _: Settings) -> Schedule:
     row_bytes = p.width * size_of(kinds.table)
     if row_bytes <= _SHORT_BYTES and p.width % kinds.lanes == 0:
         kinds = kinds._replace(row_bytes=row_bytes)
-    workspace = Workspace(row_bytes + _GAP, 8 * (p.segments + 2 + p.rows))
+    totals = smaller(p.width, _STRIP) * kinds.size
+    workspace = Workspace(totals + _GAP, 8 * (p.segments + 2 + p.rows))
 
     def bind(threads: int) -> Launch:
         sizes = p.segments, p.width, p.rows, p.update.axes[-2].strides[DENSE], p.id_stride

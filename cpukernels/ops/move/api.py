@@ -279,15 +279,5 @@ def _run_join(family: _Joins, arrays: Any, axis: Any, out: Any, algo: Any, given
     planner = family if len(inputs) <= MOST_PLANNED else _Joins(family.op)
     result = planner.run(inputs, (axis,), out, algo, given)
     if not join and is_plain and family.op not in store().ops:
-        family.unplanned = _stack_unplanned if family is STACK else joiner()
+        family.unplanned = joiner(family is STACK)
     return result
-
-
-def _stack_unplanned(arrays: tuple[Any, ...], axis: Any, out: Any) -> Array | None:
-    """Concatenate views that have the new axis."""
-    if axis is None or {*map(type, arrays)} != {np.ndarray}:
-        return None
-    if {x.ndim for x in arrays} != {rank := arrays[0].ndim} or not -rank - 1 <= axis <= rank:
-        return None
-    index = (*[slice(None)] * (axis % (rank + 1)), None)
-    return joiner()(tuple([x[index] for x in arrays]), axis, out)

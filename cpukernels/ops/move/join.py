@@ -16,7 +16,8 @@ from cpukernels.dispatch.algorithm import Algorithm, Schedule
 from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.compiled import load_record
 from cpukernels.loops.axes import merge_axes, volume
-from cpukernels.loops.copy import copy_bytes
+from cpukernels.loops.copy import copy_bytes, copy_short_runs
+from cpukernels.loops.matrix import Matrix
 from cpukernels.loops.tasks import parallel_range
 from cpukernels.ops.move.contiguous import Strided, plan_copy
 from cpukernels.ops.move.plan import CYCLES_PER_BYTE, Copy
@@ -29,6 +30,7 @@ from cpukernels.simd.pages import PAGE
 
 CYCLES_PER_RUN = 10
 CYCLES_PER_STEP = 2000
+_SHORT, _BAND = 64, 32  # bytes in a run that is copied with those of so many rows
 _GAPS = 1.25  # what it costs that each piece passes over the result, leaving gaps
 
 
@@ -72,6 +74,11 @@ def _task(
 ) -> None:
     (row, skip), k = divmod(done, p.row_bytes), 0
     while done < end:
+        if p.row_bytes < _SHORT * p.pieces and not (k or skip) and end - done >= 2 * p.row_bytes:
+            rows = minimum((end - done) // p.row_bytes, _BAND)
+            _join_band(p, table, addresses, row, rows, out + done)
+            row, done = row + rows, done + rows * p.row_bytes
+            continue
         position, stride, size = load_record(table, 1 + k, _Runs)
         if skip < size:
             count = minimum(size - skip, end - done)
@@ -80,6 +87,16 @@ def _task(
         else:
             skip -= size
         row, k = (row, k + 1) if k + 1 < p.pieces else (row + 1, 0)
+
+
+@inline
+def _join_band(p: _Totals, table: Span, addresses: Span, row: int, rows: int, out: Span) -> None:
+    """Copy short runs piece by piece, so that the inner loop has one size to move."""
+    for k in range(p.pieces):
+        position, stride, size = load_record(table, 1 + k, _Runs)
+        source = span_at(addresses[position] + row * stride)
+        copy_short_runs(rows, Matrix(source, stride, 1), Matrix(out, p.row_bytes, 1), size)
+        out += size
 
 
 class Join(NamedTuple):

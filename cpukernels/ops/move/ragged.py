@@ -41,7 +41,7 @@ MOST_PLANNED = 64  # arrays; for more, planning costs more than any other algori
 _FEW_ROWS = CYCLES_PER_STEP // CYCLES_PER_RUN  # with more, `pieces` may be cheaper
 _MOST_AXES, _MOST_BYTES = 64, 1 << 56
 _ARRAYS, _AXIS, _OUT, _COUNT = range(4)
-_ITEMSIZE_OF, _ALONE, _SHARED, _NDARRAY, _NONE, _DTYPE_NAME, _INT64, _API = range(8)
+_ITEMSIZE_OF, _ALONE, _SHARED, _NDARRAY, _NONE, _DTYPE_NAME, _INT64, _API, _STACKS = range(9)
 
 
 @functools.lru_cache(maxsize=64)
@@ -92,10 +92,10 @@ def _matches(x: int, model: int, rank: int, shape: Span, but: int) -> bool:
 
 
 @inline
-def _fill(table: Span, arrays: int, axis: int, itemsize: int, shape: Span) -> int:
+def _fill(table: Span, arrays: int, axis: int, stacks: int, itemsize: int, shape: Span) -> int:
     """Write the table, with the addresses behind it, and the result's shape. Give its rank, or 0.
 
-    An `axis` of -1 stands for None.
+    An `axis` of -1 stands for None. With `stacks`, 1 or 0, it is a new one.
     """
     first, count, along = items_of(arrays)[0], length_of(arrays), maximum(axis, 0)
     rank, common, _ = axes_of(first)
@@ -104,7 +104,7 @@ def _fill(table: Span, arrays: int, axis: int, itemsize: int, shape: Span) -> in
         return 0
     for i in range(count):
         x = items_of(arrays)[i]
-        if not _matches(x, first, rank if axis >= 0 else -1, common, axis):
+        if not _matches(x, first, rank if axis >= 0 else -1, common, -1 if stacks else axis):
             return 0
         _, stride, size = _runs(x, along, itemsize)
         if size < 0 or not 0 < rows * (1.0 + row_bytes + size) < _MOST_BYTES:
@@ -114,12 +114,12 @@ def _fill(table: Span, arrays: int, axis: int, itemsize: int, shape: Span) -> in
             table[3 * pieces], table[3 * pieces + 1], table[3 * pieces + 2] = position, stride, size
             table[position] = data_of(x, 0)
         row_bytes += size
-        length += axes_of(x)[1][along] if axis >= 0 else size // itemsize
+        length += 1 if stacks else axes_of(x)[1][along] if axis >= 0 else size // itemsize
     table[0], table[1], table[2] = pieces, row_bytes, rows * row_bytes
     for i in range(rank):
-        shape[i] = common[i]
+        shape[i + stacks * (i >= along)] = common[i]
     shape[along] = length
-    return 0 if not pieces else rank if axis >= 0 else 1
+    return 0 if not pieces else rank + stacks if axis >= 0 else 1
 
 
 @inline
@@ -134,6 +134,11 @@ def _is_apart(out: int, table: Span) -> bool:
 
 
 @inline
+def _stacks(own: Span) -> int:
+    return int(own[_STACKS] != own[_NONE])
+
+
+@inline
 def _join_as(own: Span, given: Span, axis: int, dtype: int, itemsize: int) -> int:
     """A new reference to the result, or to None. 0 after an exception."""
     arrays, out, api = given[_ARRAYS], given[_OUT], words_of(own[_API])
@@ -143,7 +148,7 @@ def _join_as(own: Span, given: Span, axis: int, dtype: int, itemsize: int) -> in
     if not call[0]:
         return 0
     table = span_at(data_of(call[0], 0), "int64")
-    rank = _fill(table, arrays, axis, itemsize, shape)
+    rank = _fill(table, arrays, axis, _stacks(own), itemsize, shape)
     if rank and out != own[_NONE]:
         fits = _matches(out, items_of(arrays)[0], rank, shape, -1) and is_writeable(out)
         rank *= fits and _runs(out, 0, itemsize)[2] > 0 and _is_apart(out, table)
@@ -174,7 +179,9 @@ def _join(state: int, arguments: int, count: int) -> int:
     first = items_of(given[_ARRAYS])[0] if count == _COUNT and length_of(given[_ARRAYS]) else 0
     if not first or type_of(first) != own[_NDARRAY]:
         return retain(own[_NONE])
-    axis, rank = -1, axes_of(first)[0]
+    axis, rank = -1, axes_of(first)[0] + _stacks(own)
+    if rank > _MOST_AXES or (_stacks(own) and given[_AXIS] == own[_NONE]):
+        return retain(own[_NONE])
     if given[_AXIS] != own[_NONE]:
         cell[0] = 0
         axis = call_c("PyLong_AsLongLongAndOverflow", given[_AXIS], address_of(cell))
@@ -197,7 +204,7 @@ def _leave_to_family(*_: Any) -> None:
 
 
 @functools.cache
-def joiner() -> Callable[..., Array | None]:
+def joiner(stacks: bool) -> Callable[..., Array | None]:
     """A function of (a tuple of arrays, an int or None, out), which gives the result or None."""
     constants = np.ndarray, None, "dtype", np.dtype(np.int64), numpy_api()
-    return _join.bind(_itemsize_of, _launch(1), _join_shared, *constants)
+    return _join.bind(_itemsize_of, _launch(1), _join_shared, *constants, stacks or None)

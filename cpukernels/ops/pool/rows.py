@@ -59,7 +59,7 @@ from cpukernels.simd.interleave import pick
 _LINES = 8
 _LINE_CELLS = 1024  # so that the lines stay in L1
 _WIDEST = 1 << 14  # cells in a window, which a line must hold
-_LONGEST_SHUFFLE = 4  # with a longer stride, the taps are gathered
+_LONGEST_SHUFFLE = 8  # with a longer stride, the taps are gathered
 
 
 class Taps(NamedTuple):

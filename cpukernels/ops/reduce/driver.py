@@ -25,7 +25,7 @@ from typing import NamedTuple
 from cpukernels.jit.compiled import Fn
 from cpukernels.loops.axes import line_of, locate, moved
 from cpukernels.loops.matrix import Matrix, corner
-from cpukernels.loops.staging import Staged, in_place, stage, stage_in, stage_out
+from cpukernels.loops.staging import Staged, in_buffer, in_place, stage, stage_in, stage_out
 from cpukernels.loops.tasks import parallel_range
 from cpukernels.runtime.kernel import kernel
 from cpukernels.runtime.tasks import Team, parallel, shared_workspace
@@ -215,7 +215,7 @@ def _reduce_band(p: ReduceParameters, m: Memory, band: Band, states: Span) -> No
                 p.run_pass(p.reading, m.read_axes, band, start, stop, part)
             if segment:
                 p.merge(band.rows, total, start, part, stop - start)
-            if is_decided(p.reading, band.rows, total):
+            if stop < p.length and is_decided(p.reading, band.rows, total):
                 break
         again[0] = 0
         p.finish(band.rows, total, p.terms, out, again)
@@ -246,7 +246,16 @@ def run_pass(
     while True:
         count = minimum(minimum(p.block - filled, stop - position), run_length - column)
         run, offset = locate(axes, 1, number, band.origin), filled * p.x.buffer.column_stride
-        stage_in(p.x, rows, count, _from(p.x, run.x, column), workspace + offset)
+        runs = 1
+        if p.joined and rows == 1 and count == run_length > 0:  # several in one copy
+            outer, room = line_of(axes, 1), minimum(p.block - filled, stop - position)
+            runs = minimum(room // count, outer[0] - number % outer[0])
+            to = in_buffer(p.x.buffer, workspace + offset)
+            to = Matrix(to.data, count * to.column_stride, to.column_stride)
+            p.x.copy(runs, count, Matrix(run.x, outer[1], p.x.column_stride), to)
+            count *= runs
+        else:
+            stage_in(p.x, rows, count, _from(p.x, run.x, column), workspace + offset)
         position, filled, column = position + count, filled + count, column + count
         if not p.joined or filled == p.block or position == stop:
             first = column - filled
@@ -263,12 +272,12 @@ def run_pass(
             p.visit(rows, filled, block, state, progress)
             stage_out(p.out, rows, filled, out, workspace)
             filled = 0
-            if is_decided(p, rows, state):
+            if position < stop and is_decided(p, rows, state):
                 return
         if position == stop:
             return
-        if column == run_length:
-            number, column = number + 1, 0
+        if column >= run_length:
+            number, column = number + runs, 0
 
 
 @inline

@@ -130,7 +130,10 @@ def _fold_strip(
 
 def _step(reducer: Reducer, sums: Vectors, x: Vector, live: Any, context: Context) -> Vectors:
     """Take one step, in which dead lanes keep their accumulators."""
-    stepped = reducer.step(sums, _work(reducer, x), context)
+    x = _work(reducer, x)
+    if reducer.filler and live is not ALL:
+        x = select(first(live, x.lanes), x, reducer.filler)
+    stepped = reducer.step(sums, x, context)
     if live is ALL:
         return stepped
     return tuple(select(first(live, x.lanes), *pair) for pair in zip(stepped, sums, strict=True))

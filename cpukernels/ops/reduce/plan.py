@@ -16,7 +16,7 @@ from cpukernels.dispatch.settings import Settings
 from cpukernels.dispatch.symbolic import exceeds, larger, smaller
 from cpukernels.loops.axes import Axes, Axis, axes_table
 from cpukernels.loops.copy import CopyBlock, bits, convert_block
-from cpukernels.loops.interleave import Interleave, interleave_block
+from cpukernels.loops.interleave import Interleave, interleaving
 from cpukernels.loops.staging import Arena, Buffer, Staged
 from cpukernels.loops.tasks import task_count
 from cpukernels.loops.vectors import AHEAD
@@ -32,6 +32,8 @@ from cpukernels.simd import CACHE_LINE, ELEMENTS, TARGET, cdiv, round_up
 
 REPRODUCIBLE_BYTES = 64  # the vector that `mode="reproducible"` imitates on every machine
 _BAND_BYTES = 256 << 10  # so that a band that is read twice stays in L2, if it cannot in L1
+_BAND_CYCLES = 150  # to find a band and finish its rows
+_LEAST_BLOCK = 512  # elements; with fewer, the call of a routine is most of its time
 _WIDEST = 4096  # rows of `across`: long lines suit the prefetcher, and their state fits L2
 _WIDEST_STAGED, _WIDEST_ALONG = 512, 256  # enough to hide the calls for each band
 _SEGMENT = {"along": 1 << 15, "across": 512, "scalar": 1 << 12}  # columns, at least
@@ -41,7 +43,6 @@ _SPLIT_BYTES = 4 << 20  # of state for all segments; with more, there are bands 
 LONGEST_STAGED = 4096  # columns in a staged block, however many a routine asks for
 STAGED_COLUMNS = 1024  # so that a staged block stays in L1 or L2
 _INTERLEAVED_COLUMNS = 768  # so that L1 holds a block, its copy and the next; it gains 10%
-_MOST_CHANNELS = 12  # of an interleaved axis; the shuffles grow with the square of this
 LINES = 16  # of memory that `across` reads at once: more outrun the hardware's prefetcher
 DENSE_BYTES = 2048  # columns that lie closer than this are one line: longer blocks gain 20%
 _READ_BYTES, _WRITTEN_BYTES = 16 << 10, 4 << 10  # of a block, so that L1 holds the next too
@@ -85,7 +86,8 @@ class Strategy:
     @property
     def cost(self) -> float:
         traffic = self.p.bytes / (L2_BYTES / 2)  # most loads straddle two cache lines
-        return self.p.rows * sum(each.cycles for each in self.passes) + traffic
+        banding = _BAND_CYCLES / smaller(self.kept[-1].extent or 1, 256)
+        return self.p.rows * (sum(each.cycles for each in self.passes) + banding) + traffic
 
     @cached_property
     def width(self) -> int:
@@ -98,7 +100,8 @@ class Strategy:
         if self.method == "along":
             run_bytes = max(first.axes[-1].extent, first.block) * p.sizes[X]
             width = smaller(machine().l1 * 2 // 3 // run_bytes, _WIDEST_ALONG)
-            width = smaller(width, fitting) if p.writer else width
+            if len(self.passes) > 1:
+                width = smaller(width, larger(fitting, _LEAST_BLOCK // first.block))
             width = max(width, 16 if self.staged else 1)  # the side of a transposed square
         elif self.method == "across":
             fitting = fitting // 256 * 256 if len(self.passes) > 1 else _WIDEST
@@ -276,13 +279,18 @@ def _reading(p: Rows, reducer: Reducer, method: Method, band: Axis, reproducible
     lanes, cycles, depth = reducer.lanes, reducer.cycles, reducer.depth
     if method == "along":
         depth = depth // 8 if reducer.element == "bool" else depth  # for an early exit
-        loop = LoopCost(lanes, cycles, depth * reducer.wide, 8 + 5 * cycles)
+        loop = LoopCost(lanes, cycles, depth * reducer.wide, reducer.end_cycles)
     else:  # with a prepass there is more to do for each block
         block = LINES * (2 if reducer.prepass else 1)
         loop = LoopCost(lanes, cycles, block, 4 * cycles, depth, _READ_BYTES)
     own = tuple(Axis(extent, (strides[X], 0, 0, 0)) for extent, strides in p.reduced)
     orders = _orders(p, own, p.length, not (p.ordered or reproducible))
-    passes = (_pass(p.sizes[:1], method, loop, band, axes, reproducible) for axes in orders)
+    joins = (False, True) if method == "along" and p.rows == 1 else (False,)
+    passes = (
+        _pass(p.sizes[:1], method, loop, band, axes, join)
+        for axes in orders
+        for join in ((True,) if reproducible else joins[: len(axes)])
+    )
     return min(passes, key=lambda each: each.cycles)
 
 
@@ -317,10 +325,16 @@ def _pass(
     if method == "along":
         cycles = blocks * (cdiv(block, loop.lanes) * loop.cycles + loop.end_cycles)
     else:
-        share = cdiv(rows, loop.lanes) / rows  # of a vector that each row takes
-        cycles = share * (length * (loop.cycles + 0.5) + blocks * loop.end_cycles)
-    cycles += length * sum(copy_cycles) + blocks * CALL / rows
+        steps = length * strip_cycles(rows, loop.lanes, loop.cycles + 0.5)
+        cycles = (steps + cdiv(rows, loop.lanes) * blocks * loop.end_cycles) / rows
+    calls = cdiv(length, (run.extent * axes[-2].extent) or 1) + blocks if joined else blocks
+    cycles += length * sum(copy_cycles) + calls * 2 * CALL / rows
     return Pass(cycles, axes, block, copies, joined)
+
+
+def strip_cycles(rows: int, lanes: int, cycles: float) -> float:
+    """The cost of one column of `across`. In a lone vector, each step waits for the last."""
+    return larger(cdiv(rows, lanes), 3) * cycles
 
 
 def choose_copy(
@@ -335,15 +349,18 @@ def choose_copy(
     in_reach = stride == size or vectors.extent <= 1 or (stride == 0 and operand >= WEIGHT)
     if not size or method == "scalar" or (in_reach and not joined):
         return CopyBlock(), 0
-    if beside == size and stride == other.extent * size and 1 < other.extent <= _MOST_CHANNELS:
-        how = Interleave(bits(size).source, other.extent, operand != OUT, method == "across")
-        return interleave_block.of(how), other.extent * size / 80 if vectors.extent >= 16 else 2
+    ways = {"splits": operand != OUT, "flips": method == "across"}
+    if shuffle := interleaving(size, other.extent, (beside, stride), **ways):
+        return shuffle, other.extent * size / 80 if vectors.extent >= 16 else 2
     copy = convert_block.of(bits(size))
+    if stride == size:  # which is copied only to join its runs
+        return copy, 0.1 + 4 / max(vectors.extent, 1)
     if stride in (2 * size, -size, 0) and operand != OUT and vectors.extent >= 16:
         return copy, 0.3
     if beside == size and min(vectors.extent, other.extent) >= 16:
         return copy, 0.7
-    return copy, 1.5 + 6 * min(abs(stride), CACHE_LINE) / CACHE_LINE
+    nearest = abs(stride) if other.extent < 2 else min(abs(stride), abs(beside) or CACHE_LINE)
+    return copy, 1.2 + 3 * (min(abs(stride), CACHE_LINE) + min(nearest, CACHE_LINE)) / CACHE_LINE
 
 
 def _scalar(p: Rows, settings: Settings) -> Schedule:

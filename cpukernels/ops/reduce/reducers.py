@@ -68,6 +68,7 @@ class Reducer:
     vector_bytes: int  # 0 for one element at a time
 
     identity: ClassVar[float]  # for integers, an infinity stands for the end of their range
+    filler: ClassVar[float] = 0  # what dead lanes read
     accumulators: ClassVar[int] = 1
     prepass: ClassVar["type[Reducer] | None"] = None  # folds each block first, to find the pivot
     cycles: ClassVar[float] = 1  # for each vector
@@ -96,6 +97,11 @@ class Reducer:
     def wide(self) -> int:
         """Lanes in the main loops: four registers, which hide an addition's latency."""
         return 4 * self.lanes if self.vector_bytes else 1
+
+    @property
+    def end_cycles(self) -> float:
+        """The cost of ending a block along a row: its tail, and combining the lanes."""
+        return 8 + 5 * self.cycles
 
     def operation(self, a: Vector, b: Vector) -> Vector:
         raise NotImplementedError
@@ -245,6 +251,7 @@ class Product(Reducer):
     """A fraction and an exponent: of 2, 1/2, 2, 1/2, ..., a plain product per lane overflows."""
 
     cycles, depth, work, planes = 3, 512, "float64", ("float64", "int64")
+    filler = 1  # a 0 would take the careful way
 
     def start(self, lanes: int) -> Vectors:
         return splat(1, "float64", lanes), splat(0, "int64", lanes)
@@ -284,7 +291,7 @@ class ArgMax(Maximum):
     That is 1.4 times as fast as noting a column for every lane.
     """
 
-    cycles, registers = 2, 1
+    cycles, registers, end_cycles = 2, 1, 80
 
     @property
     def planes(self) -> tuple[str, ...]:

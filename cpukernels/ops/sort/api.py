@@ -14,6 +14,8 @@ from cpukernels.dispatch.deferring import call_numpy, defers
 from cpukernels.dispatch.family import Family
 from cpukernels.dispatch.settings import current_settings
 from cpukernels.ops.move.steps import Placed, Steps, composed, placed, repeated
+from cpukernels.ops.reduce.problem import reduction
+from cpukernels.ops.reduce.reducers import BY_NAME
 from cpukernels.ops.sort.bisection import LANES, bisection
 from cpukernels.ops.sort.bitonic import bitonic, fits_the_registers
 from cpukernels.ops.sort.driver import by_batches
@@ -75,9 +77,12 @@ def _analyse_sample(
     if not logits.ndim or not logits.shape[-1]:
         raise ValueError(f"sample: logits has shape {logits.shape}, expected (..., tokens >= 1)")
     result = result_for("sample", logits.shape[:-1], _INDEX, out, contiguous=True)
-    shape, strides, best, greedy = logits.shape, logits.strides, None, temperature == 0
-    if greedy or 0 < top_k < shape[-1]:
-        best = _analyse_topk("sample", logits, None, 1 if greedy else top_k, -1, largest=True)
+    shape, strides, best, greedy = logits.shape, logits.strides, None, None
+    if temperature == 0:
+        target, how = out if result.in_out else None, BY_NAME["argmax"]
+        greedy = reduction("sample", logits, target, -1, False, _INDEX, *how, ordered=True)
+    elif 0 < top_k < shape[-1]:
+        best = _analyse_topk("sample", logits, None, top_k, -1, largest=True)
         shape, strides = best.results[0].shape, best.results[0].strides
     filters = Filters(max(1 / (temperature or 1), _LEAST_SCALE), top_p, min_p)
     cells = result_for("sample", (*shape[:-1], 1), _INDEX)

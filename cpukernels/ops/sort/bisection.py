@@ -11,7 +11,7 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from cpukernels.dispatch.algorithm import Schedule
+from cpukernels.dispatch.algorithm import Schedule, choose
 from cpukernels.dispatch.settings import Settings
 from cpukernels.jit.compiled import Fn
 from cpukernels.jit.tracing import loop
@@ -19,6 +19,7 @@ from cpukernels.loops.axes import count_places, line_of
 from cpukernels.loops.matrix import at
 from cpukernels.loops.staging import Arena, Staged, stage_in
 from cpukernels.loops.vectors import fold_vectors
+from cpukernels.ops.reduce.plan import ACROSS, ALONG
 from cpukernels.ops.sort.driver import bind_rows, parallel_batches
 from cpukernels.ops.sort.plan import Filters, Rows, Sampling, batch_rows, no_token, staged_source
 from cpukernels.ops.sort.threshold import position_of, threshold, with_values
@@ -314,16 +315,17 @@ def _drawing(p: Rows, filters: Filters, lanes: int) -> Schedule:
 
 
 def bisection(lanes: int, p: Sampling, settings: Settings) -> Schedule:
-    """Schedule the draws, after a top-k if there is one. A greedy draw is a top-1 alone."""
+    """Schedule the draws, after a top-k if there is one. A greedy draw is an `argmax`."""
     drawing, best = _drawing(p.drawn, p.filters, lanes), p.best
     logits, uniforms, tokens = arguments(3)
+    if p.greedy:
+        search = choose("argmax", (ALONG, ACROSS), p.greedy, settings, None, 1)[1]
+        return replace(search, bind=lambda n: search.launch(n).on(logits, tokens))
     if best is None:
         return replace(drawing, bind=lambda n: drawing.launch(n).on(logits, uniforms, None, tokens))
     finding, kept = threshold(best, settings), best.count * best.kept
 
     def bind(threads: int) -> Launch:
-        if p.greedy:
-            return finding.launch(threads).on(logits, tokens)
         values, ids = temporary(kept * best.dtype.itemsize), temporary(8 * kept)
         return sequence(
             with_values(best, finding).launch(threads).on(logits, values, ids),

@@ -10,6 +10,7 @@ from cpukernels.dispatch.symbolic import smaller
 from cpukernels.loops.axes import Axes, Axis, merge_axes, volume
 from cpukernels.loops.matrix import Operand
 from cpukernels.loops.staging import Arena, Staged
+from cpukernels.ops.reduce.problem import Rows as Reduction
 from cpukernels.ops.sort.keys import Encoding
 from cpukernels.runtime.arrays import Result, element_of
 from cpukernels.runtime.cached import cached_property
@@ -146,7 +147,7 @@ class Sampling:
     best: Rows | None
     drawn: Rows
     filters: Filters
-    greedy: bool
+    greedy: Reduction | None  # the `argmax` that takes the place of both
     flops: int
     bytes: int
     exotic = False

@@ -134,6 +134,9 @@ def _analyse(
 def _list_steps(sorting: Any, p: Quantiles, steps: Steps) -> None:
     if not (p.n and p.out.size):
         return steps.copy(repeated(np.nan if p.out.size else 0, p.out.shape, p.out.dtype), p.out)
+    if p.n == 1:
+        kept = (p.x.axes[i] for (i,) in p.groups[:-1])
+        return steps.copy(p.x.view((*kept, (len(p.points), 0))), p.out)
     x, result = steps.reading(p.x, p.groups), Result(p.out.shape, p.out.dtype, p.out.strides)
     ranks = {rank + step for rank, share in p.points for step in (0, share != 0)}
     described = x.shape, x.dtype, x.strides, x.ndim - 1, len(p.points)

@@ -25,6 +25,7 @@ from cpukernels.ops.move.contiguous import contiguous
 from cpukernels.runtime.arrays import Array, as_array, element_of, is_sparse, result_for
 from cpukernels.runtime.dtypes import optional_dtype
 
+_SMALL = 1 << 18  # multiplications, which take less time than SciPy needs to start a conversion
 _INDEX_TYPES = (np.dtype(np.int32), np.dtype(np.int64))
 
 
@@ -159,7 +160,9 @@ def _by_rows(a: Any) -> Any:
 
 def _takes_entries(a: Any, b: Array, dtype: Any, algo: Any) -> bool:
     """Whether to multiply without converting to CSR."""
-    is_thin = b.ndim == 1 or (b.ndim == 2 and (b.shape[1] <= MOST_COLUMNS or algo == "entries"))
+    columns = b.shape[1] if b.ndim == 2 else 1
+    is_light = columns <= MOST_COLUMNS or columns * (a.data.size + a.shape[0]) <= _SMALL
+    is_thin = b.ndim in (1, 2) and (is_light or algo == "entries")
     is_plain = a.ndim == 2 and dtype is None and element_of(a.dtype) and element_of(b.dtype)
     is_wanted = algo in (None, "entries") and not current_settings().reproducible
     return bool(a.format in ("csc", "coo") and is_thin and is_plain and is_wanted)
