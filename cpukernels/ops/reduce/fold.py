@@ -21,7 +21,7 @@ from dataclasses import astuple
 from typing import Any, NamedTuple
 
 from cpukernels.jit.tracing import loop
-from cpukernels.loops.matrix import Matrix, at
+from cpukernels.loops.matrix import Matrix, at, corner
 from cpukernels.loops.vectors import for_wide_vectors, prefetch_range
 from cpukernels.ops.reduce.driver import (
     FinishRows,
@@ -41,6 +41,7 @@ from cpukernels.simd import (
     cast,
     first,
     load,
+    maximum,
     minimum,
     select,
     size_of,
@@ -83,9 +84,13 @@ class Fold(NamedTuple):
 def fold_along(
     how: Fold, rows: int, columns: int, block: Operands, state: State, progress: Progress
 ) -> None:
-    """Add to the state a block whose rows are contiguous."""
+    """Add to the state a block whose rows are contiguous, in parts of the reducer's depth."""
+    part = how.reducer.depth * how.reducer.wide
     for row in range(rows):
-        add_rows(row, ALL, how, block.x, columns, state, progress)
+        for start in range(0, maximum(columns, 1), part):
+            later = Progress(progress.position + start, progress.seen + start, progress.ahead)
+            x, count = corner(block.x, 0, start), minimum(columns - start, part)
+            add_rows(row, ALL, how, x, count, state, later)
 
 
 @VisitBlock.routine()

@@ -278,8 +278,9 @@ def _orders(p: Rows, given: Axes, count: int, free: bool) -> Iterator[Axes]:
 def _reading(p: Rows, reducer: Reducer, method: Method, band: Axis, reproducible: bool) -> Pass:
     lanes, cycles, depth = reducer.lanes, reducer.cycles, reducer.depth
     if method == "along":
-        depth = depth // 8 if reducer.element == "bool" else depth  # for an early exit
-        loop = LoopCost(lanes, cycles, depth * reducer.wide, reducer.end_cycles)
+        may_exit = reducer.element == "bool"
+        block = (depth // 8 if may_exit else depth) * reducer.wide
+        loop = LoopCost(lanes, cycles, block, reducer.end_cycles, any_block=not may_exit)
     else:  # with a prepass there is more to do for each block
         block = LINES * (2 if reducer.prepass else 1)
         loop = LoopCost(lanes, cycles, block, 4 * cycles, depth, _READ_BYTES)
@@ -316,6 +317,8 @@ def _pass(
     block = loop.block or (STAGED_COLUMNS if any(copies) else run.extent)
     if any(copies) or join:
         block = min(block, LONGEST_STAGED)
+    elif loop.any_block:  # memory stands idle during each call: long rows gain a fifth
+        block = max(block, _SEGMENT["along"])
     if len(sizes) == 1 and isinstance(copies[X].static, Interleave) and not join:
         block = min(block, _INTERLEAVED_COLUMNS)
     if loop.dense_block and stride <= DENSE_BYTES:
@@ -323,7 +326,8 @@ def _pass(
     block = smaller(block or 1, (length if joined else run.extent) or 1)
     blocks, rows = cdiv(length, block), smaller(band.extent or 1, 256)
     if method == "along":
-        cycles = blocks * (cdiv(block, loop.lanes) * loop.cycles + loop.end_cycles)
+        mean = cdiv(length, blocks or 1) if loop.any_block else block
+        cycles = blocks * (cdiv(mean, loop.lanes) * loop.cycles + loop.end_cycles)
     else:
         steps = length * strip_cycles(rows, loop.lanes, loop.cycles + 0.5)
         cycles = (steps + cdiv(rows, loop.lanes) * blocks * loop.end_cycles) / rows

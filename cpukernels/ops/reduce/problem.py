@@ -48,6 +48,7 @@ class LoopCost(NamedTuple):
     end_cycles: float = 10  # to end a block of one vector of state
     dense_block: int = 0  # where the columns are dense, a block may have this many ...
     dense_bytes: int = 0  # ... and span this much
+    any_block: bool = False  # whether the routine cuts up a longer block by itself
 
 
 class Writer(NamedTuple):
