@@ -414,6 +414,8 @@ def _cycles(s: Strategy, threads: int) -> float:
         box *= 1 + 12 / max(p.k, 36) if p.k < 128 else 1  # a short sum hides no unaligned stores
         if images:  # there are too many planes for the prefetchers
             reading += p.pixels * p.filters * p.groups * p.size / threads
+    else:
+        box *= 0.85 if s.stencil.across == "filters" else 1
     overhead = packing_cycles(p, s.panels.workspace) + s.tasks * CALL / threads
     return overlapped(boxes * box, reading) + gathering + overhead
 
@@ -465,7 +467,7 @@ def copy_cycles(
     lanes, both = native_lanes(f"float{8 * size}"), (source, target)
     last = [abs(each.c) < abs(each.w) and channels > 1 for each in both]
     if any(abs(x.c if inner else x.w) > size for x, inner in zip(both, last, strict=True)):
-        return pixels * channels * 1.5  # one by one
+        return pixels * channels * (1.5 + 8 / width)  # one by one
     if last[0] != last[1]:  # in transposed squares
         return pixels / width * round_up(width, lanes) * round_up(channels, lanes) * 18 / lanes
     run = channels if last[0] else width

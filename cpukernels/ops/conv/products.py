@@ -125,8 +125,10 @@ def pointwise(p: Convolution, settings: Settings) -> Schedule:
     else:
         b = operand(p.weight.element, p.k, p.filters, p.weight.strides.c, p.weight.strides.n)
         schedule = _multiply(_product(p, x, b), settings)
-    # Where the two estimates come close, the matmul, which copies less, is the quicker.
-    return replace(schedule, cost=0.85 * schedule.cost)
+    # Where the two estimates come close, the matmul, which copies less, is the quicker. That ends
+    # with a stride, which cuts it into a small product for each row of pixels.
+    is_strided = any(axis.stride > 1 for axis in p.axes)
+    return replace(schedule, cost=(1.2 if is_strided else 0.85) * schedule.cost)
 
 
 def _product(p: Convolution, x: Tensor, b: Operand) -> Product:

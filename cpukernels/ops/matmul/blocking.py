@@ -46,7 +46,9 @@ def cache_blocks(
     """
     layout, caches, size = settings.layout, machine(), size_of(p.element)
     b_bytes = min(max(caches.l2 // 2, 0 if reads_ahead else caches.l2 - _PASSING_BYTES), 1 << 20)
-    longest = 128 if reads_ahead else 512 if b_bytes > _PASSING_BYTES or caches.l1 > 32 << 10 else 384
+    longest = (
+        128 if reads_ahead else 512 if b_bytes > _PASSING_BYTES or caches.l1 > 32 << 10 else 384
+    )
     kc = depth(p, settings, min(caches.l1 * 3 // 8 // (tile.mr * size), longest))
     row_bytes = max(min(kc, p.k), 1) * size
     nc = max(b_bytes // (row_bytes * tile.nr * (1 + reads_ahead)), 1) * tile.nr

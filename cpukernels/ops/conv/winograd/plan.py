@@ -173,6 +173,7 @@ class Blocking:
         p, products, l2 = self.p, self.sharing * self.scheme.n**2, machine().l2
         u, panels = products * self.k * self.nc * p.size, cdiv(self.nc, self.tile.nr)
         product = tile_cycles(Stencil(self.tile, "filters"), self.mc, self.nc, self.k) + 20 * panels
+        product *= 1 + 3 / self.k  # a short sum hides none of its stores
         multiplying = products * product + u / L2_BYTES  # the first pass over a panel waits for L2
         # L2 starts to lose what it holds when it is some 60% full.
         held = self.workspace.per_thread
