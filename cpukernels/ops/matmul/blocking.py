@@ -37,8 +37,8 @@ def cache_blocks(
 
     kc: C is read and written once for each block of k, so it should be long. But the mr by kc
         sliver of A is reused across B's block, and may take only 3/8 of L1 while B streams by.
-        Beyond 384, or 512 with large caches, B's block gets so narrow that A's traffic outweighs the
-        saving on C.
+        Beyond 384, or 512 with large caches, B's block gets so narrow that A's traffic outweighs
+        the saving on C.
     nc: the kc by nc block of B is reused for every sliver of A. It gets half of a small L2 and
         more of a large one, which it shares with the next block if that is read ahead.
     mc: B is packed again for each block of rows, so those are as tall as L3 allows: 2 MiB,
@@ -46,9 +46,8 @@ def cache_blocks(
     """
     layout, caches, size = settings.layout, machine(), size_of(p.element)
     b_bytes = min(max(caches.l2 // 2, 0 if reads_ahead else caches.l2 - _PASSING_BYTES), 1 << 20)
-    longest = (
-        128 if reads_ahead else 512 if b_bytes > _PASSING_BYTES or caches.l1 > 32 << 10 else 384
-    )
+    is_large = b_bytes > _PASSING_BYTES or caches.l1 > 32 << 10
+    longest = 128 if reads_ahead else 512 if is_large else 384
     kc = depth(p, settings, min(caches.l1 * 3 // 8 // (tile.mr * size), longest))
     row_bytes = max(min(kc, p.k), 1) * size
     nc = max(b_bytes // (row_bytes * tile.nr * (1 + reads_ahead)), 1) * tile.nr
