@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from cpukernels.dispatch.algorithm import IllegalError, Run, Schedule, choose
+from cpukernels.dispatch.cost import CALL
 from cpukernels.dispatch.settings import Settings
 from cpukernels.loops.axes import merge_axes
 from cpukernels.loops.copy import CopyBlock
@@ -92,7 +93,7 @@ def im2col(p: Convolution, settings: Settings) -> Schedule:
 
     per_thread, shared = inner.workspace
     workspace = Workspace(per_thread, shared + patch.nbytes + rows.workspace)
-    cost = p.groups * (1.5 * inner.cost + patch.nbytes + _GROUP_CYCLES)
+    cost = p.groups * (1.5 * inner.cost + patch.nbytes + 2 * CALL * p.k + _GROUP_CYCLES)
     return Schedule(cost, bind, workspace, inner.tasks, inner.layout)
 
 
@@ -126,9 +127,9 @@ def pointwise(p: Convolution, settings: Settings) -> Schedule:
         b = operand(p.weight.element, p.k, p.filters, p.weight.strides.c, p.weight.strides.n)
         schedule = _multiply(_product(p, x, b), settings)
     # Where the two estimates come close, the matmul, which copies less, is the quicker. That ends
-    # with a stride, which cuts it into a small product for each row of pixels.
-    is_strided = any(axis.stride > 1 for axis in p.axes)
-    return replace(schedule, cost=(1.2 if is_strided else 0.85) * schedule.cost)
+    # where strides cut it into a small product for each row of pixels.
+    is_cut = _product(p, x, b).items > p.space[0]
+    return replace(schedule, cost=(1.5 if is_cut else 0.85) * schedule.cost)
 
 
 def _product(p: Convolution, x: Tensor, b: Operand) -> Product:

@@ -134,6 +134,7 @@ def tile_cycles(s: Strategy, blocks: int) -> float:
         (cdiv(p.m, tile.mr) * strips, tile.mr, 1),
     )
     ends = sum(count * (20 + 1.5 * rows * vectors) for count, rows, vectors in shapes)
+    ends += CALL * shapes[-1][0]  # a strip is too small to hide its call and its masks
     steps = sum(
         count * tile_step(rows, wide, wide * bool(tile.distance)) for count, rows, wide in shapes
     )

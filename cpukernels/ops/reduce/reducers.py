@@ -101,7 +101,7 @@ class Reducer:
     @property
     def end_cycles(self) -> float:
         """The cost of ending a block along a row: its tail, and combining the lanes."""
-        return 8 + 5 * self.cycles
+        return 8 + 5 * self.cycles + 40 * bool(self.prepass)
 
     def operation(self, a: Vector, b: Vector) -> Vector:
         raise NotImplementedError
@@ -251,7 +251,7 @@ class Product(Reducer):
     """A fraction and an exponent: of 2, 1/2, 2, 1/2, ..., a plain product per lane overflows."""
 
     cycles, depth, work, planes = 3, 512, "float64", ("float64", "int64")
-    filler = 1  # a 0 would take the careful way
+    filler, end_cycles = 1, 60  # a 0 would take the careful way
 
     def start(self, lanes: int) -> Vectors:
         return splat(1, "float64", lanes), splat(0, "int64", lanes)

@@ -20,6 +20,7 @@ from cpukernels.loops.matrix import at
 from cpukernels.loops.staging import Arena, Staged, stage_in
 from cpukernels.loops.vectors import fold_vectors
 from cpukernels.ops.reduce.plan import ACROSS, ALONG
+from cpukernels.ops.reduce.single import COPY
 from cpukernels.ops.sort.driver import bind_rows, parallel_batches
 from cpukernels.ops.sort.plan import Filters, Rows, Sampling, batch_rows, no_token, staged_source
 from cpukernels.ops.sort.threshold import position_of, threshold, with_values
@@ -319,7 +320,7 @@ def bisection(lanes: int, p: Sampling, settings: Settings) -> Schedule:
     drawing, best = _drawing(p.drawn, p.filters, lanes), p.best
     logits, uniforms, tokens = arguments(3)
     if p.greedy:
-        search = choose("argmax", (ALONG, ACROSS), p.greedy, settings, None, 1)[1]
+        search = choose("argmax", (COPY, ALONG, ACROSS), p.greedy, settings, None, 1)[1]
         return replace(search, bind=lambda n: search.launch(n).on(logits, tokens))
     if best is None:
         return replace(drawing, bind=lambda n: drawing.launch(n).on(logits, uniforms, None, tokens))
