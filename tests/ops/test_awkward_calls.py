@@ -188,3 +188,15 @@ def test_long_and_strided_rows_are_taken_whole():
         check(ck.take, view, rows, 0)
         with pytest.raises(IndexError):
             ck.take(view, rows + 1, 0)
+
+
+@pytest.mark.parametrize(("side", "taps", "stride"), [(7, 5, 1), (8, 3, 2), (4, 3, 1)])
+def test_a_batch_of_tiny_planes_gives_the_bits_of_the_other_channel_order(side, taps, stride):
+    x = guarded(random_values((3, 37, side, side + 1), "f4"))[..., 1:]
+    weight, bias = random_values((37, 1, taps, taps), "f4"), random_values((74,), "f4")[::2]
+    options = {"stride": stride, "padding": taps // 2, "groups": 37, "algo": "depthwise"}
+    check(ck.conv2d, x, weight, bias, stride=stride, padding=taps // 2, groups=37)
+    with ck.config(mode="reproducible"):
+        last = ck.conv2d(np.moveaxis(x, 1, -1).copy(), weight, bias, channels_last=True, **options)
+        first = ck.conv2d(x, weight, bias, **options)
+    np.testing.assert_array_equal(first, np.moveaxis(last, -1, 1))

@@ -18,9 +18,11 @@ double, but it serves a column of taps. Masks leave out the padding at the sides
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from cpukernels.dispatch.algorithm import Run, Schedule
 from cpukernels.dispatch.cost import FMAS
@@ -36,6 +38,7 @@ from cpukernels.ops.conv.patch import clear
 from cpukernels.ops.conv.problem import (
     Convolution,
     Index,
+    Tensor,
     View,
     Views,
     moved,
@@ -64,7 +67,8 @@ from cpukernels.ops.matmul.microkernel import (
     load_row,
     zeros,
 )
-from cpukernels.ops.move.contiguous import through_copies
+from cpukernels.ops.move.contiguous import Contiguous, Strided, through_copies
+from cpukernels.runtime.arrays import c_strides
 from cpukernels.runtime.kernel import Kernel, kernel
 from cpukernels.runtime.machine import machine
 from cpukernels.runtime.tasks import Team, parallel
@@ -92,6 +96,7 @@ from cpukernels.simd import (
     view,
 )
 
+_MOST_TRANSPOSED = 4 << 20  # bytes of an input and its result, whose copies stay in the caches
 _STRIP_ROWS = 64  # at most, which bounds a strip's table
 _PLANE_WIDTH = 1024  # outputs in a task's rows at most, which bounds its row of zeros
 _PLANE_TASK = 16384  # outputs
@@ -284,9 +289,9 @@ def one_channel_a_group(p: Convolution) -> str | None:
 
 def depthwise(p: Convolution, settings: Settings) -> Schedule:
     """Choose a kernel that needs no patch if one suits, and else the cheaper use of the patch."""
-    schedule = _by_strips(p, settings) or _by_planes(p, settings)
-    if schedule and not plan.exceeds(schedule.workspace, settings):
-        return schedule
+    for way in (_by_strips, _by_transposing, _by_planes):
+        if (schedule := way(p, settings)) and not plan.exceeds(schedule.workspace, settings):
+            return schedule
     schedule = plan.cheapest(p, settings, _with_patch)
     # `direct` may run the same tile for all but the same cost. A tie goes to the smaller patch.
     return replace(schedule, cost=0.99 * schedule.cost)
@@ -328,6 +333,34 @@ def _by_strips(p: Convolution, settings: Settings) -> Schedule | None:
     cost = _cycles(p, computing) + packing_cycles(p, workspace.shared)
     layout = {"mr": mr, "nr": lanes, "mc": most * mr, "lanes": "groups", "patch": False}
     return Schedule(cost, bind, workspace, strips, layout)
+
+
+def _by_transposing(p: Convolution, settings: Settings) -> Schedule | None:
+    """Schedule `slide_strips` on copies with the channels last, for rows of half a vector or less.
+
+    Threads share out the items: within one, they would wait for each other's cache lines.
+    """
+    lanes, (items, _, height, width) = native_lanes(p.element), p.axes
+    is_small = 2 * width.inputs <= lanes <= p.groups and height.inputs * width.inputs >= lanes
+    is_few = items.inputs > 1 and p.bytes <= _MOST_TRANSPOSED
+    if not (is_small and is_few and _is_plain(p, "w")) or p.residual:
+        return None
+
+    def turned(x: Tensor, pixels: Iterable[int], is_result: bool) -> tuple[Tensor, Contiguous]:
+        shape, dtype = (*pixels, p.groups), np.dtype(p.element)
+        dense = Strided(shape, c_strides(shape, p.size), dtype)
+        copy = Contiguous(dense._replace(strides=x.strides), dense, is_result)
+        return Tensor(p.element, Index(*dense.strides)), copy
+
+    x, before = turned(p.x, (axis.inputs for axis in p.axes), False)
+    out, after = turned(p.out, p.space, True)
+    copies = before, *p.copies[1:3], None, after
+    if not (schedule := _by_strips(p._replace(x=x, out=out, copies=copies), settings)):
+        return None
+    per_thread, shared = schedule.workspace
+    workspace = Workspace(per_thread, shared + before.nbytes + after.nbytes)
+    cost = schedule.cost + p.bytes / 8
+    return replace(schedule, cost=cost, workspace=workspace, tasks=items.inputs)
 
 
 def _by_planes(p: Convolution, settings: Settings) -> Schedule | None:
