@@ -18,6 +18,7 @@ from cpukernels.dispatch.algorithm import Algorithm, Schedule
 from cpukernels.dispatch.cost import fetch_cycles
 from cpukernels.jit.compiled import Static
 from cpukernels.jit.tracing import loop
+from cpukernels.loops.copy import copy_bytes
 from cpukernels.loops.staging import Arena
 from cpukernels.loops.tasks import parallel_range
 from cpukernels.loops.vectors import for_vectors
@@ -30,6 +31,7 @@ from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import (
     ALL,
     Span,
+    address_of,
     cast,
     cdiv,
     fma,
@@ -124,6 +126,7 @@ def _task(
     cells, weights = _taps(kind, across, shared)
     for c in range(p.channels):
         line[width + c] = 0
+    length, last = across.scale.outputs * p.channels, -1  # the one source of the row before
     for row in range(start, stop):
         plane, i = divmod(row, down.scale.outputs)
         image, d = divmod(plane, deep.scale.outputs)
@@ -133,8 +136,13 @@ def _task(
                 source = (image * deep.scale.inputs + planes[a]) * down.scale.inputs + rows[b]
                 sources[count], shares[count] = source * width, plane_weights[a] * row_weights[b]
                 count += shares[count] != 0
+        target = out + row * length
+        if count == 1 and sources[0] == last and shares[0] == 1:  # as when "nearest" enlarges
+            before = view(target - length, "uint8")
+            copy_bytes(before, view(target, "uint8"), address_of(target) - address_of(before))
+            continue
+        last = sources[0] if count == 1 and shares[0] == 1 else -1
         _blend(kind, width, count, sources, shares, x, line)
-        target = out + row * across.scale.outputs * p.channels
         _read_along(kind, across, p.channels, cells, weights, line, target)
 
 
