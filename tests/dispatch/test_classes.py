@@ -22,6 +22,7 @@ SERVED += ["sample", "take", "take_along_axis", "scatter", "segment_reduce"]
 SERVED += ["attention", "paged_attention", "paged_append", "rope"]
 SERVED += ["matmul", "linear", "grouped_linear", "moe", "compress", "quantize", "dequantize"]
 SERVED += ["conv1d", "conv2d", "conv3d", "conv_transpose2d", "max_pool2d", "box_blur"]
+SERVED += ["cross_entropy"]
 LIMITS = itertools.count(2**50)
 
 

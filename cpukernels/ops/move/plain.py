@@ -74,7 +74,7 @@ def spaced(p: Copy, _: Settings) -> Schedule:
 
 
 def _short_runs(p: Copy, axes: Axes, most: tuple[int, int], cycles: float) -> Schedule:
-    width = min(1 << (p.size.bit_length() - 1), _WIDEST)
+    width = 1 << min(p.size, _WIDEST).bit_length() - 1
     routine = move_runs.of(Moves(width, width < p.size))
     return schedule(routine, axes, most, cycles + 2 * CYCLES_PER_BYTE * p.size, p.size)
 

@@ -61,7 +61,7 @@ def crossing(p: Copy) -> Axes:
 def swaps_words(p: Copy) -> str | None:
     """A shuffle is legal if each array is contiguous, but along another axis."""
     if p.size not in (1, 2, 4, 8):
-        return f"it moves runs of 1, 2, 4 or 8 bytes, not {p.size}"
+        return "it moves only runs of 1, 2, 4 or 8 bytes"
     *_, rows, columns = crossing(p)
     if not rows.strides[FROM] == columns.strides[TO] == p.size:
         return "it needs x contiguous along one axis, and the result along another"
