@@ -18,7 +18,7 @@ from cpukernels.simd import CACHE_LINE
 
 PASS_BYTES = 4  # a cycle, for a pass that both reads and writes more than L2 holds
 _BATCH_BYTES = 4096  # short rows go through each pass together, and stay in L1 between passes
-_STRIDED_BYTES = 4 << 20  # the most that is gathered at once for the sake of whole cache lines
+_STRIDED_BYTES = 32 << 20  # the most that is gathered at once for the sake of whole cache lines
 _ROW_CYCLES = 15  # for the passes' loops to start and end
 
 

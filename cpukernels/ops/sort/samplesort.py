@@ -17,7 +17,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from cpukernels.dispatch.algorithm import Schedule
+from cpukernels.dispatch.cost import MEMORY_BYTES
 from cpukernels.dispatch.settings import Settings
+from cpukernels.dispatch.symbolic import smaller
 from cpukernels.jit.compiled import Static
 from cpukernels.loops.axes import count_places, line_of, locate, matrices
 from cpukernels.loops.matrix import Matrix, at
@@ -43,6 +45,7 @@ from cpukernels.runtime.tasks import Team, parallel, shared_workspace
 from cpukernels.runtime.workspace import Workspace
 from cpukernels.simd import (
     ALL,
+    CACHE_LINE,
     TARGET,
     Span,
     first,
@@ -343,6 +346,9 @@ def samplesort(p: Rows, _: Settings) -> Schedule:
     workspace = Workspace(private * word.size, arena.nbytes)
 
     cycles = method.cycles + math.log2(buckets) * partition_cycles(word) + word.size / PASS_BYTES
+    if p.count > 2 and abs(p.source.row_stride) < abs(p.source.column_stride):
+        # Rows that share their cache lines fetch them anew, one row after the other.
+        cycles += 2 * smaller(abs(p.source.column_stride), CACHE_LINE) / MEMORY_BYTES
     # Costs know nothing of threads. A few rows cannot occupy them in any other way. Narrow vectors
     # partition slowly, yet beyond L2 one thread is about as fast as with `radix`.
     narrow = TARGET.vector_bytes == 16 and p.n * word.size > machine().l2
