@@ -258,5 +258,5 @@ def buckets(p: Segments, _: Settings) -> Schedule:
         check = bind_check(p.update.bounds, threads).on(arguments(2)[1])
         return sequence(check, reduce_buckets.bind(parameters, elements, threads, workspace))
 
-    cost = 26 * p.rows + 30 * p.segments + p.bytes / 2.5
+    cost = 26 * p.rows + 30 * p.segments + p.bytes / (2.5 if p.bytes > machine().l2 else 6)
     return Schedule(cost, bind, workspace, p.segments, {"lanes": kinds.lanes})
