@@ -200,3 +200,8 @@ def test_a_batch_of_tiny_planes_gives_the_bits_of_the_other_channel_order(side, 
         last = ck.conv2d(np.moveaxis(x, 1, -1).copy(), weight, bias, channels_last=True, **options)
         first = ck.conv2d(x, weight, bias, **options)
     np.testing.assert_array_equal(first, np.moveaxis(last, -1, 1))
+
+
+def test_long_columns_are_gathered_by_whole_cache_lines():
+    plan = ck.explain(ck.sort, np.empty((200_000, 64), "f4"), 0, algo="quicksort")
+    assert plan.layout["batch_rows"] >= 16
