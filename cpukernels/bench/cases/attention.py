@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from cpukernels.bench.measure.case import OURS, Case, Contenders, peer
+from cpukernels.bench.measure.torch_peer import latent_algebra
 from cpukernels.ops.attention.api import attention, mla_attention, paged_attention
 from cpukernels.ops.attention.rotary import rope
 from cpukernels.runtime.arrays import Array
@@ -96,15 +96,6 @@ def decode_case(shape: tuple[int, int, int, int], *, paged: bool) -> Case:
     )
 
 
-def _latent_algebra(xp: Any, softmax: Any, *arrays: Any) -> Any:
-    """One token of one sequence, with all heads as the rows of each large product."""
-    q, q_rope, latent, k_rope, w_uk, w_uv = arrays
-    scale = (q.shape[-1] + q_rope.shape[-1]) ** -0.5
-    scores = (xp.matmul(q[0], w_uk)[:, 0] * scale) @ latent[0].T
-    scores += (q_rope[0, :, 0] * scale) @ k_rope[0].T
-    return xp.matmul((softmax(scores) @ latent[0])[:, None], w_uv.mT)[None]
-
-
 def mla_case(heads: int = 16, length: int = 4096) -> Case:
     """A case of decoding, with the widths of DeepSeek-V2."""
     d, r, c = 128, 64, 512
@@ -115,9 +106,9 @@ def mla_case(heads: int = 16, length: int = 4096) -> Case:
         arrays[4:] = (w * c**-0.5 for w in arrays[4:])
         contenders = {OURS: partial(mla_attention, *arrays)}
         if not (torch := peer("torch")):
-            return contenders | {"numpy": partial(_latent_algebra, np, _softmax, *arrays)}
+            return contenders | {"numpy": partial(latent_algebra, _softmax, *arrays)}
         softmax, tensors = partial(torch.softmax, dim=-1), map(torch.from_numpy, arrays)
-        return contenders | {"torch": partial(_latent_algebra, torch, softmax, *tensors)}
+        return contenders | {"torch": partial(latent_algebra, softmax, *tensors)}
 
     flops = 2 * heads * (length * (2 * c + r) + 2 * d * c)
     nbytes = 4 * (length * (c + r) + 2 * heads * d * c)

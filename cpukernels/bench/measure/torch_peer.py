@@ -78,14 +78,19 @@ def _paged_attention(torch: Any, q: Any, k: Any, v: Any, table: Any, lengths: An
     return _attention(torch, q, k, v)()
 
 
-def _mla_attention(torch: Any, *arrays: Any, causal: bool = True) -> Any:
-    """Fold the keys' weights into the queries, so that the cache is not expanded."""
+def latent_algebra(softmax: Any, *arrays: Any) -> Any:
+    """Compute MLA on arrays or tensors, with all heads as the rows of each large product."""
     q, q_rope, latent, k_rope, w_uk, w_uv = arrays
-    scale = (q.shape[-1] + q_rope.shape[-1]) ** -0.5
-    scores = ((q @ w_uk).flatten(1, 2) @ latent.mT + q_rope.flatten(1, 2) @ k_rope.mT) * scale
-    if causal and q.shape[2] > 1:
+    scale, rows = (q.shape[-1] + q_rope.shape[-1]) ** -0.5, (len(q), q.shape[1] * q.shape[2], -1)
+    scores = ((q @ w_uk).reshape(rows) * scale) @ latent.mT
+    scores += (q_rope.reshape(rows) * scale) @ k_rope.mT
+    return (softmax(scores) @ latent).reshape(*q.shape[:3], -1) @ w_uv.mT
+
+
+def _mla_attention(torch: Any, *arrays: Any, causal: bool = True) -> Any:
+    if causal and arrays[0].shape[2] > 1:
         raise NotImplementedError
-    return (scores.softmax(-1) @ latent).unflatten(1, q.shape[1:3]) @ w_uv.mT
+    return latent_algebra(partial(torch.softmax, dim=-1), *arrays)
 
 
 def _rope(torch: Any, x: Any, positions: Any) -> Contender:
