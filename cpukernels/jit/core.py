@@ -19,6 +19,7 @@ class Core(NamedTuple):
     panel_rows: int
     packs_colliding_rows: bool
     l2_slowdown: float
+    pair_dot_slowdown: float
     prefetches_gathers: bool
     prefetches_transposed: bool
     prefetches_for_one_query: bool

@@ -9,6 +9,7 @@ and their tiles take ordinary FMAs in the same order.
 from typing import Any
 
 from cpukernels.dispatch.settings import Settings
+from cpukernels.jit.core import CORE
 from cpukernels.loops.matrix import Matrix, at
 from cpukernels.loops.vectors import prefetch_range
 from cpukernels.ops.matmul.byte_dot import (
@@ -103,4 +104,5 @@ def bfloat16_operands(p: Product) -> str | None:
 
 def pair_dot(p: Product, settings: Settings) -> Priced:
     """Plan `pair_dot`."""
-    return in_words(p, settings, _VARIANT, TILE._replace(element="float32"))
+    strategy, cost = in_words(p, settings, _VARIANT, TILE._replace(element="float32"))
+    return strategy, cost * CORE.pair_dot_slowdown
