@@ -18,7 +18,7 @@ from cpukernels.loops.axes import is_outside
 from cpukernels.loops.vectors import AHEAD
 from cpukernels.ops.index.api import copy_into
 from cpukernels.ops.index.plan import as_indices, check_integers
-from cpukernels.ops.move.contiguous import Contiguous, contiguous, copied_bytes, through_copies
+from cpukernels.ops.move.contiguous import Contiguous, contiguous, copied_bytes
 from cpukernels.runtime.arrays import Array, Result, as_out
 from cpukernels.runtime.dtypes import common_dtype
 from cpukernels.runtime.kernel import kernel
@@ -116,6 +116,7 @@ def _analyse(x: Array, weights: Array | None, _: None, minlength: int) -> Histog
 
 
 def _count(count: Any, room: int, dtype: np.dtype[Any], x: Array, weights: Array | None) -> Array:
+    x, weights = np.ascontiguousarray(x), None if weights is None else np.ascontiguousarray(weights)
     bins, state = np.zeros(room, dtype), np.zeros(3, _INT64)
     while count(x, weights, bins, state) or state.item(_NEXT) < x.size:
         value = whole_between("bincount", "a value", int(x[state[_NEXT]]), 0, sys.maxsize // 32)
@@ -132,7 +133,7 @@ def _one_pass(p: Histogram, _: Settings) -> Schedule:
     def bind(_threads: int) -> Run:
         room = larger(p.minlength, smaller(p.n, _FIRST_ROOM))
         count = count_values.bind(CountParameters(p.n, p.minlength, room), (*p.elements, "int64"))
-        return Hosted(_count, through_copies(count, p.copies, 1), room, np.dtype(p.elements[2]))
+        return Hosted(_count, count, room, np.dtype(p.elements[2]))
 
     return Schedule(2 * p.n, bind, Workspace(shared=copied_bytes(p.copies)))
 
