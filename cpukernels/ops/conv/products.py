@@ -116,7 +116,8 @@ def pointwise(p: Convolution, settings: Settings) -> Schedule:
     if p.packed and p.channels_last:
         nr = settings.layout.get("matmul", "nr_vectors") * native_lanes(p.element)
         b = Operand(p.element, *panel_strides(p.k, nr, p.size))
-        inner = _multiply(_product(p, x, b)._replace(panel=nr), settings)
+        product = _product(p, x, b)._replace(panel=nr)
+        inner = _multiply(product, settings)
 
         def bind(threads: int) -> Run:
             run = inner.launch(threads).on(X, FORM, BIAS, RESIDUAL, OUT)
@@ -125,10 +126,11 @@ def pointwise(p: Convolution, settings: Settings) -> Schedule:
         schedule = replace(inner, bind=bind)
     else:
         b = operand(p.weight.element, p.k, p.filters, p.weight.strides.c, p.weight.strides.n)
-        schedule = _multiply(_product(p, x, b), settings)
+        product = _product(p, x, b)
+        schedule = _multiply(product, settings)
     # Where the two estimates come close, the matmul, which copies less, is the quicker. That ends
     # where strides cut it into a small product for each row of pixels.
-    is_cut = _product(p, x, b).items > p.space[0]
+    is_cut = product.items > p.space[0]
     return replace(schedule, cost=(1.5 if is_cut else 0.85) * schedule.cost)
 
 

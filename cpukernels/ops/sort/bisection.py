@@ -317,11 +317,11 @@ def _drawing(p: Rows, filters: Filters, lanes: int) -> Schedule:
 
 def bisection(lanes: int, p: Sampling, settings: Settings) -> Schedule:
     """Schedule the draws, after a top-k if there is one. A greedy draw is an `argmax`."""
-    drawing, best = _drawing(p.drawn, p.filters, lanes), p.best
     logits, uniforms, tokens = arguments(3)
     if p.greedy:
         search = choose("argmax", (COPY, ALONG, ACROSS), p.greedy, settings, None, 1)[1]
         return replace(search, bind=lambda n: search.launch(n).on(logits, tokens))
+    drawing, best = _drawing(p.drawn, p.filters, lanes), p.best
     if best is None:
         return replace(drawing, bind=lambda n: drawing.launch(n).on(logits, uniforms, None, tokens))
     finding, kept = threshold(best, settings), best.count * best.kept
