@@ -40,6 +40,7 @@ from cpukernels.ops.reduce.driver import (
     RunPass,
     State,
     VisitBlock,
+    further,
     is_decided,
 )
 from cpukernels.ops.reduce.problem import OUT, Elements, Method, Rows, X, split_axes
@@ -118,7 +119,7 @@ def _add_block(
     def add_columns(start: Any, _: None) -> None:
         """A staged block may be deeper than an accumulator's roundings allow."""
         part = tuple(corner(x, 0, start) for x in matrices)
-        later = Progress(progress.position + start, progress.seen + start, progress.ahead)
+        later = further(progress, start)
         rest = how, (part, constants), minimum(columns - start, reducer.depth), state, later
         k = min(range(len(part)), key=lambda k: k in how.uniform)
         aligned = at(part[k], 0, 0, elements[k])

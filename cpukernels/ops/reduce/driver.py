@@ -83,6 +83,12 @@ class Progress(NamedTuple):
     ahead: int  # bytes from what is read now to what is worth prefetching
 
 
+@traced
+def further(progress: Progress, columns: int) -> Progress:
+    """Where the part of a block stands that starts so many columns into it."""
+    return Progress(progress.position + columns, progress.seen + columns, progress.ahead)
+
+
 class Terms(NamedTuple):
     """The numbers that turn a state into a result."""
 

@@ -31,6 +31,7 @@ from cpukernels.ops.reduce.driver import (
     State,
     Terms,
     VisitBlock,
+    further,
 )
 from cpukernels.ops.reduce.reducers import LIMITS, Context, Reducer, Squares, Vectors, narrowed
 from cpukernels.simd import (
@@ -88,9 +89,8 @@ def fold_along(
     part = how.reducer.depth * how.reducer.wide
     for row in range(rows):
         for start in range(0, maximum(columns, 1), part):
-            later = Progress(progress.position + start, progress.seen + start, progress.ahead)
             x, count = corner(block.x, 0, start), minimum(columns - start, part)
-            add_rows(row, ALL, how, x, count, state, later)
+            add_rows(row, ALL, how, x, count, state, further(progress, start))
 
 
 @VisitBlock.routine()
