@@ -157,7 +157,7 @@ def test_short_rows_with_a_bias_become_one_long_row(columns):
 @pytest.mark.parametrize("name", ["concatenate", "stack"])
 def test_many_short_runs_are_joined_in_bands(name):
     for width in (1, 2, 3, 7, 16, 31, 33):
-        pieces = [guarded(random_values((75, width), "u1")) + i for i in range(70)]
+        pieces = [guarded(random_values((75, width), "u1") + i) for i in range(70)]
         for axis in (0, 1, -1, -2) * 2:  # a second call takes the way without a plan
             expected = getattr(np, name)(pieces, axis)
             np.testing.assert_array_equal(getattr(ck, name)(pieces, axis), expected, strict=True)
