@@ -83,7 +83,9 @@ def remembered(check: Callable[..., T]) -> Callable[..., T]:
     cached = functools.lru_cache(maxsize=256, typed=True)(check)
 
     def checked(*options: Any) -> T:
-        for x in () if _SCALARS.issuperset(map(type, options)) else options:
+        if _SCALARS.issuperset(map(type, options)):  # the usual case, with no loop in Python
+            return cached(*options)
+        for x in options:
             if type(x) not in _SCALARS and not (type(x) is tuple and {*map(type, x)} == {int}):
                 return check(*options)
         return cached(*options)

@@ -414,8 +414,8 @@ def _cycles(s: Strategy, threads: int) -> float:
         box *= 1 + 12 / max(p.k, 36) if p.k < 128 else 1  # a short sum hides no unaligned stores
         if images:  # there are too many planes for the prefetchers
             reading += p.pixels * p.filters * p.groups * p.size / threads
-    else:
-        box *= 0.85 if s.stencil.across == "filters" else 1
+    elif s.stencil.across == "filters":
+        box *= 0.85
     overhead = packing_cycles(p, s.panels.workspace) + s.tasks * CALL / threads
     return overlapped(boxes * box, reading) + gathering + overhead
 

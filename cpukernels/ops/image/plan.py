@@ -140,9 +140,9 @@ def source_of(axis: WindowAxis, border: Border, i: int) -> int:
 @inline
 def run_from(axis: WindowAxis, border: Border, i: int) -> tuple[int, int, int]:
     """For a position outside the axis, give its source, the step to the next, and a count."""
-    first, step = source_of(axis, border, i), 0
+    first = source_of(axis, border, i)
     if border.mode == CONSTANT or border.mode == NEAREST:
-        return first, step, -i if i < 0 else axis.taps
+        return first, 0, -i if i < 0 else axis.taps
     step = source_of(axis, border, i + 1) - first
     return first, step, axis.inputs - first if step == 1 else first + 1 if step == -1 else 1
 

@@ -286,12 +286,10 @@ def _reading(p: Rows, reducer: Reducer, method: Method, band: Axis, reproducible
         loop = LoopCost(lanes, cycles, block, 4 * cycles, depth, _READ_BYTES)
     own = tuple(Axis(extent, (strides[X], 0, 0, 0)) for extent, strides in p.reduced)
     orders = _orders(p, own, p.length, not (p.ordered or reproducible))
-    joins = (False, True) if method == "along" and p.rows == 1 else (False,)
-    passes = (
-        _pass(p.sizes[:1], method, loop, band, axes, join)
-        for axes in orders
-        for join in ((True,) if reproducible else joins[: len(axes)])
-    )
+    offers = [(axes, reproducible) for axes in orders]
+    if method == "along" and p.rows == 1 and not reproducible:  # short runs may repay joining
+        offers += [(axes, True) for axes, _ in offers if len(axes) > 1]
+    passes = (_pass(p.sizes[:1], method, loop, band, *each) for each in offers)
     return min(passes, key=lambda each: each.cycles)
 
 

@@ -137,11 +137,12 @@ def _task(
                 sources[count], shares[count] = source * width, plane_weights[a] * row_weights[b]
                 count += shares[count] != 0
         target = out + row * length
-        if count == 1 and sources[0] == last and shares[0] == 1:  # as when "nearest" enlarges
+        only = sources[0] if count == 1 and shares[0] == 1 else -1
+        if only == last != -1:  # as when "nearest" enlarges
             before = view(target - length, "uint8")
             copy_bytes(before, view(target, "uint8"), address_of(target) - address_of(before))
             continue
-        last = sources[0] if count == 1 and shares[0] == 1 else -1
+        last = only
         _blend(kind, width, count, sources, shares, x, line)
         _read_along(kind, across, p.channels, cells, weights, line, target)
 
